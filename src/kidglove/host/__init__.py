@@ -1,0 +1,1 @@
+"""What kidglove learns about, and keeps on, the machine it runs on."""
