@@ -1,0 +1,104 @@
+"""One source's say in a policy, and how a later source is laid over an earlier one."""
+
+from __future__ import annotations
+
+from kidglove.errors import PolicyError
+from kidglove.policy.sections import Env, Filesystem, Limits
+from kidglove.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Item = TypeVar("Item")
+
+READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS = "read-only", "workspace-write", "danger-full-access"
+MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
+DEFAULT_MODE, DEFAULT_APPROVAL, DEFAULT_BACKEND = WORKSPACE_WRITE, "never", "native"
+
+
+class Layer(Record):
+    """What a file or a caller stated. None is "not stated", so that an omitted flag cannot beat a file."""
+
+    sandbox: str | None = None
+    approval: str | None = None
+    backend: str | None = None
+    env: Env = Env()
+    filesystem: Filesystem = Filesystem()
+    limits: Limits = Limits()
+
+
+def overlay(earlier: Layer, later: Layer) -> Layer:
+    """Stated scalars win and lists accumulate."""
+    earlier = _without_moot_grants(earlier, later.sandbox)
+    merged = Layer(
+        sandbox=later.sandbox or earlier.sandbox,
+        approval=later.approval or earlier.approval,
+        backend=later.backend or earlier.backend,
+        env=_overlay_env(earlier.env, later.env),
+        filesystem=_overlay_filesystem(earlier.filesystem, later.filesystem),
+        limits=later.limits._over(earlier.limits),
+    )
+    if conflict := mode_conflict(merged):
+        raise PolicyError(f"{conflict} (they come from different policy files or options)")
+    return merged
+
+
+def mode_conflict(layer: Layer) -> str | None:
+    """Describe the settings that mean nothing in the layer's mode, if there are any."""
+    files = layer.filesystem
+    settings: dict[str, object] = {"filesystem.write": files.write, "filesystem.unprotect": files.unprotect}
+    if layer.sandbox == READ_ONLY:
+        reason = "allows no writing"
+        settings['filesystem.git = "commit"'] = files.git == "commit"
+    elif layer.sandbox == FULL_ACCESS:
+        reason = "confines nothing"
+        settings |= {
+            "filesystem.read": files.read,
+            "filesystem.hide": files.hide,
+            "filesystem.protect": files.protect,
+            "filesystem.git": files.git,
+            "env.pass": layer.env.passed,
+            f'backend = "{layer.backend}"': layer.backend not in (None, DEFAULT_BACKEND),
+        }
+    else:
+        return None
+    if stated := " and ".join(name for name, value in settings.items() if value):
+        return (
+            f'sandbox = "{layer.sandbox}" {reason}, so it cannot be combined with {stated}: '
+            f'remove that, or use sandbox = "{WORKSPACE_WRITE}"'
+        )
+    return None
+
+
+def _without_moot_grants(layer: Layer, later_mode: str | None) -> Layer:
+    files = layer.filesystem
+    if later_mode == READ_ONLY:
+        git = None if files.git == "commit" else files.git
+        return layer._replace(filesystem=files._replace(write=(), unprotect=(), git=git))
+    if later_mode == FULL_ACCESS:
+        # What is hidden or protected stays, to be reported as a conflict rather than exposed in silence.
+        denials = Filesystem(hide=files.hide, protect=files.protect)
+        return layer._replace(backend=None, env=Env(set=layer.env.set), filesystem=denials)
+    return layer
+
+
+def _overlay_env(earlier: Env, later: Env) -> Env:
+    passed_later = set(later.passed)
+    values = {name: value for name, value in earlier.set if name not in passed_later} | dict(later.set)
+    return Env(_union(earlier.passed, later.passed), tuple(values.items()))
+
+
+def _overlay_filesystem(earlier: Filesystem, later: Filesystem) -> Filesystem:
+    return Filesystem(
+        read=_union(earlier.read, later.read),
+        write=_union(earlier.write, later.write),
+        hide=_union(earlier.hide, later.hide),
+        protect=_union(earlier.protect, later.protect),
+        unprotect=_union(earlier.unprotect, later.unprotect),
+        git=later.git or earlier.git,
+    )
+
+
+def _union(earlier: tuple[Item, ...], later: tuple[Item, ...]) -> tuple[Item, ...]:
+    return tuple(dict.fromkeys(earlier + later))

@@ -1,0 +1,92 @@
+"""The public face of a policy."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, Layer, overlay
+from kidglove.policy.patterns import Pattern
+from kidglove.policy.schema import read_layer
+from kidglove.policy.sections import Env, Filesystem, Limits, default_limits
+from kidglove.policy.values import Origin
+from kidglove.record import Record
+
+__all__ = ["Env", "Filesystem", "Limits", "Pattern", "Policy", "default_limits"]
+
+
+class Policy(Record):
+    """What a sandbox may do. Immutable.
+
+    The arguments are the keys of kidglove.toml, with tables as dicts:
+
+        Policy(sandbox="read-only", filesystem={"hide": ["secrets/**"]}, limits={"memory": "2G"})
+
+    Anything invalid raises PolicyError. Two policies are equal when they state the same things.
+    """
+
+    _layer: Layer
+
+    def __init__(self, /, **keys: object) -> None:
+        vars(self)["_layer"] = read_layer(keys, Origin())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Policy:
+        """Read one file. It is the caller's own choice, so it needs no trust."""
+        from kidglove.policy.files import chosen_layer
+
+        return cls._of(chosen_layer(os.fspath(path)))
+
+    @classmethod
+    def discover(
+        cls, workspace: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None
+    ) -> Policy:
+        """Lay the project's file, or `file` in its place, over the user's file.
+
+        A project's file that widens the sandbox raises PolicyError until `kidglove trust` has been run.
+        """
+        from kidglove.policy.discovery import discover
+
+        return cls._of(discover(os.fspath(workspace), None if file is None else os.fspath(file)))
+
+    def merge(self, other: Policy) -> Policy:
+        """Lay `other` on top: the scalars that it states win, and lists accumulate."""
+        if not isinstance(other, Policy):
+            raise TypeError(f"merge needs a Policy, not {type(other).__name__}")
+        return self._of(overlay(self._layer, other._layer))
+
+    @property
+    def sandbox(self) -> str:
+        return self._layer.sandbox or DEFAULT_MODE
+
+    @property
+    def approval(self) -> str:
+        return self._layer.approval or DEFAULT_APPROVAL
+
+    @property
+    def backend(self) -> str:
+        return self._layer.backend or DEFAULT_BACKEND
+
+    @property
+    def env(self) -> Env:
+        return self._layer.env
+
+    @property
+    def filesystem(self) -> Filesystem:
+        return self._layer.filesystem
+
+    @property
+    def limits(self) -> Limits:
+        return self._layer.limits
+
+    def __repr__(self) -> str:
+        unstated = Layer()._asdict()
+        stated = (
+            f"{key}={value!r}" for key, value in self._layer._asdict().items() if value != unstated[key]
+        )
+        return f"Policy({', '.join(stated)})"
+
+    @classmethod
+    def _of(cls, layer: Layer) -> Policy:
+        policy = object.__new__(cls)
+        vars(policy)["_layer"] = layer
+        return policy

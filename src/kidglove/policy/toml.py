@@ -1,0 +1,42 @@
+"""From a file's bytes to a TOML document. Slow to import, so imported only once there is a file."""
+
+import codecs
+import re
+import tomllib
+
+from kidglove.policy.spelling import excerpt
+
+# tomllib needs memory quadratic in the parts of a dotted key: one long line could exhaust the host's.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_TOO_DEEP = "tables or lists are nested too deeply"
+
+
+def parse_toml(content: bytes) -> dict[str, object]:
+    """Raise ValueError with the place of a fault, but not its line's text, which may hold a secret."""
+    text = _decode(content).replace("\r\n", "\n").replace("\r", "\n")
+    if _DEEP_KEY.search(text):
+        raise ValueError(_TOO_DEEP)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as problem:
+        raise ValueError(f"not valid TOML: {excerpt(str(problem))}{_hint(str(problem))}") from None
+
+
+def _decode(content: bytes) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise ValueError(f"line {line} is not valid text: save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError("it holds NUL characters: save the file as UTF-8")
+    return text
+
+
+def _hint(message: str) -> str:
+    if message.startswith(("Invalid value", "Expected newline")):
+        return '; text, sizes and durations go in straight quotes, as in memory = "2G"'
+    return ""

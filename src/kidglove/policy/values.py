@@ -1,0 +1,182 @@
+"""One reader for each kind of value. It returns the checked value, or raises ValueError saying what is wrong."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.policy.globs import has_wildcards
+from kidglove.policy.paths import absolute
+from kidglove.policy.patterns import Pattern
+from kidglove.policy.spelling import excerpt, fold, nearest
+from kidglove.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Reader = Callable[[object, "Origin"], object]
+
+MAX_ENTRIES = 10_000
+MAX_PATH_BYTES = 4095  # the kernel's PATH_MAX, less the final NUL
+MAX_VARIABLE_BYTES = 128 * 1024 - 2  # the kernel's MAX_ARG_STRLEN, less the "=" and the final NUL
+NOT_SUPPORTED = "this version of kidglove does not support"
+
+
+class Origin(Record):
+    """Where a layer came from, which decides what its relative paths mean."""
+
+    file: str | None = None
+    folder: str | None = None  # anchors read and write; None is the current folder
+    pattern_anchor: str | None = None  # anchors hide and protect; None is the workspace
+
+
+def choice(*supported: str, planned: tuple[str, ...] = ()) -> Reader:
+    options = " or ".join(f'"{option}"' for option in supported)
+
+    def read(value: object, _origin: Origin) -> str:
+        if not isinstance(value, str):
+            raise ValueError(f"expected {options}, not {kind_of(value)}")
+        if fold(value) in supported:
+            return fold(value)
+        if fold(value) in planned:
+            raise ValueError(f'{NOT_SUPPORTED} "{fold(value)}": use {options}')
+        guess = nearest(value, supported)
+        hint = f'; did you mean "{guess}"?' if guess else ""
+        raise ValueError(f'expected {options}, not "{excerpt(value)}"{hint}')
+
+    return read
+
+
+def bounded(
+    parse: Callable[[object], float], least: str, most: str, plain_number_is: str | None = None
+) -> Reader:
+    def read(value: object, _origin: Origin) -> float:
+        try:
+            amount = parse(value)
+        except ValueError as problem:
+            given = f', not "{excerpt(value)}"' if isinstance(value, str) else ""
+            raise ValueError(f"{problem}{given}") from None
+        if not parse(least) <= amount <= parse(most):
+            note = f" (a number without a unit is in {plain_number_is})" if plain_number_is else ""
+            raise ValueError(f"must be at least {least} and at most {most}{note}")
+        return amount
+
+    return read
+
+
+def list_of(read_entry: Callable[[str, Origin], object]) -> Reader:
+    def read(value: object, origin: Origin) -> tuple[object, ...]:
+        entries = [value] if isinstance(value, str | os.PathLike) else value
+        if not isinstance(entries, list | tuple):
+            raise ValueError(f"expected a list of strings, not {kind_of(value)}")
+        _check_count(len(entries))
+        return tuple(dict.fromkeys(read_entry(_text(entry, MAX_PATH_BYTES), origin) for entry in entries))
+
+    return read
+
+
+def not_supported(value: object, _origin: Origin) -> None:
+    """Running without a part of the policy would fail open. An empty part asks for nothing."""
+    if value not in ([], (), {}):
+        raise ValueError(f"{NOT_SUPPORTED} this setting: remove it")
+
+
+def number(value: object) -> float:
+    """Strings are accepted because flags arrive as strings."""
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            pass
+    raise ValueError("expected a number")
+
+
+def whole_number(value: object) -> int:
+    amount = number(value)
+    if not amount.is_integer():
+        raise ValueError("expected a whole number")
+    return int(amount)
+
+
+def path(text: str, origin: Origin) -> str:
+    try:
+        result = absolute(text, origin.folder)
+        if has_wildcards(text) and not os.path.lexists(result):
+            raise ValueError(
+                "globs are not supported here: name a file, or a folder to grant all that is in it"
+            )
+    except ValueError as problem:
+        raise ValueError(f'"{excerpt(text)}": {problem}') from None
+    return result
+
+
+def pattern(text: str, origin: Origin) -> Pattern:
+    try:
+        return Pattern.parse(text, origin.pattern_anchor)
+    except ValueError as problem:
+        raise ValueError(f'"{excerpt(text)}": {problem}') from None
+
+
+def file_name(text: str, _origin: Origin) -> str:
+    name = text.rstrip("/")
+    if name in ("", ".", "..") or "/" in name or has_wildcards(name):
+        raise ValueError(f'expected a bare file name such as ".vscode", not "{excerpt(text)}"')
+    return name
+
+
+def variable_glob(text: str, _origin: Origin) -> str:
+    _check_variable_name(text, forbidden="?[")
+    return text
+
+
+def variables(value: object, _origin: Origin) -> tuple[tuple[str, str], ...]:
+    """No message here shows a value: it may be a secret."""
+    if not isinstance(value, dict):
+        raise ValueError(f'expected a table such as {{ CI = "1" }}, not {kind_of(value)}')
+    _check_count(len(value))
+    return tuple(_variable(_text(name, MAX_PATH_BYTES), content) for name, content in value.items())
+
+
+def kind_of(value: object) -> str:
+    kinds = {str: "a string", bool: "a boolean", int: "a number", float: "a number", dict: "a table"}
+    return kinds.get(type(value), f"a {type(value).__name__}")
+
+
+def _variable(name: str, content: object) -> tuple[str, str]:
+    _check_variable_name(name, forbidden="?[*")
+    try:
+        # Floats stay an error, since 3.10 would arrive as 3.1.
+        text = str(content).lower() if isinstance(content, int) else content
+        return name, _text(text, MAX_VARIABLE_BYTES - len(os.fsencode(name)))
+    except ValueError as problem:
+        raise ValueError(f"{excerpt(name)}: {problem}") from None
+
+
+def _check_variable_name(name: str, forbidden: str) -> None:
+    if not name:
+        raise ValueError("a variable's name cannot be empty")
+    for index, character in enumerate(name):
+        if character in f"=$, {forbidden}" or not character.isprintable():
+            # Stop at the fault: what follows an "=" is a value.
+            fix = ': give values as set = { NAME = "value" }' if character == "=" else ""
+            raise ValueError(f'"{excerpt(name[: index + 1])}..." is not the name of a variable{fix}')
+
+
+def _text(value: object, most_bytes: int) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise ValueError(f"expected a string in quotes, not {kind_of(text)}")
+    try:
+        encoded = os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError("a value holds a character that the system cannot encode") from None
+    if b"\0" in encoded:
+        raise ValueError("a value cannot hold a NUL character")
+    if len(encoded) > most_bytes:
+        raise ValueError(f"a value can be at most {most_bytes:,} bytes long")
+    return text
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_ENTRIES:
+        raise ValueError(f"has {count:,} entries, and the most allowed is {MAX_ENTRIES:,}")

@@ -1,0 +1,60 @@
+"""What a layer grants beyond the layers beneath it. This list is all that trust guards."""
+
+from __future__ import annotations
+
+from kidglove.policy.layers import DEFAULT_BACKEND, DEFAULT_MODE, MODES, Layer
+from kidglove.policy.sections import Env, Filesystem, Limits
+from kidglove.policy.units import format_duration, format_size
+from kidglove.text import printable
+
+
+def widenings(base: Layer, layer: Layer) -> list[str]:
+    """Return one readable line for each grant."""
+    lines = []
+    mode, backend = base.sandbox or DEFAULT_MODE, base.backend or DEFAULT_BACKEND
+    if layer.sandbox and MODES.index(layer.sandbox) > MODES.index(mode):
+        lines.append(f"sandbox: {layer.sandbox} instead of {mode}")
+    if layer.backend and layer.backend != backend:
+        lines.append(f"backend: {layer.backend} instead of {backend}")
+    lines += _filesystem(base.filesystem, layer.filesystem)
+    lines += _env(base.env, layer.env)
+    lines += _limits(base.limits.or_defaults(), layer.limits)
+    return [printable(line) for line in lines]
+
+
+def _filesystem(base: Filesystem, files: Filesystem) -> list[str]:
+    # Only the very same path counts as granted: one beneath it could be a symlink to anywhere.
+    lines = [f"filesystem.read: {path}" for path in _added(base.read + base.write, files.read)]
+    lines += [f"filesystem.write: {path}" for path in _added(base.write, files.write)]
+    lines += [f"filesystem.unprotect: {name}" for name in _added(base.unprotect, files.unprotect)]
+    if files.git == "commit" and base.git != "commit":
+        lines.append("filesystem.git: commit")
+    return lines
+
+
+def _env(base: Env, env: Env) -> list[str]:
+    values = dict(base.set)
+    # Passing a variable undoes an earlier `set`, which may have been masking the real value.
+    already_passed = tuple(name for name in base.passed if name not in values)
+    lines = [f"env.pass: {name}" for name in _added(already_passed, env.passed)]
+    return lines + [f"env.set: {name}" for name, value in env.set if values.get(name) != value]
+
+
+def _limits(base: Limits, limits: Limits) -> list[str]:
+    lines = []
+    for name, value in limits._asdict().items():
+        ceiling = getattr(base, name)
+        if value is not None and ceiling is not None and value > ceiling:
+            lines.append(f"limits.{name}: {_amount(name, value)} instead of {_amount(name, ceiling)}")
+    return lines
+
+
+def _amount(limit: str, value: float) -> str:
+    if limit in ("memory", "disk", "output"):
+        return format_size(int(value))
+    return format_duration(value) if limit == "timeout" else str(value)
+
+
+def _added(before: tuple[str, ...], after: tuple[str, ...]) -> list[str]:
+    known = set(before)
+    return [entry for entry in after if entry not in known]
