@@ -43,7 +43,7 @@ def find_project_file(workspace: str | os.PathLike[str]) -> str | None:
 def location_of(path: str) -> str:
     """Return the real path of the file's folder, joined to its name.
 
-    The name itself is not followed. Otherwise one project could borrow another's trust by linking to its file.
+    The name is not followed, or one project could borrow another's trust by linking to its file.
     """
     folder, name = os.path.split(path)
     return os.path.join(_real(folder), name)

@@ -51,7 +51,7 @@ def _stars_match(glob: str, name: str) -> bool:
 def _sequence_matches(
     tokens: Sequence[str], items: Sequence[str], star: str, matches: Callable[[str, str], bool]
 ) -> bool:
-    """On a mismatch, only the latest star takes one more item: it can absorb whatever an earlier one could."""
+    """On a mismatch only the latest star takes one more item: it can absorb all that an earlier one could."""
     token = item = 0
     retry: tuple[int, int] | None = None
     while item < len(items):

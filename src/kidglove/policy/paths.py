@@ -1,4 +1,4 @@
-"""Paths as they are written in a policy. Symlinks are left for the back end, which resolves each only once."""
+"""Paths as written in a policy. Symlinks are left for the back end, which resolves each only once."""
 
 from __future__ import annotations
 

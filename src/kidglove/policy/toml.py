@@ -21,7 +21,7 @@ def parse_toml(content: bytes) -> dict[str, object]:
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as problem:
-        raise ValueError(f"not valid TOML: {excerpt(str(problem))}{_hint(str(problem))}") from None
+        raise ValueError(f"not valid TOML: {excerpt(str(problem))}{_hint(str(problem), text)}") from None
 
 
 def _decode(content: bytes) -> str:
@@ -36,7 +36,11 @@ def _decode(content: bytes) -> str:
     return text
 
 
-def _hint(message: str) -> str:
+def _hint(message: str, text: str) -> str:
+    if "\N{NO-BREAK SPACE}" in text:
+        return "; the file has no-break spaces, as pasted from a web page: retype them"
+    if text.lstrip().startswith("```"):
+        return "; remove the ``` lines"
     if message.startswith(("Invalid value", "Expected newline")):
         return '; text, sizes and durations go in straight quotes, as in memory = "2G"'
     return ""

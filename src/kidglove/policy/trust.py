@@ -58,7 +58,7 @@ def require_trust(project: ProjectFile, base: Layer) -> None:
     raise PolicyError(
         f"{printable(project.location)} {status}, and it widens the sandbox:\n"
         + "".join(f"  {line}\n" for line in granted)
-        + f"Read it, and if you agree, run `kidglove trust` in {shell_word(os.path.dirname(project.location))}"
+        + f"If you agree to this, run `kidglove trust` in {shell_word(os.path.dirname(project.location))}"
     )
 
 

@@ -1,4 +1,4 @@
-"""One reader for each kind of value. It returns the checked value, or raises ValueError saying what is wrong."""
+"""One reader for each kind of value. It returns the checked value, or raises ValueError saying why not."""
 
 from __future__ import annotations
 
