@@ -1,0 +1,416 @@
+"""Taking secrets out of text. Every function here runs in linear time."""
+
+from __future__ import annotations
+
+from kidglove.host import gitconfig
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_ALPHANUMERIC = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
+_WORD_CHARS = _ALPHANUMERIC | frozenset("_-")
+_ENV_KEY_CHARS = _WORD_CHARS | frozenset(".")
+_BASE64_CHARS = _WORD_CHARS | frozenset("+/")
+
+
+def decode(content: bytes) -> str:
+    """Text with plain newlines, whichever way it was saved. `encode` restores bytes that are not UTF-8."""
+    if content.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        text = content.decode("utf-32", "replace")
+    elif content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = content.decode("utf-16", "replace")
+    elif content[1:4:2] == b"\0\0":
+        text = content.decode("utf-16-le", "replace")
+    elif content[0:3:2] == b"\0\0":
+        text = content.decode("utf-16-be", "replace")
+    else:
+        text = content.decode("utf-8", "surrogateescape")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def is_base64(text: str) -> bool:
+    return _BASE64_CHARS.issuperset(text.rstrip("="))
+
+
+# Environment files. The result is built from the keys alone, and where dialects disagree
+# about the end of a value, we would rather lose a key than show a piece of the value.
+
+_DIRENV_COMMANDS = ("use", "layout", "dotenv", "dotenv_if_exists", "source_up", "watch_file", "PATH_add")
+
+
+def env_keys(text: str) -> str | None:
+    """One `KEY=` line for each variable, or None if the text holds nothing else anyway."""
+    shown = list(_shown_env_lines(text))
+    original = [line.strip().removesuffix('""').removesuffix("''") for line in text.split("\n")]
+    if "".join("".join(original).split()) == "".join("".join(shown).split()):
+        return None
+    return "".join(f"{line}\n" for line in shown)
+
+
+def _shown_env_lines(text: str) -> Iterator[str]:
+    position = 0
+    maybe_in_value = False
+    while position < len(text):
+        line_end = _line_end(text, position)
+        line = text[position:line_end].strip()
+        if not line or line.startswith("#"):
+            position = line_end + 1
+            continue
+        export, key, value = _split_assignment(line)
+        is_key = bool(key) and not _could_be_base64_tail(key, value, maybe_in_value)
+        if is_key:
+            yield f"{export}{key}="
+        elif _is_direnv_command(line) and not maybe_in_value:
+            yield line
+            position = line_end + 1
+            continue
+        is_stray = not is_key and line not in (")", "fi")
+        maybe_in_value = is_stray or (len(value) >= 40 and is_base64(value))
+        value_start = position + len(text[position:line_end].rstrip()) - len(value)
+        position = _value_end(text, value_start, is_assigned=is_key) + 1
+
+
+def _line_end(text: str, position: int) -> int:
+    end = text.find("\n", position)
+    return len(text) if end < 0 else end
+
+
+def _split_assignment(line: str) -> tuple[str, str, str]:
+    """The `export ` if any, the key and the value. A line that assigns nothing is all value."""
+    export = "export " if line.startswith(("export ", "export\t")) else ""
+    for separator in ("=", ": ", ":\t"):
+        key, found, value = line[len(export) :].partition(separator)
+        key = key.strip()
+        if found and (key[:1].isalpha() or key[:1] == "_") and _ENV_KEY_CHARS.issuperset(key):
+            return export, key, value.lstrip()
+    return "", "", line
+
+
+def _could_be_base64_tail(key: str, value: str, maybe_in_value: bool) -> bool:
+    """The last line of wrapped base64, `c2VjcmV0cw==`, reads as an assignment."""
+    if value.rstrip("=\"'\\") or (key.isupper() and "_" in key):
+        return False
+    if value in ('""', "''"):
+        return False
+    is_padded_block = not value and len(key) % 4 == 3 and not key.isupper()
+    return maybe_in_value or value.startswith("=") or is_padded_block
+
+
+def _is_direnv_command(line: str) -> bool:
+    words = line.split()
+    return words[0] in _DIRENV_COMMANDS and all(_ENV_KEY_CHARS.issuperset(word) for word in words)
+
+
+def _value_end(text: str, start: int, *, is_assigned: bool) -> int:
+    """The end of the value's last line, or of the whole text if that cannot be told."""
+    line_end = _line_end(text, start)
+    first_line = text[start:line_end].rstrip()
+    if first_line in ("|", "|-", "|+", ">", ">-", ">+"):  # A YAML block.
+        while text.startswith((" ", "\t", "\n"), line_end + 1):
+            line_end = _line_end(text, line_end + 1)
+        return line_end
+    if "<<" in first_line and (not is_assigned or first_line.startswith(("$(", "<<"))):  # A here-document.
+        marker = first_line.partition("<<")[2].lstrip("- '\"").split(" ")[0].rstrip("'\")")
+        while line_end < len(text):
+            line_start, line_end = line_end + 1, _line_end(text, line_end + 1)
+            if text[line_start:line_end].strip() == marker:
+                break
+        return line_end
+    is_bracketed = first_line.startswith(("$(", '{"', "[{", '["')) or first_line in ("{", "[", "(")
+    return _scan_value(text, start, is_bracketed=is_bracketed)
+
+
+def _scan_value(text: str, start: int, *, is_bracketed: bool) -> int:
+    position = start
+    depth = 0
+    while position < len(text):
+        char = text[position]
+        if char == "\n" and depth <= 0:
+            return position
+        if char == "\\":
+            position += 1
+        elif char in "\"'`":
+            position = _skip_quoted(text, position, starts_value=position == start)
+        elif char == "#" and depth <= 0 and text[position - 1] in " \t":
+            return _line_end(text, position)
+        elif char == "-" and text.startswith("-----BEGIN", position):
+            position = text.find("-----END", position)
+            if position < 0:
+                break
+        elif is_bracketed:
+            depth += (char in "([{") - (char in ")]}")
+        position += 1
+    return len(text)
+
+
+def _skip_quoted(text: str, opening: int, *, starts_value: bool) -> int:
+    closing = _closing_quote(text, opening)
+    inside = text[opening + 1 : closing]
+    if closing < len(text) and "\n" not in inside:
+        return closing
+    closes_cleanly = closing < len(text) and text[closing + 1 : closing + 2] in " \t\n,;)]}"
+    if not closes_cleanly:
+        # Inside a value it was a mere apostrophe. At the start, we have lost track of what is quoted.
+        return len(text) if starts_value else opening
+    if text[opening] == "'" and "\\'" in inside:  # An escape to dotenv, the end of the string to a shell.
+        return len(text)
+    return closing
+
+
+def _closing_quote(text: str, opening: int) -> int:
+    position = opening + 1
+    while position < len(text) and text[position] != text[opening]:
+        position += 2 if text[position] == "\\" else 1
+    return min(position, len(text))
+
+
+# Tools' settings (INI, YAML, TOML). These must keep working, so only what looks secret goes.
+
+_SECRET_NAME_ENDINGS = (
+    *("token", "password", "passwd", "pass", "passphrase", "pwd", "secret"),
+    *("auth", "authident", "authorization", "apikey", "accesskey", "accesskeyid", "secretkey", "privatekey"),
+)
+_TOKEN_PREFIXES = (
+    *("ghp_", "gho_", "ghs_", "ghu_", "ghr_", "github_pat_", "glpat-"),
+    *("npm_", "pypi-", "hf_", "sk-", "xoxb-", "xoxp-", "AKIA"),
+)
+
+
+def settings_without_secrets(text: str) -> str | None:
+    """The same settings without tokens and passwords, or None if there are none."""
+    lines = text.split("\n")
+    kept = []
+    index = 0
+    while index < len(lines):
+        setting, comment = _split_comment(lines[index])
+        cleaned = _line_without_secrets(setting)
+        if cleaned == setting and not _comment_holds_secret(comment):
+            cleaned += comment
+        kept.append(cleaned)
+        index = _end_of_setting(lines, index)
+    if kept == lines:
+        return None
+    # Next to one secret, comments may hold others that nothing gives away.
+    return "\n".join(_split_comment(line)[0] for line in kept)
+
+
+def _split_comment(line: str, *, needs_space: bool = True) -> tuple[str, str]:
+    quoted = False
+    for index, char in enumerate(line):
+        if char == '"':
+            quoted = not quoted
+        elif char in "#;" and not quoted and (not needs_space or index == 0 or line[index - 1].isspace()):
+            return line[:index], line[index:]
+    return line, ""
+
+
+def _end_of_setting(lines: list[str], index: int) -> int:
+    """The index of the next line that is not the rest of a secret begun at `index`."""
+    line = _split_comment(lines[index])[0]
+    start = next(_secret_value_starts(line), None)
+    end = index + 1
+    if start is None or _is_harmless(line[start:]):
+        return end
+    value = line[start:]
+    for opener, closer in (('"""', '"""'), ("'''", "'''"), ("-----BEGIN", "-----END")):
+        if opener in value and closer not in value.partition(opener)[2]:
+            while end < len(lines) and closer not in lines[end]:
+                end += 1
+            return end + 1
+    indent = _indent(line)
+    for following in range(end, len(lines)):
+        if lines[following].strip():
+            if _indent(lines[following]) <= indent:
+                break
+            end = following + 1
+    return end
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip(" \t-"))
+
+
+def _line_without_secrets(line: str) -> str:
+    line = _without_known_tokens(_without_proxy_login(without_url_secrets(line)))
+    pieces = []
+    done = 0
+    inline_table = line.find("{")
+    for start in _secret_value_starts(line):
+        if start < done:
+            continue
+        is_quoted = line.startswith(('"', "'"), start)
+        is_inline = is_quoted and 0 <= inline_table < start
+        end = _closing_quote(line, start) + 1 if is_inline else len(line)
+        value = line[start:end]
+        pieces += [line[done:start], value if _is_harmless(value) or not value else '""' * is_quoted]
+        done = end
+    return "".join(pieces) + line[done:]
+
+
+def _words(text: str) -> Iterator[tuple[int, str]]:
+    start = 0
+    for index, char in enumerate(text + " "):
+        if char not in _WORD_CHARS:
+            if index > start:
+                yield start, text[start:index]
+            start = index + 1
+
+
+def _secret_value_starts(line: str) -> Iterator[int]:
+    """Where the value begins, for each setting on the line that has a secret's name."""
+    for count, (start, word) in enumerate(_words(line)):
+        is_first = count == 0 and line[start - 1 : start] not in ("@", "/")  # Not a scope or a host.
+        is_secret = _is_secret_name(word) or (is_first and word == "key")  # npm's inline TLS key.
+        if not is_secret or line[start - 1 : start] in ("?", "&"):
+            continue
+        name_end = start + len(word) + line.startswith(('"', "'"), start + len(word))
+        position = _skip_blanks(line, name_end)
+        separator, following = line[position : position + 1], line[position + 1 : position + 2]
+        if separator == "=" or (separator == ":" and (is_first or following in " \t\"'")):
+            yield _skip_blanks(line, position + 1)
+        elif position > name_end and separator and (word.startswith("_") or separator in "\"'"):
+            yield position  # Yarn 1 has only a space between name and value.
+
+
+def _skip_blanks(line: str, position: int) -> int:
+    while position < len(line) and line[position].isspace():
+        position += 1
+    return position
+
+
+def _is_secret_name(name: str) -> bool:
+    name = name.lower().replace("_", "").replace("-", "")
+    return name.endswith(_SECRET_NAME_ENDINGS) and not name.endswith(("askpass", "bypass"))
+
+
+def _is_harmless(value: str) -> bool:
+    value = value.strip()
+    if value in ('""', "''"):
+        return True
+    value = value.strip("\"'")
+    return value.lower() in ("true", "false") or _is_reference(value)
+
+
+def _is_reference(value: str) -> bool:
+    """`${NAME}` says where a secret is. `${NAME:-default}` may hold one."""
+    if not (value.startswith("${") and value.endswith("}")):
+        return False
+    return value[2:-1].rstrip("?:-").isidentifier()
+
+
+def _is_known_token(word: str) -> bool:
+    if not word.startswith(_TOKEN_PREFIXES):
+        return False
+    is_random = any(len(part) >= 16 for part in word.replace("_", "-").split("-"))
+    return is_random or (word.startswith("glpat-") and len(word) >= 26)
+
+
+def _without_known_tokens(text: str) -> str:
+    pieces = []
+    done = 0
+    for start, word in _words(text):
+        if _is_known_token(word):
+            pieces.append(text[done:start])
+            done = start + len(word)
+    return "".join(pieces) + text[done:]
+
+
+def _comment_holds_secret(comment: str) -> bool:
+    if _line_without_secrets(comment) != comment:
+        return True
+    return any(
+        len(word) >= 16 and any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+        for _, word in _words(comment)
+    )
+
+
+# URLs
+
+
+def without_url_secrets(text: str) -> str:
+    """Every URL in the text loses its login, and tokens in its query or in conda's `/t/TOKEN/`."""
+    pieces = text.split("://")
+    for index in range(1, len(pieces)):
+        piece = pieces[index]
+        end = next((at for at, char in enumerate(piece) if char in ' \t\r\n"'), len(piece))
+        address = _without_login(piece[:end], keep_user=pieces[index - 1].endswith(("ssh", "ssh+git")))
+        pieces[index] = _without_address_tokens(address) + piece[end:]
+    return "://".join(pieces)
+
+
+def _without_login(address: str, *, keep_user: bool = False) -> str:
+    authority = address.partition("/")[0]
+    _, colon, port = authority.rpartition("@")[2].rpartition("]")[2].partition(":")
+    # What is no port after a colon is a password with an unescaped slash, which ends further on.
+    searched = address if colon and not port.isdigit() else authority
+    login, at, _ = searched.rpartition("@")
+    user, colon, password = login.partition(":")
+    if not at or _is_reference(password if colon else user):
+        return address
+    return (f"{user}@" if keep_user else "") + address[len(login) + 1 :]
+
+
+def _without_address_tokens(address: str) -> str:
+    bare = address.rstrip("',]}") if "${" not in address else address
+    path, question_mark, query = bare.partition("?")
+    before, _, after = path.partition("/t/")
+    token, slash, rest = after.partition("/")
+    if slash and len(token) >= 8 and not _is_reference(token):
+        path = f"{before}/{rest}"
+    fields = []
+    for field in query.split("&"):
+        name, _, value = field.partition("=")
+        is_secret = value and (_is_secret_name(name) or name in ("key", "sig")) and not _is_harmless(value)
+        fields.append(f"{name}=" if is_secret else field)
+    return path + question_mark + "&".join(fields) + address[len(bare) :]
+
+
+def _without_proxy_login(line: str) -> str:
+    """A proxy may be given without a scheme: `proxy = user:password@host:3128`."""
+    name, equals, value = line.partition("=")
+    if not name.rstrip().lower().endswith("proxy") or "://" in value:
+        return line
+    address = value.lstrip(" \t\"'")
+    return name + equals + value[: len(value) - len(address)] + _without_login(address)
+
+
+# Git's settings
+
+
+def git_config_without_secrets(content: bytes) -> bytes | None:
+    """As `settings_without_secrets`. Raises ValueError if git would not read the content."""
+    entries = gitconfig.parse(content)
+    kept = [
+        (_without_known_tokens(without_url_secrets(key)), _git_value_without_secrets(key, value))
+        for key, value in entries
+        if not _is_git_credential(key, value)
+    ]
+    # Comments and the headers of empty sections are not among the entries.
+    text = decode(content)
+    comments = (_split_comment(line, needs_space=False)[1] for line in text.split("\n"))
+    if (
+        kept == entries
+        and without_url_secrets(text) == text
+        and not any(map(_comment_holds_secret, comments))
+    ):
+        return None
+    return gitconfig.render(kept)
+
+
+def _is_git_credential(key: str, value: str) -> bool:
+    section, _, name = gitconfig.split_key(key)
+    if not value:
+        return False
+    if (section, name) == ("credential", "helper"):
+        return any(sign in value.lower() for sign in ("echo", "printf", "password"))
+    return name == "extraheader" or (_is_secret_name(name) and not _is_harmless(value))
+
+
+def _git_value_without_secrets(key: str, value: str) -> str:
+    prefix = "proxy=" if key.endswith("proxy") else "value="
+    return _line_without_secrets(prefix + value).removeprefix(prefix)
