@@ -1,0 +1,65 @@
+"""Creating and entering namespaces."""
+
+import _socket
+import ctypes
+import fcntl
+import os
+
+from kidglove.linux.settings import write_setting
+from kidglove.linux.syscall import checked, libc, syscall
+
+MOUNT = 0x00020000
+CGROUP = 0x02000000
+UTS = 0x04000000
+IPC = 0x08000000
+USER = 0x10000000
+PID = 0x20000000
+NETWORK = 0x40000000
+ALL = MOUNT | CGROUP | UTS | IPC | USER | PID | NETWORK
+
+_CLONE_VM = 0x100
+_SIGKILL = 9
+_SIGCHLD = 17
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
+
+
+def unshare(kinds: int) -> None:
+    syscall("unshare", kinds)
+
+
+def enter_user_namespace(namespace: int) -> None:
+    syscall("setns", namespace, USER)
+
+
+def unshare_as_self(kinds: int) -> None:
+    """Unshare along with a user namespace in which only this process's own user and group exist."""
+    user, group = os.geteuid(), os.getegid()
+    unshare(USER | kinds)
+    write_setting("/proc/self/setgroups", "deny")
+    write_setting("/proc/self/uid_map", f"{user} {user} 1")
+    write_setting("/proc/self/gid_map", f"{group} {group} 1")
+
+
+def create_user_namespace(user_map: str, group_map: str) -> int:
+    """Return a descriptor of a new user namespace. Needs root."""
+    # A namespace can only be born with a process. This one shares our memory, to spare a fork, and only waits.
+    stack = ctypes.create_string_buffer(1 << 14)
+    top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~0xF)
+    holder = checked("clone", libc.clone(libc.pause, top, _CLONE_VM | USER | _SIGCHLD, None))
+    try:
+        write_setting(f"/proc/{holder}/uid_map", user_map)
+        write_setting(f"/proc/{holder}/gid_map", group_map)
+        return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
+    finally:
+        os.kill(holder, _SIGKILL)
+        os.waitpid(holder, 0)
+
+
+def bring_up_loopback() -> None:
+    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        request = b"lo".ljust(16, b"\0") + _IFF_UP.to_bytes(24, "little")
+        fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, request)
+    finally:
+        probe.close()

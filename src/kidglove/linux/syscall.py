@@ -1,0 +1,31 @@
+"""Making a system call by name."""
+
+import ctypes
+import os
+
+from kidglove.linux import numbers
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+_NUMBERS = numbers.table(numbers.MACHINE)
+_syscall = libc.syscall
+_syscall.restype = ctypes.c_long
+# Every argument fills a register: ctypes would otherwise pass integers as 32 bits.
+_syscall.argtypes = [ctypes.c_void_p] * 7
+
+
+def syscall(name: str, *arguments: object) -> int:
+    """Arguments are integers, bytes or ctypes buffers."""
+    return checked(name, _syscall(_NUMBERS[name], *arguments, *(0,) * (6 - len(arguments))))
+
+
+def checked(name: str, result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}")
+    return result
+
+
+def words(*values: int) -> bytes:
+    """A structure of 64-bit fields. Both supported architectures are little-endian."""
+    return b"".join([value.to_bytes(8, "little") for value in values])
