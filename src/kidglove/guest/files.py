@@ -1,0 +1,59 @@
+"""Reading and writing a file for the owner.
+
+This runs in a confined child with the request's stream as descriptors 0 and 1, so a path, however the
+sandbox has linked it, reaches exactly what a command could reach.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from kidglove.guest import protocol
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_CHUNK = 1 << 18
+
+
+def serve(request: dict[str, Any]) -> None:
+    os.set_blocking(0, True)
+    with open(1, "wb", closefd=False) as replies:
+        try:
+            os.chdir(request["cwd"])
+            if request["op"] == "read":
+                with open(_open_regular(request["path"], os.O_RDONLY), "rb", buffering=0) as source:
+                    while data := source.read(_CHUNK):
+                        replies.write(protocol.frame(protocol.STDOUT, data))
+            else:
+                os.makedirs(os.path.dirname(request["path"]) or b".", exist_ok=True)
+                target = _open_regular(request["path"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+                replies.write(protocol.frame(protocol.STARTED))
+                replies.flush()
+                _receive_into(target)
+            replies.write(protocol.frame(protocol.DONE))
+        except OSError as error:
+            replies.write(protocol.failed(error))
+
+
+def _open_regular(path: bytes, flags: int) -> int:
+    # A FIFO or a device could keep the caller waiting for ever.
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    mode = os.fstat(descriptor).st_mode
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file")
+    return descriptor
+
+
+def _receive_into(descriptor: int) -> None:
+    decoder = protocol.Decoder()
+    with open(descriptor, "wb") as target:
+        while data := os.read(0, _CHUNK):
+            for kind, payload in decoder.feed(data):
+                if kind == protocol.END:
+                    return
+                target.write(payload)
+    raise OSError(errno.EPIPE, "the owner hung up")

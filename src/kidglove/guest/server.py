@@ -1,0 +1,154 @@
+"""The guest's main loop: one thread that takes requests and keeps every command moving."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+
+from kidglove.guest import files, processes, protocol
+from kidglove.guest.command import NEVER, Command
+from kidglove.guest.lean import signal
+from kidglove.guest.link import Link
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from kidglove.guest.spawn import Spawner
+    from kidglove.guest.watchdog import Watchdog
+
+_LONGEST_POLL = 3600.0
+
+
+class Server:
+    """`accept` returns the next request's stream when `door` is readable, or None once the owner has gone.
+
+    Each of `counters` says how often the limit of that name has been hit.
+    """
+
+    def __init__(
+        self,
+        door: int,
+        accept: Callable[[], int | None],
+        spawner: Spawner,
+        counters: dict[str, Callable[[], int]],
+        watchdog: Watchdog | None,
+    ) -> None:
+        self._door = door
+        self._accept = accept
+        self._spawner = spawner
+        self._counters = counters
+        self._watchdog = watchdog
+        self._arrivals: list[Link] = []
+        self._commands: list[Command] = []
+        self._has_children = False
+
+    def serve(self) -> None:
+        child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        while True:
+            ready = self._wait(child_ended)
+            if self._door in ready:
+                stream = self._accept()
+                if stream is None:
+                    return
+                if stream >= 0:
+                    self._arrivals.append(Link(stream))
+                    ready[stream] = select.POLLIN
+            for link in [link for link in self._arrivals if link.descriptor in ready]:
+                self._hear(link)
+            if child_ended in ready:
+                os.read(child_ended, 4096)
+                self._reap()
+            now = time.monotonic()
+            if self._watchdog and self._has_children and now >= self._watchdog.due:
+                self._watchdog.look()
+            for command in list(self._commands):
+                command.advance(ready, now, self._has_children)
+                if command.finished:
+                    command.streams.close()
+                    self._commands.remove(command)
+
+    def _wait(self, child_ended: int) -> dict[int, int]:
+        poller = select.poll()
+        for descriptor in (self._door, child_ended, *(link.descriptor for link in self._arrivals)):
+            poller.register(descriptor, select.POLLIN)
+        due = self._watchdog.due if self._watchdog and self._has_children else NEVER
+        for command in self._commands:
+            for descriptor, events in command.interests().items():
+                poller.register(descriptor, events)
+            due = min(due, 0 if command.must_not_wait else command.deadline)
+        return dict(poller.poll(1000 * max(0, min(due - time.monotonic(), _LONGEST_POLL))))
+
+    def _hear(self, link: Link) -> None:
+        frames = link.receive()
+        if not frames and not link.lost:
+            return
+        self._arrivals.remove(link)
+        if frames:
+            request = protocol.parse_request(frames[0][1])
+            if request["op"] == "run":
+                self._run(link, request, frames[1:])
+                return
+            try:
+                self._answer(link, request)
+            except OSError as error:
+                link.send(protocol.failed(error))
+        link.close()
+
+    def _run(self, link: Link, request: dict[str, Any], first_input: list[tuple[int, bytes]]) -> None:
+        command = Command(link, request["command"], self._counters)
+        for other in self._commands:
+            if other.running:
+                other.shared_the_sandbox = command.shared_the_sandbox = True
+        self._commands.append(command)
+        command.start(request, self._spawner)
+        command.take(first_input)
+        if self._watchdog and not self._has_children:
+            self._watchdog.wake()
+        self._has_children |= command.running
+
+    def _answer(self, link: Link, request: dict[str, Any]) -> None:
+        op = request["op"]
+        if op in ("read", "write"):
+            processes.mark_next_child(0)
+            self._spawner.fork(lambda: files.serve(request), [link.descriptor, link.descriptor, 2])
+            return
+        if op == "kill_all":
+            for command in self._commands:
+                if command.running:
+                    command.limit = request["limit"]
+            processes.kill_all(processes.descendants)
+        for command in self._commands:
+            if command.number == request.get("command"):
+                _control(command, request)
+        link.send(protocol.frame(protocol.DONE))
+
+    def _reap(self) -> None:
+        failed = False
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(ended[1])
+                for command in self._commands:
+                    if command.running and command.pid == ended[0]:
+                        command.exited(code if code >= 0 else 128 - code)
+                        failed |= code != 0
+        except ChildProcessError:
+            self._has_children = False
+        if failed and self._watchdog and self._has_children:
+            self._watchdog.look()  # What it left behind may show why it failed.
+
+
+def _control(command: Command, request: dict[str, Any]) -> None:
+    op = request["op"]
+    if op == "kill":
+        command.kill(request["limit"])
+    elif op == "resize":
+        command.streams.resize(request["rows"], request["columns"])
+    elif op == "stop_forwarding":
+        command.stop_forwarding(request["stream"])
+    elif op == "signal":
+        command.send_signal(request["signal"])

@@ -1,0 +1,103 @@
+"""Starting a command's first process."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+
+from kidglove.guest.lean import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+_TIOCSCTTY = 0x540E
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_NOT_EXECUTABLE = 126
+_NOT_FOUND = 127
+
+
+class Spawner:
+    """`confine` runs in each child, on back ends where the guest is not itself confined."""
+
+    def __init__(self, confine: Callable[[], None] | None, oom_score: int | None) -> None:
+        self._confine = confine
+        self._oom_score = oom_score
+        self._own_oom_score = b"" if oom_score is None else os.pread(oom_score, 16, 0)
+
+    def command(self, argv: list[bytes], env: dict[bytes, bytes], streams: list[int], terminal: int) -> int:
+        """Start it in the current folder and a session of its own, and return its process id."""
+        program = _find(argv[0], env.get(b"PATH", b"/usr/bin:/bin"))
+        # Children inherit the score, so when memory runs out the kernel kills one of them and not the guest.
+        self._set_oom_score(b"1000")
+        try:
+            if program and terminal < 0 and not self._confine:
+                try:
+                    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+                    return os.posix_spawn(
+                        program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+                    )
+                except OSError:
+                    pass  # The slower way below explains the failure, or runs a script that lacks `#!`.
+            return self.fork(lambda: _execute(program, argv, env), streams, terminal)
+        finally:
+            self._set_oom_score(self._own_oom_score)
+
+    def fork(self, work: Callable[[], object], streams: list[int], terminal: int = -1) -> int:
+        """Do `work` in a confined child that holds only `streams`, as descriptors 0, 1 and 2."""
+        pid = os.fork()
+        if pid:
+            return pid
+        try:
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            if terminal >= 0:
+                fcntl.ioctl(terminal, _TIOCSCTTY, 0)
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
+            if self._confine:
+                self._confine()
+            os.closerange(3, 2**31 - 1)
+            work()
+            os._exit(0)
+        except BaseException as error:
+            os.write(2, f"kidglove: cannot start a process: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(125)
+
+    def _set_oom_score(self, score: bytes) -> None:
+        if self._oom_score is not None:
+            os.pwrite(self._oom_score, score, 0)
+
+
+def _find(name: bytes, search_path: bytes) -> bytes | None:
+    if b"/" in name:
+        return name
+    candidates = [(folder or b".") + b"/" + name for folder in search_path.split(b":")]
+    for mode in (os.X_OK, os.F_OK):
+        for candidate in candidates:
+            if os.access(candidate, mode) and not os.path.isdir(candidate):
+                return candidate
+    return None
+
+
+def _execute(program: bytes | None, argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
+    for number in _IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
+    status, reason = _NOT_FOUND, "command not found"
+    if program:
+        try:
+            try:
+                os.execve(program, argv, env)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                os.execve(b"/bin/sh", [b"sh", program, *argv[1:]], env)
+        except OSError as error:
+            status = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+            reason = os.strerror(error.errno or 0)
+    name = "".join(char if char.isprintable() else "?" for char in os.fsdecode(argv[0]))
+    os.write(2, f"kidglove: {name}: {reason}\n".encode())
+    os._exit(status)
