@@ -127,12 +127,7 @@ def render(entries: Iterable[tuple[str, str]]) -> bytes:
     current_header = ""
     for key, value in entries:
         section, subsection, name = split_key(key)
-        if (
-            "\0" in key + value
-            or "\n" in key
-            or name[:1] not in _LETTERS
-            or set(section + name) - _NAME_CHARS
-        ):
+        if "\0" in key + value or "\n" in key or name[:1] not in _LETTERS or set(section + name) - _NAME_CHARS:
             raise ValueError("not a valid git setting")
         header = _header(section, subsection)
         if header != current_header:

@@ -1,0 +1,44 @@
+"""The variables that a command starts with."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.host import system
+from kidglove.policy.globs import name_matches
+from kidglove.policy.places import real_home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.policy.model import Env
+
+ALLOWED = frozenset(
+    (
+        *("PATH", "SHELL", "EDITOR", "VISUAL", "PAGER", "CI", "TZ", "LANG", "LANGUAGE"),
+        *("LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
+        *("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR"),
+        *("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV"),
+        *("PYENV_ROOT", "PYENV_VERSION", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "RBENV_ROOT", "NVM_DIR"),
+        *("RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "JAVA_HOME", "GOROOT", "ASDF_DATA_DIR", "VOLTA_HOME"),
+    )
+)
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def allowlisted(env: Env, *, home: str, temp: str) -> dict[str, str]:
+    user = system.user_name()
+    variables = {"PATH": _DEFAULT_PATH} | {name: os.environ[name] for name in ALLOWED if name in os.environ}
+    variables |= {"HOME": home, "TMPDIR": temp, "USER": user, "LOGNAME": user, "KIDGLOVE": "1"}
+    if home != real_home() and os.path.isdir(f"{real_home()}/.rustup"):
+        variables.setdefault("RUSTUP_HOME", f"{real_home()}/.rustup")
+    if env.passed:
+        variables |= {
+            name: value
+            for name, value in os.environ.items()
+            if any(name_matches(pattern, name) for pattern in env.passed)
+        }
+    return variables | dict(env.set)
+
+
+def inherited(env: Env) -> dict[str, str]:
+    return dict(os.environ) | dict(env.set)

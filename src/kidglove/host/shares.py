@@ -1,0 +1,98 @@
+"""From the workspace and the policy's grants to the host paths that a sandbox sees."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.errors import PolicyError
+from kidglove.host import system
+from kidglove.host.links import follow
+from kidglove.policy.paths import is_within
+from kidglove.record import Record
+from kidglove.text import printable, shell_word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from kidglove.policy.model import Policy
+
+
+class Share(Record):
+    """A file or folder of the host that is visible inside."""
+
+    path: str  # inside
+    source: str  # on the host, free of links
+    writable: bool = False
+    personal: bool = True  # the user's, rather than the machine's
+
+
+class Grants(Record):
+    shares: tuple[Share, ...] = ()  # the workspace, if there is one, comes first
+    links: tuple[tuple[str, str], ...] = ()
+    # Naming a path exactly lifts kidglove's own masks and locks from it.
+    readable: frozenset[str] = frozenset()
+    writable: frozenset[str] = frozenset()
+    sockets: tuple[str, ...] = ()
+
+
+def real_workspace(workspace: str | os.PathLike[str]) -> str:
+    given = os.fspath(workspace)
+    try:
+        real = os.path.realpath(given, strict=True) if given else ""
+    except (OSError, ValueError):
+        real = ""
+    if not os.path.isdir(real):
+        raise PolicyError(f"the workspace {shell_word(given)} is not a folder: create it, or name another")
+    return real
+
+
+def resolve(workspace: str | None, policy: Policy) -> Grants:
+    files = policy.filesystem
+    asked = [(path, True) for path in files.write] + [(path, False) for path in files.read]
+    followed = {path: follow(path) for path, _ in asked}
+    shares = [Share(workspace, workspace, policy.sandbox != "read-only")] if workspace else []
+    if workspace and system.is_special(workspace):
+        raise PolicyError(f"{printable(workspace)} cannot be a workspace: name a project's folder")
+    # Even a read-only workspace was writable in an earlier run.
+    exposed = [workspace] * bool(workspace) + [followed[path][0] for path in files.write]
+
+    for path, writable in sorted(asked, key=lambda grant: (followed[grant[0]][0], not grant[1])):
+        real, links = followed[path]
+        flag = "--write" if writable else "--read"
+        if any(is_within(link, folder) for link in links for folder in exposed if folder):
+            raise PolicyError(
+                f"{printable(path)} leads through a link that a sandbox could have planted. If you mean"
+                f" {printable(real)}, name it: {flag} {shell_word(real)}"
+            )
+        if system.is_special(real):
+            raise PolicyError(
+                f"{printable(real)} cannot be granted: name something narrower, or use --sandbox danger-full-access"
+            )
+        outer = share_holding(real, shares)
+        if outer is None or (writable and not outer.writable):
+            if not os.path.exists(real):
+                raise PolicyError(f"{flag} {shell_word(path)}: it does not exist. Create it, or grant its folder")
+            shares.append(Share(real, real, writable))
+
+    return Grants(
+        shares=tuple(shares),
+        links=tuple((path, real) for path, (real, _) in followed.items() if real != path),
+        readable=frozenset(real for real, _ in followed.values()),
+        writable=frozenset(followed[path][0] for path in files.write),
+        sockets=tuple(real for real, _ in followed.values() if _is_socket(real)),
+    )
+
+
+def share_holding(path: str, shares: Iterable[Share]) -> Share | None:
+    """The innermost share with this host path in it."""
+    holding = [share for share in shares if is_within(path, share.source)]
+    return max(holding, key=lambda share: len(share.source), default=None)
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    except OSError:
+        return False

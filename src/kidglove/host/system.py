@@ -1,0 +1,111 @@
+"""The operating system's own folders, which every sandbox may read."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import stat
+
+from kidglove.host.reading import MOST, read_regular
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import real_home
+from kidglove.record import Record
+
+FOLDERS = (
+    "/usr",
+    "/etc",
+    "/opt",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/snap",
+    "/nix/store",
+    "/gnu/store",
+    "/run/current-system",
+    "/var/lib/dpkg",
+    "/var/lib/rpm",
+    "/var/cache/fontconfig",
+    "/sys/devices/system",
+    "/sys/kernel/mm",
+)
+
+
+class System(Record):
+    folders: tuple[str, ...]
+    links: tuple[tuple[str, str], ...]  # such as /bin, where it leads into /usr
+    account_files: tuple[tuple[str, bytes], ...]  # replacements, for a user that they do not list
+    has_hosts_file: bool
+
+
+_surveys: dict[tuple[int, int], System] = {}
+
+
+def survey() -> System:
+    account = os.geteuid(), os.getegid()
+    if account not in _surveys:
+        present = [path for path in FOLDERS if os.path.isdir(path)]
+        real = {path: os.path.realpath(path) for path in present}
+        _surveys[account] = System(
+            folders=tuple(path for path in present if real[path] == path),
+            links=tuple((path, real[path]) for path in present if real[path] != path),
+            account_files=_account_files(*account),
+            has_hosts_file=os.path.lexists("/etc/hosts"),
+        )
+    return _surveys[account]
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return "user"
+
+
+def _account_files(user: int, group: int) -> tuple[tuple[str, bytes], ...]:
+    """A directory service is out of reach inside, and many programs fail for a user without a name."""
+    replacements = []
+    for path, number in (("/etc/passwd", user), ("/etc/group", group)):
+        content = read_regular(path)
+        if content is None or len(content) > MOST:
+            continue
+        if not any(line.split(b":")[2:3] == [b"%d" % number] for line in content.splitlines()):
+            rest = f"{group}::{real_home()}:/bin/bash" if path == "/etc/passwd" else ""
+            line = f"{user_name()}:x:{number}:{rest}".replace("\n", "")
+            replacements.append((path, content.rstrip(b"\n") + b"\n" + os.fsencode(line) + b"\n"))
+    return tuple(replacements)
+
+
+def is_system(path: str) -> bool:
+    return any(is_within(path, folder) for folder in FOLDERS)
+
+
+def holds_system_folder(path: str) -> bool:
+    return any(is_within(folder, path) for folder in FOLDERS)
+
+
+def is_special(path: str) -> bool:
+    """Whether a sandbox needs its own version of this path, which therefore cannot be shared."""
+    if path.startswith("/dev/shm/"):
+        return False
+    return path in ("/", "/run") or any(is_within(path, top) for top in ("/proc", "/sys", "/dev", "/run/kidglove"))
+
+
+def private_settings(top: str = "/etc") -> list[str]:
+    """What is closed to other users, and so must be kept from a command that still runs as user 0."""
+    private, pending = [], [top]
+    while pending:
+        try:
+            entries = list(os.scandir(pending.pop()))
+        except OSError:
+            continue
+        for entry in entries:
+            if not entry.is_symlink():
+                mode = entry.stat(follow_symlinks=False).st_mode
+                if not mode & stat.S_IROTH:
+                    private.append(entry.path)
+                elif stat.S_ISDIR(mode):
+                    pending.append(entry.path)
+    return private
