@@ -1,0 +1,86 @@
+"""What every back end is given, and what it gives back. Nothing here assumes a shared kernel."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from kidglove.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.guest.lean import socket
+    from kidglove.host.sessions import Session
+    from kidglove.host.shares import Share
+    from kidglove.policy.model import Policy
+
+LOCK = "lock"  # read-only
+UNLOCK = "unlock"  # writable again, beneath a lock
+MASK = "mask"  # read-only, showing other content or, without any, unreadable
+PIN = "pin"  # a folder that cannot be renamed or removed
+
+
+class Cover(Record):
+    """A restriction on one path within a share."""
+
+    kind: str
+    path: str
+    content: bytes | None = None
+
+
+class Layout(Record):
+    """Where things are, as a command sees them."""
+
+    workspace: str
+    home: str
+    temp: str
+    settings: str  # a read-only folder holding `Spec.settings`
+
+
+class Spec(Record):
+    """All that is needed to start one sandbox. It holds no secret."""
+
+    policy: Policy
+    layout: Layout
+    shares: tuple[Share, ...]
+    links: tuple[tuple[str, str], ...] = ()  # (path, target): other names by which shares were asked for
+    covers: tuple[Cover, ...] = ()
+    sockets: tuple[str, ...] = ()  # sockets of the host, within the shares, that may be connected to
+    kept_home: str | None = None  # a host folder to serve as the home, instead of a throwaway one
+    settings: tuple[tuple[str, bytes], ...] = ()  # (file name, content)
+    largest_file: int | None = None
+
+
+class Instance(ABC):
+    """A running sandbox. Safe to use from several threads."""
+
+    @abstractmethod
+    def connect(self) -> socket.socket:
+        """A new byte stream to the guest, for one request of `kidglove.guest.protocol`."""
+
+    @abstractmethod
+    def cover(self, covers: Sequence[Cover]) -> None:
+        """Put covers in place, for running processes too. Those already in place are left alone."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Return once no process of the sandbox is left."""
+
+
+class Backend(ABC):
+    name: str
+    isolates = True  # False: commands get the host's own home, environment and network
+    can_cover = True
+
+    def check(self, policy: Policy) -> None:  # noqa: B027
+        """Raise PolicyError, naming the key, for any part of the policy that would not be enforced."""
+
+    @abstractmethod
+    def lay_out(
+        self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
+    ) -> Layout:
+        """`workspace` is None for a throwaway one. What must be on the host's disk goes in the session."""
+
+    @abstractmethod
+    def launch(self, spec: Spec) -> Instance: ...

@@ -1,0 +1,144 @@
+"""The owner's side of the launcher."""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+import resource
+
+from kidglove.backends.base import Instance
+from kidglove.backends.launcher import wire
+from kidglove.backends.launcher.plan import NAMESPACE_STEP, Failure, decode, encode
+from kidglove.backends.launcher.source import zygote
+from kidglove.errors import SandboxError
+from kidglove.guest.lean import socket
+from kidglove.linux import cgroups as linux_cgroups
+from kidglove.linux import numbers
+from kidglove.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.backends.base import Cover
+    from kidglove.backends.launcher.plan import Plan
+
+_PATIENCE = 120.0
+_SPARE_DESCRIPTORS = 256
+
+_cgroups: list[dict[str, linux_cgroups.Parent]] = []
+_cgroups_lock = _thread.allocate_lock()
+
+
+class LaunchError(SandboxError):
+    def __init__(self, failure: Failure) -> None:
+        self.step, self.code = failure.step, failure.code
+        self.reason = printable(f"{failure.step}: {failure.reason}")
+        super().__init__(f"the sandbox did not start ({self.reason}). `kidglove doctor` checks this host")
+
+    def __reduce__(self) -> tuple[type[SandboxError], tuple[str]]:
+        return SandboxError, (str(self),)
+
+    @property
+    def denied(self) -> bool:
+        return self.step == NAMESPACE_STEP and self.code in (
+            errno.EPERM,
+            errno.EACCES,
+            errno.ENOSPC,
+            errno.EINVAL,
+        )
+
+
+def find_cgroups() -> dict[str, linux_cgroups.Parent]:
+    return linux_cgroups.delegated({os.getpid(), zygote.start()})
+
+
+def cgroups() -> dict[str, linux_cgroups.Parent]:
+    """The controllers delegated to this process, found once."""
+    with _cgroups_lock:
+        if not _cgroups:
+            _cgroups.append(find_cgroups())
+            linux_cgroups.remove_abandoned(_cgroups[0])
+        return _cgroups[0]
+
+
+def launch(plan: Plan) -> Instance:
+    if numbers.MACHINE not in numbers.AUDIT_ARCH:
+        raise SandboxError(f"kidglove runs on x86-64 and aarch64, and this is {numbers.MACHINE}")
+    control, keepers_end = wire.pair()
+    door, guests_end = wire.pair(socket.SOCK_SEQPACKET)
+    instance = _Launched(control, door)
+    try:
+        _keep_descriptors_spare(door.fileno())
+        try:
+            zygote.fork_keeper(keepers_end.fileno(), guests_end.fileno())
+        finally:
+            keepers_end.close()
+            guests_end.close()
+        instance.start(plan)
+    except BaseException:
+        instance.close()
+        raise
+    return instance
+
+
+def _keep_descriptors_spare(newest: int) -> None:
+    """The usual soft limit of 1,024 is too few for hundreds of sandboxes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if newest > soft - _SPARE_DESCRIPTORS and soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * soft, hard), hard))
+
+
+class _Launched(Instance):
+    def __init__(self, control: socket.socket, door: socket.socket) -> None:
+        self._control = control
+        self._door = door
+        self._control_lock = _thread.allocate_lock()
+        self._door_lock = _thread.allocate_lock()
+        control.settimeout(_PATIENCE)
+        door.settimeout(_PATIENCE)
+
+    def start(self, plan: Plan) -> None:
+        try:
+            wire.send(self._control, encode(plan))
+            answer = self._door.recv(1 << 16)
+        except OSError:
+            answer = b""
+        failure = decode(answer) if answer else Failure("starting", 0, "the launcher ended without a word")
+        if failure:
+            raise LaunchError(failure)
+
+    def connect(self) -> socket.socket:
+        ours, theirs = wire.pair()
+        try:
+            with self._door_lock:
+                wire.send_descriptors(self._door, theirs.fileno())
+        except OSError:
+            ours.close()
+            raise SandboxError("the sandbox is no longer running") from None
+        finally:
+            theirs.close()
+        return ours
+
+    def cover(self, covers: Sequence[Cover]) -> None:
+        with self._control_lock:
+            try:
+                wire.send(self._control, encode(tuple(covers)))
+                failure = decode(wire.receive(self._control))
+            except (OSError, EOFError):
+                raise SandboxError("the sandbox is no longer running") from None
+        if failure:
+            raise SandboxError(printable(f"{failure.step}: {failure.reason}"))
+
+    def close(self) -> None:
+        with self._control_lock:
+            try:
+                # Unlike closing, this is heard even if a forked child of ours holds a copy of the socket.
+                self._control.shutdown(socket.SHUT_WR)
+                self._control.recv(1)
+            except OSError:
+                pass
+            self._control.close()
+        with self._door_lock:
+            self._door.close()

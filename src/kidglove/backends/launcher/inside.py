@@ -1,0 +1,152 @@
+"""The keeper's child: it gives up every privilege, in this order, and becomes the guest."""
+
+from __future__ import annotations
+
+import os
+import resource
+import stat
+
+from kidglove.backends.launcher import wire
+from kidglove.backends.launcher.plan import encode, failure_of, step
+from kidglove.backends.launcher.rootfs import attach
+from kidglove.guest import processes
+from kidglove.guest.lean import socket
+from kidglove.guest.server import Server
+from kidglove.guest.spawn import Spawner
+from kidglove.guest.watchdog import Watchdog
+from kidglove.linux import landlock, mounts, namespaces, privileges, seccomp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from kidglove.backends.launcher.plan import Budget, Plan
+    from kidglove.backends.launcher.rootfs import Root
+    from kidglove.linux.cgroups import Groups
+
+
+def main(plan: Plan, door: int, groups: Groups, root: Root | None) -> NoReturn:
+    try:
+        try:
+            server = _prepare(plan, door, groups, root)
+        except Exception as error:
+            os.write(door, encode(failure_of(error)))
+        else:
+            # Had the keeper died before `die_with_parent`, the owner's closing of the door would still end us.
+            os.write(door, encode(None))
+            server.serve()
+            if root is None:
+                processes.kill_all(processes.descendants)
+    finally:
+        os._exit(0)
+
+
+def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server:
+    with step("joining cgroups"):
+        groups.join()
+    if root:
+        with step("creating the cgroup namespace"):
+            namespaces.unshare(namespaces.CGROUP)
+        root.enter()
+    with step("giving up privileges"):
+        oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        if root:
+            _become_ordinary(root)
+            privileges.die_with_parent()
+        privileges.refuse_tracing()
+        _apply_rlimits(plan.budget, keeper_counts=not plan.shift)
+        kept = [door, oom_score, *(counter.descriptor for counter in groups.counters.values())]
+        _close_all_but(kept)
+        confine = _confinement(plan) if plan.seccomp else None
+        if root and confine:
+            # As PID 1 the guest is safe from signals, so it confines itself once and commands inherit that.
+            confine()
+            confine = None
+
+    counters: dict[str, Callable[[], int]] = dict(groups.counters)
+    watchdog = None
+    if plan.budget.watched_memory or plan.budget.watched_pids:
+        watchdog = Watchdog(plan.budget.watched_memory, plan.budget.watched_pids)
+        counters = {"memory": watchdog.memory_hits, "pids": watchdog.pids_hits} | counters
+    if root:
+        counters["disk"] = _scratch_is_full
+    return Server(door, _acceptor(door), Spawner(confine, oom_score), counters, watchdog)
+
+
+def _become_ordinary(root: Root) -> None:
+    if root.shift:
+        os.setgroups([])
+        namespaces.enter_user_namespace(root.shift.user_namespace)
+        os.setresgid(0, 0, 0)
+        os.setresuid(0, 0, 0)
+    elif os.geteuid() == 0:
+        _cover_kernel_files()
+
+
+def _cover_kernel_files() -> None:
+    """User 0 owns what /proc shows of the kernel, and needs no capability to write there."""
+    for name in os.listdir("/proc"):
+        mode = 0 if name.isdigit() else os.lstat(f"/proc/{name}").st_mode
+        if stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+            is_private = stat.S_ISREG(mode) and not mode & stat.S_IROTH
+            tree = mounts.clone(mounts.open_exact("/dev/null" if is_private else f"/proc/{name}"))
+            mounts.restrict(tree, mounts.READ_ONLY | mounts.NO_DEVICES)
+            attach(tree, mounts.open_exact(f"/proc/{name}"))
+
+
+def _apply_rlimits(budget: Budget, *, keeper_counts: bool) -> None:
+    tasks = budget.user_tasks and budget.user_tasks + 1 + keeper_counts
+    for kind, value in ((resource.RLIMIT_NPROC, tasks), (resource.RLIMIT_FSIZE, budget.largest_file)):
+        hard = resource.getrlimit(kind)[1]
+        if value and (hard == resource.RLIM_INFINITY or value < hard):
+            resource.setrlimit(kind, (value, value))
+    if budget.processors:
+        os.sched_setaffinity(0, budget.processors)
+
+
+def _close_all_but(kept: list[int]) -> None:
+    """A descriptor ignores mounts, and the keeper's lead to the host."""
+    first = 3
+    for descriptor in sorted(kept):
+        os.closerange(first, descriptor)
+        first = descriptor + 1
+    os.closerange(first, 2**31 - 1)
+
+
+def _confinement(plan: Plan) -> Callable[[], None]:
+    """The rules' paths are opened now, before any command can have changed where they lead."""
+    ruleset = landlock.Ruleset(plan.landlock_abi) if plan.landlock_abi else None
+    if ruleset:
+        for path, rights in plan.landlock_rules:
+            try:
+                handle = mounts.open_exact(path)
+            except (FileNotFoundError, PermissionError):
+                continue  # and so stays denied
+            ruleset.allow(handle, rights)
+            os.close(handle)
+
+    def confine() -> None:
+        privileges.drop_all()
+        if ruleset:
+            ruleset.enforce()
+        seccomp.install(plan.seccomp)
+
+    return confine
+
+
+def _scratch_is_full() -> int:
+    room = os.statvfs("/dev/shm")
+    return room.f_bavail == 0 or room.f_favail == 0
+
+
+def _acceptor(door: int) -> Callable[[], int | None]:
+    channel = socket.socket(fileno=door)
+
+    def accept() -> int | None:
+        try:
+            return next(iter(wire.receive_descriptors(channel, 1)), -1)
+        except EOFError:
+            return None
+
+    return accept

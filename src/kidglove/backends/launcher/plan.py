@@ -1,0 +1,117 @@
+"""What an owner asks of a keeper, as plain data."""
+
+from __future__ import annotations
+
+import marshal
+
+from kidglove.backends.base import Cover
+from kidglove.linux.cgroups import Parent
+from kidglove.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HOST_NAME = "kidglove"
+# Root's commands run as these host ids, which lie above every range that useradd and systemd hand out.
+SHIFTED_IDS = range(0x7A000000, 0x7A010000)
+# The names of the steps whose failure the owner acts on.
+IDMAP_STEP = "translating file owners"
+NAMESPACE_STEP = "creating namespaces"
+
+HOST = "host"  # a file or folder of the host
+DEVICE = "device"  # a device of the host
+SCRATCH = "scratch"  # an empty folder in memory, which counts against the disk limit
+SKELETON = "skeleton"  # a read-only folder that holds nothing but other mounts
+FILE = "file"  # a read-only file with the given content
+LINK = "link"  # a symbolic link to `source`
+TERMINALS = "terminals"  # a private set of pseudo-terminals
+
+
+class Mount(Record):
+    kind: str
+    target: str
+    source: str = ""
+    content: bytes = b""
+    writable: bool = False
+    personal: bool = False  # the user's own files, which stay theirs when root is shifted
+    create: bool = True  # False: the target lies in a host folder, and must exist
+
+
+class Budget(Record):
+    cgroups: tuple[tuple[Parent, float], ...] = ()
+    watched_memory: int | None = None
+    watched_pids: int | None = None
+    user_tasks: int | None = None
+    processors: tuple[int, ...] = ()
+    largest_file: int | None = None
+
+
+class Plan(Record):
+    budget: Budget
+    mounts: tuple[Mount, ...] = ()  # none: no namespaces
+    covers: tuple[Cover, ...] = ()
+    scratch_size: int = 0
+    shift: bool = False
+    landlock_abi: int = 0  # 0: no Landlock
+    landlock_rules: tuple[tuple[str, int], ...] = ()
+    seccomp: bytes = b""  # none: no confinement at all
+
+
+class Failure(Record):
+    step: str
+    code: int
+    reason: str
+
+
+class StepError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class step:
+    """Names what was being done, should it fail."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, OSError):
+            where = f"{error.filename}: " if isinstance(error.filename, str) else ""
+            raise StepError(Failure(self._name, error.errno or 0, f"{where}{error.strerror}"))
+
+
+def failure_of(error: Exception) -> Failure:
+    return error.failure if isinstance(error, StepError) else Failure("starting", 0, repr(error))
+
+
+_RECORDS: dict[str, type[Record]] = {kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Parent, Failure)}
+
+
+def encode(value: object) -> bytes:
+    """Only for the owner, the keeper and a guest that has not yet run a command: they trust each other."""
+    return marshal.dumps(_flatten(value))
+
+
+def decode(data: bytes) -> Any:
+    return _rebuild(marshal.loads(data))
+
+
+def _flatten(value: object) -> Any:
+    if isinstance(value, Record):
+        fields = {
+            name: _flatten(field) if isinstance(field, tuple | Record) else field for name, field in vars(value).items()
+        }
+        return [type(value).__name__, fields]
+    return tuple(map(_flatten, value)) if isinstance(value, tuple) else value
+
+
+def _rebuild(value: Any) -> Any:
+    if type(value) is list:
+        record = object.__new__(_RECORDS[value[0]])
+        vars(record).update({name: _rebuild(field) for name, field in value[1].items()})
+        return record
+    return tuple(map(_rebuild, value)) if type(value) is tuple else value

@@ -1,0 +1,167 @@
+"""Carrying out a mount plan. Every path is opened once, without following links, and used by descriptor."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.backends.launcher.plan import (
+    DEVICE,
+    FILE,
+    HOST,
+    IDMAP_STEP,
+    LINK,
+    NAMESPACE_STEP,
+    SCRATCH,
+    SHIFTED_IDS,
+    SKELETON,
+    step,
+)
+from kidglove.linux import mounts, privileges
+from kidglove.linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.launcher.identity import Shift
+    from kidglove.backends.launcher.plan import Mount
+
+_INERT = NO_SETUID | NO_DEVICES
+_ENTRY = os.O_PATH | os.O_NOFOLLOW
+_PAGE = 4096
+
+
+class Root:
+    """A sandbox's root, an empty read-only tmpfs with everything else mounted on it.
+
+    The keeper's own mounts hang under /proc, where the real procfs then covers them for good: `props`, with the
+    files and folders that stand in for others, and the one tmpfs that all scratch folders are cut from.
+    """
+
+    def __init__(self, scratch_size: int, shift: Shift | None) -> None:
+        self.shift = shift
+        self.trees: dict[str, int] = {}  # the host's files and folders, by target
+        self._skeletons: list[int] = []
+        self._serial = 0
+        if shift:
+            privileges.create_files_as(SHIFTED_IDS.start)
+        self.descriptor = mounts.create("tmpfs", _INERT, mode="755")
+        attach(self.descriptor, mounts.open_exact("/"))
+        self.props = mounts.create("tmpfs", _INERT, mode="700")
+        attach(self.props, self._make_target("/proc/props", folder=True))
+        inodes = scratch_size // _PAGE + 1024
+        self._scratch = mounts.create("tmpfs", _INERT, mode="700", size=scratch_size, nr_inodes=inodes)
+        attach(self._scratch, self._make_target("/proc/scratch", folder=True))
+
+    def build(self, plan: tuple[Mount, ...]) -> None:
+        for mount in plan:
+            with step(f"mounting {mount.target}"):
+                self._add(mount)
+        with step("sealing the root"):
+            for tree in (self.descriptor, *self._skeletons):
+                mounts.restrict(tree, READ_ONLY, recursive=False)
+
+    def enter(self) -> None:
+        """Called by the guest, since a procfs shows the PID namespace of whoever creates it."""
+        with step(NAMESPACE_STEP):
+            processes = mounts.create("proc", _INERT | NO_EXEC)
+            attach(processes, mounts.open_beneath(self.descriptor, "proc"))
+            mounts.switch_root(self.descriptor)
+
+    def new_prop(self, content: bytes | None, mode: int) -> str:
+        """Make a file, or without content a folder, in `props`, and return its name."""
+        return self._new(self.props, content, mode)
+
+    def _new(self, parent: int, content: bytes | None, mode: int) -> str:
+        self._serial += 1
+        name = str(self._serial)
+        if content is None:
+            os.mkdir(name, dir_fd=parent)
+        else:
+            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent), "wb") as file:
+                file.write(content)
+        os.chmod(name, mode, dir_fd=parent)
+        return name
+
+    def _add(self, mount: Mount) -> None:
+        if mount.kind == LINK:
+            self._add_link(mount)
+            return
+        tree = self._make_tree(mount)
+        if mount.create:
+            target = self._make_target(mount.target, folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+        else:
+            target = mounts.open_beneath(self.descriptor, mount.target[1:])
+        attach(tree, target)
+        if mount.kind == HOST:
+            self.trees[mount.target] = tree
+        elif mount.kind == SKELETON:
+            self._skeletons.append(tree)
+        else:
+            os.close(tree)
+
+    def _make_tree(self, mount: Mount) -> int:
+        access = 0 if mount.writable else READ_ONLY
+        if mount.kind in (HOST, DEVICE):
+            source = mounts.open_exact(mount.source)
+            tree = mounts.clone(source)
+            os.close(source)
+            mounts.restrict(tree, access | (NO_SETUID | NO_EXEC if mount.kind == DEVICE else _INERT))
+            if self.shift and mount.personal:
+                with step(IDMAP_STEP):
+                    mounts.restrict(tree, 0, owners=self.shift.owners(mount))
+        elif mount.kind == SCRATCH:
+            is_temporary = mount.target.endswith(("/tmp", "/shm"))
+            tree = mounts.clone(self._scratch, self._new(self._scratch, None, 0o1777 if is_temporary else 0o755))
+            mounts.restrict(tree, access)
+        elif mount.kind == SKELETON:
+            tree = mounts.clone(self.props, self.new_prop(None, 0o755))
+        elif mount.kind == FILE:
+            tree = mounts.clone(self.props, self.new_prop(mount.content, 0o644))
+            mounts.restrict(tree, READ_ONLY)
+        else:
+            tree = mounts.create("devpts", NO_SETUID | NO_EXEC, ptmxmode="666", mode="620", max=512)
+        return tree
+
+    def _add_link(self, mount: Mount) -> None:
+        folder, name = os.path.split(mount.target)
+        parent = self._make_target(folder, folder=True)
+        try:
+            os.symlink(mount.source, name, dir_fd=parent)
+        except FileExistsError:
+            pass  # A kept home has it from an earlier run, or something that the sandbox preferred.
+        finally:
+            os.close(parent)
+
+    def _make_target(self, path: str, *, folder: bool) -> int:
+        names = [name for name in path.split("/") if name]
+        handle = os.dup(self.descriptor)
+        for depth, name in enumerate(names, 1):
+            parent = handle
+            handle = _make_entry(parent, name, folder=folder or depth < len(names))
+            os.close(parent)
+        return handle
+
+
+def attach(tree: int, target: int) -> None:
+    """Takes over `target`."""
+    mounts.attach(tree, target)
+    os.close(target)
+
+
+def _make_entry(parent: int, name: str, *, folder: bool) -> int:
+    for _ in range(3):
+        try:
+            if folder:
+                os.mkdir(name, 0o755, dir_fd=parent)
+            else:
+                os.mknod(name, stat.S_IFREG | 0o644, dir_fd=parent)
+        except FileExistsError:
+            pass
+        handle = os.open(name, _ENTRY, dir_fd=parent)
+        mode = os.fstat(handle).st_mode
+        if stat.S_ISDIR(mode) if folder else stat.S_ISREG(mode):
+            return handle
+        # An earlier sandbox left something else, perhaps a link, in its kept home.
+        os.close(handle)
+        os.rename(name, f"{name}.{os.urandom(4).hex()}.displaced", src_dir_fd=parent, dst_dir_fd=parent)
+    raise OSError(0, f"{name} keeps being replaced")

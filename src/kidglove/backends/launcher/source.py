@@ -1,0 +1,85 @@
+"""This process's zygote. The module is small, so that a command line can start one before it loads the rest."""
+
+from __future__ import annotations
+
+import _thread
+import os
+
+from kidglove.backends.launcher import interpreter, wire
+from kidglove.errors import SandboxError
+from kidglove.guest.lean import signal, socket
+
+
+class Zygote:
+    """Started on first use, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._lock = _thread.allocate_lock()
+        self._channel: socket.socket | None = None
+        self._pid = 0
+
+    def start(self) -> int:
+        """Return its process id without waiting for it to be ready."""
+        with self._lock:
+            self._running()
+            return self._pid
+
+    def fork_keeper(self, control: int, door: int) -> None:
+        with self._lock:
+            try:
+                wire.send_descriptors(self._running(), control, door)
+            except ConnectionError:
+                self._bury()
+                wire.send_descriptors(self._running(), control, door)
+
+    def _running(self) -> socket.socket:
+        if self._channel is None:
+            ours, theirs = wire.pair(socket.SOCK_SEQPACKET)
+            try:
+                argv, env = interpreter.command()
+                streams = [
+                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
+                    (os.POSIX_SPAWN_DUP2, 1, 2),
+                ]
+                # A session of its own keeps the terminal, and Ctrl-C, away from it.
+                self._pid = os.posix_spawn(
+                    argv[0],
+                    argv,
+                    env,
+                    file_actions=streams,
+                    setsid=True,
+                    setsigmask=(),
+                    setsigdef=_RESETTABLE,
+                )
+            except OSError as error:
+                ours.close()
+                raise SandboxError(f"cannot start a Python interpreter for the sandbox: {error}") from None
+            finally:
+                theirs.close()
+            self._channel = ours
+        return self._channel
+
+    def _bury(self) -> None:
+        self._forget()
+        try:
+            os.waitpid(self._pid, 0)
+        except ChildProcessError:
+            pass
+
+    def _forget(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def after_fork(self) -> None:
+        """A forked owner gets a zygote of its own, so that its sandboxes end with it."""
+        self._lock = _thread.allocate_lock()
+        self._forget()
+
+
+# Signals that the owner ignores would otherwise stay ignored in every command.
+_RESETTABLE = tuple({*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP})
+
+zygote = Zygote()
+os.register_at_fork(after_in_child=zygote.after_fork)

@@ -1,0 +1,52 @@
+"""Messages and descriptors over the launcher's local sockets."""
+
+from __future__ import annotations
+
+from kidglove.guest.lean import socket
+
+_INT = 4
+
+
+def pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(socket.AF_UNIX, kind)
+    for end in ends:
+        end.settimeout(None)  # whatever default the application has set
+    return ends
+
+
+def send(channel: socket.socket, message: bytes) -> None:
+    channel.sendall(len(message).to_bytes(_INT, "little") + message, socket.MSG_NOSIGNAL)
+
+
+def receive(channel: socket.socket) -> bytes:
+    """Raises EOFError once the other end has gone."""
+    return _exactly(channel, int.from_bytes(_exactly(channel, _INT), "little"))
+
+
+def _exactly(channel: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        try:
+            piece = channel.recv(size - len(data))
+        except ConnectionError:
+            piece = b""
+        if not piece:
+            raise EOFError
+        data += piece
+    return data
+
+
+def send_descriptors(channel: socket.socket, *descriptors: int) -> None:
+    packed = b"".join([descriptor.to_bytes(_INT, "little") for descriptor in descriptors])
+    channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], socket.MSG_NOSIGNAL)
+
+
+def receive_descriptors(channel: socket.socket, most: int) -> list[int]:
+    """Fewer than were sent if this process has no room for them. Raises EOFError once the sender has gone."""
+    try:
+        data, extras, _, _ = channel.recvmsg(1, socket.CMSG_LEN(most * _INT), socket.MSG_CMSG_CLOEXEC)
+    except ConnectionError:
+        raise EOFError from None
+    if not data:
+        raise EOFError
+    return [descriptor for _, _, packed in extras for descriptor in memoryview(packed).cast("i")]

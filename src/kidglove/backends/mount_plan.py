@@ -1,0 +1,106 @@
+"""What a native sandbox's filesystem consists of. Pure: plain data in, a list of steps out."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.backends.launcher.plan import (
+    DEVICE,
+    FILE,
+    HOST,
+    HOST_NAME,
+    LINK,
+    SCRATCH,
+    SKELETON,
+    TERMINALS,
+    Mount,
+)
+from kidglove.linux import landlock
+from kidglove.policy.paths import is_within
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Spec
+    from kidglove.host.system import System
+
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
+_LINKS = (
+    ("/dev/ptmx", "pts/ptmx"),
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/var/run", "/run"),
+)
+_HOSTS = f"127.0.0.1 localhost {HOST_NAME}\n::1 localhost ip6-localhost ip6-loopback\n".encode()
+_FIXED = (
+    *(Mount(DEVICE, path, path) for path in DEVICES),
+    Mount(TERMINALS, "/dev/pts"),
+    *(Mount(LINK, path, target) for path, target in _LINKS),
+    *(Mount(SCRATCH, path, writable=True) for path in _TEMPORARY),
+)
+
+
+def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
+    """Parents come before what is mounted within them."""
+    layout = spec.layout
+    wanted = [
+        *_FIXED,
+        *(Mount(HOST, folder, folder) for folder in system.folders),
+        *(Mount(LINK, path, target) for path, target in system.links),
+        *(Mount(FILE, path, content=content) for path, content in system.account_files),
+        *[Mount(FILE, "/etc/hosts", content=_HOSTS)] * system.has_hosts_file,
+        *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
+        Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only"),
+        Mount(HOST, layout.home, spec.kept_home, writable=True, personal=True)
+        if spec.kept_home
+        else Mount(SCRATCH, layout.home, writable=True),
+        *(Mount(HOST, s.path, s.source, writable=s.writable, personal=s.personal) for s in spec.shares),
+    ]
+    # The last word on a path wins, so a share replaces the scratch folder of the same name.
+    by_target = {mount.target: mount for mount in wanted}
+    for path, target in spec.links:
+        if not any(is_within(other, path) for other in by_target):
+            by_target[path] = Mount(LINK, path, target)
+    beside_workspace = os.path.dirname(layout.workspace)
+    if _would_swallow_writes(beside_workspace, by_target, layout.home):
+        by_target[beside_workspace] = Mount(SKELETON, beside_workspace)
+
+    mounts = []
+    for target, mount in sorted(by_target.items()):
+        outer = _enclosing(target, by_target)
+        if outer and outer.kind == HOST and outer.target != layout.home:
+            # Nothing is ever created in the host's folders, and its own links are there already.
+            if mount.kind != LINK:
+                mounts.append(mount._replace(create=False))
+        elif not (outer and outer.kind == LINK and mount.kind == LINK):
+            mounts.append(mount)
+    return tuple(mounts)
+
+
+def _enclosing(path: str, by_target: dict[str, Mount]) -> Mount | None:
+    while path := path.rpartition("/")[0]:
+        if path in by_target:
+            return by_target[path]
+    return None
+
+
+def _would_swallow_writes(folder: str, by_target: dict[str, Mount], home: str) -> bool:
+    """Whether `mkdir ../other` would seem to work, while landing in the private home or /tmp."""
+    outer = _enclosing(folder, by_target)
+    if folder in by_target or outer is None:
+        return False
+    is_for_tools = is_within(folder, home) and folder[len(home) :].startswith("/.")
+    return (outer.kind == SCRATCH or outer.target == home) and not is_for_tools
+
+
+def plan_rules(mounts: tuple[Mount, ...], sockets: tuple[str, ...]) -> tuple[tuple[str, int], ...]:
+    """Landlock repeats what the mounts say, and keeps out sockets of the host that were not granted."""
+    rules = [
+        ("/", landlock.READ),
+        ("/dev", landlock.EDIT | landlock.CONTROL_DEVICE),
+        ("/proc", landlock.EDIT),
+    ]
+    rules += [(mount.target, landlock.WRITE) for mount in mounts if mount.writable]
+    return (*rules, *((path, landlock.CONNECT) for path in sockets))

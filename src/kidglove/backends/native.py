@@ -1,0 +1,97 @@
+"""The default back end: namespaces, no capabilities, seccomp and Landlock."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from kidglove.backends import enforcement, syscall_rules
+from kidglove.backends.base import MASK, Backend, Cover, Layout
+from kidglove.backends.launcher import client
+from kidglove.backends.launcher.plan import IDMAP_STEP, SHIFTED_IDS, Plan
+from kidglove.backends.mount_plan import plan_mounts, plan_rules
+from kidglove.errors import SandboxError
+from kidglove.host import system
+from kidglove.linux import landlock
+from kidglove.linux.settings import read_setting
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import real_home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.backends.base import Instance, Spec
+    from kidglove.host.sessions import Session
+    from kidglove.host.shares import Share
+
+_SPARE_HOME = "/run/kidglove/home"
+_CAP_SYS_ADMIN = 21
+# Files in memory count against the memory limit, and must leave room for the command that deletes them.
+_ROOM_FOR_PROCESSES = 64 << 20
+
+
+class Native(Backend):
+    name = "native"
+
+    def lay_out(
+        self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
+    ) -> Layout:
+        # The private home takes the real one's path, which toolchains have built into them, if that is free.
+        home = real_home()
+        taken = home in ("/", "/tmp") or system.is_special(home) or system.holds_system_folder(home)
+        if taken or any(is_within(home, share.path) for share in shares):
+            home = _SPARE_HOME
+        return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
+
+    def launch(self, spec: Spec) -> Instance:
+        try:
+            try:
+                return client.launch(plan(spec, shift=can_shift_root()))
+            except client.LaunchError as error:
+                if error.step != IDMAP_STEP:
+                    raise
+                return client.launch(plan(spec, shift=False))
+        except client.LaunchError as error:
+            if error.code == errno.ENOSYS:
+                raise SandboxError(f"the native back end needs Linux 5.12 or later ({error.reason})") from None
+            if error.denied:
+                raise SandboxError(
+                    f"this host does not let kidglove use namespaces ({error.reason}). `kidglove doctor` prints"
+                    " the fix; `--backend landlock` is a weaker sandbox that needs none"
+                ) from None
+            raise
+
+
+def plan(spec: Spec, *, shift: bool) -> Plan:
+    """With `shift`, root's commands run as an id that owns nothing on the host but the user's shares."""
+    limits = spec.policy.limits.or_defaults()
+    assert limits.memory and limits.disk
+    is_root = os.geteuid() == 0
+    budget = enforcement.budget(limits, client.cgroups(), spec.largest_file, own_user=True)
+    mounts = plan_mounts(spec, system.survey())
+    covers = spec.covers
+    if is_root and not shift:
+        covers += tuple(Cover(MASK, path) for path in system.private_settings())
+    # Version 1 forbids moving a file between folders. The mounts enforce the policy without Landlock.
+    abi = landlock.abi()
+    groups = ["own network", *["as root"] * is_root, *["fixed processors"] * bool(budget.processors)]
+    return Plan(
+        budget=budget,
+        mounts=mounts,
+        covers=covers,
+        scratch_size=min(limits.disk, max(limits.memory // 2, limits.memory - _ROOM_FOR_PROCESSES)),
+        shift=shift,
+        landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,
+        landlock_rules=plan_rules(mounts, spec.sockets),
+        seccomp=syscall_rules.program(*groups),
+    )
+
+
+def can_shift_root() -> bool:
+    """Whether we are the machine's own root, rather than a container's."""
+    if os.geteuid() != 0:
+        return False
+    held = int(read_setting("/proc/self/status").partition("CapEff:")[2].split()[0], 16)
+    inner, _, count = map(int, read_setting("/proc/self/uid_map").split()[:3])
+    return bool(held >> _CAP_SYS_ADMIN & 1) and inner == 0 and count >= SHIFTED_IDS.stop

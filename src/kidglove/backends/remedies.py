@@ -1,0 +1,63 @@
+"""Why a host refuses user namespaces, and the commands that mend it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from kidglove.backends.launcher import interpreter
+from kidglove.linux.settings import read_setting
+from kidglove.text import shell_word
+
+_APPARMOR = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+_CLONE = "/proc/sys/kernel/unprivileged_userns_clone"
+_COUNT = "/proc/sys/user/max_user_namespaces"
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+_FALLBACK = "Or choose the weaker sandbox that needs no namespaces: kidglove run --backend landlock ..."
+
+
+def for_this_host() -> str:
+    settings = {path: read_setting(path).strip() for path in (_APPARMOR, _CLONE, _COUNT) if os.path.exists(path)}
+    return remedy(settings, in_container=any(map(os.path.exists, _CONTAINER_MARKS)))
+
+
+def remedy(settings: dict[str, str], *, in_container: bool) -> str:
+    if in_container:
+        fix = (
+            "A container's default profile forbids namespaces. Start it with:\n"
+            "  --security-opt seccomp=unconfined --security-opt apparmor=unconfined"
+            " --security-opt systempaths=unconfined\n"
+            "which weakens the container itself."
+        )
+    elif settings.get(_APPARMOR) == "1":
+        fix = _apparmor_commands()
+    elif settings.get(_CLONE) == "0":
+        fix = _sysctl_commands("kernel.unprivileged_userns_clone=1")
+    elif settings.get(_COUNT) == "0":
+        fix = _sysctl_commands("user.max_user_namespaces=15000")
+    else:
+        fix = "No known setting is the cause. A seccomp filter, a chroot or another sandbox around this one may be."
+    return f"{fix}\n{_FALLBACK}"
+
+
+def _sysctl_commands(setting: str) -> str:
+    return (
+        "User namespaces are switched off. To switch them on:\n"
+        f"  echo {setting} | sudo tee /etc/sysctl.d/60-kidglove.conf\n"
+        "  sudo sysctl --system"
+    )
+
+
+def _apparmor_commands() -> str:
+    launcher = interpreter.launcher_path()
+    name = f"kidglove-{os.path.basename(launcher)}"
+    original = shell_word(os.path.realpath(sys.executable))
+    profile = f"abi <abi/4.0>, profile {name} {launcher} flags=(unconfined) {{ userns, }}"
+    return (
+        "AppArmor grants user namespaces by program. These commands grant them to a copy of the interpreter that\n"
+        "only your group can run, and not to the shared python3 (not yet tried on an AppArmor host):\n"
+        f"  sudo install -D -o root -g {os.getegid()} -m 750 {original} {launcher}\n"
+        f"  echo {shell_word(profile)} | sudo tee /etc/apparmor.d/{name}\n"
+        f"  sudo apparmor_parser -r /etc/apparmor.d/{name}\n"
+        "Repeat them after upgrading Python."
+    )

@@ -1,0 +1,106 @@
+"""The system calls that a sandbox may not make, and why."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from kidglove.linux import namespaces
+from kidglove.linux.seccomp import Rule, Test, any_bit, compile_rules
+
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+_SOCK_STREAM, _SOCK_SEQPACKET, _SOCK_TYPE_MASK = 1, 5, 0xF
+_NETLINK_ROUTE = 0
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_CLONE_NEWTIME = 0x80
+_O_TMPFILE = 0o20000000
+_EVERY_PROCESS = 0xFFFFFFFF
+
+_ALWAYS = (
+    # Mounts are what keeps files read-only and masked.
+    Rule(("mount", "umount2", "pivot_root", "chroot", "setns", "open_by_handle_at")),
+    Rule(
+        (
+            "open_tree",
+            "open_tree_attr",
+            "move_mount",
+            "mount_setattr",
+            "fsopen",
+            "fsconfig",
+            "fsmount",
+            "fspick",
+        )
+    ),
+    # A new user namespace would bring capabilities back, and with them much more of the kernel to attack.
+    Rule(("clone",), tests=(any_bit(0, namespaces.ALL),)),
+    Rule(("unshare",), tests=(any_bit(0, namespaces.ALL | _CLONE_NEWTIME),)),
+    # A filter cannot read clone3's flags, and never sees what io_uring does. Libraries fall back from both.
+    Rule(("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register"), errno.ENOSYS),
+    # The session keyring is inherited and may hold the user's credentials.
+    Rule(("keyctl", "add_key", "request_key"), errno.ENOSYS),
+    # Open to ordinary users on some systems, and common steps of kernel exploits.
+    Rule(("bpf", "perf_event_open", "userfaultfd", "fanotify_init", "syslog", "uselib")),
+    # These need a capability that commands lack. Refusing them here is a second lock.
+    Rule(("init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot")),
+    Rule(("swapon", "swapoff", "acct", "quotactl", "quotactl_fd", "iopl", "ioperm")),
+    # Typing into a terminal.
+    Rule(("ioctl",), tests=(Test(1, (_TIOCSTI, _TIOCLINUX)),)),
+    # Changing the limits of another process, such as the guest.
+    Rule(("prlimit64",), tests=(any_bit(0, 0xFFFFFFFF), any_bit(2, 0xFFFFFFFF))),
+    Rule(("prlimit64",), tests=(any_bit(0, 0xFFFFFFFF), Test(2, (0,), negate=True, high=True))),
+    Rule(("socket",), errno.EPROTONOSUPPORT, (Test(0, (_AF_NETLINK,)), Test(2, (_NETLINK_ROUTE,), negate=True))),
+)
+
+
+def _only_families(*families: int, error: int) -> Rule:
+    return Rule(("socket",), error, (Test(0, families, negate=True),))
+
+
+GROUPS: dict[str, tuple[Rule, ...]] = {
+    # Some families, vsock above all, pass through a network namespace.
+    "own network": (_only_families(_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK, error=errno.EAFNOSUPPORT),),
+    # Without namespaces these would reach the host's network, shared memory and every one of its processes.
+    "no namespaces": (
+        _only_families(_AF_UNIX, _AF_NETLINK, error=errno.ENETUNREACH),
+        Rule(("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"), errno.ENOSYS),
+        Rule(("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"), errno.ENOSYS),
+        Rule(("kill",), tests=(Test(0, (_EVERY_PROCESS,)),)),
+    ),
+    # Where Landlock cannot tell the host's sockets from ours. One of a datagram pair can still send anywhere.
+    "no named sockets": (
+        Rule(("socket",), errno.EACCES, (Test(0, (_AF_UNIX,)),)),
+        Rule(("socketpair",), errno.EACCES, (Test(1, (_SOCK_STREAM, _SOCK_SEQPACKET), _SOCK_TYPE_MASK, True),)),
+    ),
+    # Where Landlock does not govern truncation: the two ways to empty a file without opening it for writing.
+    "no truncation by path": (
+        Rule(("truncate",), errno.EACCES),
+        Rule(("open",), errno.EACCES, (Test(1, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
+        Rule(("openat",), errno.EACCES, (Test(2, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
+        Rule(("openat2",), errno.ENOSYS),
+    ),
+    "as root": (
+        # A setuid file left in the workspace would hand root to every user of the host.
+        Rule(("chmod", "fchmod", "creat", "mknod"), tests=(any_bit(1, stat.S_ISUID),)),
+        Rule(("fchmodat", "fchmodat2", "mknodat"), tests=(any_bit(2, stat.S_ISUID),)),
+        Rule(("open",), tests=(any_bit(1, os.O_CREAT | _O_TMPFILE), any_bit(2, stat.S_ISUID))),
+        Rule(("openat",), tests=(any_bit(2, os.O_CREAT | _O_TMPFILE), any_bit(3, stat.S_ISUID))),
+        Rule(("openat2",), errno.ENOSYS),
+        # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
+        Rule(("chown", "fchown", "lchown", "fchownat"), 0),
+    ),
+    # The processors that a command may use are its CPU limit.
+    "fixed processors": (Rule(("sched_setaffinity",), 0),),
+}
+
+_compiled: dict[tuple[str, ...], bytes] = {}
+
+
+def rules(*groups: str) -> tuple[Rule, ...]:
+    return _ALWAYS + tuple(rule for group in groups for rule in GROUPS[group])
+
+
+def program(*groups: str) -> bytes:
+    if groups not in _compiled:
+        _compiled[groups] = compile_rules(rules(*groups))
+    return _compiled[groups]

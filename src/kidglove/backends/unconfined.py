@@ -1,0 +1,35 @@
+"""`danger-full-access`: no boundary. Commands are still supervised, and the limits that were asked for hold."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.backends import enforcement
+from kidglove.backends.base import Backend, Layout
+from kidglove.backends.launcher import client
+from kidglove.backends.launcher.plan import Plan
+from kidglove.policy.places import real_home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.backends.base import Instance, Spec
+    from kidglove.host.sessions import Session
+    from kidglove.host.shares import Share
+
+
+class Unconfined(Backend):
+    name = "danger-full-access"
+    isolates = False
+    can_cover = False
+
+    def lay_out(
+        self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
+    ) -> Layout:
+        temp = os.environ.get("TMPDIR", "/tmp")
+        return Layout(workspace or session.scratch("workspace"), real_home(), temp, settings="")
+
+    def launch(self, spec: Spec) -> Instance:
+        budget = enforcement.budget(spec.policy.limits, client.cgroups(), spec.largest_file, own_user=False)
+        return client.launch(Plan(budget=budget))
