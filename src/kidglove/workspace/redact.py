@@ -324,8 +324,7 @@ def _comment_holds_secret(comment: str) -> bool:
     if _line_without_secrets(comment) != comment:
         return True
     return any(
-        len(word) >= 16 and any(map(str.isdigit, word)) and any(map(str.isalpha, word))
-        for _, word in _words(comment)
+        len(word) >= 16 and any(map(str.isdigit, word)) and any(map(str.isalpha, word)) for _, word in _words(comment)
     )
 
 
@@ -393,11 +392,7 @@ def git_config_without_secrets(content: bytes) -> bytes | None:
     # Comments and the headers of empty sections are not among the entries.
     text = decode(content)
     comments = (_split_comment(line, needs_space=False)[1] for line in text.split("\n"))
-    if (
-        kept == entries
-        and without_url_secrets(text) == text
-        and not any(map(_comment_holds_secret, comments))
-    ):
+    if kept == entries and without_url_secrets(text) == text and not any(map(_comment_holds_secret, comments)):
         return None
     return gitconfig.render(kept)
 

@@ -221,9 +221,7 @@ def _is_pem_body(body: str) -> bool:
 
 def _holds_json_private_key(text: str) -> bool:
     is_private_jwk = bool(_json_strings(text, "kty") and _json_strings(text, "d"))
-    return is_private_jwk or any(
-        value.startswith("-----BEGIN") for value in _json_strings(text, "private_key")
-    )
+    return is_private_jwk or any(value.startswith("-----BEGIN") for value in _json_strings(text, "private_key"))
 
 
 def _holds_json_credentials(text: str) -> bool:

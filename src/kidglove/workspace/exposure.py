@@ -1,0 +1,137 @@
+"""Everything of the host that one sandbox will see, and the rules that apply to it."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.errors import PolicyError
+from kidglove.host import gituser, shares, system, toolchains
+from kidglove.host.shares import Grants, Share
+from kidglove.policy.paths import is_within
+from kidglove.policy.patterns import Pattern
+from kidglove.policy.places import config_folder, real_home, state_folder
+from kidglove.record import Record
+from kidglove.text import printable
+from kidglove.workspace import files, repos, secrets
+from kidglove.workspace.rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from kidglove.policy.model import Policy
+
+_SYSTEM_CREDENTIALS = (
+    "/etc/pip.conf",
+    "/etc/npmrc",
+    "/etc/gitconfig",
+    "/usr/etc/npmrc",
+    "/usr/local/etc/npmrc",
+)
+_TOOLCHAIN_CREDENTIALS = ("etc/npmrc", "etc/pip.conf", "etc/gitconfig")
+_MOST_FOLDERS_FOR_A_PATTERN = 100_000
+
+
+class Exposure(Record):
+    grants: Grants
+    shares: tuple[Share, ...]  # the grants, a worktree's git folder, and toolchains
+    rules: Rules
+    scanned: tuple[str, ...]
+    fixed: tuple[tuple[str, str], ...]  # what matters outside the scanned folders, as (path, kind)
+    git_settings: tuple[tuple[str, str], ...]
+
+
+def expose(workspace: str | None, policy: Policy, *, can_cover: bool) -> Exposure:
+    grants = shares.resolve(workspace, policy)
+    git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
+    git_settings = gituser.settings(git_folder)
+    rules = _rules(workspace, policy, grants, git_settings.get("core.hookspath"))
+    for share in grants.shares:
+        if pattern := rules.hides(share.source):
+            raise PolicyError(f"{printable(share.source)} is granted, but {pattern} hides it: drop one of the two")
+
+    tools = tuple(share for share in toolchains.find(grants.shares) if not rules.hides(share.source))
+    visible = grants.shares + tools
+    outside = repos.outside_git_folder(workspace) if workspace else None
+    if outside and not rules.hides(outside):
+        holder = shares.share_holding(outside, grants.shares)
+        if holder is None or (rules.git_commit and not holder.writable):
+            visible += (Share(outside, outside, writable=rules.git_commit),)
+
+    scanned = tuple(share.source for share in grants.shares if can_cover and os.path.isdir(share.source))
+    tops = [share.source for share in visible] + list(system.survey().folders)
+    fixed = [(path, SUSPECT) for path in _credential_files(tools)]
+    for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
+        fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
+    return Exposure(grants, visible, rules, scanned, tuple(fixed), tuple(git_settings.items()))
+
+
+def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: str | None) -> Rules:
+    stated = policy.filesystem
+    lifted = {name.lower() for name in stated.unprotect}
+    if unknown := lifted - {*PROTECTED, *PROTECTED_IN_HOME}:
+        raise PolicyError(
+            f"filesystem.unprotect: {printable(min(unknown))} is not protected. These are: {', '.join(PROTECTED)}"
+        )
+
+    def anchored(patterns: tuple[Pattern, ...]) -> list[Pattern]:
+        return [pattern.at(workspace or "/") for pattern in patterns if workspace or pattern.anchor]
+
+    hide, protect = anchored(stated.hide), anchored(stated.protect)
+    if grants.shares:
+        # What a sandbox could use to widen the next one: trust, other projects' homes, the user's policy.
+        for path, patterns in ((state_folder(), hide), (os.path.realpath(config_folder()), protect)):
+            if shares.share_holding(path, grants.shares):
+                patterns.append(Pattern(*os.path.split(path)))
+        home = os.path.realpath(real_home())
+        if shares.share_holding(home, grants.shares):
+            protect += [Pattern(home, name) for name in PROTECTED_IN_HOME if name not in lifted]
+    return Rules(
+        protected_names=frozenset(PROTECTED) - lifted,
+        protect=tuple(protect),
+        hide=tuple(hide),
+        readable=grants.readable,
+        writable=grants.writable,
+        git_commit=stated.git == "commit",
+        hooks_path=hooks_path,
+    )
+
+
+def _credential_files(tools: tuple[Share, ...]) -> Iterator[str]:
+    """Toolchains are too large to scan, and keep such files in few places."""
+    places = list(_SYSTEM_CREDENTIALS)
+    prefixes = {share.source for share in tools}
+    for entry in os.environ.get("PATH", "").split(":"):
+        if any(is_within(entry, share.path) for share in tools):
+            prefixes.add(os.path.realpath(os.path.dirname(entry)))
+    for prefix in prefixes:
+        if shares.share_holding(prefix, tools):
+            folder_name = os.path.basename(prefix)
+            names = [name for name in files.names_in(prefix) if secrets.is_suspect(folder_name, name)]
+            places += [prefix, *(f"{prefix}/{name}" for name in (*names, *_TOOLCHAIN_CREDENTIALS))]
+    for path in places:
+        folder_name, name = path.split("/")[-2:]
+        if secrets.is_suspect(folder_name, name) and os.path.isfile(path):
+            content = files.read(os.path.realpath(path))
+            if content and secrets.disguise(folder_name, name, content):
+                yield path
+
+
+def _matches(pattern: Pattern, visible: list[str], scanned: tuple[str, ...]) -> Iterator[str]:
+    """The matches that a scan would miss: a plain path, which may lie behind a link, and any outside the scan."""
+    base = pattern.base()
+    if pattern.is_literal():
+        folder, name = os.path.split(base)
+        yield os.path.join(os.path.realpath(folder), name)
+        return
+    starts = {max(base, top, key=len) for top in visible if is_within(base, top) or is_within(top, base)}
+    count = 0
+    for start in starts:
+        if any(is_within(start, root) for root in scanned):
+            continue
+        for folder, subfolders, names in os.walk(start):
+            count += 1
+            if count > _MOST_FOLDERS_FOR_A_PATTERN:
+                raise PolicyError(f"{pattern} would need over {count - 1:,} folders searched: make it narrower")
+            paths = (f"{folder}/{name}" for name in (*subfolders, *names) if pattern.matches_name(name))
+            yield from filter(pattern.matches, paths)

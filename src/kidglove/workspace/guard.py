@@ -1,0 +1,155 @@
+"""Keeping a running sandbox's covers true, from outside.
+
+A mount over a file falls off when the host replaces that file by renaming another over it, and nothing can be
+mounted over a file that is not there. So a thread watches for both, and each command is also preceded and
+followed by a look at whatever the thread has not seen yet.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+
+from kidglove.errors import KidgloveError
+from kidglove.workspace import recovery
+from kidglove.workspace.watch import Watch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from kidglove.backends.base import Instance
+    from kidglove.host.sessions import Session
+    from kidglove.workspace.findings import Quarantined
+    from kidglove.workspace.survey import Survey
+
+_SHORTEST_POLL = 0.05  # where folders cannot be watched
+_FIRST_EXTENSION = 0.1
+
+
+class Guard:
+    def __init__(self, survey: Survey, session: Session) -> None:
+        self.survey = survey
+        self._journal = recovery.Journal(session)
+        self._lock = threading.RLock()
+        self._instance: Instance | None = None
+        self._commands = 0
+        self._left_processes = False  # since the sandbox was last at rest
+        self._lingering = False
+        self._closed = False
+        self._wake = -1
+        self._watch = Watch(survey.indexes, survey.rules)
+        try:
+            self._take()
+        except BaseException:
+            self._watch.close()
+            raise
+
+    def start(self, instance: Instance, on_failure: Callable[[str], None]) -> None:
+        """`on_failure` must stop the sandbox."""
+        self._instance, self._on_failure = instance, on_failure
+        self._wake = os.eventfd(0)
+        threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
+
+    def before_command(self) -> None:
+        with self._lock:
+            # While watches are still being added the survey is only just taken.
+            self._guarded(lambda: self._catch_up(thorough=not self._watch.is_growing))
+            if not self._commands:
+                self._left_processes = False
+            self._commands += 1
+
+    def after_command(self, *, others_alive: bool | None) -> list[Quarantined]:
+        """`others_alive` is None for work that neither started a process nor learned of any."""
+        with self._lock:
+            self._guarded(self._settle)
+            self._commands -= 1
+            self._left_processes |= self._lingering if others_alive is None else others_alive
+            if not self._commands:
+                self._lingering = self._left_processes
+            return self.survey.take_quarantined()
+
+    def close(self) -> list[Quarantined]:
+        """Call once no process of the sandbox is left."""
+        with self._lock:
+            if self._closed:
+                return []
+            self._instance = None
+            try:
+                if self._sandbox_active:
+                    self._commands = 1
+                    self._settle()
+            finally:
+                self._closed = True
+                self.survey.close()
+                if self._wake >= 0:
+                    os.eventfd_write(self._wake, 1)  # The thread closes the rest, which takes the kernel a while.
+                else:
+                    self._watch.close()
+            return self.survey.take_quarantined()
+
+    @property
+    def _sandbox_active(self) -> bool:
+        return self._commands > 0 or self._lingering
+
+    def _settle(self) -> None:
+        # The versions of the sandbox's own files must be noted, so that a later change shows as the host's.
+        self._catch_up(thorough=True, force=self.survey.masks.has_seen_sandbox_files)
+        if self._commands == 1:
+            self.survey.locks.quarantined += self.survey.vet_new_repositories()
+
+    def _catch_up(self, *, thorough: bool, force: bool = False) -> None:
+        changed = self._watch.catch_up(every_entry=not self._sandbox_active)
+        if thorough and not self._watch.is_complete:
+            changed |= self._watch.look_again()
+        if changed or force:
+            self._take()
+
+    def _take(self) -> None:
+        survey = self.survey
+        for _ in range(3):
+            survey.take(sandbox_active=self._sandbox_active)
+            if self._instance:
+                self._instance.cover(survey.covers)
+            noted = (path for index in survey.indexes for path, _ in index.entries())
+            if not self._watch.focus((*survey.masked, *survey.locks.locked, *survey.locks.reserved, *noted)):
+                break
+        self._journal.note(survey)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        if self._closed:
+            return
+        try:
+            work()
+        except Exception as error:
+            # Whatever went wrong, a secret may now lie open.
+            cause = str(error) if isinstance(error, KidgloveError | OSError) else repr(error)
+            instance, self._instance = self._instance, None
+            if instance:
+                self._on_failure(f"its masks and locks could not be kept in place ({cause})")
+
+    def _run(self) -> None:
+        poller = select.poll()
+        for descriptor in {self._wake, self._watch.descriptor} - {-1}:
+            poller.register(descriptor, select.POLLIN)
+        due = time.monotonic() + _FIRST_EXTENSION
+        while True:
+            poller.poll(None if self._watch.is_complete else max(0, due - time.monotonic()) * 1000)
+            with self._lock:
+                if self._closed:
+                    break
+                started = time.monotonic()
+                self._guarded(self._on_time if started >= due else lambda: self._catch_up(thorough=False))
+                if started >= due and not self._watch.is_growing:
+                    due = time.monotonic() + max(_SHORTEST_POLL, 4 * (time.monotonic() - started))
+            time.sleep(0)  # Lets a waiting command take the lock.
+        os.close(self._wake)
+        self._watch.close()
+
+    def _on_time(self) -> None:
+        if self._watch.is_growing:
+            self._catch_up(thorough=False, force=self._watch.extend())
+        else:
+            self._catch_up(thorough=self._sandbox_active)

@@ -1,0 +1,117 @@
+"""Deciding which files to mask."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import stat
+
+from kidglove.host.links import follow
+from kidglove.text import shell_word
+from kidglove.workspace import committed, files, secrets
+from kidglove.workspace.findings import Restriction
+from kidglove.workspace.rules import SOCKET, UNLISTABLE
+from kidglove.workspace.secrets import Disguise
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.workspace.rules import Rules
+
+GIT_CONFIG = "git config"
+_BACKUP_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".save", ".tmp", "#")
+_KEY = Disguise(None, "a private key")
+
+
+class Masks:
+    """A secret that the sandbox made itself, such as a test's key, is left alone. All others are the host's."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._hosts: dict[tuple[int, str], Disguise] = {}
+        self._left_alone: dict[tuple[int, str], tuple[int, int, int]] = {}
+        self.has_seen_sandbox_files = False
+
+    def choose(self, candidates: list[tuple[str, str]], *, sandbox_active: bool) -> dict[str, Restriction]:
+        chosen: dict[str, Disguise] = {}
+        fresh: dict[str, tuple[files.Entry, Disguise]] = {}
+        contents: dict[str, bytes] = {}
+        for named, kind in candidates:
+            path = follow(named)[0]
+            entry = files.look(path)
+            if entry is None or not self._rules.readable.isdisjoint((path, named)):
+                continue
+            known = self._hosts.get(entry.place)
+            if known is None and self._left_alone.get(entry.place) == entry.version:
+                continue
+            if known is None and sandbox_active and kind != GIT_CONFIG and not self._is_backup(entry):
+                self._left_alone[entry.place] = entry.version
+                self.has_seen_sandbox_files = True
+                continue
+            content = files.read(path)
+            disguise = _disguise(named, path, kind, entry, content)
+            if known:
+                # Half-way through being rewritten it may look harmless, so once masked it stays masked.
+                harmless = known if known.content is None else known._replace(content=content)
+                chosen[path] = self._hosts[entry.place] = disguise or harmless
+            elif disguise:
+                fresh[path] = entry, disguise
+                if content is not None and kind != GIT_CONFIG:
+                    contents[path] = content
+            else:
+                self._left_alone[entry.place] = entry.version
+
+        as_committed = committed.unchanged(contents)
+        for path, (entry, disguise) in fresh.items():
+            if path in as_committed:
+                self._left_alone[entry.place] = entry.version
+            else:
+                chosen[path] = self._hosts[entry.place] = disguise
+        return {
+            path: Restriction(f"it is {disguise.what}", f"--read {shell_word(path)}", disguise.content)
+            for path, disguise in chosen.items()
+        }
+
+    def _is_backup(self, entry: files.Entry) -> bool:
+        """An editor's copy of a masked file."""
+        folder, name = entry.place
+        stems = [name.removesuffix(ending) for ending in _BACKUP_ENDINGS if name.endswith(ending)]
+        return any((folder, original) in self._hosts for stem in stems for original in (stem, stem[1:]))
+
+
+def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: bytes | None) -> Disguise | None:
+    """`named` is the path under which the file was found, `path` where that leads."""
+    mode = entry.status.st_mode
+    if kind == UNLISTABLE:
+        return Disguise(None, "a folder that could not be searched for secrets")
+    if kind == SOCKET:
+        return Disguise(None, "a socket of the host") if _is_listening(path) else None
+    if content is None:
+        # A password manager may serve .env through a FIFO, and the owner of a closed file can open it up.
+        is_data = stat.S_ISREG(mode) or stat.S_ISFIFO(mode)
+        return Disguise(None, "a file that could not be searched for secrets") if is_data else None
+    if kind == GIT_CONFIG:
+        shown = secrets.disguise_git_config(content)
+        return None if shown is None else Disguise(shown, "a git config with credentials")
+    folder, name = os.path.split(named)
+    folder_name = os.path.basename(folder)
+    if secrets.is_suspect(folder_name, name):
+        return secrets.disguise(folder_name, name, content)
+    return _KEY if secrets.is_worth_a_look(name) and secrets.holds_private_key(content) else None
+
+
+def _is_listening(path: str) -> bool:
+    """A dead socket stays unmasked, so that a server inside can replace it. The listener notices nothing."""
+    probe = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    try:
+        handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        try:
+            probe.connect(f"/proc/self/fd/{handle}")
+        finally:
+            os.close(handle)
+    except (ConnectionRefusedError, FileNotFoundError):
+        return False
+    except OSError:
+        pass  # Most often a listener of another type.
+    finally:
+        probe.close()
+    return True

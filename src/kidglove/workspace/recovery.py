@@ -1,0 +1,102 @@
+"""Sweeping up after an owner that was killed, whose sandbox may have had a last unwatched moment."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from kidglove.host import sessions
+from kidglove.host.shares import Share
+from kidglove.policy.paths import is_within
+from kidglove.policy.patterns import Pattern
+from kidglove.policy.places import write_atomically
+from kidglove.workspace.rules import Rules
+from kidglove.workspace.survey import Survey
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from kidglove.workspace.findings import Quarantined
+
+_VERSION = 1
+_FILE = "journal.json"
+
+
+class Journal:
+    """Which protected paths are the host's own, so that a later process can tell which are not."""
+
+    def __init__(self, session: sessions.Session) -> None:
+        self._session = session
+        self._written: dict[str, Any] = {}
+
+    def note(self, survey: Survey) -> None:
+        rules = survey.rules
+        writable = [share.source for share in survey.shares if share.writable]
+        record = {
+            "version": _VERSION,
+            "started_ns": survey.started_ns,
+            "writable": writable,
+            "scanned": [index.root for index in survey.indexes if index.root in writable],
+            "protected_names": sorted(rules.protected_names),
+            "protect": [[pattern.anchor, pattern.glob] for pattern in rules.protect],
+            "hide": [[pattern.anchor, pattern.glob] for pattern in rules.hide],
+            "granted": sorted(rules.writable),
+            "git_commit": rules.git_commit,
+            "hooks_path": rules.hooks_path,
+            "host_paths": survey.locks.host_paths,
+            "reserved": sorted(survey.locks.reserved),
+        }
+        if writable and record != self._written:
+            write_atomically(f"{self._session.folder}/{_FILE}", json.dumps(record).encode())
+            self._written = record
+
+
+def sweep(near: Sequence[str] | None = None) -> tuple[int, list[Quarantined]]:
+    """Clear away abandoned sessions and count them. With `near`, leave those of other folders for later."""
+    cleared, found = 0, []
+    for session in sessions.abandoned():
+        record = _read(f"{session.folder}/{_FILE}")
+        if record:
+            if record["version"] > _VERSION or not _concerns(record["writable"], near):
+                continue
+            found += _set_aside_new_paths(record)
+        session.remove()
+        cleared += 1
+    return cleared, found
+
+
+def _read(path: str) -> dict[str, Any] | None:
+    try:
+        with open(path, "rb") as file:
+            record: dict[str, Any] = json.load(file)
+    except (FileNotFoundError, ValueError):
+        return None
+    return record
+
+
+def _concerns(folders: list[str], near: Sequence[str] | None) -> bool:
+    if near is None or not any(map(os.path.exists, folders)):
+        return True
+    return any(is_within(one, other) or is_within(other, one) for one in folders for other in near)
+
+
+def _set_aside_new_paths(record: dict[str, Any]) -> list[Quarantined]:
+    rules = Rules(
+        protected_names=frozenset(record["protected_names"]),
+        protect=tuple(Pattern(*pair) for pair in record["protect"]),
+        hide=tuple(Pattern(*pair) for pair in record["hide"]),
+        writable=frozenset(record["granted"]),
+        git_commit=record["git_commit"],
+        hooks_path=record["hooks_path"],
+    )
+    scanned = [root for root in record["scanned"] if os.path.isdir(root) and os.path.realpath(root) == root]
+    survey = Survey(rules, [Share(path, path, writable=True) for path in record["writable"]], scanned, ())
+    try:
+        survey.started_ns = record["started_ns"]
+        survey.locks.restore(record["host_paths"], record["reserved"])
+        survey.take(sandbox_active=True)
+        return survey.take_quarantined() + survey.vet_new_repositories()
+    finally:
+        survey.close()

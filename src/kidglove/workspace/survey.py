@@ -1,0 +1,130 @@
+"""From the state of the shared folders to the covers that they need."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK, Cover
+from kidglove.host import system
+from kidglove.host.links import follow
+from kidglove.host.shares import share_holding
+from kidglove.policy.paths import is_within
+from kidglove.workspace import files, repos, secrets, vetting
+from kidglove.workspace.findings import Quarantined, Restriction
+from kidglove.workspace.index import Index
+from kidglove.workspace.locks import Locks
+from kidglove.workspace.masks import GIT_CONFIG, Masks
+from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, HIDDEN, SOCKET, SUSPECT, UNLISTABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from kidglove.host.shares import Share
+    from kidglove.workspace.rules import Rules
+
+_CLOCK_TICK_NS = 20_000_000  # file times lag the clock by up to this
+
+
+class Survey:
+    """Only the `scanned` folders are searched. Elsewhere the `fixed` entries, (path, kind), are all there is."""
+
+    def __init__(
+        self, rules: Rules, shares: Sequence[Share], scanned: Sequence[str], fixed: Sequence[tuple[str, str]]
+    ) -> None:
+        self.rules = rules
+        self.shares = shares
+        self.fixed = fixed
+        self.indexes: list[Index] = []
+        self.locks = Locks(rules, self.is_writable)
+        self.masks = Masks(rules)
+        self.masked: dict[str, Restriction] = {}
+        self.pinned: dict[str, Restriction] = {}
+        self.covers: tuple[Cover, ...] = ()
+        self.started_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._bare_repositories: list[str] = []
+        try:
+            for root in scanned:
+                self.indexes.append(Index(root, rules, frozenset(scanned) - {root}))
+                self.indexes[-1].load()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        while self.indexes:
+            self.indexes.pop().close()
+
+    def is_writable(self, path: str) -> bool:
+        share = share_holding(path, self.shares)
+        return share is not None and share.writable
+
+    def take(self, *, sandbox_active: bool) -> None:
+        entries = [*self.fixed, *(entry for index in self.indexes for entry in index.entries())]
+        self._bare_repositories = [os.path.dirname(path) for path, kind in entries if kind == GIT_HEAD]
+        self.locks.choose([entry for entry in entries if entry[1] in (GIT, EXECUTED)], sandbox_active=sandbox_active)
+
+        candidates = [entry for entry in entries if entry[1] in (SUSPECT, SOCKET, UNLISTABLE, EXECUTED)]
+        candidates = [(path, kind) for path, kind in candidates if kind != EXECUTED or _is_suspect(path)]
+        candidates += [(config, GIT_CONFIG) for repo in self.locks.repositories for config in repo.configs()]
+        candidates = [(path, kind) for path, kind in candidates if self.views(follow(path)[0])]
+        self.masked = self.masks.choose(candidates, sandbox_active=sandbox_active)
+        # These are recognised by their folder's name too, so renaming that would unmask them in the next run.
+        tied = {path: why for path, why in self.masked.items() if secrets.depends_on_folder(*path.split("/")[-2:])}
+        for path, kind in entries:
+            if kind == HIDDEN and files.look(path):
+                why = Restriction(f"the policy hides {self.rules.hides(path)}", "remove it from `hide`")
+                tied |= dict.fromkeys((path, follow(path)[0]), why)
+        self.masked |= tied
+
+        anchors = tied | self.locks.locked | dict.fromkeys(self.locks.reserved, _RESERVED)
+        anchors |= {index.root: _GRANTED for index in self.indexes}
+        self.pinned = {folder: why for path, why in anchors.items() for folder in self._movable_parents(path)}
+        self.covers = tuple(self._covers())
+
+    def vet_new_repositories(self) -> list[Quarantined]:
+        folders = [folder for repo in self.locks.new_repositories for folder in (repo.own, repo.common)]
+        folders += [folder for folder in self._bare_repositories if repos.is_git_folder(folder)]
+        return vetting.vet(folders, self._is_sandboxes_to_write, self.started_ns)
+
+    def take_quarantined(self) -> list[Quarantined]:
+        found, self.locks.quarantined = self.locks.quarantined, []
+        return found
+
+    def views(self, path: str) -> list[str]:
+        """The paths under which a sandbox sees this host path."""
+        inside = {s.path + path[len(s.source) :] for s in self.shares if is_within(path, s.source)}
+        return sorted(inside) or [path] * system.is_system(path)
+
+    def _is_sandboxes_to_write(self, path: str) -> bool:
+        granted = {path, os.path.dirname(path)} & self.rules.writable - {share.source for share in self.shares}
+        return self.is_writable(path) and not self.locks.lock_above(path) and not granted
+
+    def _movable_parents(self, path: str) -> Iterator[str]:
+        roots = {share.source for share in self.shares}
+        while path := path.rpartition("/")[0]:
+            if path not in roots and path not in self.locks.reserved and self.is_writable(path):
+                yield path
+
+    def _covers(self) -> Iterator[Cover]:
+        hidden_folders = [path for path, why in self.masked.items() if why.content is None]
+        reopened = [path for path in self.rules.writable if self.locks.lock_above(os.path.dirname(path))]
+        for kind, paths in (
+            (PIN, self.pinned),
+            (LOCK, self.locks.locked),
+            (UNLOCK, reopened),
+            (MASK, self.masked),
+        ):
+            for path in paths:
+                if not any(path.startswith(folder + "/") for folder in hidden_folders):
+                    content = self.masked[path].content if kind == MASK else None
+                    yield from (Cover(kind, view, content) for view in self.views(path))
+
+
+_RESERVED = Restriction("a protected path would lie within it", "rename it outside the sandbox")
+_GRANTED = Restriction("a granted folder lies within it", "rename it outside the sandbox")
+
+
+def _is_suspect(path: str) -> bool:
+    return secrets.is_suspect(*path.split("/")[-2:])

@@ -1,0 +1,62 @@
+"""Disarming the repositories that a sandbox made, since a shell prompt or an editor runs git in them unasked."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.host import gitconfig
+from kidglove.host.links import follow
+from kidglove.host.reading import MOST
+from kidglove.text import shell_word
+from kidglove.workspace import files, repos
+from kidglove.workspace.findings import Quarantined, Restriction
+from kidglove.workspace.locks import RUNS_IN_GIT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+
+def vet(git_folders: Iterable[str], may_touch: Callable[[str], bool], since_ns: int) -> list[Quarantined]:
+    """Set aside the hooks, and the settings that run programs, which were written after `since_ns`."""
+    found = []
+    for folder in sorted({each for top in git_folders for each in (top, *repos.module_folders(top))}):
+        for name in ("hooks", *repos.CONFIG_FILES):
+            path = f"{folder}/{name}"
+            entry = files.look(path)
+            if entry is None or not may_touch(path):
+                continue
+            if name == "hooks":
+                kept, is_armed = None, _has_new_hook(path, entry, since_ns)
+            else:
+                kept = _inert_part(path, may_touch) if entry.status.st_ctime_ns >= since_ns else None
+                is_armed = kept is not None
+            if is_armed and (moved_to := files.set_aside(path, replacement=kept)):
+                found.append(Quarantined(path, moved_to, Restriction(RUNS_IN_GIT, f"--write {shell_word(path)}")))
+    return found
+
+
+def _has_new_hook(path: str, entry: files.Entry, since_ns: int) -> bool:
+    if not stat.S_ISDIR(entry.status.st_mode) or not entry.status.st_mode & stat.S_IRUSR:
+        return entry.status.st_ctime_ns >= since_ns
+    hooks = [files.look(f"{path}/{name}") for name in files.names_in(path) if not name.endswith(".sample")]
+    return any(max(hook.status.st_ctime_ns, entry.status.st_ctime_ns) >= since_ns for hook in hooks if hook)
+
+
+def _inert_part(config: str, may_touch: Callable[[str], bool]) -> bytes | None:
+    """None if all of it is inert."""
+    content = files.read(config)
+    try:
+        if content is None or len(content) > MOST:
+            return b""
+        entries = gitconfig.parse(content)
+        kept = [
+            (key, value)
+            for key, value in entries
+            if gitconfig.is_inert(key, value)
+            or (key == "core.worktree" and may_touch(follow(os.path.join(os.path.dirname(config), value))[0]))
+        ]
+        return None if kept == entries else gitconfig.render(kept)
+    except ValueError:
+        return b""

@@ -1,0 +1,104 @@
+"""Keeping the indexes current from the kernel's change events, or by looking again where those are not to be had."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from kidglove.linux import inotify
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from kidglove.workspace.index import Index
+    from kidglove.workspace.rules import Rules
+
+_ARRIVALS = inotify.CREATED | inotify.MOVED_HERE
+_ALL_CHANGES = _ARRIVALS | inotify.WRITTEN | inotify.DELETED | inotify.MOVED_AWAY
+_AT_ONCE = 500
+
+
+class Watch:
+    """Every folder is watched for arrivals, and those with something covered in them for every change."""
+
+    def __init__(self, indexes: list[Index], rules: Rules) -> None:
+        self._indexes = indexes
+        self._rules = rules
+        self._folders: dict[int, tuple[Index, str]] = {}
+        self._close_ups: dict[int, str] = {}
+        self._sensitive: set[str] = set()
+        # A large tree's watches are added bit by bit after the start, which they would otherwise double.
+        self._unwatched = [(index, folder) for index in indexes for folder in reversed(index.stamps)]
+        self._has_gaps = False
+        try:
+            self.descriptor = inotify.create()
+        except OSError:
+            self.descriptor, self._has_gaps, self._unwatched = -1, True, []
+        for index in indexes:
+            index.before_listing = self._watch_folder
+        self.extend()
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+    @property
+    def is_growing(self) -> bool:
+        return bool(self._unwatched)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unwatched and not self._has_gaps
+
+    def extend(self) -> bool:
+        """Watch some more folders. True if it turns out that some changed while they were not watched."""
+        for index, folder in self._unwatched[-_AT_ONCE:]:
+            self._watch_folder(index, folder)
+        del self._unwatched[-_AT_ONCE:]
+        return not self._unwatched and self.look_again()
+
+    def look_again(self) -> bool:
+        return any([index.refresh() for index in self._indexes]) or self._has_gaps  # noqa: C419
+
+    def focus(self, paths: Iterable[str]) -> bool:
+        """Hear of every change to these paths. True if that took new watches, before which one may have come."""
+        self._sensitive = set(paths)
+        before = len(self._close_ups)
+        for folder in {path.rpartition("/")[0] for path in self._sensitive}:
+            if (number := self._add(folder or "/", _ALL_CHANGES)) is not None:
+                self._close_ups[number] = folder
+        return len(self._close_ups) != before
+
+    def catch_up(self, *, every_entry: bool) -> bool:
+        """True if the covers may need to change. Without `every_entry`, new files are judged by name alone."""
+        changed = False
+        for number, mask, name in inotify.read(self.descriptor) if self.descriptor >= 0 else ():
+            if mask & inotify.OVERFLOWED:
+                self.look_again()
+                changed = True
+            elif mask & inotify.UNWATCHED:
+                self._close_ups.pop(number, None)
+                self._folders.pop(number, None)
+            else:
+                changed |= f"{self._close_ups.get(number)}/{name}" in self._sensitive
+                if number in self._folders:
+                    index, folder = self._folders[number]
+                    if every_entry or mask & inotify.IS_FOLDER or self._rules.kind_by_name(index.path_of(folder), name):
+                        changed |= index.update(folder, name)
+        return changed
+
+    def _watch_folder(self, index: Index, folder: str) -> None:
+        events = _ALL_CHANGES if folder == "." else _ARRIVALS
+        if (number := self._add(f"/proc/self/fd/{index.descriptor}/{folder}", events)) is not None:
+            self._folders[number] = index, folder
+
+    def _add(self, path: str, events: int) -> int | None:
+        if self.descriptor < 0:
+            return None
+        try:
+            return inotify.watch(self.descriptor, path, events)
+        except OSError as error:
+            self._has_gaps |= error.errno in (errno.ENOSPC, errno.ENOMEM)
+            return None
