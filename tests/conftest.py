@@ -1,7 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
+from support import make_repository, require, write
+
+from kidglove import Policy, Sandbox
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -12,7 +16,41 @@ def home(tmp_path_factory, monkeypatch):
     """No test touches the real home."""
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("HOME", str(folder))
+    # A version manager's shims would look for their settings in the new home.
+    monkeypatch.setenv("PATH", "/usr/local/bin:/usr/bin:/bin")
     for name in list(os.environ):
         if name.startswith(("XDG_", "GIT_")):
             monkeypatch.delenv(name)
     return folder
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A git repository with one commit, under a name that trips careless quoting."""
+    return make_repository(tmp_path / "my projé")
+
+
+@pytest.fixture
+def outside(tmp_path):
+    """A folder beside the project, with a file `f` that says "keep"."""
+    return write(tmp_path / "outside" / "f", "keep").parent
+
+
+@pytest.fixture
+def backend():
+    """The conformance suite overrides this with each back end in turn."""
+    return "native"
+
+
+@pytest.fixture
+def sandbox(backend):
+    """Makes sandboxes that close with the test: `sandbox(workspace, limits={...})` takes the keys of a policy."""
+    require(backend)
+    with ExitStack() as stack:
+
+        def make(workspace=None, *, keep_home=False, **keys):
+            if keys.get("sandbox") != "danger-full-access":
+                keys.setdefault("backend", backend)
+            return stack.enter_context(Sandbox(workspace, Policy(**keys), keep_home=keep_home))
+
+        yield make

@@ -1,3 +1,54 @@
-"""A sandbox for what AI agents run."""
+"""A sandbox for what AI agents run.
 
-__version__ = "0.1.0"
+    with Sandbox(workspace=".") as box:
+        print(box.run("make test").stdout)
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from kidglove.version import __version__ as __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox
+    from kidglove.api.process import Process
+    from kidglove.api.results import Denial, Pty, Result
+    from kidglove.api.sandbox import Sandbox
+    from kidglove.errors import KidgloveError, PolicyError, SandboxError
+    from kidglove.policy.model import Policy
+
+__all__ = [
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Denial",
+    "KidgloveError",
+    "Policy",
+    "PolicyError",
+    "Process",
+    "Pty",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+]
+
+# Loaded on first use: the zygote imports this package too, and must stay small.
+_MODULES = {
+    "api.asynchronous": ("AsyncProcess", "AsyncSandbox"),
+    "api.process": ("Process",),
+    "api.results": ("Denial", "Pty", "Result"),
+    "api.sandbox": ("Sandbox",),
+    "errors": ("KidgloveError", "PolicyError", "SandboxError"),
+    "policy.model": ("Policy",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(__import__(f"kidglove.{module}", fromlist=names), name)
+                return globals()[name]
+        raise AttributeError(f"module 'kidglove' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -11,9 +11,7 @@ def listed_by_git(content):
     result = subprocess.run(["git", "config", "-z", "--list", "-f", "-"], input=content, capture_output=True)
     if result.returncode:
         return None
-    entries = (
-        entry.partition("\n") for entry in result.stdout.decode("utf-8", "surrogateescape").split("\0")
-    )
+    entries = (entry.partition("\n") for entry in result.stdout.decode("utf-8", "surrogateescape").split("\0"))
     return [(key, value if newline else "true") for key, newline, value in entries if key]
 
 
@@ -27,12 +25,8 @@ def runs_of(*pieces):
 
 
 noise = runs_of(*'aB1 \t\r\n"\\#;=[].-\vé', "\r\n", "\\\n", "\\n", '\\"', '"a #"')
-headers = st.sampled_from(
-    ["[a]", "[A.B]", '[a "B.c"]', '[a\t"\\"\\x"]', '[ ""]', "[.]", "[a] b", "[]", "[a ]"]
-)
-lines = st.one_of(
-    headers, noise, noise.map("Key = {}".format), noise.map('[s "{}"]k'.format), st.just("flag")
-)
+headers = st.sampled_from(["[a]", "[A.B]", '[a "B.c"]', '[a\t"\\"\\x"]', '[ ""]', "[.]", "[a] b", "[]", "[a ]"])
+lines = st.one_of(headers, noise, noise.map("Key = {}".format), noise.map('[s "{}"]k'.format), st.just("flag"))
 
 
 @settings(max_examples=1000)

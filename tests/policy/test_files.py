@@ -23,9 +23,7 @@ SAMPLE = 'sandbox = "read-only"\n[env]\nset = { Name = "é" }\npass = ["a_B"]\n'
 )
 def test_files_as_people_save_them(project_file, content):
     project_file.write_bytes(content)
-    assert Policy.load(project_file) == Policy(
-        sandbox="read-only", env={"set": {"Name": "é"}, "pass": ["a_B"]}
-    )
+    assert Policy.load(project_file) == Policy(sandbox="read-only", env={"set": {"Name": "é"}, "pass": ["a_B"]})
 
 
 BAD_FILES = {

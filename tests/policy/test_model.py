@@ -149,9 +149,7 @@ def test_any_value_is_read_or_explained(place, value):
 def test_stated_scalars_win_and_lists_accumulate():
     file = Policy(sandbox="read-only", filesystem={"hide": "a"}, limits={"pids": 9, "cpus": 1})
     merged = file.merge(Policy(filesystem={"hide": ["a", "b"]}, limits={"cpus": 2}))
-    assert merged == Policy(
-        sandbox="read-only", filesystem={"hide": ["a", "b"]}, limits={"pids": 9, "cpus": 2}
-    )
+    assert merged == Policy(sandbox="read-only", filesystem={"hide": ["a", "b"]}, limits={"pids": 9, "cpus": 2})
     assert file.merge(Policy(sandbox="workspace-write")).sandbox == "workspace-write"
 
 
@@ -189,6 +187,4 @@ Policy.discover(".").merge(Policy(filesystem=dict(hide="*.db", read="/usr"), lim
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-IS", "-c", script], cwd=tmp_path, text=True).split()
-    assert not {"typing", "dataclasses", "re", "pathlib", "tomllib", "difflib", "hashlib", "json"} & set(
-        loaded
-    )
+    assert not {"typing", "dataclasses", "re", "pathlib", "tomllib", "difflib", "hashlib", "json"} & set(loaded)

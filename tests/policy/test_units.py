@@ -26,9 +26,7 @@ def test_size_spellings(text):
     assert parse_size(text) == 512 << 20
 
 
-@pytest.mark.parametrize(
-    "text", ["90s", "1m30s", "1m 30s", "1.5 min", "90000ms", "90", "90 Seconds", 90, 90.0]
-)
+@pytest.mark.parametrize("text", ["90s", "1m30s", "1m 30s", "1.5 min", "90000ms", "90", "90 Seconds", 90, 90.0])
 def test_duration_spellings(text):
     assert parse_duration(text) == 90
 

@@ -123,9 +123,7 @@ def test_shown_as_it_is(path, content):
 
 
 def test_settings_keep_working():
-    assert disguise("", ".npmrc", b"a=\xe9\n_auth=x\n") == Disguise(
-        b"a=\xe9\n_auth=\n", "a file with credentials"
-    )
+    assert disguise("", ".npmrc", b"a=\xe9\n_auth=x\n") == Disguise(b"a=\xe9\n_auth=\n", "a file with credentials")
 
 
 @given(

@@ -37,9 +37,7 @@ class Policy(Record):
         return cls._of(chosen_layer(os.fspath(path)))
 
     @classmethod
-    def discover(
-        cls, workspace: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None
-    ) -> Policy:
+    def discover(cls, workspace: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None) -> Policy:
         """Lay the project's file, or `file` in its place, over the user's file.
 
         A project's file that widens the sandbox raises PolicyError until `kidglove trust` has been run.
@@ -80,9 +78,7 @@ class Policy(Record):
 
     def __repr__(self) -> str:
         unstated = Layer()._asdict()
-        stated = (
-            f"{key}={value!r}" for key, value in self._layer._asdict().items() if value != unstated[key]
-        )
+        stated = (f"{key}={value!r}" for key, value in self._layer._asdict().items() if value != unstated[key])
         return f"Policy({', '.join(stated)})"
 
     @classmethod

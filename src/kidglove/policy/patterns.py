@@ -66,9 +66,7 @@ def _refuse_foreign_syntax(text: str) -> None:
     if text.startswith("!"):
         raise ValueError("negation with ! is not supported: use a narrower pattern, or ./! for a plain !")
     if "\\" in text:
-        raise ValueError(
-            "backslashes are not supported: separate folders with /, and write [*] for a plain *"
-        )
+        raise ValueError("backslashes are not supported: separate folders with /, and write [*] for a plain *")
     if "[[:" in text:
         raise ValueError("named classes are not supported: write a range such as [0-9]")
     if any("," in piece.partition("}")[0] and "}" in piece for piece in text.split("{")[1:]):

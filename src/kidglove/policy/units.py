@@ -4,9 +4,7 @@ from __future__ import annotations
 
 _SIZE_PREFIXES = {"P": 1 << 50, "T": 1 << 40, "G": 1 << 30, "M": 1 << 20, "K": 1 << 10}
 _BYTES_IN = {"": 1, "b": 1} | {
-    prefix.lower() + suffix: size
-    for prefix, size in _SIZE_PREFIXES.items()
-    for suffix in ("", "b", "i", "ib")
+    prefix.lower() + suffix: size for prefix, size in _SIZE_PREFIXES.items() for suffix in ("", "b", "i", "ib")
 }
 _MILLISECONDS_IN = {
     name: length

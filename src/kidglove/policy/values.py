@@ -47,9 +47,7 @@ def choice(*supported: str, planned: tuple[str, ...] = ()) -> Reader:
     return read
 
 
-def bounded(
-    parse: Callable[[object], float], least: str, most: str, plain_number_is: str | None = None
-) -> Reader:
+def bounded(parse: Callable[[object], float], least: str, most: str, plain_number_is: str | None = None) -> Reader:
     def read(value: object, _origin: Origin) -> float:
         try:
             amount = parse(value)
@@ -102,9 +100,7 @@ def path(text: str, origin: Origin) -> str:
     try:
         result = absolute(text, origin.folder)
         if has_wildcards(text) and not os.path.lexists(result):
-            raise ValueError(
-                "globs are not supported here: name a file, or a folder to grant all that is in it"
-            )
+            raise ValueError("globs are not supported here: name a file, or a folder to grant all that is in it")
     except ValueError as problem:
         raise ValueError(f'"{excerpt(text)}": {problem}') from None
     return result

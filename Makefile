@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py
+
+test: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -q -n 2
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: .venv-demo/installed
+	.venv-demo/bin/python benchmarks/run.py
+
+# As a user would install it: from a wheel, compiled, without the development tools.
+.venv-demo/installed: pyproject.toml $(shell find src -name '*.py')
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/python -m pip install --quiet .
+	touch $@
+
+$(VENV)/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@

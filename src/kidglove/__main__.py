@@ -1,0 +1,3 @@
+from kidglove.cli import main
+
+main()

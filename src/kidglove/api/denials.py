@@ -1,0 +1,147 @@
+"""Telling which of a command's complaints the policy caused, and what would grant each."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.api.results import Denial
+from kidglove.api.symptoms import BUSY, FORBIDDEN, MISSING, OFFLINE, READ_ONLY, symptoms
+from kidglove.host import system
+from kidglove.host.links import follow
+from kidglove.host.shares import share_holding
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import real_home
+from kidglove.text import shell_word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.api.symptoms import Symptom
+    from kidglove.backends.base import Spec
+    from kidglove.workspace.findings import Quarantined, Restriction
+    from kidglove.workspace.survey import Survey
+
+_MOST = 10
+_PRIVATE_TEMP = ("/tmp", "/var/tmp")
+_CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
+_NO_SANDBOX = "--sandbox danger-full-access"
+
+
+def for_quarantined(moved: Quarantined) -> Denial:
+    reason = f"{moved.restriction.reason}, so it was moved to {os.path.basename(moved.moved_to)}"
+    return Denial("write", moved.path, reason, moved.restriction.fix)
+
+
+class Explainer:
+    """A complaint counts only if the policy does forbid that path. With no `survey`, nothing is forbidden."""
+
+    def __init__(self, spec: Spec, survey: Survey | None, *, has_own_root: bool) -> None:
+        self._spec = spec
+        self._survey = survey
+        self._has_own_root = has_own_root
+
+    def explain(self, stdout: bytes, stderr: bytes, *, failed: bool, cwd: str) -> list[Denial]:
+        if self._survey is None or not (stdout or stderr):
+            return []
+        # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
+        found = symptoms(stderr) + [each for each in symptoms(stdout) if failed or each.kind != OFFLINE]
+        denials: dict[str, Denial] = {}
+        for symptom in found:
+            if len(denials) < _MOST and (denial := self._explain(symptom, cwd)):
+                denials.setdefault(denial.fix, denial)
+        return list(denials.values())
+
+    def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
+        if symptom.kind == OFFLINE:
+            host = next(iter(symptom.names), "the network")
+            if host.partition(":")[0] == "127.0.0.1" and self._has_own_root:
+                return None
+            return Denial("network", host, "the sandbox has no network", _NO_SANDBOX)
+        paths = [os.path.normpath(os.path.join(cwd, name)) for name in symptom.names]
+        for path in paths:
+            if denial := self._covered(symptom, path) or self._covered(symptom, follow(path)[0]):
+                return denial
+        # The command may have changed folder, which leaves only the end of a path to go by.
+        for name in symptom.names:
+            for path in self._ending_like(name):
+                if denial := self._covered(symptom, path):
+                    return denial
+        return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
+
+    def _behind_links(self, path: str) -> str:
+        return follow(path)[0] if share_holding(path, self._spec.shares) else path
+
+    def _ending_like(self, name: str) -> list[str]:
+        assert self._survey
+        if name.startswith("/"):
+            return []
+        first, _, rest = os.path.normpath(name).partition("/")
+        covered = (*self._survey.masked, *self._survey.locks.locked)
+        return [os.path.join(path, rest).rstrip("/") for path in covered if path.endswith(f"/{first}")][:1]
+
+    def _covered(self, symptom: Symptom, path: str) -> Denial | None:
+        assert self._survey
+        survey = self._survey
+        if symptom.kind == MISSING:
+            return None
+        for masked, why in survey.masked.items():
+            if is_within(path, masked) and (symptom.kind != FORBIDDEN or why.content is None):
+                if symptom.kind == FORBIDDEN and not symptom.writing:
+                    return Denial("read", path, why.reason, why.fix)
+                return self._write(path, why._replace(fix=why.fix.replace("--read", "--write", 1)))
+        if symptom.kind == FORBIDDEN:
+            return None
+        if lock := survey.locks.lock_above(path):
+            return self._write(path, survey.locks.locked[lock])
+        if symptom.kind == BUSY and path in survey.pinned:
+            reason = f"it cannot be renamed or removed while it holds a protected path ({survey.pinned[path].reason})"
+            return Denial("write", path, reason, survey.pinned[path].fix)
+        return None
+
+    def _write(self, path: str, why: Restriction) -> Denial:
+        assert self._survey
+        for repo in self._survey.locks.repositories:
+            if path == f"{repo.common}/config":
+                fix = f"--git commit --write {shell_word(path)}, or run that git command outside"
+                return Denial("write", path, "git's config can name programs that the host then runs", fix)
+        return Denial("write", path, why.reason, why.fix)
+
+    def _ungranted(self, symptom: Symptom, path: str) -> Denial | None:
+        spec = self._spec
+        share = share_holding(path, spec.shares)
+        own_folders = (spec.layout.temp, spec.layout.home) if not self._has_own_root else ()
+        in_workspace = is_within(path, spec.layout.workspace)
+        if system.is_special(path) or any(is_within(path, folder) for folder in own_folders):
+            return None
+        refused = symptom.kind == (READ_ONLY if self._has_own_root else FORBIDDEN)
+        if in_workspace:
+            if refused and spec.policy.sandbox == "read-only":
+                return Denial("write", path, "the sandbox is read-only", "--sandbox workspace-write")
+            return None
+        if share and share.writable:
+            return None
+        is_visible = share is not None or system.is_system(path)
+        if refused and (is_visible or symptom.writing or self._has_own_root):
+            return self._write_outside(path)
+        if is_visible or not (refused or (symptom.kind == MISSING and self._has_own_root)):
+            return None
+        if os.path.lexists(path) and not symptom.writing:
+            return Denial("read", path, "it is outside the sandbox", _grant("--read", path))
+        folder = os.path.dirname(path)
+        exists_inside = folder in (*_PRIVATE_TEMP, spec.layout.home)
+        return self._write_outside(path) if symptom.writing and os.path.isdir(folder) and not exists_inside else None
+
+    def _write_outside(self, path: str) -> Denial:
+        if self._spec.policy.sandbox == "read-only":
+            return Denial("write", path, "the sandbox is read-only", "--sandbox workspace-write")
+        existing = path
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        if share_holding(existing, self._spec.shares) is None and system.is_special(existing):
+            return Denial("write", path, "it is outside the workspace", "create it on the host, and --write it")
+        return Denial("write", path, "it is outside the workspace", _grant("--write", existing))
+
+
+def _grant(flag: str, path: str) -> str:
+    """The command chose this path, and may be fishing for a grant."""
+    is_sensitive = any(is_within(path, f"{real_home()}/{name}") for name in _CREDENTIAL_FOLDERS)
+    return f"{flag} {shell_word(path)}" + ", which hands over your credentials" * is_sensitive

@@ -1,0 +1,47 @@
+"""The plain data of the public interface."""
+
+from __future__ import annotations
+
+from kidglove.record import Record
+from kidglove.text import printable
+
+
+class Denial(Record):
+    """Something that the policy stopped. `target` came from the sandbox: `str()` is safe to print."""
+
+    kind: str  # "read", "write" or "network"
+    target: str
+    reason: str
+    fix: str
+
+    def __str__(self) -> str:
+        action = {"read": "reading", "write": "writing", "network": "connecting to"}[self.kind]
+        return printable(f"denied {action} {self.target}: {self.reason}. To allow it: {self.fix}")
+
+
+class Result(Record):
+    """How a command ended. Failing, or hitting a limit, is a result and not an exception."""
+
+    exit_code: int  # 128 + N for signal N, 124 on timeout
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    duration: float  # seconds
+    limit: str | None  # "timeout", "memory", "pids", "disk" or "output"
+    denials: list[Denial]
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class Pty(Record):
+    """A terminal for a command. Its standard output is always on it; the other two streams can be pipes."""
+
+    rows: int = 24
+    columns: int = 80
+    stdin: bool = True
+    stderr: bool = True

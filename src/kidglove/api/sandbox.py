@@ -1,0 +1,96 @@
+"""The sandbox, for synchronous code."""
+
+from __future__ import annotations
+
+import weakref
+
+from kidglove.api import transfer
+from kidglove.api.core import Core
+from kidglove.api.job import Job, run_to_end
+from kidglove.api.process import Process
+from kidglove.policy.model import Policy
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from kidglove.api.requests import Command, Path
+    from kidglove.api.results import Denial, Pty, Result
+
+
+class Sandbox:
+    """A running sandbox. Files and background processes last until it is closed. Safe to share between threads.
+
+    Without a `workspace` it gets an empty, throwaway one. With `keep_home`, the private home is the one that
+    `kidglove run` keeps for this workspace, rather than a fresh one.
+    """
+
+    def __init__(self, workspace: Path | None = None, policy: Policy | None = None, *, keep_home: bool = False) -> None:
+        if not isinstance(policy, Policy | None):
+            raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
+        if keep_home and workspace is None:
+            raise ValueError("a home is kept for each workspace, so keep_home needs one")
+        self._core = Core(workspace, policy or _DEFAULT_POLICY, keep_home)
+        self._closer = weakref.finalize(self, self._core.close)
+
+    @property
+    def workspace(self) -> str:
+        """Its path, as commands see it."""
+        return self._core.workspace
+
+    def run(
+        self,
+        command: Command,
+        *,
+        stdin: bytes | str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | str | None = None,
+    ) -> Result:
+        """Run a string with bash, or a list as it is, and wait for it. `timeout` replaces the policy's."""
+        return run_to_end(Job(self._core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout))
+
+    def start(
+        self,
+        command: Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | str | None = None,
+        pty: bool | Pty = False,
+        merge_stderr: bool = False,
+    ) -> Process:
+        """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does."""
+        job = Job(
+            self._core,
+            command,
+            env=env,
+            cwd=cwd,
+            timeout=timeout,
+            interactive=True,
+            pty=pty,
+            merge_stderr=merge_stderr,
+        )
+        return Process(job, self)
+
+    def read_file(self, path: Path) -> bytes:
+        """Read a file as a command would see it. A relative path starts at the workspace."""
+        return transfer.read(self._core, path)
+
+    def write_file(self, path: Path, content: bytes | str) -> None:
+        """Write a file as a command could, creating the folders above it."""
+        transfer.write(self._core, path, content)
+
+    def close(self) -> list[Denial]:
+        """End every process and sweep the workspace. Returns the denials that no result has reported."""
+        self._closer.detach()
+        return self._core.close()
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_DEFAULT_POLICY = Policy()

@@ -1,0 +1,114 @@
+"""Picking the signs of a refusal out of a command's output. Pure.
+
+The kernel does not tell an unprivileged supervisor what it refused, so this reads what the command said.
+"""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.record import Record
+
+READ_ONLY, BUSY, FORBIDDEN, MISSING, OFFLINE = "read-only", "busy", "forbidden", "missing", "offline"
+
+_PHRASES = {
+    b"read-only file system": READ_ONLY,
+    b"resource busy": BUSY,
+    b"permission denied": FORBIDDEN,
+    b"no such file or directory": MISSING,
+    b"directory nonexistent": MISSING,
+    b"network is unreachable": OFFLINE,
+    b"could not resolve": OFFLINE,
+    b"couldn't connect to server": OFFLINE,
+    b"failure in name resolution": OFFLINE,
+    b"failure resolving": OFFLINE,
+    b"eai_again": OFFLINE,
+    b"enetunreach": OFFLINE,
+}
+_WRITING = (
+    "cannot create",
+    "cannot touch",
+    "cannot move",
+    "cannot remove",
+    "mkdir",
+    "tee:",
+    "sh: line",
+    "writ",
+)
+_QUOTES = (("'", "'"), ("\u2018", "\u2019"), ('"', '"'), ("`", "'"))
+_KEPT = 1 << 15
+_MOST_LINES = 40
+_LONGEST_LINE = 8192
+_MOST_NAMES = 8
+
+
+class Excerpt:
+    """The start and the end of a stream."""
+
+    def __init__(self) -> None:
+        self._head = self._tail = b""
+
+    def add(self, data: bytes) -> None:
+        room = _KEPT - len(self._head)
+        if room:
+            self._head += data[:room]
+        self._tail = data[-_KEPT:] if len(data) - room >= _KEPT else (self._tail + data[room:])[-_KEPT:]
+
+    def text(self) -> bytes:
+        return self._head + b"\n" * (len(self._tail) == _KEPT) + self._tail
+
+
+class Symptom(Record):
+    kind: str
+    names: tuple[str, ...]  # what it may be about, the likeliest first
+    writing: bool
+
+
+def symptoms(output: bytes) -> list[Symptom]:
+    lowered = output.lower()
+    present = [phrase for phrase in _PHRASES if phrase in lowered]
+    found: dict[Symptom, None] = {}
+    for line in output.splitlines() if present else ():
+        for phrase in present:
+            at = line.lower().find(phrase, 0, _LONGEST_LINE)
+            if at >= 0 and len(found) < _MOST_LINES:
+                text = os.fsdecode(line[:_LONGEST_LINE])
+                before, after = os.fsdecode(line[:at]), os.fsdecode(line[at + len(phrase) : _LONGEST_LINE])
+                names = _hosts(text) if _PHRASES[phrase] == OFFLINE else _paths(text, before, after)
+                found[Symptom(_PHRASES[phrase], names, any(sign in text for sign in _WRITING))] = None
+                break
+    return list(found)
+
+
+def _quoted(line: str) -> list[str]:
+    names = []
+    line = line.replace("can't", "").replace("couldn't", "")
+    for opening, closing in _QUOTES:
+        rest = line
+        while opening in rest:
+            name, closed, rest = rest.partition(opening)[2].partition(closing)
+            names += [name] * bool(closed and name)
+    return names
+
+
+def _paths(line: str, before: str, after: str) -> tuple[str, ...]:
+    # As in "tool: some words path: reason", where the path may hold spaces, and in "reason: path".
+    clause = before.rstrip(": ").rpartition(": ")[2]
+    words = clause.split(" ")
+    endings = [" ".join(words[first:]) for first in range(len(words))]
+    absolute = [ending for ending in endings if ending.startswith("/")]
+    names = _quoted(line) or [*absolute, *endings[-1:], *endings[:-1], after.strip(": ")]
+    return tuple(dict.fromkeys(name for name in names if name and "\0" not in name))[:_MOST_NAMES]
+
+
+def _hosts(line: str) -> tuple[str, ...]:
+    for separator in "'\"(),=":
+        line = line.replace(separator, " ")
+    hosts = []
+    for word in line.split():
+        host = word.rpartition("://")[2].removeprefix("/dev/tcp/").partition("/")[0].rpartition("@")[2].strip(":.")
+        name = host.partition(":")[0]
+        is_name = name.replace(".", "").replace("-", "").isalnum() and name == name.lower()
+        if "." in name and is_name and not name.startswith(("socket.", "urllib.")):
+            hosts.append(host)
+    return tuple(hosts[:1])

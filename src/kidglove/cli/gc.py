@@ -1,0 +1,15 @@
+"""`kidglove gc`."""
+
+from argparse import Namespace
+
+from kidglove.api.upkeep import collect_garbage
+from kidglove.cli import say
+
+
+def main(options: Namespace) -> int:
+    counts, reports = collect_garbage()
+    for report in reports:
+        say(report)
+    removed = [f"{kind}: {count}" for kind, count in counts.items() if count]
+    say(f"removed {', '.join(removed)}" if removed else "nothing to remove")
+    return 0

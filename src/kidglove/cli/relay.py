@@ -1,0 +1,146 @@
+"""Joining a command in a sandbox to this process's streams, terminal and signals.
+
+Only bytes are passed on. The command never holds the real terminal, or any other descriptor of ours.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import termios
+import threading
+import time
+
+from kidglove import KidgloveError, Pty
+from kidglove.guest.lean import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from kidglove import Process, Result, Sandbox
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+class Relay:
+    """With `capture`, output stays in the result."""
+
+    def __init__(self, *, capture: bool) -> None:
+        self._capture = capture
+        self._has_terminal = not capture and os.isatty(1)
+        # In a pipeline such as `| less`, the keyboard is another program's too, and must stay as it is.
+        self._takes_keyboard = self._has_terminal and os.isatty(0) and _in_foreground()
+        self._saved_modes: list[Any] | None = None
+
+    def run(self, box: Sandbox, command: str | list[str]) -> Result:
+        # Signals are passed on by one thread that does nothing else. Those that come early wait for it.
+        signals = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+        signals += [signal.SIGWINCH, signal.SIGTSTP]
+        arrived, notifier = os.pipe()
+        os.set_blocking(notifier, False)
+        signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
+        for number in signals:
+            signal.signal(number, lambda *_: None)
+
+        one_stream = not self._capture and os.path.samestat(os.fstat(1), os.fstat(2))
+        pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
+        try:
+            self._take_keyboard()
+            process = box.start(command, pty=pty, merge_stderr=one_stream)
+            _in_background(lambda: self._forward_signals(arrived, process))
+            _in_background(lambda: _forward_input(process))
+            if not self._capture:
+                _forward_output(process)
+            return process.wait()
+        finally:
+            self._release_keyboard()
+
+    def _take_keyboard(self) -> None:
+        if self._takes_keyboard:
+            import tty
+
+            self._saved_modes = termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSANOW)
+
+    def _release_keyboard(self) -> None:
+        if self._saved_modes:
+            try:
+                termios.tcsetattr(0, termios.TCSADRAIN, self._saved_modes)
+            except termios.error:
+                pass  # The terminal has been closed.
+
+    def _forward_signals(self, arrived: int, process: Process) -> None:
+        while True:
+            number = os.read(arrived, 1)[0]
+            if number == signal.SIGTSTP:
+                # While we are stopped nothing keeps the masks in place, so the command stops too.
+                process.send_signal(signal.SIGSTOP)
+                self._release_keyboard()
+                signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
+                self._take_keyboard()
+                process.send_signal(signal.SIGCONT)
+            elif number != signal.SIGWINCH:
+                process.send_signal(number)
+            elif self._has_terminal:
+                process.resize(*_terminal_size())
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    def quietly() -> None:
+        try:
+            work()
+        except (KidgloveError, OSError, termios.error):
+            pass  # The command or the sandbox has ended, which the main thread reports.
+
+    threading.Thread(target=quietly, daemon=True).start()
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return True  # not our controlling terminal, so there is no job control
+
+
+def _terminal_size() -> tuple[int, int]:
+    rows, columns = termios.tcgetwinsize(1)
+    return rows or 24, columns or 80
+
+
+def _forward_input(process: Process) -> None:
+    try:
+        while True:
+            select.select([0], [], [])
+            if not _in_foreground():
+                time.sleep(0.1)  # Reading now would stop us, though the command may never want input.
+            elif data := os.read(0, 1 << 16):
+                process.write(data)
+            else:
+                break
+    finally:
+        process.close_stdin()
+
+
+def _forward_output(process: Process) -> None:
+    broken = set()
+    for stream, data in process.output():
+        try:
+            if stream not in broken:
+                _write_all(_DESCRIPTORS[stream], data)
+        except BrokenPipeError:
+            broken.add(stream)
+            process.close_output(stream)
+        except OSError as error:
+            raise KidgloveError(f"cannot write the command's {stream}: {error.strerror}") from None
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
+        try:
+            unwritten = unwritten[os.write(descriptor, unwritten) :]
+        except BlockingIOError:  # Node leaves shared pipes non-blocking.
+            select.select([], [descriptor], [])

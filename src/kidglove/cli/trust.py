@@ -1,0 +1,22 @@
+"""`kidglove trust`."""
+
+from argparse import Namespace
+
+from kidglove import KidgloveError
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.policy.trust import find_project_file, revoke, trust
+
+
+def main(options: Namespace) -> int:
+    folder = chosen_workspace(options.workspace)
+    path = find_project_file(folder)
+    if path is None:
+        raise KidgloveError(f"there is no kidglove.toml for {folder}: `kidglove init` writes one")
+    if options.revoke:
+        say(f"no longer trusting {path}" if revoke(path) else f"{path} was not trusted")
+    elif widenings := trust(path):
+        say("\n  ".join([f"trusting {path} until it changes. It widens the sandbox:", *widenings]))
+    else:
+        say(f"trusting {path} until it changes. It widens nothing")
+    return 0

@@ -1,0 +1,43 @@
+"""What every back end must do. The tests here use the public interface alone, and run on each variant below.
+
+A variant forces what another host would have: no cgroups, an older Landlock, a filesystem without id mapping.
+"""
+
+import pytest
+from support import IS_ROOT
+
+from kidglove.backends import native
+from kidglove.backends.launcher import client
+from kidglove.linux import landlock
+
+VARIANTS = {
+    "native": ("native", {}),
+    "native-old-host": ("native", {"abi": 0, "cgroups": False, "shift": False}),
+    "landlock": ("landlock", {}),
+    "landlock-abi4": ("landlock", {"abi": 4, "cgroups": False}),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def backend(request, monkeypatch):
+    name, forced = VARIANTS[request.param]
+    if "abi" in forced:
+        abi = min(forced["abi"], landlock.abi())
+        if name == "native" or abi:
+            monkeypatch.setattr(landlock, "abi", lambda: abi)
+    if "cgroups" in forced:
+        monkeypatch.setattr(client, "cgroups", dict)
+    if "shift" in forced and IS_ROOT:
+        monkeypatch.setattr(native, "can_shift_root", lambda: False)
+    return name
+
+
+def pytest_collection_modifyitems(items):
+    """`@pytest.mark.without("landlock")` marks a declared limit of that back end."""
+
+    def applies(item):
+        variant = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        excluded = {name for mark in item.iter_markers("without") for name in mark.args}
+        return variant not in VARIANTS or not {variant, VARIANTS[variant][0]} & excluded
+
+    items[:] = filter(applies, items)

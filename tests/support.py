@@ -1,0 +1,89 @@
+"""What the tests that start real sandboxes have in common."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from kidglove import KidgloveError, Policy, Sandbox
+
+KIDGLOVE = [sys.executable, "-m", "kidglove"]
+IS_ROOT = os.geteuid() == 0
+
+
+def missing(what):
+    """On a developer's machine something may be absent. In CI that is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@functools.cache
+def _why_unusable(backend):
+    try:
+        Sandbox(policy=Policy(backend=backend)).close()
+    except KidgloveError as error:
+        return str(error)
+    return None
+
+
+def require(backend):
+    if reason := _why_unusable(backend):
+        missing(f"{backend}: {reason}")
+
+
+def unsandboxed(script, cwd, **options):
+    """The control: the same script with no sandbox, to show that the harm is real."""
+    return subprocess.run(["bash", "-c", script], cwd=cwd, capture_output=True, text=True, timeout=60, **options)
+
+
+def on_host(script, cwd):
+    """Set-up or a check, which must succeed. Returns its output."""
+    done = unsandboxed(f"set -e\n{script}", cwd)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def kidglove(*arguments, cwd, **options):
+    options.setdefault("input", "")
+    argv = [*KIDGLOVE, *map(str, arguments)]
+    return subprocess.run(argv, cwd=cwd, capture_output=True, text=True, timeout=90, **options)
+
+
+def make_repository(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    on_host(
+        """git init -q -b main . && git config user.name Dev && git config user.email dev@example.test
+        echo hello > a.txt && git add a.txt && git commit -qm first""",
+        folder,
+    )
+    return folder
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def eventually(condition, patience=20):
+    """Wait for something that happens in the background. Not a measure of speed."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def processes_with(marker):
+    """The host's ids of live processes that have this text in their arguments."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+        except OSError:
+            continue
+    return found
