@@ -92,7 +92,7 @@ class Index:
                     changed.append(folder)
             except OSError:
                 changed.append(folder)
-        self._read(changed, known_too=False)
+        self._read(list(changed), known_too=False)
         return bool(changed)
 
     def update(self, folder: str, name: str) -> bool:
