@@ -41,6 +41,7 @@ class Command:
         self._hits_before = {name: count() for name, count in counters.items()}
         self._input = bytearray()
         self._input_ended = False
+        self._mid_line = False
         self._unwanted: set[int] = set()
         self._enlarged: set[int] = set()
         # Once the grace is over: for each stream, the bytes that were written in time.
@@ -79,7 +80,8 @@ class Command:
         if self.running:
             self.limit = self.limit or limit
         if self.pid > 0:
-            processes.kill_all(lambda: processes.of_command(self.number, self.pid))
+            leader = self.pid if self.running else None  # Once reaped, its id may be another command's.
+            processes.kill_all(lambda: processes.of_command(self.number, leader))
 
     def send_signal(self, number: int) -> None:
         # A child that has only just been forked leads no group yet.
@@ -99,8 +101,9 @@ class Command:
         for kind, payload in frames:
             if kind == protocol.INPUT:
                 self._input += payload
+                self._mid_line = payload[-1:] not in b"\r\n" + _END_OF_FILE
             elif self.streams.input == self.streams.terminal:
-                self._input += _END_OF_FILE
+                self._input += _END_OF_FILE * (1 + self._mid_line)  # In mid-line, the first only ends the line.
             else:
                 self._input_ended = True
         self._feed()

@@ -29,8 +29,7 @@ def serve(request: dict[str, Any]) -> None:
                     while data := source.read(_CHUNK):
                         replies.write(protocol.frame(protocol.STDOUT, data))
             else:
-                os.makedirs(os.path.dirname(request["path"]) or b".", exist_ok=True)
-                target = _open_regular(request["path"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+                target = _create(request["path"])
                 replies.write(protocol.frame(protocol.STARTED))
                 replies.flush()
                 _receive_into(target)
@@ -39,9 +38,23 @@ def serve(request: dict[str, Any]) -> None:
             replies.write(protocol.failed(error))
 
 
+def _create(path: bytes) -> int:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    try:
+        return _open_regular(path, flags)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+        return _open_regular(path, flags)
+
+
 def _open_regular(path: bytes, flags: int) -> int:
     # A FIFO or a device could keep the caller waiting for ever.
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    try:
+        descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # a socket, or a FIFO that nobody reads
+            error.errno = errno.EINVAL
+        raise
     mode = os.fstat(descriptor).st_mode
     if not stat.S_ISREG(mode):
         raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file")

@@ -61,7 +61,7 @@ def mark_next_child(command: int) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (_FIRST_MARK + command, resource.RLIM_INFINITY))
 
 
-def of_command(command: int, leader: int) -> list[Process]:
+def of_command(command: int, leader: int | None) -> list[Process]:
     found: dict[int, Process] = {}
     for process in descendants():
         if process.session == leader or process.parent in found or _mark(process.pid) == command:

@@ -10,6 +10,7 @@ from kidglove.guest import files, processes, protocol
 from kidglove.guest.command import NEVER, Command
 from kidglove.guest.lean import signal
 from kidglove.guest.link import Link
+from kidglove.linux import privileges
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class Server:
         self._has_children = False
 
     def serve(self) -> None:
+        if os.getpid() != 1:
+            # A daemon would otherwise pass to a process above us, out of reach of timeouts and the watchdog.
+            privileges.adopt_orphans()
         child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -122,9 +126,10 @@ class Server:
                 if command.running:
                     command.limit = request["limit"]
             processes.kill_all(processes.descendants)
-        for command in self._commands:
-            if command.number == request.get("command"):
-                _control(command, request)
+        elif named := next((each for each in self._commands if each.number == request.get("command")), None):
+            _control(named, request)
+        elif op == "kill" and self._has_children:  # The command is over, but its daemons may not be.
+            processes.kill_all(lambda: processes.of_command(request["command"], leader=None))
         link.send(protocol.frame(protocol.DONE))
 
     def _reap(self) -> None:

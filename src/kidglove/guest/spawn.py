@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import resource
 
 from kidglove.guest.lean import signal
 
@@ -17,6 +18,8 @@ _TIOCSCTTY = 0x540E
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
+# Without a few descriptors of its own, the guest could neither hear a request to kill nor carry it out.
+_SPARE_DESCRIPTORS = 16
 
 
 class Spawner:
@@ -26,9 +29,12 @@ class Spawner:
         self._confine = confine
         self._oom_score = oom_score
         self._own_oom_score = b"" if oom_score is None else os.pread(oom_score, 16, 0)
+        self._last_descriptor = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
     def command(self, argv: list[bytes], env: dict[bytes, bytes], streams: list[int], terminal: int) -> int:
         """Start it in the current folder and a session of its own, and return its process id."""
+        if max(streams) > self._last_descriptor:
+            raise OSError(errno.EMFILE, "too many commands")
         program = _find(argv[0], env.get(b"PATH", b"/usr/bin:/bin"))
         # Children inherit the score, so when memory runs out the kernel kills one of them and not the guest.
         self._set_oom_score(b"1000")
