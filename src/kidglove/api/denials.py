@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kidglove.workspace.survey import Survey
 
 _MOST = 10
+_COULD_NOT_RUN = (126, 127)
 _PRIVATE_TEMP = ("/tmp", "/var/tmp")
 _CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
 _NO_SANDBOX = "--sandbox danger-full-access"
@@ -39,13 +40,17 @@ class Explainer:
         self._survey = survey
         self._has_own_root = has_own_root
 
-    def explain(self, stdout: bytes, stderr: bytes, *, failed: bool, cwd: str) -> list[Denial]:
+    def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
         if self._survey is None or not (stdout or stderr):
             return []
         # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
-        found = symptoms(stderr) + [each for each in symptoms(stdout) if failed or each.kind != OFFLINE]
+        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind != OFFLINE]
         denials: dict[str, Denial] = {}
-        for symptom in found:
+        for each in found:
+            # A shell words a program that it cannot run as it does a file that it cannot write.
+            symptom = each._replace(writing=False) if status in _COULD_NOT_RUN else each
+            if symptom.kind == BUSY:
+                symptom = symptom._replace(names=symptom.names + self._edited_by_sed(symptom, cwd, argv))
             if len(denials) < _MOST and (denial := self._explain(symptom, cwd)):
                 denials.setdefault(denial.fix, denial)
         return list(denials.values())
@@ -66,6 +71,15 @@ class Explainer:
                 if denial := self._covered(symptom, path):
                     return denial
         return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
+
+    def _edited_by_sed(self, symptom: Symptom, cwd: str, argv: list[bytes]) -> tuple[str, ...]:
+        """`sed -i` names only its temporary file. The real one is beside that, and named in the command."""
+        assert self._survey
+        folder, name = os.path.split(os.path.normpath(os.path.join(cwd, *symptom.names[:1])))
+        covered = (*self._survey.masked, *self._survey.locks.locked) if name.startswith("sed") else ()
+        beside = [path for path in covered if os.path.dirname(path) == folder]
+        command = os.fsdecode(b" ".join(argv))
+        return tuple(sorted((path for path in beside if os.path.basename(path) in command), key=len, reverse=True))
 
     def _behind_links(self, path: str) -> str:
         return follow(path)[0] if share_holding(path, self._spec.shares) else path
@@ -120,7 +134,8 @@ class Explainer:
         if share and share.writable:
             return None
         is_visible = share is not None or system.is_system(path)
-        if refused and (is_visible or symptom.writing or self._has_own_root):
+        # Landlock refuses with the same error as file modes do, and for reading or running a file too.
+        if refused and (symptom.writing or self._has_own_root or (is_visible and not os.path.lexists(path))):
             return self._write_outside(path)
         if is_visible or not (refused or (symptom.kind == MISSING and self._has_own_root)):
             return None

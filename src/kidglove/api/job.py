@@ -12,6 +12,7 @@ from kidglove.api.capture import Capture
 from kidglove.api.exchange import Lost, error_from, whole_input
 from kidglove.api.results import Result
 from kidglove.api.symptoms import Excerpt
+from kidglove.errors import SandboxError
 from kidglove.guest import protocol
 from kidglove.guest.lean import signal
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
 _GUEST_GRACE = 30.0
+
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)  # the last is for terminals
 
 _numbers = itertools.count(1)
 
@@ -48,13 +51,15 @@ class Job:
         self.ending: tuple[int, str | None, bool] | None = None
         self._cwd = os.path.normpath(os.path.join(core.workspace, cwd)) if cwd else core.workspace
         self._excerpts = {protocol.STDOUT: Excerpt(), protocol.STDERR: Excerpt()}
+        self._argv = requests.argv(command)
+        self._streams_are_one = bool(pty or merge_stderr)
         self._timeout = requests.seconds(timeout, core.limits.timeout)
         given = None if stdin is None else requests.data(stdin)
         folder = requests.encoded(self._cwd, "cwd")
         request = {
             "op": "run",
             "command": self.number,
-            "argv": requests.argv(command),
+            "argv": self._argv,
             "env": core.environment | {b"PWD": folder} | (requests.environment(env) if env else {}),
             "cwd": folder,
             "timeout": self._timeout,
@@ -85,7 +90,7 @@ class Job:
                 elif kind == protocol.EXITED:
                     self.ending = protocol.parse_exited(payload)
                 elif kind == protocol.FAILED:
-                    raise error_from(payload, self._cwd)
+                    raise self._failure(payload)
                 self.started = True
         except (Lost, protocol.ProtocolError) as error:
             # A guest that cannot be heard cannot be trusted to end the command either.
@@ -93,6 +98,12 @@ class Job:
             self.core.stop(str(error))
             raise explained from None
         return output
+
+    def _failure(self, payload: bytes) -> Exception:
+        error = error_from(payload, self._cwd)
+        if error.errno in _EXHAUSTED:
+            return SandboxError(f"too many commands are running to start another ({error.strerror}): end some")
+        return error
 
     def kill(self, limit: str | None = None) -> None:
         self.core.control("kill", command=self.number, limit=limit)
@@ -109,7 +120,9 @@ class Job:
         status, limit, others_alive = self.ending
         denials = self.core.after_command(others_alive=others_alive)
         out, err = (excerpt.text() for excerpt in self._excerpts.values())
-        denials += self.core.explainer.explain(out, err, failed=status != 0, cwd=self._cwd)
+        # What a successful command prints as its output is data, such as a log of earlier failures.
+        said = out if status or self._streams_are_one else b""
+        denials += self.core.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
         limit = "output" if cut_short else limit or self._limit_from_evidence(status, err or out)
         return Result(status, stdout, stderr, duration, limit, denials)
 
@@ -120,9 +133,12 @@ class Job:
             if disk.hits > self._disk_hits or (status == 128 + signal.SIGXFSZ and self.core.policy.limits.disk):
                 return "disk"
         # A program may clean up after itself before anything could be measured.
-        if status and self.core.policy.limits.disk and _mentions(complaints, errno.ENOSPC, errno.EFBIG):
+        asked = self.core.policy.limits
+        if status and asked.disk and _mentions(complaints, errno.ENOSPC, errno.EFBIG):
             return "disk"
-        if status and self.core.policy.limits.pids and any(sign in complaints for sign in _NO_MORE_TASKS):
+        if status and asked.memory and _mentions(complaints, errno.ENOSPC):  # which also sizes /tmp
+            return "disk"
+        if status and asked.pids and any(sign in complaints for sign in _NO_MORE_TASKS):
             return "pids"
         return None
 

@@ -13,9 +13,11 @@ READ_ONLY, BUSY, FORBIDDEN, MISSING, OFFLINE = "read-only", "busy", "forbidden",
 
 _PHRASES = {
     b"read-only file system": READ_ONLY,
+    b"device or resource busy": BUSY,
     b"resource busy": BUSY,
     b"permission denied": FORBIDDEN,
     b"no such file or directory": MISSING,
+    b"no such file": MISSING,  # dash
     b"directory nonexistent": MISSING,
     b"network is unreachable": OFFLINE,
     b"could not resolve": OFFLINE,
@@ -32,9 +34,12 @@ _WRITING = (
     "cannot remove",
     "mkdir",
     "tee:",
-    "sh: line",
+    "sh: line",  # a redirection
     "writ",
 )
+# Python and Node word a failed read and a failed write alike, but the call shows in the trace.
+_RUNTIME_ERRORS = ("[Errno ", "Error: E")
+_WRITING_CALLS = (b"writeFile", b"appendFile", b"write_text", b"write_bytes", b"mkdir(", b', "w', b", 'w")
 _QUOTES = (("'", "'"), ("\u2018", "\u2019"), ('"', '"'), ("`", "'"))
 _KEPT = 1 << 15
 _MOST_LINES = 40
@@ -68,16 +73,23 @@ def symptoms(output: bytes) -> list[Symptom]:
     lowered = output.lower()
     present = [phrase for phrase in _PHRASES if phrase in lowered]
     found: dict[Symptom, None] = {}
-    for line in output.splitlines() if present else ():
+    for line in dict.fromkeys(output.splitlines()) if present else ():
         for phrase in present:
             at = line.lower().find(phrase, 0, _LONGEST_LINE)
             if at >= 0 and len(found) < _MOST_LINES:
                 text = os.fsdecode(line[:_LONGEST_LINE])
                 before, after = os.fsdecode(line[:at]), os.fsdecode(line[at + len(phrase) : _LONGEST_LINE])
                 names = _hosts(text) if _PHRASES[phrase] == OFFLINE else _paths(text, before, after)
-                found[Symptom(_PHRASES[phrase], names, any(sign in text for sign in _WRITING))] = None
+                found[Symptom(_PHRASES[phrase], names, _is_writing(text, names, output))] = None
                 break
     return list(found)
+
+
+def _is_writing(line: str, names: tuple[str, ...], output: bytes) -> bool:
+    wording = line.replace(names[0], "") if names else line
+    if any(sign in wording for sign in _WRITING):
+        return ": cd: " not in wording
+    return any(sign in wording for sign in _RUNTIME_ERRORS) and any(call in output for call in _WRITING_CALLS)
 
 
 def _quoted(line: str) -> list[str]:
