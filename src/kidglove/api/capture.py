@@ -31,6 +31,9 @@ class Capture:
                 self.pieces.append((kind, kept))
         return self.cut_short
 
+    def has_room_for(self, output: list[tuple[int, bytes]]) -> bool:
+        return self.size + sum(len(data) for _, data in output) <= self._limit
+
     def take(self) -> tuple[int, bytes] | None:
         if not self.pieces:
             return None

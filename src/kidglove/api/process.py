@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 
 from kidglove.api import requests
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
 _READ_AHEAD = 1 << 20
+# A command can pass a small output limit before the caller has got from `start` to `output`.
+_READER_GRACE = 2.0
 
 
 class Process:
@@ -37,6 +40,8 @@ class Process:
         self._changed = threading.Condition()
         self._writing = threading.Lock()
         self._reader: int | None = None  # the thread that is inside `output()`
+        self._awaited = False
+        self._owner = os.getpid()
         self._input_closed = False
         self._outcome: Result | Exception | None = None
         try:
@@ -63,8 +68,11 @@ class Process:
         with self._writing:
             if self._input_closed:
                 raise BrokenPipeError("the command has ended, or its input was closed")
-            for frame in input_frames(content):
-                self._job.exchange.send(frame)
+            try:
+                for frame in input_frames(content):
+                    self._job.exchange.send(frame)
+            except ConnectionResetError:
+                raise BrokenPipeError("the command has ended") from None
 
     def close_stdin(self) -> None:
         """On a terminal, this types Ctrl-D."""
@@ -109,6 +117,8 @@ class Process:
         if timeout != 0:
             self._stop_own_reading()
         with self._changed:
+            self._awaited |= timeout != 0
+            self._changed.notify_all()
             if not self._changed.wait_for(lambda: self._outcome is not None, timeout):
                 raise TimeoutError("the command is still running")
             assert self._outcome is not None
@@ -123,7 +133,8 @@ class Process:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
+        if os.getpid() == self._owner:  # A forked child leaves the block too.
+            self.kill()
 
     def _control(self, op: str, **fields: object) -> None:
         try:
@@ -162,6 +173,8 @@ class Process:
         try:
             while True:
                 with self._changed:
+                    if not self._unread.cut_short and not self._unread.has_room_for(output):
+                        self._changed.wait_for(lambda: self._reader is not None or self._awaited, _READER_GRACE)
                     is_too_much = self._unread.add(output, unlimited=self._reader is not None)
                     self._changed.notify_all()
                     self._changed.wait_for(lambda: self._reader is None or self._unread.size < _READ_AHEAD)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     Command = str | Sequence[Path]
 
 _LARGEST_TERMINAL = 0xFFFF
+_LONGEST_ARGUMENT = (128 << 10) - 1  # Linux's
 
 
 def encoded(text: Path, what: str) -> bytes:
@@ -32,13 +33,22 @@ def encoded(text: Path, what: str) -> bytes:
 
 def argv(command: Command) -> list[bytes]:
     if isinstance(command, str):
-        return [b"bash", b"-c", encoded(command, "the command")]
+        script = encoded(command, "the command")
+        return [b"bash", b"-c", script] if len(script) <= _LONGEST_ARGUMENT else _in_parts(command)
     if not isinstance(command, list | tuple):
         raise TypeError(f"a command is a string for bash or a list of arguments, not {type(command).__name__}")
     words = [encoded(word, "an argument") for word in command]
     if not words or not words[0]:
         raise ValueError("the command is empty: name a program")
     return words
+
+
+def _in_parts(script: str) -> list[bytes]:
+    """A script with a whole file in a here-document can outgrow one argument, so bash joins several."""
+    step = _LONGEST_ARGUMENT // 4  # characters, of up to four bytes
+    parts = [os.fsencode(script[start : start + step]) for start in range(0, len(script), step)]
+    joined = "".join(f"${{{number + 1}}}" for number in range(len(parts)))
+    return [b"bash", b"-c", f'eval "set --; {joined}"'.encode(), b"bash", *parts]
 
 
 def environment(variables: Mapping[str, str]) -> dict[bytes, bytes]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
+_STALLED = 2.0  # seconds
 
 
 class Relay:
@@ -34,6 +35,7 @@ class Relay:
         # In a pipeline such as `| less`, the keyboard is another program's too, and must stay as it is.
         self._takes_keyboard = self._has_terminal and os.isatty(0) and _in_foreground()
         self._saved_modes: list[Any] | None = None
+        self._writing: tuple[int, bytes] | None = None
 
     def run(self, box: Sandbox, command: str | list[str]) -> Result:
         # Signals are passed on by one thread that does nothing else. Those that come early wait for it.
@@ -53,7 +55,7 @@ class Relay:
             _in_background(lambda: self._forward_signals(arrived, process))
             _in_background(lambda: _forward_input(process))
             if not self._capture:
-                _forward_output(process)
+                self._forward_output(process)
             return process.wait()
         finally:
             self._release_keyboard()
@@ -84,8 +86,34 @@ class Relay:
                 process.send_signal(signal.SIGCONT)
             elif number != signal.SIGWINCH:
                 process.send_signal(number)
-            elif self._has_terminal:
+            if number in (signal.SIGTERM, signal.SIGHUP):
+                _in_background(self._give_up_on_stalled_readers)
+            elif number in (signal.SIGWINCH, signal.SIGTSTP) and self._has_terminal:  # A stopped job hears no resize.
                 process.resize(*_terminal_size())
+
+    def _forward_output(self, process: Process) -> None:
+        broken = set()
+        for stream, data in process.output():
+            try:
+                if stream not in broken:
+                    self._writing = (_DESCRIPTORS[stream], data)
+                    _write_all(*self._writing)
+            except BrokenPipeError:
+                broken.add(stream)
+                process.close_output(stream)
+            except OSError as error:
+                raise KidgloveError(f"cannot write the command's {stream}: {error.strerror}") from None
+            self._writing = None
+
+    def _give_up_on_stalled_readers(self) -> None:
+        """The command's status comes after its output, so a reader that takes none would keep us alive."""
+        while True:
+            earlier = self._writing
+            time.sleep(_STALLED)
+            if earlier and earlier is self._writing:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), earlier[0])
+                # Interrupted, the write is tried again.
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGWINCH)
 
 
 def _in_background(work: Callable[[], None]) -> None:
@@ -122,19 +150,6 @@ def _forward_input(process: Process) -> None:
                 break
     finally:
         process.close_stdin()
-
-
-def _forward_output(process: Process) -> None:
-    broken = set()
-    for stream, data in process.output():
-        try:
-            if stream not in broken:
-                _write_all(_DESCRIPTORS[stream], data)
-        except BrokenPipeError:
-            broken.add(stream)
-            process.close_output(stream)
-        except OSError as error:
-            raise KidgloveError(f"cannot write the command's {stream}: {error.strerror}") from None
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
