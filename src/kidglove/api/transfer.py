@@ -7,6 +7,7 @@ import os
 
 from kidglove.api import requests
 from kidglove.api.exchange import Lost, error_from, whole_input
+from kidglove.errors import SandboxError
 from kidglove.guest import protocol
 
 TYPE_CHECKING = False
@@ -23,7 +24,25 @@ def read(core: Core, path: requests.Path) -> bytes:
 
 
 def write(core: Core, path: requests.Path, content: bytes | str) -> None:
-    _transfer(core, path, requests.data(content))
+    hits = core.disk.hits if core.disk else 0
+    try:
+        _transfer(core, path, requests.data(content))
+    except SandboxError:  # The disk watchdog may have cut it off.
+        if core.has_ended or not _disk_was_hit(core, hits):
+            raise
+    except OSError:
+        _disk_was_hit(core, hits)
+        raise
+    if _disk_was_hit(core, hits):
+        raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
+
+
+def _disk_was_hit(core: Core, hits_before: int) -> bool:
+    """Measuring now keeps the next command from being killed for what this write did."""
+    if core.disk is None:
+        return False
+    core.disk.check()
+    return core.disk.hits > hits_before
 
 
 def _transfer(core: Core, path: requests.Path, content: bytes | None) -> bytes:

@@ -28,7 +28,7 @@ class DiskWatchdog:
         self._folders = folders
         self._limit = self._threshold = limit
         self._exact = exact
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = threading.Event()
         self._filesystems = list({os.stat(folder).st_dev: folder for folder in folders}.values())
         self._free = self._free_space()
@@ -42,8 +42,10 @@ class DiskWatchdog:
     def start(self, on_hit: Callable[[], None]) -> None:
         def watch() -> None:
             while not self._closed.wait(0.02 if self._exact else 0.5):
-                if self.check():
-                    on_hit()
+                # A command's result waits for this lock, so the kill cannot land on the command after it.
+                with self._lock:
+                    if self.check():
+                        on_hit()
 
         threading.Thread(target=watch, name="kidglove-disk", daemon=True).start()
 
