@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 SET_ASIDE = ".quarantined"
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)  # A git pointer can name anything.
 
 
 def open_folder(path: str) -> int:
@@ -34,12 +36,18 @@ def _in_parent(path: str, act: Callable[[int, str], T]) -> T | None:
     folder, name = os.path.split(path)
     try:
         parent = open_folder(folder)
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
+    except ValueError:
         return None
+    except OSError as error:
+        if error.errno in (*_ABSENT, errno.EACCES):
+            return None
+        raise
     try:
         return act(parent, name)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise
     finally:
         os.close(parent)
 
@@ -49,6 +57,7 @@ class Entry:
         self.status = os.lstat(name, dir_fd=parent)
         # Stays the same when a folder above is renamed, and when the file is replaced by another.
         self.place = (os.fstat(parent).st_ino, name)
+        self.inode = (self.status.st_dev, self.status.st_ino)
         self.version = (self.status.st_ino, self.status.st_mtime_ns, self.status.st_size)
 
 
@@ -75,6 +84,16 @@ def names_in(path: str) -> list[str]:
         return _in_parent(path, list_names) or []
     except PermissionError:
         return []
+
+
+def links_in(folder: str, depth: int) -> list[str]:
+    links = []
+    for path in (f"{folder}/{name}" for name in names_in(folder)):
+        if os.path.islink(path):
+            links.append(path)
+        elif depth > 1 and os.path.isdir(path):
+            links += links_in(path, depth - 1)
+    return links
 
 
 def set_aside(path: str, *, replacement: bytes | None = None) -> str | None:

@@ -36,6 +36,7 @@ class Guard:
         self._lock = threading.RLock()
         self._instance: Instance | None = None
         self._commands = 0
+        self._has_run = False
         self._left_processes = False  # since the sandbox was last at rest
         self._lingering = False
         self._closed = False
@@ -55,8 +56,9 @@ class Guard:
 
     def before_command(self) -> None:
         with self._lock:
-            # While watches are still being added the survey is only just taken.
-            self._guarded(lambda: self._catch_up(thorough=not self._watch.is_growing))
+            # Before a first command, with watches still being added, the survey is only just taken.
+            self._guarded(lambda: self._catch_up(thorough=self._has_run or not self._watch.is_growing))
+            self._has_run = True
             if not self._commands:
                 self._left_processes = False
             self._commands += 1

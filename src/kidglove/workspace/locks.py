@@ -11,8 +11,8 @@ from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
 from kidglove.workspace import files
 from kidglove.workspace.findings import Quarantined, Restriction
-from kidglove.workspace.repos import Repository
-from kidglove.workspace.rules import GIT
+from kidglove.workspace.repos import Repository, is_git_folder
+from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ RUNS_IN_GIT = "it can make git run code on the host"
 _HISTORY = Restriction("the git history is read-only", "--git commit")
 # An editor may remove a file and then write it anew. Gone for longer, its place counts as free.
 _SAVE_GAP = 1.0
+_LINK_DEPTH = 2  # as in .claude/hooks/check.sh
 
 
 class Locks:
@@ -35,6 +36,7 @@ class Locks:
         self._is_writable = is_writable
         # The host's own protected paths and repositories, by path and by place, with when each went missing.
         self._hosts: dict[object, float | None] = {}
+        self._host_inodes: set[tuple[int, int]] = set()
         self._sandbox_repositories: set[object] = set()
         self._seen: set[object] = set()
         self._sandbox_active = False
@@ -50,6 +52,7 @@ class Locks:
 
     def restore(self, host_paths: list[str], reserved: list[str]) -> None:
         self._hosts = dict.fromkeys(host_paths)
+        self._host_inodes = {entry.inode for entry in map(files.look, host_paths) if entry}
         self.reserved = set(reserved)
 
     def choose(self, entries: list[tuple[str, str]], *, sandbox_active: bool) -> None:
@@ -60,9 +63,22 @@ class Locks:
         for path, kind in sorted(entries):
             if kind == GIT:
                 self._repository(path)
+            elif kind == GIT_HEAD:
+                self._bare_repository(os.path.dirname(path))
             elif self._lock(path, _restriction(RUNS_ON_HOST, path), by_name=True):
-                self._lock_through_links(path, RUNS_ON_HOST)
-        self._hosts = {key: None if key in self._seen else gone or now for key, gone in self._hosts.items()}
+                for each in (path, *files.links_in(follow(path)[0], _LINK_DEPTH)):
+                    if not is_within(path, follow(each)[0]):
+                        self._lock_through_links(each, RUNS_ON_HOST)
+        self._hosts = {
+            key: None if key in self._seen else gone or now
+            for key, gone in self._hosts.items()
+            if key in self._seen or sandbox_active  # What went while no command ran is not the next one's to make.
+        }
+
+    def is_hosts_folder(self, path: str) -> bool:
+        """The very folder, rather than another moved into its place."""
+        entry = files.look(path)
+        return entry is not None and entry.inode in self._host_inodes
 
     def lock_above(self, path: str) -> str | None:
         while path and path not in self.locked:
@@ -77,6 +93,7 @@ class Locks:
     def _accept(self, path: str, entry: files.Entry) -> None:
         self._hosts[path] = self._hosts[entry.place] = None
         self._seen |= {path, entry.place}
+        self._host_inodes.add(entry.inode)
 
     def _lock(self, path: str, restriction: Restriction, *, by_name: bool = False) -> bool:
         """`by_name`: any such path is protected, so one that was never seen before is new."""
@@ -87,7 +104,8 @@ class Locks:
             if not by_name:
                 self._reserve(path)
             return False
-        if self._sandbox_active and not self._is_hosts(path, entry) and (by_name or path in self.reserved):
+        is_new = by_name or path in self.reserved or self._rules.kind_by_name(*os.path.split(path)) == EXECUTED
+        if self._sandbox_active and is_new and not self._is_hosts(path, entry):
             if moved_to := files.set_aside(path):
                 self.quarantined.append(Quarantined(path, moved_to, restriction))
             return False
@@ -110,18 +128,24 @@ class Locks:
                 return  # A planted link: where it leads is none of our business.
             self._lock(step, _restriction(reason, step))
 
+    def _bare_repository(self, folder: str) -> None:
+        """It stays writable, to be pushed to. Only what a sandbox changes in it is vetted."""
+        entry = files.look(folder)
+        if entry and is_git_folder(folder) and (not self._sandbox_active or entry.inode in self._host_inodes):
+            self._accept(folder, entry)
+
     def _repository(self, dot_git: str) -> None:
         entry = files.look(dot_git)
         if entry is None:
             return
-        repo = Repository.at(dot_git)
         is_new = entry.place in self._sandbox_repositories or self._sandbox_active
         if is_new and not self._is_hosts(dot_git, entry):
             # `git init` and `git clone` are ordinary work. What they leave is vetted instead.
             self._sandbox_repositories.add(entry.place)
-            self.new_repositories.append(repo)
+            self.new_repositories.append(Repository.at(dot_git))
             return
         self._accept(dot_git, entry)
+        repo = Repository.at(dot_git, frozenset(self.reserved if self._sandbox_active else ()))
         self.repositories.append(repo)
         if dot_git in self._rules.writable:
             return
@@ -133,7 +157,8 @@ class Locks:
                 if not is_within(repo.worktree, folder) or os.path.lexists(f"{folder}/objects"):
                     self._lock(folder, _HISTORY)
         for path in (*self._parts_that_run_code(repo), *repo.code_elsewhere(self._rules.hooks_path)):
-            self._lock_through_links(path, RUNS_IN_GIT)
+            if os.path.dirname(path) != f"{repo.common}/hooks" or os.path.dirname(path) not in self._rules.writable:
+                self._lock_through_links(path, RUNS_IN_GIT)
 
     def _parts_that_run_code(self, repo: Repository) -> list[str]:
         own = files.look(repo.own)

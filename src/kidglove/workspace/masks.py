@@ -30,32 +30,36 @@ class Masks:
         self._hosts: dict[tuple[int, str], Disguise] = {}
         self._left_alone: dict[tuple[int, str], tuple[int, int, int]] = {}
         self.has_seen_sandbox_files = False
+        self.links: dict[str, str] = {}  # the links by which alone a masked file is recognised, and that file
 
     def choose(self, candidates: list[tuple[str, str]], *, sandbox_active: bool) -> dict[str, Restriction]:
+        names: dict[str, dict[str, str]] = {}
+        for named, kind in candidates:
+            names.setdefault(follow(named)[0], {})[named] = kind
         chosen: dict[str, Disguise] = {}
         fresh: dict[str, tuple[files.Entry, Disguise]] = {}
         contents: dict[str, bytes] = {}
-        for named, kind in candidates:
-            path = follow(named)[0]
+        for path, kinds in names.items():
             entry = files.look(path)
-            if entry is None or not self._rules.readable.isdisjoint((path, named)):
+            if entry is None or path in self._rules.readable:
                 continue
             known = self._hosts.get(entry.place)
             if known is None and self._left_alone.get(entry.place) == entry.version:
                 continue
-            if known is None and sandbox_active and kind != GIT_CONFIG and not self._is_backup(entry):
+            is_git_config = GIT_CONFIG in kinds.values()
+            if known is None and sandbox_active and not is_git_config and not self._is_backup(entry):
                 self._left_alone[entry.place] = entry.version
                 self.has_seen_sandbox_files = True
                 continue
             content = files.read(path)
-            disguise = _disguise(named, path, kind, entry, content)
+            disguise = _strictest({_disguise(named, path, kind, entry, content) for named, kind in kinds.items()})
             if known:
                 # Half-way through being rewritten it may look harmless, so once masked it stays masked.
                 harmless = known if known.content is None else known._replace(content=content)
                 chosen[path] = self._hosts[entry.place] = disguise or harmless
             elif disguise:
                 fresh[path] = entry, disguise
-                if content is not None and kind != GIT_CONFIG:
+                if content is not None and not is_git_config:
                     contents[path] = content
             else:
                 self._left_alone[entry.place] = entry.version
@@ -66,6 +70,13 @@ class Masks:
                 self._left_alone[entry.place] = entry.version
             else:
                 chosen[path] = self._hosts[entry.place] = disguise
+        self.links = {
+            link: path
+            for path in chosen
+            for named in names[path]
+            for link in follow(named)[1]
+            if path not in names[path] or not _is_masked_unlinked(path, names[path][path])
+        }
         return {
             path: Restriction(f"it is {disguise.what}", f"--read {shell_word(path)}", disguise.content)
             for path, disguise in chosen.items()
@@ -76,6 +87,14 @@ class Masks:
         folder, name = entry.place
         stems = [name.removesuffix(ending) for ending in _BACKUP_ENDINGS if name.endswith(ending)]
         return any((folder, original) in self._hosts for stem in stems for original in (stem, stem[1:]))
+
+
+def _strictest(disguises: set[Disguise | None]) -> Disguise | None:
+    """A sandbox can give a file more names with links, and must not thereby choose how it is redacted."""
+    found = sorted(filter(None, disguises), key=lambda disguise: disguise.what)
+    if len({disguise.content for disguise in found}) > 1:
+        return found[0]._replace(content=None)
+    return found[0] if found else None
 
 
 def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: bytes | None) -> Disguise | None:
@@ -97,6 +116,11 @@ def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: byt
     if secrets.is_suspect(folder_name, name):
         return secrets.disguise(folder_name, name, content)
     return _KEY if secrets.is_worth_a_look(name) and secrets.holds_private_key(content) else None
+
+
+def _is_masked_unlinked(path: str, kind: str) -> bool:
+    entry = files.look(path)
+    return entry is not None and _disguise(path, path, kind, entry, files.read(path)) is not None
 
 
 def _is_listening(path: str) -> bool:

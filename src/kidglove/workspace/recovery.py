@@ -70,10 +70,10 @@ def sweep(near: Sequence[str] | None = None) -> tuple[int, list[Quarantined]]:
 def _read(path: str) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
-            record: dict[str, Any] = json.load(file)
+            record = json.load(file)
     except (FileNotFoundError, ValueError):
         return None
-    return record
+    return record if isinstance(record, dict) and isinstance(record.get("version"), int) else None
 
 
 def _concerns(folders: list[str], near: Sequence[str] | None) -> bool:

@@ -21,48 +21,61 @@ class Repository(Record):
     own: str  # this worktree's git folder
     common: str  # the one shared by all worktrees
     links: tuple[str, ...]  # symbolic links on the way to those
+    reserved: frozenset[str] = frozenset()  # Whatever lies here was planted, so what it says does not count.
 
     @classmethod
-    def at(cls, dot_git: str) -> Repository:
+    def at(cls, dot_git: str, reserved: frozenset[str] = frozenset()) -> Repository:
         own, links = follow(dot_git)
         if (pointer := _first_line(own)).startswith("gitdir: "):
             links.append(own)
             own, more = follow(os.path.join(os.path.dirname(dot_git), pointer.removeprefix("gitdir: ")))
             links += more
-        common, more = follow(os.path.join(own, _first_line(f"{own}/commondir")))
-        return cls(os.path.dirname(dot_git), own, common, (*links, *more))
+        pointer = "" if f"{own}/commondir" in reserved else _first_line(f"{own}/commondir")
+        common, more = follow(os.path.join(own, pointer))
+        return cls(os.path.dirname(dot_git), own, common, (*links, *more), reserved)
 
     def configs(self) -> list[str]:
         """Every config file that may be there, those of submodules included."""
         folders = dict.fromkeys((self.common, self.own, *module_folders(self.common), *self.linked_worktrees()))
-        return [f"{folder}/{name}" for folder in folders for name in CONFIG_FILES]
+        return [*(f"{folder}/{name}" for folder in folders for name in CONFIG_FILES), *self._references()[0]]
 
     def linked_worktrees(self) -> list[str]:
         return [f"{self.common}/worktrees/{name}" for name in files.names_in(f"{self.common}/worktrees")]
 
     def code_elsewhere(self, global_hooks_path: str | None) -> list[str]:
         """What the config and the hooks refer to: included files, a hooks folder, the targets of linked hooks."""
-        included: list[str] = []
-        hooks = [f"{self.common}/hooks"]
+        included, hooks = self._references()
+        hooks.append(f"{self.common}/hooks")
         if global_hooks_path:
             hooks.append(gituser.expand(global_hooks_path, self.worktree))
-        pending = [f"{self.common}/config", f"{self.own}/config.worktree"]
-        while pending and len(included) < _MOST_INCLUDES:
-            config = pending.pop()
-            for key, value in settings_in(follow(config)[0]):
-                if key == "core.hookspath" and value:
-                    hooks.append(gituser.expand(value, self.worktree))
-                elif gituser.is_include(key):
-                    included.append(gituser.expand(value, os.path.dirname(config)))
-                    pending.append(included[-1])
         real_folders = [follow(folder)[0] for folder in hooks]
-        scripts = [f"{folder}/{name}" for folder in real_folders for name in files.names_in(folder)]
+        listed = [follow(folder)[0] for folder in hooks if not self._is_planted(folder)]
+        scripts = [f"{folder}/{name}" for folder in listed for name in files.names_in(folder)]
         scripts = [script for script in scripts if not script.endswith(".sample")]
         # Hooks that lie in the worktree's root are locked one by one, or nothing would be left to work on.
         folders = [path for path, real in zip(hooks, real_folders, strict=True) if real != self.worktree]
         if self.worktree in real_folders:
             scripts = [script for script in scripts if os.path.isfile(script) and os.access(script, os.X_OK)]
         return [*included, *folders, *scripts]
+
+    def _references(self) -> tuple[list[str], list[str]]:
+        """The files that the config includes, and the hooks folders that it names."""
+        included: list[str] = []
+        hooks = []
+        pending = [f"{self.common}/config", f"{self.own}/config.worktree"]
+        while pending and len(included) < _MOST_INCLUDES:
+            config = pending.pop()
+            for key, value in () if self._is_planted(config) else settings_in(follow(config)[0]):
+                if key == "core.hookspath" and value:
+                    hooks.append(gituser.expand(value, self.worktree))
+                elif gituser.is_include(key):
+                    included.append(gituser.expand(value, os.path.dirname(config)))
+                    pending.append(included[-1])
+        return included, hooks
+
+    def _is_planted(self, path: str) -> bool:
+        real, links = follow(path)
+        return not self.reserved.isdisjoint((real, *links))
 
 
 def outside_git_folder(workspace: str) -> str | None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kidglove.workspace.rules import Rules
 
 _CLOCK_TICK_NS = 20_000_000  # file times lag the clock by up to this
+_LOCKABLE = (GIT, GIT_HEAD, EXECUTED)
 
 
 class Survey:
@@ -63,30 +64,33 @@ class Survey:
     def take(self, *, sandbox_active: bool) -> None:
         entries = [*self.fixed, *(entry for index in self.indexes for entry in index.entries())]
         self._bare_repositories = [os.path.dirname(path) for path, kind in entries if kind == GIT_HEAD]
-        self.locks.choose([entry for entry in entries if entry[1] in (GIT, EXECUTED)], sandbox_active=sandbox_active)
+        self.locks.choose([entry for entry in entries if entry[1] in _LOCKABLE], sandbox_active=sandbox_active)
 
         candidates = [entry for entry in entries if entry[1] in (SUSPECT, SOCKET, UNLISTABLE, EXECUTED)]
         candidates = [(path, kind) for path, kind in candidates if kind != EXECUTED or _is_suspect(path)]
         candidates += [(config, GIT_CONFIG) for repo in self.locks.repositories for config in repo.configs()]
         candidates = [(path, kind) for path, kind in candidates if self.views(follow(path)[0])]
         self.masked = self.masks.choose(candidates, sandbox_active=sandbox_active)
-        # These are recognised by their folder's name too, so renaming that would unmask them in the next run.
-        tied = {path: why for path, why in self.masked.items() if secrets.depends_on_folder(*path.split("/")[-2:])}
         for path, kind in entries:
             if kind == HIDDEN and files.look(path):
                 why = Restriction(f"the policy hides {self.rules.hides(path)}", "remove it from `hide`")
-                tied |= dict.fromkeys((path, follow(path)[0]), why)
-        self.masked |= tied
+                self.masked |= dict.fromkeys((path, follow(path)[0]), why)
+        # The next run must find each secret again: not in a folder renamed to `node_modules`, nor without its link.
+        for link, path in self.masks.links.items():
+            if self.is_writable(link):
+                self.locks.locked.setdefault(link, self.masked[path])
 
-        anchors = tied | self.locks.locked | dict.fromkeys(self.locks.reserved, _RESERVED)
+        anchors = self.masked | self.locks.locked | dict.fromkeys(self.locks.reserved, _RESERVED)
         anchors |= {index.root: _GRANTED for index in self.indexes}
         self.pinned = {folder: why for path, why in anchors.items() for folder in self._movable_parents(path)}
         self.covers = tuple(self._covers())
 
     def vet_new_repositories(self) -> list[Quarantined]:
-        folders = [folder for repo in self.locks.new_repositories for folder in (repo.own, repo.common)]
-        folders += [folder for folder in self._bare_repositories if repos.is_git_folder(folder)]
-        return vetting.vet(folders, self._is_sandboxes_to_write, self.started_ns)
+        bare = [repos.Repository.at(folder) for folder in self._bare_repositories if repos.is_git_folder(folder)]
+        folders = {folder for repo in (*self.locks.new_repositories, *bare) for folder in (repo.own, repo.common)}
+        # Age excuses nothing in a new repository: an earlier run may have left its parts lying ready.
+        since = {folder: self.started_ns if self.locks.is_hosts_folder(folder) else 0 for folder in folders}
+        return vetting.vet(since, self._is_sandboxes_to_write)
 
     def take_quarantined(self) -> list[Quarantined]:
         found, self.locks.quarantined = self.locks.quarantined, []

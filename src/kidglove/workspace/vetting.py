@@ -15,13 +15,14 @@ from kidglove.workspace.locks import RUNS_IN_GIT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable
 
 
-def vet(git_folders: Iterable[str], may_touch: Callable[[str], bool], since_ns: int) -> list[Quarantined]:
-    """Set aside the hooks, and the settings that run programs, which were written after `since_ns`."""
+def vet(git_folders: dict[str, int], may_touch: Callable[[str], bool]) -> list[Quarantined]:
+    """Set aside the hooks, and the settings that run programs, which were written after each folder's time."""
     found = []
-    for folder in sorted({each for top in git_folders for each in (top, *repos.module_folders(top))}):
+    modules = {module: since_ns for top, since_ns in git_folders.items() for module in repos.module_folders(top)}
+    for folder, since_ns in sorted((modules | git_folders).items()):
         for name in ("hooks", *repos.CONFIG_FILES):
             path = f"{folder}/{name}"
             entry = files.look(path)

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from kidglove.workspace.index import Index
     from kidglove.workspace.rules import Rules
 
-_ARRIVALS = inotify.CREATED | inotify.MOVED_HERE
-_ALL_CHANGES = _ARRIVALS | inotify.WRITTEN | inotify.DELETED | inotify.MOVED_AWAY
+# A key that is known only by its content is still empty when it is created.
+_ARRIVALS = inotify.CREATED | inotify.MOVED_HERE | inotify.WRITTEN
+_ALL_CHANGES = _ARRIVALS | inotify.DELETED | inotify.MOVED_AWAY
 _AT_ONCE = 500
 
 
