@@ -29,6 +29,8 @@ _SYSTEM_CREDENTIALS = (
     "/usr/local/etc/npmrc",
 )
 _TOOLCHAIN_CREDENTIALS = ("etc/npmrc", "etc/pip.conf", "etc/gitconfig")
+# Where a manager keeps its installations, and how many levels down they lie.
+_INSTALLATIONS = (("versions", 1), ("versions/node", 1), ("envs", 1), ("installs", 2))
 _MOST_FOLDERS_FOR_A_PATTERN = 100_000
 
 
@@ -100,7 +102,7 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
 def _credential_files(tools: tuple[Share, ...]) -> Iterator[str]:
     """Toolchains are too large to scan, and keep such files in few places."""
     places = list(_SYSTEM_CREDENTIALS)
-    prefixes = {share.source for share in tools}
+    prefixes = {prefix for share in tools for prefix in _installations(share.source)}
     for entry in os.environ.get("PATH", "").split(":"):
         if any(is_within(entry, share.path) for share in tools):
             prefixes.add(os.path.realpath(os.path.dirname(entry)))
@@ -115,6 +117,15 @@ def _credential_files(tools: tuple[Share, ...]) -> Iterator[str]:
             content = files.read(os.path.realpath(path))
             if content and secrets.disguise(folder_name, name, content):
                 yield path
+
+
+def _installations(root: str) -> Iterator[str]:
+    yield root
+    for name, depth in _INSTALLATIONS:
+        level = [f"{root}/{name}"]
+        for _ in range(depth if os.path.isdir(level[0]) else 0):
+            level = [f"{folder}/{child}" for folder in level for child in files.names_in(folder)]
+            yield from level
 
 
 def _matches(pattern: Pattern, visible: list[str], scanned: tuple[str, ...]) -> Iterator[str]:
