@@ -79,7 +79,9 @@ def name_for(text: str) -> str:
 def kept_home(workspace: str) -> str:
     """The private home that lasts between runs in this workspace. The folder's number is the format's version."""
     label = "".join(char for char in os.path.basename(workspace)[:32] if char.isalnum() or char in "-_")
-    return state_folder("homes", "1", f"{label}-{name_for(workspace)}")
+    home = state_folder("homes", "1", f"{label}-{name_for(workspace)}")
+    os.chmod(home, 0o700)  # whatever the last sandbox made of it
+    return home
 
 
 def remove_tree(top: str) -> None:

@@ -160,6 +160,8 @@ def _make_entry(parent: int, name: str, *, folder: bool) -> int:
         handle = os.open(name, _ENTRY, dir_fd=parent)
         mode = os.fstat(handle).st_mode
         if stat.S_ISDIR(mode) if folder else stat.S_ISREG(mode):
+            if folder and ~mode & stat.S_IRWXU and not os.fstatvfs(handle).f_flag & os.ST_RDONLY:
+                os.chmod(f"/proc/self/fd/{handle}", 0o755)  # An earlier sandbox closed it, in its kept home.
             return handle
         # An earlier sandbox left something else, perhaps a link, in its kept home.
         os.close(handle)
