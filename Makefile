@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peers
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
@@ -28,3 +28,7 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
 	touch $@
+
+# The rivals of `make bench`. srt also needs the system's bubblewrap, socat and ripgrep.
+peers:
+	npm install --prefix .peers --silent @anthropic-ai/sandbox-runtime @openai/codex

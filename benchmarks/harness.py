@@ -1,0 +1,57 @@
+"""Timing and reporting. Rivals take turns within one run, so that a busy machine slows them alike."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+KIDGLOVE = str(Path(sys.executable).with_name("kidglove"))
+
+
+def medians(rounds, **rivals):
+    """Seconds for each. A rival may return a function that tidies up, which is not timed."""
+    samples = {name: [] for name in rivals}
+    for turn in range(rounds + 2):
+        for name, work in rivals.items():
+            started = time.perf_counter()
+            tidy = work()
+            if turn >= 2:  # the first two warm the caches
+                samples[name].append(time.perf_counter() - started)
+            if callable(tidy):
+                tidy()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def command(argv, **options):
+    def work():
+        subprocess.run(argv, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, **options)
+
+    return work
+
+
+def find_peer(name):
+    peers = os.environ.get("KIDGLOVE_PEERS", str(Path(__file__).parents[1] / ".peers"))
+    if name == "codex":  # the native binary, without the Node wrapper
+        return next(map(str, Path(peers).glob("node_modules/@openai/codex-linux-*/vendor/*/*/codex")), None)
+    return shutil.which(name, path=f"{peers}/node_modules/.bin:{os.environ['PATH']}")
+
+
+def ms(seconds):
+    return f"{seconds * 1000:.{2 if seconds < 0.01 else 0}f} ms"
+
+
+def report(measure, ours, peer, ratio, *, at_most=None, at_least=None):
+    if at_most is None and at_least is None:
+        verdict = ""
+    else:
+        met = ratio <= at_most if at_least is None else ratio >= at_least
+        bound = f"at most {at_most:g}x" if at_least is None else f"at least {at_least:g}x"
+        verdict = f"{bound}: {'met' if met else 'MISSED'}"
+    print(f"| {measure} | {ours} | {peer} | {ratio:.2f}x | {verdict} |", flush=True)
+
+
+def not_run(measure, why):
+    print(f"| {measure} | not run: {why} | | | |", flush=True)

@@ -1,0 +1,26 @@
+"""Print every figure beside its peer, as a Markdown table. Name measures to run only those."""
+
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import sandbox
+
+
+def main():
+    measures = {measure.__name__: measure for measure in sandbox.MEASURES}
+    if unknown := set(sys.argv[1:]) - set(measures):
+        sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")
+    user = "root" if os.geteuid() == 0 else "an ordinary user"
+    print(f"Linux {platform.release()}, {os.cpu_count()} cores, Python {platform.python_version()}, as {user}\n")
+    print("| measure | kidglove | beside | ratio | target |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        os.environ["XDG_STATE_HOME"] = f"{scratch}/state"
+        for name in sys.argv[1:] or measures:
+            measures[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

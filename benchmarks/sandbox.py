@@ -1,0 +1,132 @@
+"""Starting sandboxes and running commands, with the default policy."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from harness import KIDGLOVE, command, find_peer, medians, ms, not_run, report
+
+from kidglove import Sandbox
+
+GB = 10**9
+CODEX_CONFIG = "check_for_update_on_startup = false\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
+SRT_SETTINGS = {
+    "network": {"allowedDomains": [], "deniedDomains": []},
+    "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
+}
+
+
+def first_result(scratch):
+    measure = "`Sandbox()` to first result"
+    if not shutil.which("bwrap"):
+        return not_run(measure, "install bubblewrap")
+
+    def ours():
+        box = Sandbox()
+        assert box.run(["true"]).exit_code == 0
+        return lambda: (box.close(), time.sleep(0.02))  # lets the kernel release the namespaces
+
+    def bwrap():
+        command(["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"])()
+        return lambda: time.sleep(0.02)
+
+    took = medians(100, ours=ours, bwrap=bwrap)
+    return report(measure, ms(took["ours"]), f"bwrap {ms(took['bwrap'])}", took["ours"] / took["bwrap"], at_most=2)
+
+
+def further_command(scratch):
+    with Sandbox(workspace(scratch, "empty")) as box:
+        took = medians(
+            1000, ours=lambda: box.run(["true"]), plain=lambda: subprocess.run(["true"], capture_output=True)
+        )
+    peer = f"`subprocess.run` {ms(took['plain'])}"
+    report("a further command", ms(took["ours"]), peer, took["ours"] / took["plain"], at_most=1.5)
+
+
+def whole_process(scratch):
+    folder = workspace(scratch, "empty")
+    (scratch / "srt.json").write_text(json.dumps(SRT_SETTINGS))
+    (workspace(scratch, "codex") / "config.toml").write_text(CODEX_CONFIG)
+    env = os.environ | {"CODEX_HOME": str(scratch / "codex")}
+    arguments = {"srt": ["--settings", str(scratch / "srt.json")], "codex": ["sandbox", "-P", ":workspace"]}
+    peers = {name: [path, *arguments[name]] for name in arguments if (path := find_peer(name))}
+    rivals = {"ours": [KIDGLOVE, "run"], **peers}
+    took = medians(20, **{name: command([*argv, "--", "true"], cwd=folder, env=env) for name, argv in rivals.items()})
+    for name, target in (("srt", 0.25), ("codex", None)):
+        if name in took:
+            peer = f"{name} {ms(took[name])}"
+            report("`kidglove run -- true`", ms(took["ours"]), peer, took["ours"] / took[name], at_most=target)
+        else:
+            not_run(f"`kidglove run -- true` beside {name}", "`make peers` installs it")
+
+
+def large_workspace(scratch):
+    large = workspace(scratch, "large")
+    for number in range(10_000):
+        folder = large / f"package{number // 100}" / f"module{number % 100}"
+        folder.mkdir(parents=True)
+        for file in range(10):
+            (folder / f"file{file}.py").touch()
+    run = [KIDGLOVE, "run", "--", "true"]
+    took = medians(20, large=command(run, cwd=large), empty=command(run, cwd=workspace(scratch, "empty")))
+    measure = "the same in 100,000 files and 10,101 folders, once scanned"
+    report(measure, ms(took["large"]), f"empty {ms(took['empty'])}", took["large"] / took["empty"], at_most=2)
+
+
+def idle_memory(scratch):
+    before = process_tree_memory()
+    boxes = [Sandbox() for _ in range(500)]
+    assert all(box.run(["true"]).exit_code == 0 for box in boxes)
+    each = (process_tree_memory() - before) / len(boxes) / 2**20
+    for box in boxes:
+        box.close()
+    report("an idle sandbox, 500 alive (PSS)", f"{each:.2f} MiB", "3 MiB", each / 3, at_most=1)
+
+
+def throughput(scratch):
+    source = f"head -c {GB} /dev/zero"
+    folder = workspace(scratch, "empty")
+    ours = command(["bash", "-c", f"'{KIDGLOVE}' run -- {source} | cat"], cwd=folder)
+    took = medians(5, ours=ours, plain=command(["bash", "-c", f"{source} | cat"]))
+    speed = {name: f"{1 / seconds:.2f} GB/s" for name, seconds in took.items()}
+    ratio = took["plain"] / took["ours"]
+    report("1 GB through stdout", speed["ours"], f"a pipe {speed['plain']}", ratio, at_least=0.5)
+    small, large = (peak_memory(["head", "-c", str(size), "/dev/zero"], folder) for size in (GB // 100, GB))
+    report("its peak memory", f"{large:.0f} MiB", f"for 10 MB {small:.0f} MiB", large / small, at_most=1.25)
+
+
+def workspace(scratch, name):
+    (scratch / name).mkdir(exist_ok=True)
+    return scratch / name
+
+
+def peak_memory(argv, folder):
+    # The shell reads kidglove's high-water mark just before the command ends; a fork of ours would inflate rusage.
+    script = 'exec "$0" run -- sh -c \'"$@"; echo >&2; read _\' sh "$@"'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script, KIDGLOVE, *argv], cwd=folder, **pipes) as process:
+        process.stderr.readline()
+        return field(process.pid, "status", "VmHWM:") / 1024
+
+
+def process_tree_memory():
+    """Bytes, of this process and all beneath it, with shared pages counted once."""
+    parents = {int(entry.name): field(entry.name, "status", "PPid:") for entry in Path("/proc").glob("[0-9]*")}
+    tree = [os.getpid()]
+    for pid in tree:
+        tree += [child for child, parent in parents.items() if parent == pid]
+    return sum(field(pid, "smaps_rollup", "Pss:") for pid in tree) * 1024
+
+
+def field(pid, file, key):
+    try:
+        words = Path(f"/proc/{pid}/{file}").read_text().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return int(words[words.index(key) + 1])
+
+
+MEASURES = (first_result, further_command, whole_process, large_workspace, idle_memory, throughput)
