@@ -64,6 +64,9 @@ def delegated(our_processes: set[int]) -> dict[str, Parent]:
 
 def _enable(path: str, controller: str, our_processes: set[int]) -> bool:
     try:
+        # No process can join a new child of a threaded group, whatever is enabled. The top group has no type.
+        if os.path.exists(f"{path}/cgroup.type") and read_setting(f"{path}/cgroup.type").strip() != "domain":
+            return False
         if controller in read_setting(f"{path}/cgroup.subtree_control").split():
             return True
         members = {int(pid) for pid in read_setting(f"{path}/cgroup.procs").split()}
