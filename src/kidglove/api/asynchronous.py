@@ -74,9 +74,6 @@ class AsyncProcess:
     async def close_stdin(self) -> None:
         await _call(self._process.close_stdin)
 
-    async def close_output(self, stream: str) -> None:
-        await _call(lambda: self._process.close_output(stream))
-
     async def resize(self, rows: int, columns: int) -> None:
         await _call(lambda: self._process.resize(rows, columns))
 
@@ -144,9 +141,20 @@ class AsyncSandbox:
         timeout: float | str | None = None,
         pty: bool | Pty = False,
         merge_stderr: bool = False,
+        stdout: int | None = None,
+        stderr: int | None = None,
     ) -> AsyncProcess:
         def start() -> Process:
-            return self._box.start(command, env=env, cwd=cwd, timeout=timeout, pty=pty, merge_stderr=merge_stderr)
+            return self._box.start(
+                command,
+                env=env,
+                cwd=cwd,
+                timeout=timeout,
+                pty=pty,
+                merge_stderr=merge_stderr,
+                stdout=stdout,
+                stderr=stderr,
+            )
 
         return AsyncProcess(await _call(start, Process.kill))
 

@@ -13,6 +13,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from kidglove.api.sink import Sink
+
+_HEADER_READ = 1 << 12
+_BULK = 1 << 14
 _SMALL_READ = 1 << 16
 _LARGE_READ = 1 << 18
 
@@ -65,10 +69,19 @@ class Exchange:
                 raise Lost(f"the sandbox sent {error}") from None
             if not data:
                 raise Lost("the sandbox is no longer running")
-            if len(data) == _SMALL_READ:
-                self._read_size = _LARGE_READ
+            if len(data) == self._read_size:
+                self._read_size = min(self._read_size * 4, _LARGE_READ)
             if frames:
                 return frames
+
+    def splice_bulk(self, kind: int, sink: Sink) -> None:
+        """If a large frame of this kind is under way, move the rest of it straight to the sink."""
+        coming, missing = self._decoder.data_to_come
+        if coming == kind and missing >= _BULK:
+            while missing and (moved := sink.splice(self._stream.fileno(), missing)):
+                self._decoder.skip(moved)
+                missing -= moved
+                self._read_size = _HEADER_READ
 
     def _wait(self, patience: float | None) -> bool:
         """Send what there is room for. True if there is something to read."""

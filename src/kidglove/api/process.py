@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from kidglove.api.job import Job
     from kidglove.api.results import Result
+    from kidglove.api.sink import Sink
 
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
 _READ_AHEAD = 1 << 20
@@ -32,10 +33,12 @@ class Process:
     `output()` is being iterated, the command instead waits for the reader and the output limit does not apply.
     """
 
-    def __init__(self, job: Job, sandbox: object) -> None:
+    def __init__(self, job: Job, sandbox: object, sinks: dict[int, Sink]) -> None:
         assert job.core.limits.output
         self._job = job
         self._sandbox = sandbox  # which would close if it were collected
+        self._sinks = sinks
+        self._broken: set[int] = set()
         self._unread = Capture(job.core.limits.output)
         self._changed = threading.Condition()
         self._writing = threading.Lock()
@@ -83,13 +86,6 @@ class Process:
                     self._job.exchange.send(protocol.frame(protocol.END))
                 except ConnectionError:
                     pass
-
-    def close_output(self, stream: str) -> None:
-        """Stop taking "stdout" or "stderr": the command's next write to it meets a broken pipe."""
-        kinds = {name: kind for kind, name in _STREAMS.items()}
-        if stream not in kinds:
-            raise ValueError('the stream is "stdout" or "stderr"')
-        self._control("stop_forwarding", stream=kinds[stream])
 
     def resize(self, rows: int, columns: int) -> None:
         requests.terminal_size(rows, columns)
@@ -167,18 +163,38 @@ class Process:
             self._set_pace(by_reader=True)
             return piece and (_STREAMS[piece[0]], piece[1])
 
+    def _pour(self, output: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+        """Write what has a sink, and return the rest."""
+        for kind, data in output:
+            try:
+                if kind in self._sinks and kind not in self._broken:
+                    self._sinks[kind].write(data)
+            except BrokenPipeError:
+                self._broken.add(kind)
+                self._control("stop_forwarding", stream=kind)
+            except OSError as error:
+                raise OSError(error.errno, f"cannot write the command's {_STREAMS[kind]}: {error.strerror}") from None
+        # Standard error is always read, since denials are found in it.
+        if protocol.STDOUT in self._sinks.keys() - self._broken:
+            self._job.exchange.splice_bulk(protocol.STDOUT, self._sinks[protocol.STDOUT])
+        return [piece for piece in output if piece[0] not in self._sinks]
+
+    def _keep(self, output: list[tuple[int, bytes]]) -> bool:
+        """True the first time that the output limit is passed."""
+        with self._changed:
+            if not self._unread.cut_short and not self._unread.has_room_for(output):
+                self._changed.wait_for(lambda: self._reader is not None or self._awaited, _READER_GRACE)
+            is_too_much = self._unread.add(output, unlimited=self._reader is not None)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._reader is None or self._unread.size < _READ_AHEAD)
+            return is_too_much
+
     def _collect(self, output: list[tuple[int, bytes]]) -> None:
         job = self._job
         outcome: Result | Exception
         try:
             while True:
-                with self._changed:
-                    if not self._unread.cut_short and not self._unread.has_room_for(output):
-                        self._changed.wait_for(lambda: self._reader is not None or self._awaited, _READER_GRACE)
-                    is_too_much = self._unread.add(output, unlimited=self._reader is not None)
-                    self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._reader is None or self._unread.size < _READ_AHEAD)
-                if is_too_much:
+                if (kept := self._pour(output)) and self._keep(kept):
                     job.kill("output")
                 if job.ending:
                     break

@@ -8,6 +8,8 @@ from kidglove.api import transfer
 from kidglove.api.core import Core
 from kidglove.api.job import Job, run_to_end
 from kidglove.api.process import Process
+from kidglove.api.sink import Sink
+from kidglove.guest import protocol
 from kidglove.policy.model import Policy
 
 TYPE_CHECKING = False
@@ -59,8 +61,16 @@ class Sandbox:
         timeout: float | str | None = None,
         pty: bool | Pty = False,
         merge_stderr: bool = False,
+        stdout: int | None = None,
+        stderr: int | None = None,
     ) -> Process:
-        """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does."""
+        """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does.
+
+        Given a file descriptor, `stdout` or `stderr` is written there instead of being collected. Keep it open
+        until the command has ended.
+        """
+        given = {protocol.STDOUT: stdout, protocol.STDERR: stderr}
+        sinks = {kind: Sink(descriptor) for kind, descriptor in given.items() if descriptor is not None}
         job = Job(
             self._core,
             command,
@@ -71,7 +81,7 @@ class Sandbox:
             pty=pty,
             merge_stderr=merge_stderr,
         )
-        return Process(job, self)
+        return Process(job, self, sinks)
 
     def read_file(self, path: Path) -> bytes:
         """Read a file as a command would see it. A relative path starts at the workspace."""

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from kidglove import Process, Result, Sandbox
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _STALLED = 2.0  # seconds
 
 
@@ -35,7 +34,6 @@ class Relay:
         # In a pipeline such as `| less`, the keyboard is another program's too, and must stay as it is.
         self._takes_keyboard = self._has_terminal and os.isatty(0) and _in_foreground()
         self._saved_modes: list[Any] | None = None
-        self._writing: tuple[int, bytes] | None = None
 
     def run(self, box: Sandbox, command: str | list[str]) -> Result:
         # Signals are passed on by one thread that does nothing else. Those that come early wait for it.
@@ -51,11 +49,10 @@ class Relay:
         pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
         try:
             self._take_keyboard()
-            process = box.start(command, pty=pty, merge_stderr=one_stream)
+            stdout, stderr = (None, None) if self._capture else (1, 2)
+            process = box.start(command, pty=pty, merge_stderr=one_stream, stdout=stdout, stderr=stderr)
             _in_background(lambda: self._forward_signals(arrived, process))
             _in_background(lambda: _forward_input(process))
-            if not self._capture:
-                self._forward_output(process)
             return process.wait()
         finally:
             self._release_keyboard()
@@ -87,33 +84,19 @@ class Relay:
             elif number != signal.SIGWINCH:
                 process.send_signal(number)
             if number in (signal.SIGTERM, signal.SIGHUP):
-                _in_background(self._give_up_on_stalled_readers)
+                _in_background(lambda: _give_up_on_stalled_reader(1))
+                _in_background(lambda: _give_up_on_stalled_reader(2))
             elif number in (signal.SIGWINCH, signal.SIGTSTP) and self._has_terminal:  # A stopped job hears no resize.
                 process.resize(*_terminal_size())
 
-    def _forward_output(self, process: Process) -> None:
-        broken = set()
-        for stream, data in process.output():
-            try:
-                if stream not in broken:
-                    self._writing = (_DESCRIPTORS[stream], data)
-                    _write_all(*self._writing)
-            except BrokenPipeError:
-                broken.add(stream)
-                process.close_output(stream)
-            except OSError as error:
-                raise KidgloveError(f"cannot write the command's {stream}: {error.strerror}") from None
-            self._writing = None
 
-    def _give_up_on_stalled_readers(self) -> None:
-        """The command's status comes after its output, so a reader that takes none would keep us alive."""
-        while True:
-            earlier = self._writing
-            time.sleep(_STALLED)
-            if earlier and earlier is self._writing:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), earlier[0])
-                # Interrupted, the write is tried again.
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGWINCH)
+def _give_up_on_stalled_reader(descriptor: int) -> None:
+    """The command's status comes after its output, so a reader that takes none would keep us alive."""
+    while select.select([], [descriptor], [], _STALLED)[1]:
+        time.sleep(_STALLED / 10)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    for thread in threading.enumerate():
+        signal.pthread_kill(thread.ident or 0, signal.SIGWINCH)  # Interrupted, the write is tried again.
 
 
 def _in_background(work: Callable[[], None]) -> None:
@@ -150,12 +133,3 @@ def _forward_input(process: Process) -> None:
                 break
     finally:
         process.close_stdin()
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    unwritten = memoryview(data)
-    while unwritten:
-        try:
-            unwritten = unwritten[os.write(descriptor, unwritten) :]
-        except BlockingIOError:  # Node leaves shared pipes non-blocking.
-            select.select([], [descriptor], [])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 
 from kidglove import KidgloveError, Policy, Sandbox
 from kidglove.cli import say
@@ -65,8 +64,7 @@ def _policy_of_flags(options: Namespace) -> Policy:
 
 def _print_json(result: Result) -> None:
     fields = {name: getattr(result, name) for name in ("exit_code", "stdout", "stderr", "duration", "limit")}
-    json.dump(fields | {"denials": [denial._asdict() for denial in result.denials]}, sys.stdout)
-    print(flush=True)
+    print(json.dumps(fields | {"denials": [denial._asdict() for denial in result.denials]}), flush=True)
 
 
 def _about_limit(limit: str, policy: Policy) -> str:

@@ -24,6 +24,8 @@ _CANNOT_RUN = 126
 _GRACE = 0.1
 _TERMINAL_BUFFER = 1 << 17
 _FULL_PIPE = 1 << 16
+_WORTH_MOVING = 1 << 18
+_GATHERING = 0.0001
 _END_OF_FILE = b"\x04"
 
 
@@ -166,6 +168,8 @@ class Command:
             }
 
     def _forward(self, descriptor: int, kind: int) -> None:
+        if descriptor in self._enlarged and self.running and waiting(descriptor) < _WORTH_MOVING:
+            time.sleep(_GATHERING)  # Moving a torrent in small sips would take processor time from its source.
         try:
             size = self.link.forward(kind, descriptor, is_pipe=descriptor != self.streams.terminal)
         except BlockingIOError:
@@ -176,7 +180,7 @@ class Command:
             size = 0
         if not size:
             self.streams.close_output(descriptor)
-        elif size >= _FULL_PIPE and descriptor not in self._enlarged:
+        elif size >= _FULL_PIPE and descriptor not in self._enlarged and descriptor != self.streams.terminal:
             self._enlarged.add(descriptor)
             enlarge(descriptor)
         if self._still_owed and descriptor in self._still_owed:

@@ -101,6 +101,17 @@ class Decoder:
                 self._kind, self._missing = None, HEADER_SIZE
         return frames
 
+    @property
+    def data_to_come(self) -> tuple[int, int]:
+        """The kind of the data frame under way and how much of it is missing, or zeros."""
+        return (self._kind, self._missing) if self._kind in (STDOUT, STDERR) else (0, 0)
+
+    def skip(self, size: int) -> None:
+        """That much of the data frame was taken from the stream by other means."""
+        self._missing -= size
+        if not self._missing:
+            self._kind, self._missing = None, HEADER_SIZE
+
     def _begin(self) -> None:
         self._kind, self._missing = self._held[0], int.from_bytes(self._held[1:], "little")
         self._held.clear()

@@ -12,7 +12,7 @@ from kidglove.policy.patterns import Pattern
 from kidglove.policy.places import config_folder, real_home, state_folder
 from kidglove.record import Record
 from kidglove.text import printable
-from kidglove.workspace import files, repos, secrets
+from kidglove.workspace import repos, tool_secrets
 from kidglove.workspace.rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
 
 TYPE_CHECKING = False
@@ -21,16 +21,6 @@ if TYPE_CHECKING:
 
     from kidglove.policy.model import Policy
 
-_SYSTEM_CREDENTIALS = (
-    "/etc/pip.conf",
-    "/etc/npmrc",
-    "/etc/gitconfig",
-    "/usr/etc/npmrc",
-    "/usr/local/etc/npmrc",
-)
-_TOOLCHAIN_CREDENTIALS = ("etc/npmrc", "etc/pip.conf", "etc/gitconfig")
-# Where a manager keeps its installations, and how many levels down they lie.
-_INSTALLATIONS = (("versions", 1), ("versions/node", 1), ("envs", 1), ("installs", 2))
 _MOST_FOLDERS_FOR_A_PATTERN = 100_000
 
 
@@ -62,7 +52,7 @@ def expose(workspace: str | None, policy: Policy, *, can_cover: bool) -> Exposur
 
     scanned = tuple(share.source for share in grants.shares if can_cover and os.path.isdir(share.source))
     tops = [share.source for share in visible] + list(system.survey().folders)
-    fixed = [(path, SUSPECT) for path in _credential_files(tools)]
+    fixed = [(path, SUSPECT) for path in tool_secrets.find(tools)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
     return Exposure(grants, visible, rules, scanned, tuple(fixed), tuple(git_settings.items()))
@@ -97,35 +87,6 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
         git_commit=stated.git == "commit",
         hooks_path=hooks_path,
     )
-
-
-def _credential_files(tools: tuple[Share, ...]) -> Iterator[str]:
-    """Toolchains are too large to scan, and keep such files in few places."""
-    places = list(_SYSTEM_CREDENTIALS)
-    prefixes = {prefix for share in tools for prefix in _installations(share.source)}
-    for entry in os.environ.get("PATH", "").split(":"):
-        if any(is_within(entry, share.path) for share in tools):
-            prefixes.add(os.path.realpath(os.path.dirname(entry)))
-    for prefix in prefixes:
-        if shares.share_holding(prefix, tools):
-            folder_name = os.path.basename(prefix)
-            names = [name for name in files.names_in(prefix) if secrets.is_suspect(folder_name, name)]
-            places += [prefix, *(f"{prefix}/{name}" for name in (*names, *_TOOLCHAIN_CREDENTIALS))]
-    for path in places:
-        folder_name, name = path.split("/")[-2:]
-        if secrets.is_suspect(folder_name, name) and os.path.isfile(path):
-            content = files.read(os.path.realpath(path))
-            if content and secrets.disguise(folder_name, name, content):
-                yield path
-
-
-def _installations(root: str) -> Iterator[str]:
-    yield root
-    for name, depth in _INSTALLATIONS:
-        level = [f"{root}/{name}"]
-        for _ in range(depth if os.path.isdir(level[0]) else 0):
-            level = [f"{folder}/{child}" for folder in level for child in files.names_in(folder)]
-            yield from level
 
 
 def _matches(pattern: Pattern, visible: list[str], scanned: tuple[str, ...]) -> Iterator[str]:

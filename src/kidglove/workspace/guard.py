@@ -86,10 +86,9 @@ class Guard:
             finally:
                 self._closed = True
                 self.survey.close()
+                self._watch.close()
                 if self._wake >= 0:
-                    os.eventfd_write(self._wake, 1)  # The thread closes the rest, which takes the kernel a while.
-                else:
-                    self._watch.close()
+                    os.eventfd_write(self._wake, 1)
             return self.survey.take_quarantined()
 
     @property
@@ -148,7 +147,6 @@ class Guard:
                     due = time.monotonic() + max(_SHORTEST_POLL, 4 * (time.monotonic() - started))
             time.sleep(0)  # Lets a waiting command take the lock.
         os.close(self._wake)
-        self._watch.close()
 
     def _on_time(self) -> None:
         if self._watch.is_growing:

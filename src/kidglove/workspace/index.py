@@ -9,11 +9,11 @@ from __future__ import annotations
 import marshal
 import os
 import stat
-import time
 
 from kidglove.errors import PolicyError
 from kidglove.host.reading import read_regular
 from kidglove.host.sessions import name_for
+from kidglove.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.policy.places import state_folder, write_atomically
 from kidglove.text import printable
 from kidglove.version import __version__
@@ -31,7 +31,6 @@ _LONGEST_PATH = 3500
 _CACHE_VERSION = 1
 _WORTH_CACHING = 20  # folders
 _KEY_SIZES = range(30, 16 << 10)
-_UNSETTLED = 0
 
 
 class Index:
@@ -41,7 +40,7 @@ class Index:
         self.root = root
         self.descriptor = files.open_folder(root)
         # Folders are named relative to the root, from ".".
-        self.stamps: dict[str, int] = {".": _UNSETTLED}
+        self.stamps: dict[str, int] = {".": UNSETTLED}
         self.notable: dict[str, dict[str, str]] = {}
         self.before_listing: Callable[[Index, str], None] | None = None
         self._rules = rules
@@ -83,15 +82,9 @@ class Index:
 
     def refresh(self) -> bool:
         """Read again the folders that have changed. True if there were any."""
-        changed = []
-        lstat, root = os.lstat, self.descriptor
-        for folder, stamp in self.stamps.items():
-            try:
-                status = lstat(folder, dir_fd=root)
-                if status.st_ctime_ns + status.st_ino != stamp:
-                    changed.append(folder)
-            except OSError:
-                changed.append(folder)
+        names = os.fsencode("\0".join(self.stamps)).split(b"\0")
+        now = change_stamps(self.descriptor, names)
+        changed = [folder for (folder, stamp), new in zip(self.stamps.items(), now, strict=False) if new != stamp]
         self._read(list(changed), known_too=False)
         return bool(changed)
 
@@ -136,12 +129,12 @@ class Index:
             if folder == ".":
                 raise PolicyError(f"{printable(self.root)} cannot be read: check its permissions") from None
             # Its owner, the sandbox, could open it up later and find what was never looked at.
-            self.stamps[folder], self.notable[folder] = _UNSETTLED, {"": UNLISTABLE}
+            self.stamps[folder], self.notable[folder] = UNSETTLED, {"": UNLISTABLE}
             return []
         except (FileNotFoundError, NotADirectoryError):
             return []
         try:
-            self.stamps[folder] = _stamp(os.fstat(descriptor))
+            self.stamps[folder] = settled_stamp(os.fstat(descriptor))
             kinds, subfolders = {}, []
             for entry in list(os.scandir(descriptor)):
                 kind, descend = self._classify(folder, entry.name, _file_type(entry))
@@ -190,9 +183,3 @@ def _file_type(entry: os.DirEntry[str]) -> int:
         return stat.S_IFMT(entry.stat(follow_symlinks=False).st_mode)
     except OSError:
         return 0
-
-
-def _stamp(status: os.stat_result) -> int:
-    """A change within the same tick of the filesystem's clock would leave a fresh stamp as it is."""
-    tick = 50_000_000 if status.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-    return _UNSETTLED if time.time_ns() - status.st_ctime_ns < tick else status.st_ctime_ns + status.st_ino

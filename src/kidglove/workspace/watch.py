@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import errno
-import os
 
+from kidglove.backends.launcher.source import zygote
 from kidglove.linux import inotify
 
 TYPE_CHECKING = False
@@ -38,11 +38,13 @@ class Watch:
             self.descriptor, self._has_gaps, self._unwatched = -1, True, []
         for index in indexes:
             index.before_listing = self._watch_folder
-        self.extend()
+            self._watch_folder(index, ".")
+        if len(self._unwatched) <= _AT_ONCE:
+            self.extend()
 
     def close(self) -> None:
         if self.descriptor >= 0:
-            os.close(self.descriptor)
+            zygote.close_slowly(self.descriptor)
             self.descriptor = -1
 
     @property

@@ -13,6 +13,7 @@ from kidglove.backends.launcher.plan import NAMESPACE_STEP, Failure, decode, enc
 from kidglove.backends.launcher.source import zygote
 from kidglove.errors import SandboxError
 from kidglove.guest.lean import socket
+from kidglove.guest.protocol import MAX_PAYLOAD
 from kidglove.linux import cgroups as linux_cgroups
 from kidglove.linux import numbers
 from kidglove.text import printable
@@ -112,6 +113,7 @@ class _Launched(Instance):
     def connect(self) -> socket.socket:
         ours, theirs = wire.pair()
         try:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_PAYLOAD)
             with self._door_lock:
                 wire.send_descriptors(self._door, theirs.fileno())
         except OSError:

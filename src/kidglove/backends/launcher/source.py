@@ -32,6 +32,16 @@ class Zygote:
                 self._bury()
                 wire.send_descriptors(self._running(), control, door)
 
+    def close_slowly(self, descriptor: int) -> None:
+        """The last close of an inotify instance waits for the kernel for some 10 ms. Let the zygote do that."""
+        with self._lock:
+            try:
+                if self._channel:
+                    wire.send_descriptors(self._channel, descriptor)
+            except OSError:
+                pass
+        os.close(descriptor)
+
     def _running(self) -> socket.socket:
         if self._channel is None:
             ours, theirs = wire.pair(socket.SOCK_SEQPACKET)

@@ -9,6 +9,9 @@ import select
 from kidglove.backends.launcher import keeper, wire
 from kidglove.guest.lean import signal, socket
 
+_IDLE = 0.02
+_MOST_UNWANTED = 4
+
 
 def main() -> None:
     os.closerange(3, 2**31 - 1)
@@ -22,21 +25,34 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # a collection in a child would copy every page that it shares with us
 
-    while owner not in select.select([requests.fileno(), owner], [], [])[0]:
+    unwanted: list[int] = []
+    while owner not in (ready := select.select([requests.fileno(), owner], [], [], _IDLE if unwanted else None)[0]):
+        # Not at once, or the owner's copy might still be the last, nor while it waits for a sandbox.
+        if not ready or len(unwanted) > _MOST_UNWANTED:
+            os.close(unwanted.pop(0))
+            continue
         try:
-            sockets = wire.receive_descriptors(requests, 2)
+            descriptors = wire.receive_descriptors(requests, 2)
         except EOFError:
             break
-        try:
-            if os.fork() == 0:
-                try:
-                    requests.close()
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    keeper.main(sockets[0], sockets[1], owner, owner_pid)
-                finally:
-                    os._exit(0)
-        except OSError:
-            pass  # Closing the sockets tells the owner.
-        for descriptor in sockets:
-            os.close(descriptor)
+        if len(descriptors) == 2:
+            _fork_keeper(descriptors, [requests.fileno(), *unwanted], owner, owner_pid)
+        else:
+            unwanted += descriptors
     os._exit(0)
+
+
+def _fork_keeper(sockets: list[int], not_its: list[int], owner: int, owner_pid: int) -> None:
+    try:
+        if os.fork() == 0:
+            try:
+                for descriptor in not_its:
+                    os.close(descriptor)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                keeper.main(sockets[0], sockets[1], owner, owner_pid)
+            finally:
+                os._exit(0)
+    except OSError:
+        pass  # Closing the sockets tells the owner.
+    for descriptor in sockets:
+        os.close(descriptor)
