@@ -1,0 +1,119 @@
+"""Reading the server name from a TLS ClientHello (RFC 8446 4.1.2, RFC 6066 3), without I/O.
+
+Whatever a server might read differently from this parser is an error.
+"""
+
+from __future__ import annotations
+
+from kidglove.record import Record
+
+MAX_HELLO = 1 << 16  # on the wire, record headers included
+MAX_RECORDS = 128  # callers parse afresh as bytes arrive, so one parse must stay cheap
+
+_MAX_RECORD = 1 << 14
+_HANDSHAKE = 0x16
+_CLIENT_HELLO = 1
+_SERVER_NAME = b"\0\0"
+
+
+class Hello(Record):
+    server_name: str | None  # as sent, not normalised
+
+
+def looks_like_tls(data: bytes) -> bool | None:
+    """Whether a TLS server might take this for the start of TLS; None until that can be told.
+
+    Every record type counts, since some servers skip an alert that comes ahead of the hello.
+    """
+    if not data:
+        return None
+    if 0x14 <= data[0] <= 0x18:
+        return data[1] == 3 if len(data) > 1 else None
+    if data[0] & 0x80:  # SSLv2 framing: two bytes of length, then the message type
+        return data[2] == _CLIENT_HELLO if len(data) > 2 else None
+    return False
+
+
+def parse_hello(data: bytes) -> Hello | None:
+    """None while the hello is incomplete. Records that follow it, such as early data, are not looked at."""
+    body = _reassemble(data)
+    if body is None:
+        return None
+    hello = _Reader(body)
+    hello.take(2 + 32)  # version, random
+    hello.vector(1)  # session
+    hello.vector(2)  # cipher suites
+    hello.vector(1)  # compression methods
+    if hello.done():  # before TLS 1.3, extensions are optional
+        return Hello(None)
+    extensions = _Reader(hello.last_vector(2))
+    name = None
+    while not extensions.done():
+        kind, content = extensions.take(2), extensions.vector(2)
+        if kind == _SERVER_NAME:
+            if name is not None:
+                raise ValueError("the TLS hello has several server name extensions")
+            name = _only_name(content)
+    return Hello(name)
+
+
+def _only_name(extension: bytes) -> str:
+    names = _Reader(_Reader(extension).last_vector(2))
+    kind, name = names.take(1), names.vector(2)
+    if kind != b"\0" or not name or not names.done():
+        raise ValueError("the TLS hello does not name exactly one host")
+    return name.decode("latin-1")
+
+
+def _reassemble(data: bytes) -> bytes | None:
+    message = bytearray()
+    end = 0
+    for _ in range(MAX_RECORDS):
+        header = data[end : end + 5]
+        if not bytes([_HANDSHAKE, 3]).startswith(header[:2]):
+            raise ValueError("not a TLS handshake record")
+        if len(header) < 5:
+            return None
+        size = int.from_bytes(header[3:])
+        end += 5 + size
+        if not 0 < size <= _MAX_RECORD or end > MAX_HELLO - 5:
+            raise ValueError("a TLS record is empty or too long")
+        if len(data) < end:
+            return None
+        message += data[end - size : end]
+        if message[0] != _CLIENT_HELLO:
+            raise ValueError("not a TLS hello")
+        if len(message) >= 4:
+            length = 4 + int.from_bytes(message[1:4])
+            if length > MAX_HELLO:
+                raise ValueError("the TLS hello is too long")
+            if len(message) > length:
+                raise ValueError("the TLS hello shares a record with something else")
+            if len(message) == length:
+                return bytes(message[4:])
+    raise ValueError("the TLS hello is split over too many records")
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._position = 0
+
+    def done(self) -> bool:
+        return self._position == len(self._data)
+
+    def take(self, count: int) -> bytes:
+        start = self._position
+        self._position += count
+        if self._position > len(self._data):
+            raise ValueError("a field of the TLS hello is cut short")
+        return self._data[start : self._position]
+
+    def vector(self, length_bytes: int) -> bytes:
+        return self.take(int.from_bytes(self.take(length_bytes)))
+
+    def last_vector(self, length_bytes: int) -> bytes:
+        content = self.vector(length_bytes)
+        if not self.done():
+            raise ValueError("the TLS hello has stray bytes")
+        return content
