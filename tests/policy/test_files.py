@@ -129,7 +129,7 @@ def test_starter(project_file, markers, folders):
     for name in folders:
         (project / name).mkdir()
     text = starter(project)
-    assert ("NODE_ENV" in text) == ("package.json" in markers)
+    assert ("NODE_ENV" in text) == ("preset:npm" in text) == ("package.json" in markers)
 
     project_file.write_text(text)
     hidden = [pattern.glob for pattern in Policy.discover(project).filesystem.hide]

@@ -31,6 +31,8 @@ def test_public_names():
         "env",
         "filesystem",
         "limits",
+        "network",
+        "credentials",
         "load",
         "discover",
         "merge",
@@ -82,9 +84,7 @@ def test_empty_sections_of_later_versions_are_fine():
         ({"backend": "gvisor"}, "does not support"),
         ({"image": "debian"}, "does not support"),
         ({"isolation": "own-kernel"}, "does not support"),
-        ({"network": {"allow": ["example.test"]}}, "does not support"),
         ({"commands": {"deny": ["rm *"]}}, "does not support"),
-        ({"credentials": {"A": {"hosts": []}}}, "does not support"),
         ({"limits": {"memory": 512}}, "at least 32M"),
         ({"limits": {"memory": "lots"}}, 'not "lots"'),
         ({"limits": {"disk": "2P"}}, "at most 1P"),
@@ -188,3 +188,4 @@ print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-IS", "-c", script], cwd=tmp_path, text=True).split()
     assert not {"typing", "dataclasses", "re", "pathlib", "tomllib", "difflib", "hashlib", "json"} & set(loaded)
+    assert not {"ipaddress", "idna"} & set(loaded)

@@ -19,12 +19,18 @@ WIDENING = {
     "limits.pids": "5000",
     "limits.disk": '"17G"',
     "limits.output": '"1G"',
+    "network.allow": '"a.test"',
+    "network.setup": '"a.test"',
+    "network.private": '"10.0.0.0/8"',
+    "network.resolve": '{ "a.test" = "10.0.0.1" }',
+    "credentials": '{ KEY = { hosts = "a.test", header = "X-Key: hunter2 {}" } }',
 }
 HARMLESS_BY_DEFAULT = {
     "version": "1",
     "approval": '"never"',
     "filesystem.hide": '"a"',
     "filesystem.protect": '"a"',
+    "network.deny": '"a.test"',
     "limits.cpus": "64",
     "limits.timeout": '"1d"',
 }
@@ -86,6 +92,19 @@ def test_widening_is_relative_to_the_users_file(project_file, user_file, users, 
     user_file.write_text(users)
     project_file.write_text(projects)
     assert_untrusted(project_file)
+
+
+def test_trust_shows_the_command_that_a_credential_runs(project_file):
+    project_file.write_text('credentials.KEY = { hosts = "a.test", from_command = "gh auth token" }')
+    [line] = trust(project_file)
+    assert "gh auth token" in line
+    assert "a.test" in line
+
+
+def test_redirecting_the_users_credential_needs_trust(project_file, user_file):
+    user_file.write_text('credentials.KEY.hosts = "a.test"')
+    project_file.write_text('credentials.KEY.hosts = "other.test"')
+    assert_untrusted(project_file, "other.test")
 
 
 def test_trust_is_for_one_content(project_file):

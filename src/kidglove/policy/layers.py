@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kidglove.errors import PolicyError
+from kidglove.policy.network import Credential, Network
 from kidglove.policy.sections import Env, Filesystem, Limits
 from kidglove.record import Record
 
@@ -26,6 +27,8 @@ class Layer(Record):
     env: Env = Env()
     filesystem: Filesystem = Filesystem()
     limits: Limits = Limits()
+    network: Network = Network()
+    credentials: tuple[Credential, ...] = ()
 
 
 def overlay(earlier: Layer, later: Layer) -> Layer:
@@ -38,13 +41,27 @@ def overlay(earlier: Layer, later: Layer) -> Layer:
         env=_overlay_env(earlier.env, later.env),
         filesystem=_overlay_filesystem(earlier.filesystem, later.filesystem),
         limits=later.limits._over(earlier.limits),
+        network=_overlay_network(earlier.network, later.network),
+        credentials=tuple({each.name: each for each in earlier.credentials + later.credentials}.values()),
     )
-    if conflict := mode_conflict(merged):
+    if conflict := conflict_in(merged):
         raise PolicyError(f"{conflict} (they come from different policy files or options)")
     return merged
 
 
-def mode_conflict(layer: Layer) -> str | None:
+def conflict_in(layer: Layer) -> str | None:
+    return _mode_conflict(layer) or _variable_conflict(layer)
+
+
+def _variable_conflict(layer: Layer) -> str | None:
+    values = dict(layer.env.set)
+    for credential in layer.credentials:
+        if credential.name in values:
+            return f"{credential.name} is in both env.set and credentials, which gives it a placeholder: keep one"
+    return None
+
+
+def _mode_conflict(layer: Layer) -> str | None:
     """Describe the settings that mean nothing in the layer's mode, if there are any."""
     files = layer.filesystem
     settings: dict[str, object] = {"filesystem.write": files.write, "filesystem.unprotect": files.unprotect}
@@ -60,6 +77,8 @@ def mode_conflict(layer: Layer) -> str | None:
             "filesystem.git": files.git,
             "env.pass": layer.env.passed,
             f'backend = "{layer.backend}"': layer.backend not in (None, DEFAULT_BACKEND),
+            **{f"network.{key}": value for key, value in layer.network._asdict().items()},
+            "credentials": layer.credentials,
         }
     else:
         return None
@@ -77,9 +96,11 @@ def _without_moot_grants(layer: Layer, later_mode: str | None) -> Layer:
         git = None if files.git == "commit" else files.git
         return layer._replace(filesystem=files._replace(write=(), unprotect=(), git=git))
     if later_mode == FULL_ACCESS:
-        # What is hidden or protected stays, to be reported as a conflict rather than exposed in silence.
+        # What is hidden, protected or denied stays, to be reported as a conflict rather than exposed in silence.
         denials = Filesystem(hide=files.hide, protect=files.protect)
-        return layer._replace(backend=None, env=Env(set=layer.env.set), filesystem=denials)
+        network = Network(deny=layer.network.deny)
+        env = Env(set=layer.env.set)
+        return layer._replace(backend=None, env=env, filesystem=denials, network=network, credentials=())
     return layer
 
 
@@ -97,6 +118,16 @@ def _overlay_filesystem(earlier: Filesystem, later: Filesystem) -> Filesystem:
         protect=_union(earlier.protect, later.protect),
         unprotect=_union(earlier.unprotect, later.unprotect),
         git=later.git or earlier.git,
+    )
+
+
+def _overlay_network(earlier: Network, later: Network) -> Network:
+    return Network(
+        allow=_union(earlier.allow, later.allow),
+        deny=_union(earlier.deny, later.deny),
+        setup=_union(earlier.setup, later.setup),
+        private=_union(earlier.private, later.private),
+        resolve=tuple(dict(earlier.resolve + later.resolve).items()),
     )
 
 

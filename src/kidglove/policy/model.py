@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 
 from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, Layer, overlay
+from kidglove.policy.network import Credential, Network, Rule
 from kidglove.policy.patterns import Pattern
 from kidglove.policy.schema import read_layer
 from kidglove.policy.sections import Env, Filesystem, Limits, default_limits
 from kidglove.policy.values import Origin
 from kidglove.record import Record
 
-__all__ = ["Env", "Filesystem", "Limits", "Pattern", "Policy", "default_limits"]
+__all__ = ["Credential", "Env", "Filesystem", "Limits", "Network", "Pattern", "Policy", "Rule", "default_limits"]
 
 
 class Policy(Record):
@@ -75,6 +76,14 @@ class Policy(Record):
     @property
     def limits(self) -> Limits:
         return self._layer.limits
+
+    @property
+    def network(self) -> Network:
+        return self._layer.network
+
+    @property
+    def credentials(self) -> tuple[Credential, ...]:
+        return self._layer.credentials
 
     def __repr__(self) -> str:
         unstated = Layer()._asdict()

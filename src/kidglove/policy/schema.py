@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from kidglove.errors import PolicyError
-from kidglove.policy import values
-from kidglove.policy.layers import MODES, Layer, mode_conflict
+from kidglove.policy import credential_values, network_values, values
+from kidglove.policy.layers import MODES, Layer, conflict_in
+from kidglove.policy.network import Network
 from kidglove.policy.paths import current_folder
 from kidglove.policy.sections import Env, Filesystem, Limits
 from kidglove.policy.spelling import excerpt, fold, nearest
@@ -30,7 +31,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         ),
         "image": not_supported,
         "isolation": not_supported,
-        "credentials": not_supported,
+        "credentials": credential_values.credentials,
     },
     "env": {
         "pass": list_of(values.variable_glob),
@@ -52,7 +53,13 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "timeout": bounded(parse_duration, "1ms", "24d", "seconds"),  # poll() counts milliseconds in 31 bits
         "output": bounded(parse_size, "1B", "1P", "bytes"),
     },
-    "network": dict.fromkeys(("allow", "deny", "setup", "private", "resolve"), not_supported),
+    "network": {
+        "allow": network_values.grants,
+        "deny": network_values.denials,
+        "setup": network_values.grants,
+        "private": list_of(network_values.address_range),
+        "resolve": network_values.pins,
+    },
     "commands": dict.fromkeys(("allow", "ask", "deny"), not_supported),
 }
 _TABLES = [name for name in SCHEMA if name != TOP]
@@ -61,7 +68,7 @@ _TABLES = [name for name in SCHEMA if name != TOP]
 def read_layer(document: dict[str, object], origin: Origin) -> Layer:
     try:
         layer = _build(document, origin)
-        if conflict := mode_conflict(layer) or _path_conflict(layer.filesystem):
+        if conflict := conflict_in(layer) or _path_conflict(layer.filesystem):
             raise ValueError(conflict)
     except ValueError as problem:
         raise PolicyError(f"{printable(origin.file)}: {problem}" if origin.file else str(problem)) from None
@@ -78,6 +85,7 @@ def _build(document: dict[str, object], origin: Origin) -> Layer:
         env=Env(env.get("pass", ()), env.get("set", ())),
         filesystem=Filesystem(**tables["filesystem"]),
         limits=Limits(**tables["limits"]),
+        network=Network(**tables["network"]),
     )
 
 

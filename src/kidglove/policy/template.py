@@ -16,13 +16,14 @@ class _Toolchain(Record):
     markers: tuple[str, ...]
     variables: tuple[str, ...]
     cache: str
+    preset: str
 
 
 _TOOLCHAINS = (
-    _Toolchain("Python", ("pyproject.toml", "setup.py", "requirements.txt"), ("PYTHONPATH",), "~/.cache/pip"),
-    _Toolchain("Node", ("package.json",), ("NODE_ENV",), "~/.npm/_cacache"),
-    _Toolchain("Rust", ("Cargo.toml",), ("RUST_LOG", "RUST_BACKTRACE"), "~/.cargo/registry"),
-    _Toolchain("Go", ("go.mod",), ("GOFLAGS",), "~/go/pkg/mod"),
+    _Toolchain("Python", ("pyproject.toml", "setup.py", "requirements.txt"), ("PYTHONPATH",), "~/.cache/pip", "pypi"),
+    _Toolchain("Node", ("package.json",), ("NODE_ENV",), "~/.npm/_cacache", "npm"),
+    _Toolchain("Rust", ("Cargo.toml",), ("RUST_LOG", "RUST_BACKTRACE"), "~/.cargo/registry", "cargo"),
+    _Toolchain("Go", ("go.mod",), ("GOFLAGS",), "~/go/pkg/mod", "go"),
 )
 _SECRET_FOLDERS = (
     "secrets",
@@ -59,6 +60,10 @@ version = 1
 ## Let commands make commits. Hooks and git's config stay read-only.
 # git = "commit"
 
+[network]
+## Hosts that commands can reach. All others are refused.
+# allow = {hosts}
+
 [limits]
 # memory = "2G"
 # timeout = "10m"
@@ -76,6 +81,7 @@ def starter(folder: str | os.PathLike[str]) -> str:
         kind=f"{names} " if names else "",
         variables=_array([name for toolchain in toolchains for name in toolchain.variables] or ["DEBUG"]),
         caches=_array([toolchain.cache for toolchain in toolchains] or ["~/datasets"]),
+        hosts=_array([f"preset:{toolchain.preset}" for toolchain in toolchains] or ["api.example.com"]),
         hide=_hide_setting(folder),
     )
 

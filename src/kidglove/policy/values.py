@@ -67,8 +67,8 @@ def list_of(read_entry: Callable[[str, Origin], object]) -> Reader:
         entries = [value] if isinstance(value, str | os.PathLike) else value
         if not isinstance(entries, list | tuple):
             raise ValueError(f"expected a list of strings, not {kind_of(value)}")
-        _check_count(len(entries))
-        return tuple(dict.fromkeys(read_entry(_text(entry, MAX_PATH_BYTES), origin) for entry in entries))
+        check_count(len(entries))
+        return tuple(dict.fromkeys(read_entry(string(entry), origin) for entry in entries))
 
     return read
 
@@ -129,36 +129,27 @@ def variables(value: object, _origin: Origin) -> tuple[tuple[str, str], ...]:
     """No message here shows a value: it may be a secret."""
     if not isinstance(value, dict):
         raise ValueError(f'expected a table such as {{ CI = "1" }}, not {kind_of(value)}')
-    _check_count(len(value))
-    return tuple(_variable(_text(name, MAX_PATH_BYTES), content) for name, content in value.items())
+    check_count(len(value))
+    return tuple(_variable(string(name), content) for name, content in value.items())
 
 
-def kind_of(value: object) -> str:
-    kinds = {str: "a string", bool: "a boolean", int: "a number", float: "a number", dict: "a table"}
-    return kinds.get(type(value), f"a {type(value).__name__}")
+def fields(table: dict[object, object], *keys: str) -> dict[str, object]:
+    """Return what a small table states, with each key in its usual spelling."""
+    known = {fold(key): key for key in keys}
+    found = {}
+    for written, value in table.items():
+        key = known.get(fold(str(written)))
+        if key is None:
+            guess = nearest(str(written), keys)
+            advice = f"did you mean {guess}?" if guess else f"the keys here are {', '.join(keys)}"
+            raise ValueError(f"unknown key {excerpt(str(written))}: {advice}")
+        if key in found:
+            raise ValueError(f"{key} is given twice, in different spellings: keep one")
+        found[key] = value
+    return {key: value for key, value in found.items() if value is not None}
 
 
-def _variable(name: str, content: object) -> tuple[str, str]:
-    _check_variable_name(name, forbidden="?[*")
-    try:
-        # Floats stay an error, since 3.10 would arrive as 3.1.
-        text = str(content).lower() if isinstance(content, int) else content
-        return name, _text(text, MAX_VARIABLE_BYTES - len(os.fsencode(name)))
-    except ValueError as problem:
-        raise ValueError(f"{excerpt(name)}: {problem}") from None
-
-
-def _check_variable_name(name: str, forbidden: str) -> None:
-    if not name:
-        raise ValueError("a variable's name cannot be empty")
-    for index, character in enumerate(name):
-        if character in f"=$, {forbidden}" or not character.isprintable():
-            # Stop at the fault: what follows an "=" is a value.
-            fix = ': give values as set = { NAME = "value" }' if character == "=" else ""
-            raise ValueError(f'"{excerpt(name[: index + 1])}..." is not the name of a variable{fix}')
-
-
-def _text(value: object, most_bytes: int) -> str:
+def string(value: object, most_bytes: int = MAX_PATH_BYTES) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise ValueError(f"expected a string in quotes, not {kind_of(text)}")
@@ -173,6 +164,31 @@ def _text(value: object, most_bytes: int) -> str:
     return text
 
 
-def _check_count(count: int) -> None:
+def check_count(count: int) -> None:
     if count > MAX_ENTRIES:
         raise ValueError(f"has {count:,} entries, and the most allowed is {MAX_ENTRIES:,}")
+
+
+def kind_of(value: object) -> str:
+    kinds = {str: "a string", bool: "a boolean", int: "a number", float: "a number", dict: "a table"}
+    return kinds.get(type(value), f"a {type(value).__name__}")
+
+
+def _variable(name: str, content: object) -> tuple[str, str]:
+    _check_variable_name(name, forbidden="?[*")
+    try:
+        # Floats stay an error, since 3.10 would arrive as 3.1.
+        text = str(content).lower() if isinstance(content, int) else content
+        return name, string(text, MAX_VARIABLE_BYTES - len(os.fsencode(name)))
+    except ValueError as problem:
+        raise ValueError(f"{excerpt(name)}: {problem}") from None
+
+
+def _check_variable_name(name: str, forbidden: str) -> None:
+    if not name:
+        raise ValueError("a variable's name cannot be empty")
+    for index, character in enumerate(name):
+        if character in f"=$, {forbidden}" or not character.isprintable():
+            # Stop at the fault: what follows an "=" is a value.
+            fix = ': give values as set = { NAME = "value" }' if character == "=" else ""
+            raise ValueError(f'"{excerpt(name[: index + 1])}..." is not the name of a variable{fix}')

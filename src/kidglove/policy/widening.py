@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from kidglove.policy.layers import DEFAULT_BACKEND, DEFAULT_MODE, MODES, Layer
+from kidglove.policy.network import Credential, Network
 from kidglove.policy.sections import Env, Filesystem, Limits
 from kidglove.policy.units import format_duration, format_size
-from kidglove.text import printable
+from kidglove.text import printable, shell_word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    Item = TypeVar("Item")
 
 
 def widenings(base: Layer, layer: Layer) -> list[str]:
@@ -18,6 +25,8 @@ def widenings(base: Layer, layer: Layer) -> list[str]:
         lines.append(f"backend: {layer.backend} instead of {backend}")
     lines += _filesystem(base.filesystem, layer.filesystem)
     lines += _env(base.env, layer.env)
+    lines += _network(base.network, layer.network)
+    lines += [_credential(credential) for credential in _added(base.credentials, layer.credentials)]
     lines += _limits(base.limits.or_defaults(), layer.limits)
     return [printable(line) for line in lines]
 
@@ -40,6 +49,27 @@ def _env(base: Env, env: Env) -> list[str]:
     return lines + [f"env.set: {name}" for name, value in env.set if values.get(name) != value]
 
 
+def _network(base: Network, network: Network) -> list[str]:
+    # Only the very same rule counts as granted: a narrower host takes precedence, and so can lift a limit.
+    lines = [f"network.allow: {rule}" for rule in _added(base.allow, network.allow)]
+    lines += [f"network.setup: {rule}" for rule in _added(base.setup, network.setup)]
+    lines += [f"network.private: {cidr}" for cidr in _added(base.private, network.private)]
+    return lines + [f"network.resolve: {name} to {address}" for name, address in _added(base.resolve, network.resolve)]
+
+
+def _credential(credential: Credential) -> str:
+    if credential.from_command:
+        # It will run outside the sandbox, so the person must see all of it.
+        source = f"the output of `{' '.join(map(shell_word, credential.from_command))}`, run outside the sandbox,"
+    else:
+        source = f"the file {credential.from_file}" if credential.from_file else f"${credential.from_env}"
+    terms = [f"{source} is sent to {', '.join(map(str, credential.hosts))}"]
+    terms += [f"sets {variable}" for variable, _ in credential.base_urls]
+    if credential.other_keys == "allow":
+        terms.append("other keys are allowed")
+    return f"credentials: {credential.name}: {'; '.join(terms)}"
+
+
 def _limits(base: Limits, limits: Limits) -> list[str]:
     lines = []
     for name, value in limits._asdict().items():
@@ -55,6 +85,6 @@ def _amount(limit: str, value: float) -> str:
     return format_duration(value) if limit == "timeout" else str(value)
 
 
-def _added(before: tuple[str, ...], after: tuple[str, ...]) -> list[str]:
+def _added(before: tuple[Item, ...], after: tuple[Item, ...]) -> list[Item]:
     known = set(before)
     return [entry for entry in after if entry not in known]

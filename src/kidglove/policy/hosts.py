@@ -1,0 +1,126 @@
+"""Host names and addresses, reduced to one spelling so that the matcher and the resolver cannot disagree.
+
+No message here quotes the text: it may come from a sandbox, or hold a password.
+"""
+
+from __future__ import annotations
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")  # one host, as far as rules go
+_MAX_NAME, _MAX_LABEL = 253, 63
+_MAX_TEXT = 1024  # bounds the work of IDNA, which may shorten a name
+_HEX_DIGITS = frozenset("0123456789abcdef")
+_IN_LABELS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
+
+
+def normalise_host(text: str) -> str:
+    """Return a lower-case ASCII name or a canonical address, or raise ValueError."""
+    if len(text) > _MAX_TEXT:
+        raise ValueError(f"a host name can be at most {_MAX_NAME} characters long")
+    if ":" in text:
+        return _ipv6(text[1:-1] if text.startswith("[") and text.endswith("]") else text)
+    name = (text.lower() if text.isascii() else _mapped(text)).removesuffix(".")
+    labels = [_label(label) for label in name.split(".")]
+    if _is_number(labels[-1]):
+        # Resolvers read 127.1, 0x7f.0.0.1 and 010.0.0.1 as addresses, and not all as the same one.
+        if not (text.isascii() and len(labels) == 4 and all(map(_is_octet, labels))):
+            raise ValueError("write an IPv4 address as four numbers from 0 to 255, without leading zeros")
+        return name
+    name = ".".join(labels)
+    if len(name) > _MAX_NAME:
+        raise ValueError(f"a host name can be at most {_MAX_NAME} characters long")
+    return name
+
+
+def split_authority(text: str, default_port: int | None) -> tuple[str, int]:
+    """Read HOST[:PORT]. Without a default, the port is required."""
+    if text.startswith("["):
+        host, bracket, rest = text[1:].partition("]")
+        if not bracket or rest[:1] not in ("", ":"):
+            raise ValueError("write an IPv6 address as [ADDRESS] or [ADDRESS]:PORT")
+        host, colon, port = _ipv6(host), rest[:1], rest[1:]
+    else:
+        host, colon, port = text.partition(":")
+        if ":" in port:
+            raise ValueError("expected HOST:PORT, with an IPv6 address in brackets")
+        host = normalise_host(host)
+    if colon:
+        return host, parse_port(port)
+    if default_port is None:
+        raise ValueError("the port is missing: write HOST:PORT")
+    return host, default_port
+
+
+def parse_port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 5 and 1 <= int(text) <= 65535):
+        raise ValueError("a port is a number from 1 to 65535")
+    return int(text)
+
+
+def authority(host: str, port: int) -> str:
+    return f"{bracketed(host)}:{port}"
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def is_address(host: str) -> bool:
+    """Tell a normalised address from a normalised name."""
+    return "/" not in host and (":" in host or host.rpartition(".")[2].isdigit())
+
+
+def is_loopback(host: str) -> bool:
+    return host in LOOPBACK or (host.startswith("127.") and is_address(host))
+
+
+def _ipv6(text: str) -> str:
+    from ipaddress import IPv6Address
+
+    if "%" in text:
+        raise ValueError("an address cannot hold % or a zone")
+    try:
+        address = IPv6Address(text)
+    except ValueError:
+        raise ValueError("expected a host name or an address") from None
+    return str(address.ipv4_mapped or address)
+
+
+def _mapped(text: str) -> str:
+    import idna  # the standard library's codec is IDNA 2003, which takes faß.de to another site
+
+    try:
+        return idna.uts46_remap(text, std3_rules=False)
+    except ValueError:
+        raise ValueError("a host name holds a character that IDNA does not allow") from None
+
+
+def _label(label: str) -> str:
+    if not label.isascii() or label.startswith("xn--"):
+        label = _international_label(label)
+    if not label:
+        raise ValueError("a host name cannot be empty, start with a dot or have two dots in a row")
+    if not _IN_LABELS.issuperset(label):
+        raise ValueError("a host name can hold only letters, digits, dots, hyphens and underscores")
+    if len(label) > _MAX_LABEL:
+        raise ValueError(f"each part of a host name can be at most {_MAX_LABEL} characters long")
+    return label
+
+
+def _international_label(label: str) -> str:
+    import idna
+
+    try:
+        encoded = idna.alabel(idna.ulabel(label)).decode("ascii")
+    except ValueError:
+        encoded = None
+    if encoded is None or (label.isascii() and encoded != label):
+        raise ValueError("a host name is not a valid international name (IDNA 2008)")
+    return encoded
+
+
+def _is_number(label: str) -> bool:
+    return label.isdigit() or (label.startswith("0x") and _HEX_DIGITS.issuperset(label[2:]))
+
+
+def _is_octet(label: str) -> bool:
+    return label.isdigit() and str(int(label)) == label and int(label) <= 255
