@@ -122,9 +122,12 @@ class AsyncSandbox:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         timeout: float | str | None = None,
+        setup: bool = False,
     ) -> Result:
         core = self._box._core
-        job = await _call(lambda: Job(core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout), Job.abandon)
+        job = await _call(
+            lambda: Job(core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout, setup=setup), Job.abandon
+        )
         try:
             return await _call(lambda: run_to_end(job))
         except asyncio.CancelledError:
@@ -143,6 +146,7 @@ class AsyncSandbox:
         merge_stderr: bool = False,
         stdout: int | None = None,
         stderr: int | None = None,
+        setup: bool = False,
     ) -> AsyncProcess:
         def start() -> Process:
             return self._box.start(
@@ -154,9 +158,13 @@ class AsyncSandbox:
                 merge_stderr=merge_stderr,
                 stdout=stdout,
                 stderr=stderr,
+                setup=setup,
             )
 
         return AsyncProcess(await _call(start, Process.kill))
+
+    async def publish(self, port: int, host_port: int | None = None) -> int:
+        return await _call(lambda: self._box.publish(port, host_port))
 
     async def read_file(self, path: Path) -> bytes:
         return await _call(lambda: self._box.read_file(path))

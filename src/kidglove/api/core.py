@@ -7,9 +7,12 @@ import threading
 
 from kidglove.api import denials, requests
 from kidglove.api.exchange import Exchange, Lost
+from kidglove.api.ledger import Ledger
+from kidglove.api.results import Denial
 from kidglove.backends.base import Spec
 from kidglove.backends.registry import backend_for
-from kidglove.errors import SandboxError
+from kidglove.egress.client import Egress
+from kidglove.errors import PolicyError, SandboxError
 from kidglove.guest import protocol
 from kidglove.host import environment, gituser, sessions, shares
 from kidglove.text import printable
@@ -23,12 +26,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from kidglove.api.results import Denial
     from kidglove.backends.base import Backend, Instance
     from kidglove.policy.model import Policy
     from kidglove.workspace.findings import Quarantined
 
 _CONTROL_PATIENCE = 60.0
+_TRUST_BUNDLE = "certificates.pem"
 
 
 class Core:
@@ -36,6 +39,9 @@ class Core:
         self.policy = policy
         self.limits = policy.limits.or_defaults()
         self.disk: DiskWatchdog | None = None
+        self.egress: Egress | None = None
+        self._has_worked = False
+        self._phase = threading.Lock()  # held for as long as a setup command runs
         self._owner = os.getpid()
         self._session = sessions.Session()
         self._instance: Instance | None = None
@@ -45,8 +51,10 @@ class Core:
         self._ended: str | None = None
         self._unreported: list[Quarantined] = []
         backend = backend_for(policy)
+        folder = None if workspace is None else shares.real_workspace(workspace)
+        self.ledger = Ledger(folder)
         try:
-            self._start(backend, None if workspace is None else shares.real_workspace(workspace), keep_home)
+            self._start(backend, folder, keep_home)
         except OSError as error:
             self.close()
             raise SandboxError(f"the sandbox did not start: {printable(str(error))}") from None
@@ -57,13 +65,14 @@ class Core:
     def _start(self, backend: Backend, workspace: str | None, keep_home: bool) -> None:
         if backend.isolates:
             spec = self._isolated_spec(backend, workspace, keep_home)
-            variables = environment.allowlisted(self.policy.env, home=spec.layout.home, temp=spec.layout.temp)
-            if spec.settings:
-                variables.setdefault("GIT_CONFIG_SYSTEM", f"{spec.layout.settings}/gitconfig")
+            if backend.has_egress:
+                spec = self._with_egress(spec)
+            variables = self._variables(spec)
         else:
             own = (shares.Share(workspace, workspace, writable=True),) if workspace else ()
             spec = Spec(self.policy, backend.lay_out(workspace, own, None, self._session), own)
             variables = environment.inherited(self.policy.env)
+        self.ledger.conceal_variables(environment.chosen(self.policy.env).values())
         self.workspace = spec.layout.workspace
         self.environment = requests.environment(variables)
         self.explainer = denials.Explainer(spec, self._survey, has_own_root=backend.can_cover)
@@ -76,7 +85,10 @@ class Core:
             if asked:
                 spec = spec._replace(largest_file=asked + self.disk.largest_file)
 
-        self._instance = backend.launch(spec)
+        self._instance = backend.launch(spec, self.egress.keepers_end.fileno() if self.egress else None)
+        if self.egress:
+            self.egress.keepers_end.close()
+        self.ledger.log.write("start", workspace=workspace, mode=self.policy.sandbox, backend=backend.name)
         if self._guard:
             self._guard.start(self._instance, self.stop)
         if self.disk:
@@ -103,6 +115,62 @@ class Core:
             kept_home=kept_home,
             settings=gituser.sandbox_files(dict(exposure.git_settings), layout.settings),
         )
+
+    def _with_egress(self, spec: Spec) -> Spec:
+        # Even a read-only workspace was writable in an earlier run.
+        exposed = [share.source for share in spec.shares if share.writable or share.path == spec.layout.workspace]
+        self.egress = Egress(self.policy, self.ledger.log, exposed)
+        self.ledger.conceal(secret.value for secret in self.egress.secrets)
+        bundle = ((_TRUST_BUNDLE, self.egress.trust_bundle),) if self.egress.trust_bundle else ()
+        return spec._replace(wiring=self.egress.wiring, settings=spec.settings + bundle)
+
+    def _variables(self, spec: Spec) -> dict[str, str]:
+        layout = spec.layout
+        variables = environment.allowlisted(self.policy.env, home=layout.home, temp=layout.temp)
+        if "gitconfig" in dict(spec.settings):
+            variables.setdefault("GIT_CONFIG_SYSTEM", f"{layout.settings}/gitconfig")
+        if self.egress:
+            variables |= self.egress.variables(f"{layout.settings}/{_TRUST_BUNDLE}") | dict(self.policy.env.set)
+            for secret in self.egress.secrets:  # in case the policy passes it under another name
+                value, placeholder = secret.value.decode(), secret.placeholder.decode()
+                variables = {name: text.replace(value, placeholder) for name, text in variables.items()}
+        return variables
+
+    def begin_setup(self) -> None:
+        """Must be followed by `end_setup`. Commands that are not part of the setup wait until then."""
+        self._phase.acquire()
+        try:
+            if self._has_worked:
+                raise SandboxError("the setup phase ended with the first other command: run setup before those")
+            if self.egress:
+                self.egress.set_setup(True)
+        except BaseException:
+            self._phase.release()
+            raise
+
+    def end_setup(self) -> None:
+        try:
+            if self.egress:
+                self.egress.set_setup(False)
+        except SandboxError:
+            pass  # The proxy has gone, and its connections with it.
+        finally:
+            self._phase.release()
+
+    def leave_setup_behind(self) -> None:
+        if not self._has_worked:
+            with self._phase:
+                self._has_worked = True
+
+    def publish(self, port: int, host_port: int) -> int:
+        if self.egress is None:
+            raise PolicyError("only a sandbox with a network of its own can publish a port: use the native back end")
+        if self._ended:
+            raise SandboxError(self._ended)
+        return self.egress.publish(port, host_port)
+
+    def network_denials(self, since: float) -> list[Denial]:
+        return [Denial("network", *refusal) for refusal in self.egress.refusals(since)] if self.egress else []
 
     def open(self, **request: Any) -> Exchange:
         if os.getpid() != self._owner:
@@ -166,6 +234,9 @@ class Core:
                 self.disk.close()
             if self._instance:
                 self._instance.close()
+            refused = self.network_denials(float("inf"))
+            if self.egress:
+                self.egress.close()
             moved, self._unreported = self._unreported, []
             try:
                 if self._guard:
@@ -176,7 +247,9 @@ class Core:
                 self._session.release()  # The next start, or `gc`, tries again.
                 raise SandboxError(f"the workspace could not be swept: {printable(str(error))}") from None
             self._session.remove()
-            return [denials.for_quarantined(each) for each in moved]
+            late = [denials.for_quarantined(each) for each in moved]
+            self.ledger.denials(late)
+            return late + refused
 
     def _stop_filling_the_disk(self) -> None:
         try:

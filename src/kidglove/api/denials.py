@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.api.results import Denial
-from kidglove.api.symptoms import BUSY, FORBIDDEN, MISSING, OFFLINE, READ_ONLY, symptoms
+from kidglove.api.symptoms import BUSY, FORBIDDEN, MISSING, OFFLINE, READ_ONLY, REFUSED, symptoms
 from kidglove.host import system
 from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
@@ -24,7 +24,6 @@ _MOST = 10
 _COULD_NOT_RUN = (126, 127)
 _PRIVATE_TEMP = ("/tmp", "/var/tmp")
 _CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
-_NO_SANDBOX = "--sandbox danger-full-access"
 
 
 def for_quarantined(moved: Quarantined) -> Denial:
@@ -57,10 +56,9 @@ class Explainer:
 
     def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
         if symptom.kind == OFFLINE:
-            host = next(iter(symptom.names), "the network")
-            if host.partition(":")[0] == "127.0.0.1" and self._has_own_root:
-                return None
-            return Denial("network", host, "the sandbox has no network", _NO_SANDBOX)
+            return self._offline(next(iter(symptom.names), None))
+        if symptom.kind == REFUSED:
+            return self._host_port(symptom.names[0]) if symptom.names else None
         paths = [os.path.normpath(os.path.join(cwd, name)) for name in symptom.names]
         for path in paths:
             if denial := self._covered(symptom, path) or self._covered(symptom, follow(path)[0]):
@@ -71,6 +69,22 @@ class Explainer:
                 if denial := self._covered(symptom, path):
                     return denial
         return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
+
+    def _offline(self, host: str | None) -> Denial | None:
+        """The proxy reports what it refuses. A connection made straight to an unlisted address never gets there."""
+        if not self._has_own_root:
+            return Denial("network", host or "the network", "the landlock back end has no network", "--backend native")
+        if host and not host.replace(".", "").replace(":", "").isdigit():
+            return None
+        fix = f"--allow-host {host or 'HOST[:PORT]'}"
+        return Denial("network", host or "an address", "no rule in network.allow matches it", fix)
+
+    def _host_port(self, port: str) -> Denial | None:
+        is_allowed = any(listener.number == int(port) for listener in self._spec.wiring.listeners)
+        if not self._has_own_root or is_allowed or not system.listens_on(int(port)):
+            return None
+        target = f"127.0.0.1:{port}"
+        return Denial("network", target, "the sandbox's loopback is not the host's", f"--allow-host {target}")
 
     def _edited_by_sed(self, symptom: Symptom, cwd: str, argv: list[bytes]) -> tuple[str, ...]:
         """`sed -i` names only its temporary file. The real one is beside that, and named in the command."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from kidglove.api.core import Core
-    from kidglove.api.results import Pty
+    from kidglove.api.results import Denial, Pty
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
 _GUEST_GRACE = 30.0
@@ -44,6 +44,7 @@ class Job:
         interactive: bool = False,
         pty: bool | Pty = False,
         merge_stderr: bool = False,
+        setup: bool = False,
     ) -> None:
         self.core = core
         self.number = next(_numbers)
@@ -69,13 +70,19 @@ class Job:
             **requests.terminal(pty),
         }
         self._disk_hits = core.disk.hits if core.disk else 0
+        self._in_setup = setup
+        if setup:
+            core.begin_setup()
+        else:
+            core.leave_setup_behind()
         core.before_command()
         self._began = time.monotonic()
         try:
             self.exchange = core.open(**request)
         except BaseException:
-            core.after_command(others_alive=True)
+            self.finish(others_alive=True)
             raise
+        core.ledger.command(self.number, self._argv, env.values() if env else ())
         if given is not None:
             self.exchange.queue(whole_input(given))
 
@@ -112,19 +119,29 @@ class Job:
         """Hanging up makes the guest kill the command."""
         with self.exchange:
             self.exchange.hang_up()
-        self.core.after_command(others_alive=True)
+        self.finish(others_alive=True)
+
+    def finish(self, *, others_alive: bool) -> list[Denial]:
+        if self._in_setup:
+            self._in_setup = False
+            self.core.end_setup()
+        return self.core.after_command(others_alive=others_alive)
 
     def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
         assert self.ending
         duration = time.monotonic() - self._began
         status, limit, others_alive = self.ending
-        denials = self.core.after_command(others_alive=others_alive)
+        denials = self.finish(others_alive=others_alive)
+        refused = self.core.network_denials(self._began)
         out, err = (excerpt.text() for excerpt in self._excerpts.values())
         # What a successful command prints as its output is data, such as a log of earlier failures.
         said = out if status or self._streams_are_one else b""
-        denials += self.core.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
+        inferred = self.core.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
+        denials += refused + [each for each in inferred if not (refused and each.kind == "network")]
         limit = "output" if cut_short else limit or self._limit_from_evidence(status, err or out)
-        return Result(status, stdout, stderr, duration, limit, denials)
+        result = Result(status, stdout, stderr, duration, limit, denials)
+        self.core.ledger.result(self.number, result, refused)
+        return result
 
     def _limit_from_evidence(self, status: int, complaints: bytes) -> str | None:
         disk = self.core.disk

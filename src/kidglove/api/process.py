@@ -201,7 +201,7 @@ class Process:
                 output = job.receive()
             outcome = job.result(b"", b"", cut_short=self._unread.cut_short)
         except Exception as error:
-            job.core.after_command(others_alive=True)
+            job.finish(others_alive=True)
             outcome = error
         job.exchange.hang_up()
         with self._writing, job.exchange:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from kidglove.api.requests import Command, Path
     from kidglove.api.results import Denial, Pty, Result
 
+_LAST_PORT = 65535
+
 
 class Sandbox:
     """A running sandbox. Files and background processes last until it is closed. Safe to share between threads.
@@ -48,9 +50,13 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         timeout: float | str | None = None,
+        setup: bool = False,
     ) -> Result:
-        """Run a string with bash, or a list as it is, and wait for it. `timeout` replaces the policy's."""
-        return run_to_end(Job(self._core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout))
+        """Run a string with bash, or a list as it is, and wait for it. `timeout` replaces the policy's.
+
+        With `setup`, the hosts of `network.setup` are open while it runs. Such commands must come before all others.
+        """
+        return run_to_end(Job(self._core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout, setup=setup))
 
     def start(
         self,
@@ -63,6 +69,7 @@ class Sandbox:
         merge_stderr: bool = False,
         stdout: int | None = None,
         stderr: int | None = None,
+        setup: bool = False,
     ) -> Process:
         """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does.
 
@@ -80,8 +87,16 @@ class Sandbox:
             interactive=True,
             pty=pty,
             merge_stderr=merge_stderr,
+            setup=setup,
         )
         return Process(job, self, sinks)
+
+    def publish(self, port: int, host_port: int | None = None) -> int:
+        """Let the host reach a server inside, at 127.0.0.1. Returns the host's port: `host_port` 0 takes a free one."""
+        host_port = port if host_port is None else host_port
+        if not (type(port) is type(host_port) is int and 0 < port <= _LAST_PORT and 0 <= host_port <= _LAST_PORT):
+            raise ValueError(f"a port is a whole number from 1 to {_LAST_PORT}")
+        return self._core.publish(port, host_port)
 
     def read_file(self, path: Path) -> bytes:
         """Read a file as a command would see it. A relative path starts at the workspace."""

@@ -10,6 +10,7 @@ import os
 from kidglove.record import Record
 
 READ_ONLY, BUSY, FORBIDDEN, MISSING, OFFLINE = "read-only", "busy", "forbidden", "missing", "offline"
+REFUSED = "refused"  # its one name is a loopback port
 
 _PHRASES = {
     b"read-only file system": READ_ONLY,
@@ -21,7 +22,10 @@ _PHRASES = {
     b"directory nonexistent": MISSING,
     b"network is unreachable": OFFLINE,
     b"could not resolve": OFFLINE,
-    b"couldn't connect to server": OFFLINE,
+    b"couldn't connect to server": REFUSED,
+    b"could not connect to server": REFUSED,
+    b"connection refused": REFUSED,
+    b"econnrefused": REFUSED,
     b"failure in name resolution": OFFLINE,
     b"failure resolving": OFFLINE,
     b"eai_again": OFFLINE,
@@ -79,7 +83,8 @@ def symptoms(output: bytes) -> list[Symptom]:
             if at >= 0 and len(found) < _MOST_LINES:
                 text = os.fsdecode(line[:_LONGEST_LINE])
                 before, after = os.fsdecode(line[:at]), os.fsdecode(line[at + len(phrase) : _LONGEST_LINE])
-                names = _hosts(text) if _PHRASES[phrase] == OFFLINE else _paths(text, before, after)
+                finder = {OFFLINE: _hosts, REFUSED: _loopback_port}.get(_PHRASES[phrase])
+                names = finder(text) if finder else _paths(text, before, after)
                 found[Symptom(_PHRASES[phrase], names, _is_writing(text, names, output))] = None
                 break
     return list(found)
@@ -111,6 +116,15 @@ def _paths(line: str, before: str, after: str) -> tuple[str, ...]:
     absolute = [ending for ending in endings if ending.startswith("/")]
     names = _quoted(line) or [*absolute, *endings[-1:], *endings[:-1], after.strip(": ")]
     return tuple(dict.fromkeys(name for name in names if name and "\0" not in name))[:_MOST_NAMES]
+
+
+def _loopback_port(line: str) -> tuple[str, ...]:
+    for name in ("127.0.0.1", "localhost"):
+        rest = line.partition(name)[2].lstrip(":/'\"), ").removeprefix("port").lstrip("= ")
+        digits = rest[: len(rest) - len(rest.lstrip("0123456789"))]
+        if 0 < len(digits) <= 5:
+            return (digits,)
+    return ()
 
 
 def _hosts(line: str) -> tuple[str, ...]:

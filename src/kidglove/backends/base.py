@@ -29,6 +29,28 @@ class Cover(Record):
     content: bytes | None = None
 
 
+LISTENER = "listener"  # a listening TCP socket
+DATAGRAMS = "datagrams"  # a bound UDP socket
+OUTGOING = "outgoing"  # a TCP socket that is yet to be connected
+WAKE = b"!"
+
+
+class Port(Record):
+    """A socket within the sandbox's network, which the proxy outside will hold."""
+
+    kind: str
+    address: str
+    number: int
+
+
+class Wiring(Record):
+    """What must be in a sandbox's network before its first command."""
+
+    listeners: tuple[Port, ...] = ()
+    local_networks: tuple[str, ...] = ()  # addresses and blocks that lead to those listeners
+    name_pool: str | None = None  # the block that names resolve to
+
+
 class Layout(Record):
     """Where things are, as a command sees them."""
 
@@ -50,6 +72,7 @@ class Spec(Record):
     kept_home: str | None = None  # a host folder to serve as the home, instead of a throwaway one
     settings: tuple[tuple[str, bytes], ...] = ()  # (file name, content)
     largest_file: int | None = None
+    wiring: Wiring = Wiring()
 
 
 class Instance(ABC):
@@ -72,6 +95,7 @@ class Backend(ABC):
     name: str
     isolates = True  # False: commands get the host's own home, environment and network
     can_cover = True
+    has_egress = False  # whether its commands can be led to the proxy, and nowhere else
 
     def check(self, policy: Policy) -> None:  # noqa: B027
         """Raise PolicyError, naming the key, for any part of the policy that would not be enforced."""
@@ -83,4 +107,5 @@ class Backend(ABC):
         """`workspace` is None for a throwaway one. What must be on the host's disk goes in the session."""
 
     @abstractmethod
-    def launch(self, spec: Spec) -> Instance: ...
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        """With `has_egress`, serve the proxy's requests for sockets on that channel; see `launcher/sockets.py`."""

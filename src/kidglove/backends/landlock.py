@@ -38,6 +38,16 @@ class Landlock(Backend):
             raise SandboxError(
                 "the landlock back end needs Linux 5.13 or later with `landlock` in its `lsm=` boot option"
             )
+        for key, given in (
+            ("network.allow", policy.network.allow),
+            ("network.setup", policy.network.setup),
+            ("credentials", policy.credentials),
+        ):
+            if given:
+                raise PolicyError(
+                    f"the landlock back end cannot enforce {key}: without a network of its own, a command could go"
+                    " around the proxy. Remove the key, or use the native back end"
+                )
         files = policy.filesystem
         has_writable_git = policy.sandbox != "read-only" or files.write
         for key, stated in (
@@ -68,7 +78,7 @@ class Landlock(Backend):
             settings=session.scratch("settings"),
         )
 
-    def launch(self, spec: Spec) -> Instance:
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         for name, content in spec.settings:
             with open(f"{spec.layout.settings}/{name}", "wb") as file:
                 file.write(content)

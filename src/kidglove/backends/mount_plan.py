@@ -33,7 +33,10 @@ _LINKS = (
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/var/run", "/run"),
 )
-_HOSTS = f"127.0.0.1 localhost {HOST_NAME}\n::1 localhost ip6-localhost ip6-loopback\n".encode()
+_NETWORK_FILES = {
+    "/etc/hosts": f"127.0.0.1 localhost {HOST_NAME}\n::1 localhost ip6-localhost ip6-loopback\n".encode(),
+    "/etc/resolv.conf": b"nameserver 127.0.0.1\n",
+}
 _FIXED = (
     *(Mount(DEVICE, path, path) for path in DEVICES),
     Mount(TERMINALS, "/dev/pts"),
@@ -50,7 +53,7 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
         *(Mount(HOST, folder, folder) for folder in system.folders),
         *(Mount(LINK, path, target) for path, target in system.links),
         *(Mount(FILE, path, content=content) for path, content in system.account_files),
-        *[Mount(FILE, "/etc/hosts", content=_HOSTS)] * system.has_hosts_file,
+        *(Mount(FILE, path, content=_NETWORK_FILES[path]) for path in system.network_files),
         *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
         Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only"),
         Mount(HOST, layout.home, spec.kept_home, writable=True, personal=True)

@@ -33,6 +33,7 @@ _ROOM_FOR_PROCESSES = 64 << 20
 
 class Native(Backend):
     name = "native"
+    has_egress = True
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
@@ -44,14 +45,14 @@ class Native(Backend):
             home = _SPARE_HOME
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
-    def launch(self, spec: Spec) -> Instance:
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         try:
             try:
-                return client.launch(plan(spec, shift=can_shift_root()))
+                return client.launch(plan(spec, shift=can_shift_root()), socket_channel)
             except client.LaunchError as error:
                 if error.step != IDMAP_STEP:
                     raise
-                return client.launch(plan(spec, shift=False))
+                return client.launch(plan(spec, shift=False), socket_channel)
         except client.LaunchError as error:
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the native back end needs Linux 5.12 or later ({error.reason})") from None
@@ -80,6 +81,7 @@ def plan(spec: Spec, *, shift: bool) -> Plan:
         budget=budget,
         mounts=mounts,
         covers=covers,
+        wiring=spec.wiring,
         scratch_size=min(limits.disk, max(limits.memory // 2, limits.memory - _ROOM_FOR_PROCESSES)),
         shift=shift,
         landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,

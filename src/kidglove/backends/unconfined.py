@@ -30,6 +30,6 @@ class Unconfined(Backend):
         temp = os.environ.get("TMPDIR", "/tmp")
         return Layout(workspace or session.scratch("workspace"), real_home(), temp, settings="")
 
-    def launch(self, spec: Spec) -> Instance:
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         budget = enforcement.budget(spec.policy.limits, client.cgroups(), spec.largest_file, own_user=False)
         return client.launch(Plan(budget=budget))

@@ -16,6 +16,8 @@ _RUN_EXAMPLES = """examples:
   kidglove run -- make test
   kidglove run --git commit -c 'git commit -am "Fix the parser"'
   kidglove run --read ~/datasets --memory 2G --timeout 10m -- python train.py
+  kidglove run --allow-host preset:pypi -- pip install requests
+  kidglove run --profile claude -- claude
   kidglove run                        an interactive shell
 
 exit status: the command's own; 128+N for signal N; 124 on timeout; 125 if kidglove
@@ -54,6 +56,11 @@ def _run(parser: _Parser) -> None:
     add("--hide", action="append", metavar="PATH", help="make this path or pattern unreadable")
     add("--git", metavar="MODE", help="read-only (default), or commit")
     add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
+    add = parser.add_argument_group("network").add_argument
+    add("--allow-host", action="append", metavar="HOST[:PORT]", help="also *.DOMAIN, a CIDR block or preset:NAME")
+    add("--publish", action="append", metavar="[HOST_PORT:]PORT", help="let the host reach a server inside")
+    add("--setup", action="append", metavar="CMD", help="run this first, with the hosts of network.setup open")
+    add("--profile", action="append", metavar="NAME", help="what a coding agent needs: claude or codex")
     add = parser.add_argument_group("limits").add_argument
     add("--memory", metavar="SIZE", help="such as 512M (default: half of the machine's)")
     add("--cpus", metavar="N", help="such as 1.5 (default: all)")

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 
 def main(options: Namespace) -> int:
     command = _command(options)
+    ports = [_ports(text) for text in options.publish or ()]
     workspace = chosen_workspace(options.workspace)
     policy = Policy.discover(workspace, file=options.policy).merge(_policy_of_flags(options))
     with Sandbox(workspace, policy, keep_home=True) as box:
-        relay = Relay(capture=options.json)
-        result = relay.run(box, command)
+        for port, host_port in ports:
+            bound = box.publish(port, host_port)
+            if host_port == 0:
+                say(f"port {port} is published at 127.0.0.1:{bound}")
+        result = _run_phases(box, options.setup or [], command, capture=options.json)
         result = result._replace(denials=result.denials + box.close())
     if options.json:
         _print_json(result)
@@ -33,6 +37,28 @@ def main(options: Namespace) -> int:
     if result.limit:
         say(_about_limit(result.limit, policy))
     return result.exit_code
+
+
+def _run_phases(box: Sandbox, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
+    denials = []
+    for script in setup:
+        # Standard input and output are the command's alone.
+        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
+        process.close_stdin()
+        result = process.wait()
+        denials += result.denials
+        if result.exit_code:
+            say(f"--setup failed with status {result.exit_code}, so the command was not run")
+            return result._replace(denials=denials)
+    result = Relay(capture=capture).run(box, command)
+    return result._replace(denials=denials + result.denials)
+
+
+def _ports(text: str) -> tuple[int, int]:
+    numbers = [int(part) if part.isascii() and part.isdigit() and len(part) <= 5 else -1 for part in text.split(":")]
+    if len(numbers) > 2 or numbers[-1] == 0 or not all(0 <= number <= 65535 for number in numbers):
+        raise KidgloveError(f"--publish {text}: write PORT or HOST_PORT:PORT, from 1 to 65535")
+    return numbers[-1], numbers[0]
 
 
 def _command(options: Namespace) -> str | list[str]:
@@ -58,6 +84,7 @@ def _policy_of_flags(options: Namespace) -> Policy:
             "set": {name: value for name, equals, value in variables if equals},
         },
         filesystem={key: getattr(options, key) for key in ("read", "write", "hide", "git")},
+        network={"allow": options.allow_host},
         limits={key: getattr(options, key) for key in ("memory", "cpus", "pids", "disk", "timeout")},
     )
 

@@ -31,13 +31,13 @@ def allowlisted(env: Env, *, home: str, temp: str) -> dict[str, str]:
     variables |= {"HOME": home, "TMPDIR": temp, "USER": user, "LOGNAME": user, "KIDGLOVE": "1"}
     if home != real_home() and os.path.isdir(f"{real_home()}/.rustup"):
         variables.setdefault("RUSTUP_HOME", f"{real_home()}/.rustup")
-    if env.passed:
-        variables |= {
-            name: value
-            for name, value in os.environ.items()
-            if any(name_matches(pattern, name) for pattern in env.passed)
-        }
-    return variables | dict(env.set)
+    return variables | chosen(env)
+
+
+def chosen(env: Env) -> dict[str, str]:
+    """What the policy passes and sets."""
+    names = [name for pattern in env.passed for name in os.environ if name_matches(pattern, name)]
+    return {name: os.environ[name] for name in names} | dict(env.set)
 
 
 def inherited(env: Env) -> dict[str, str]:

@@ -76,10 +76,15 @@ def name_for(text: str) -> str:
     return blake2b(os.fsencode(text), digest_size=16).hexdigest()
 
 
+def label_for(workspace: str) -> str:
+    """A file name that is unique to the workspace, and that a person can recognise."""
+    label = "".join(char for char in os.path.basename(workspace)[:32] if char.isalnum() or char in "-_")
+    return f"{label}-{name_for(workspace)}"
+
+
 def kept_home(workspace: str) -> str:
     """The private home that lasts between runs in this workspace. The folder's number is the format's version."""
-    label = "".join(char for char in os.path.basename(workspace)[:32] if char.isalnum() or char in "-_")
-    home = state_folder("homes", "1", f"{label}-{name_for(workspace)}")
+    home = state_folder("homes", "1", label_for(workspace))
     os.chmod(home, 0o700)  # whatever the last sandbox made of it
     return home
 

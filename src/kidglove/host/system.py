@@ -7,6 +7,7 @@ import pwd
 import stat
 
 from kidglove.host.reading import MOST, read_regular
+from kidglove.linux.settings import read_setting
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 from kidglove.record import Record
@@ -31,13 +32,14 @@ FOLDERS = (
     "/sys/devices/system",
     "/sys/kernel/mm",
 )
+_LISTENING = "0A"
 
 
 class System(Record):
     folders: tuple[str, ...]
     links: tuple[tuple[str, str], ...]  # such as /bin, where it leads into /usr
     account_files: tuple[tuple[str, bytes], ...]  # replacements, for a user that they do not list
-    has_hosts_file: bool
+    network_files: tuple[str, ...]  # those of /etc/hosts and /etc/resolv.conf that are there to be replaced
 
 
 _surveys: dict[tuple[int, int], System] = {}
@@ -52,7 +54,7 @@ def survey() -> System:
             folders=tuple(path for path in present if real[path] == path),
             links=tuple((path, real[path]) for path in present if real[path] != path),
             account_files=_account_files(*account),
-            has_hosts_file=os.path.lexists("/etc/hosts"),
+            network_files=tuple(filter(os.path.lexists, ("/etc/hosts", "/etc/resolv.conf"))),
         )
     return _surveys[account]
 
@@ -91,6 +93,13 @@ def is_special(path: str) -> bool:
     if path.startswith("/dev/shm/"):
         return False
     return path in ("/", "/run") or any(is_within(path, top) for top in ("/proc", "/sys", "/dev", "/run/kidglove"))
+
+
+def listens_on(port: int) -> bool:
+    """Whether the host has a TCP server on this port."""
+    tables = [read_setting(path) for path in ("/proc/net/tcp", "/proc/net/tcp6") if os.path.exists(path)]
+    rows = (row.split() for table in tables for row in table.splitlines())
+    return any(row[1].endswith(f":{port:04X}") and row[3] == _LISTENING for row in rows)
 
 
 def private_settings(top: str = "/etc") -> list[str]:

@@ -70,6 +70,8 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
         return [pattern.at(workspace or "/") for pattern in patterns if workspace or pattern.anchor]
 
     hide, protect = anchored(stated.hide), anchored(stated.protect)
+    sources = [os.path.realpath(each.from_file) for each in policy.credentials if each.from_file]
+    hide += [Pattern(*os.path.split(source)) for source in sources]
     if grants.shares:
         # What a sandbox could use to widen the next one: trust, other projects' homes, the user's policy.
         for path, patterns in ((state_folder(), hide), (os.path.realpath(config_folder()), protect)):

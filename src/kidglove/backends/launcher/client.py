@@ -64,7 +64,7 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
         return _cgroups[0]
 
 
-def launch(plan: Plan) -> Instance:
+def launch(plan: Plan, socket_channel: int | None = None) -> Instance:
     if numbers.MACHINE not in numbers.AUDIT_ARCH:
         raise SandboxError(f"kidglove runs on x86-64 and aarch64, and this is {numbers.MACHINE}")
     control, keepers_end = wire.pair()
@@ -73,7 +73,8 @@ def launch(plan: Plan) -> Instance:
     try:
         _keep_descriptors_spare(door.fileno())
         try:
-            zygote.fork_keeper(keepers_end.fileno(), guests_end.fileno())
+            extra = () if socket_channel is None else (socket_channel,)
+            zygote.send(keepers_end.fileno(), guests_end.fileno(), *extra)
         finally:
             keepers_end.close()
             guests_end.close()

@@ -9,7 +9,7 @@ import sys
 # granted them without giving them to every Python program.
 LAUNCHERS = "/usr/local/libexec/kidglove"
 
-_PACKAGE_PARENT = os.path.abspath(__file__).rsplit("/", 4)[0]
+PACKAGE_PARENT = os.path.abspath(__file__).rsplit("/", 4)[0]
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.backends.launcher.zygote import main; main()"
 
 
@@ -19,17 +19,21 @@ def launcher_path() -> str:
     return f"{LAUNCHERS}/launcher-{sys.version_info[0]}.{sys.version_info[1]}-{build.st_size:x}-{int(build.st_mtime):x}"
 
 
-def command() -> tuple[list[str], dict[str, str]]:
-    """The arguments and the environment, which is the least that this interpreter needs to start."""
+def least_environment() -> dict[str, str]:
+    """The least that this interpreter needs to start."""
     names = ["LD_LIBRARY_PATH", "PYTHONHOME"]
-    utf8 = sys.getfilesystemencoding() == "utf-8"
-    if not utf8:
+    if sys.getfilesystemencoding() != "utf-8":
         names += ["LC_ALL", "LC_CTYPE", "LANG"]  # both sides must spell file names alike
-    env = {name: os.environ[name] for name in names if name in os.environ}
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def command() -> tuple[list[str], dict[str, str]]:
+    env = least_environment()
+    utf8 = sys.getfilesystemencoding() == "utf-8"
     executable = sys.executable
     if os.path.isdir(LAUNCHERS) and os.access(launcher_path(), os.X_OK):
         executable = launcher_path()
         env["PYTHONHOME"] = f"{sys.base_prefix}:{sys.base_exec_prefix}"
         env.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     # -S and -P: nothing is imported from site-packages or the current folder.
-    return [executable, "-S", "-P", "-X", f"utf8={utf8:d}", "-c", _MAIN, _PACKAGE_PARENT], env
+    return [executable, "-S", "-P", "-X", f"utf8={utf8:d}", "-c", _MAIN, PACKAGE_PARENT], env

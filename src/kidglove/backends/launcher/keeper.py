@@ -11,6 +11,7 @@ from kidglove.backends.launcher.covers import Covers
 from kidglove.backends.launcher.identity import Shift
 from kidglove.backends.launcher.plan import HOST_NAME, NAMESPACE_STEP, Plan, decode, encode, failure_of, step
 from kidglove.backends.launcher.rootfs import Root
+from kidglove.backends.launcher.sockets import Sockets
 from kidglove.guest import processes
 from kidglove.guest.lean import signal, socket
 from kidglove.linux import cgroups, mounts, namespaces, privileges
@@ -20,7 +21,7 @@ from kidglove.linux.settings import write_setting
 _NAMESPACES = namespaces.MOUNT | namespaces.PID | namespaces.NETWORK | namespaces.IPC | namespaces.UTS
 
 
-def main(control_end: int, door: int, owner: int, owner_pid: int) -> None:
+def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel: int | None = None) -> None:
     control = socket.socket(fileno=control_end)
     plan: Plan = decode(wire.receive(control))
     groups = cgroups.Groups(owner_pid)
@@ -29,12 +30,14 @@ def main(control_end: int, door: int, owner: int, owner_pid: int) -> None:
         with step("creating cgroups"):
             for parent, amount in plan.budget.cgroups:
                 groups.limit(parent, amount)
-        root = covers = None
+        root = covers = sockets = None
         if plan.mounts:
             root = _enter_namespaces(plan)
             root.build(plan.mounts)
             covers = Covers(root)
             covers.apply(plan.covers)
+            if socket_channel is not None:
+                sockets = Sockets(socket_channel, plan.wiring)
         else:
             privileges.adopt_orphans()
         with step("starting the guest"):
@@ -43,7 +46,7 @@ def main(control_end: int, door: int, owner: int, owner_pid: int) -> None:
             inside.main(plan, door, groups, root)
         os.close(door)
         door = -1
-        _serve(control, covers, os.pidfd_open(guest), owner)
+        _serve(control, covers, sockets, os.pidfd_open(guest), owner)
     except Exception as error:
         if door >= 0:
             os.write(door, encode(failure_of(error)))
@@ -70,18 +73,32 @@ def _enter_namespaces(plan: Plan) -> Root:
         return Root(plan.scratch_size, shift)
 
 
-def _serve(control: socket.socket, covers: Covers | None, guest: int, owner: int) -> None:
+def _serve(control: socket.socket, covers: Covers | None, sockets: Sockets | None, guest: int, owner: int) -> None:
     """Until the guest ends, the owner ends, or the owner hangs up."""
-    while select.select([control.fileno(), guest, owner], [], [])[0] == [control.fileno()]:
-        request = decode(wire.receive(control))
-        try:
-            if covers is None:
-                raise NotImplementedError("this back end has no mounts")
-            covers.apply(request)
-        except Exception as error:
-            wire.send(control, encode(failure_of(error)))
+    while True:
+        poller = select.poll()
+        for descriptor in (control.fileno(), guest, owner, *(sockets.descriptors() if sockets else ())):
+            poller.register(descriptor, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poller.poll()}
+        if guest in ready or owner in ready:
+            return
+        if sockets and control.fileno() not in ready:
+            sockets.attend(ready)
+        elif not _cover(control, covers):
             return  # A sandbox whose cover cannot be restored must not run on.
-        wire.send(control, encode(None))
+
+
+def _cover(control: socket.socket, covers: Covers | None) -> bool:
+    request = decode(wire.receive(control))
+    failure = None
+    try:
+        if covers is None:
+            raise NotImplementedError("this back end has no mounts")
+        covers.apply(request)
+    except Exception as error:
+        failure = failure_of(error)
+    wire.send(control, encode(failure))
+    return failure is None
 
 
 def _clear_away(guest: int, groups: cgroups.Groups, *, has_pid_namespace: bool) -> None:

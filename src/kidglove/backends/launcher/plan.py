@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 
-from kidglove.backends.base import Cover
+from kidglove.backends.base import Cover, Port, Wiring
 from kidglove.linux.cgroups import Parent
 from kidglove.record import Record
 
@@ -51,6 +51,7 @@ class Plan(Record):
     budget: Budget
     mounts: tuple[Mount, ...] = ()  # none: no namespaces
     covers: tuple[Cover, ...] = ()
+    wiring: Wiring = Wiring()
     scratch_size: int = 0
     shift: bool = False
     landlock_abi: int = 0  # 0: no Landlock
@@ -88,7 +89,9 @@ def failure_of(error: Exception) -> Failure:
     return error.failure if isinstance(error, StepError) else Failure("starting", 0, repr(error))
 
 
-_RECORDS: dict[str, type[Record]] = {kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Parent, Failure)}
+_RECORDS: dict[str, type[Record]] = {
+    kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Port, Wiring, Parent, Failure)
+}
 
 
 def encode(value: object) -> bytes:

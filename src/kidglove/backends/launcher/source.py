@@ -9,14 +9,20 @@ from kidglove.backends.launcher import interpreter, wire
 from kidglove.errors import SandboxError
 from kidglove.guest.lean import signal, socket
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
-class Zygote:
-    """Started on first use, and again if it has died."""
 
-    def __init__(self) -> None:
+class Child:
+    """A fresh interpreter that takes descriptors on its standard input. Started on first use, and again if it died."""
+
+    def __init__(self, command: Callable[[], tuple[list[str], dict[str, str]]]) -> None:
+        self._command = command
         self._lock = _thread.allocate_lock()
         self._channel: socket.socket | None = None
         self._pid = 0
+        os.register_at_fork(after_in_child=self._after_fork)
 
     def start(self) -> int:
         """Return its process id without waiting for it to be ready."""
@@ -24,13 +30,13 @@ class Zygote:
             self._running()
             return self._pid
 
-    def fork_keeper(self, control: int, door: int) -> None:
+    def send(self, *descriptors: int) -> None:
         with self._lock:
             try:
-                wire.send_descriptors(self._running(), control, door)
+                wire.send_descriptors(self._running(), *descriptors)
             except ConnectionError:
                 self._bury()
-                wire.send_descriptors(self._running(), control, door)
+                wire.send_descriptors(self._running(), *descriptors)
 
     def close_slowly(self, descriptor: int) -> None:
         """The last close of an inotify instance waits for the kernel for some 10 ms. Let the zygote do that."""
@@ -46,7 +52,7 @@ class Zygote:
         if self._channel is None:
             ours, theirs = wire.pair(socket.SOCK_SEQPACKET)
             try:
-                argv, env = interpreter.command()
+                argv, env = self._command()
                 streams = [
                     (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
@@ -82,8 +88,8 @@ class Zygote:
             self._channel.close()
             self._channel = None
 
-    def after_fork(self) -> None:
-        """A forked owner gets a zygote of its own, so that its sandboxes end with it."""
+    def _after_fork(self) -> None:
+        """A forked owner gets a child of its own, so that its sandboxes end with it."""
         self._lock = _thread.allocate_lock()
         self._forget()
 
@@ -91,5 +97,4 @@ class Zygote:
 # Signals that the owner ignores would otherwise stay ignored in every command.
 _RESETTABLE = tuple({*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP})
 
-zygote = Zygote()
-os.register_at_fork(after_in_child=zygote.after_fork)
+zygote = Child(interpreter.command)

@@ -32,10 +32,10 @@ def main() -> None:
             os.close(unwanted.pop(0))
             continue
         try:
-            descriptors = wire.receive_descriptors(requests, 2)
+            descriptors = wire.receive_descriptors(requests, 3)
         except EOFError:
             break
-        if len(descriptors) == 2:
+        if len(descriptors) >= 2:
             _fork_keeper(descriptors, [requests.fileno(), *unwanted], owner, owner_pid)
         else:
             unwanted += descriptors
@@ -49,7 +49,7 @@ def _fork_keeper(sockets: list[int], not_its: list[int], owner: int, owner_pid: 
                 for descriptor in not_its:
                     os.close(descriptor)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                keeper.main(sockets[0], sockets[1], owner, owner_pid)
+                keeper.main(owner, owner_pid, *sockets)
             finally:
                 os._exit(0)
     except OSError:

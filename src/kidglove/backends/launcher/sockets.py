@@ -1,0 +1,103 @@
+"""Sockets within a sandbox's network namespace, which its keeper makes for the proxy outside.
+
+The namespace has no device but loopback, so these are the only way through. The proxy asks over the sandbox's
+socket channel with a `Port`, and is answered with a descriptor, or without one if that failed. Until it first
+asks, the keeper holds the planned listeners, and sends WAKE when one is used.
+"""
+
+from __future__ import annotations
+
+import errno
+
+from kidglove.backends.base import DATAGRAMS, OUTGOING, WAKE, Port
+from kidglove.backends.launcher import wire
+from kidglove.backends.launcher.plan import decode, step
+from kidglove.guest.lean import socket
+from kidglove.linux import routes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Wiring
+
+_IP_FREEBIND = 15
+_BACKLOG = 1024
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EOPNOTSUPP, errno.EACCES)
+
+
+class Sockets:
+    def __init__(self, channel: int, wiring: Wiring) -> None:
+        self._channel: socket.socket | None = socket.socket(fileno=channel)
+        self._waiting: dict[Port, socket.socket] = {}
+        self._woken = False
+        with step("wiring the network"):
+            if wiring.name_pool:
+                routes.add_loopback_network(wiring.name_pool)
+            for network in wiring.local_networks:
+                with _where_ipv6_exists(network):
+                    routes.route_to_self(network)
+            for port in wiring.listeners:
+                with _where_ipv6_exists(port.address):
+                    self._waiting[port] = _open(port)
+
+    def descriptors(self) -> list[int]:
+        """Call `attend` when any is readable."""
+        if self._channel is None:
+            return []
+        return [each.fileno() for each in (self._channel, *(() if self._woken else self._waiting.values()))]
+
+    def attend(self, ready: set[int]) -> None:
+        assert self._channel
+        was_woken, self._woken = self._woken, True
+        try:
+            if self._channel.fileno() in ready:
+                self._hand_over(self._channel)
+            elif not was_woken:
+                self._channel.send(WAKE)
+        except (EOFError, OSError):
+            # Without a proxy the network is closed: connections are refused rather than left waiting.
+            for each in (self._channel, *self._waiting.values()):
+                each.close()
+            self._channel = None
+
+    def _hand_over(self, channel: socket.socket) -> None:
+        request = channel.recv(4096)
+        if not request:
+            raise EOFError
+        port: Port = decode(request)
+        try:
+            made = self._waiting.pop(port, None) or _open(port)
+        except OSError:
+            channel.send(b".")
+            return
+        wire.send_descriptors(channel, made.fileno())
+        made.close()
+
+
+def _open(port: Port) -> socket.socket:
+    family = routes.family_of(port.address)
+    made = socket.socket(family, socket.SOCK_DGRAM if port.kind == DATAGRAMS else socket.SOCK_STREAM)
+    if port.kind == OUTGOING:
+        return made
+    try:
+        if family == socket.AF_INET6:
+            made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        made.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # beside a listener of ours on every address
+        made.bind((port.address, port.number))
+        if port.kind != DATAGRAMS:
+            made.listen(_BACKLOG)
+    except OSError:
+        made.close()
+        raise
+    return made
+
+
+class _where_ipv6_exists:
+    def __init__(self, address: str) -> None:
+        self._is_ipv6 = ":" in address
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return self._is_ipv6 and isinstance(error, OSError) and error.errno in _NO_IPV6

@@ -1,0 +1,84 @@
+"""DNS inside a sandbox, for programs that ignore proxy variables.
+
+An allowed name gets a made-up address on which the proxy listens. Nothing is looked up here, so a query, whether
+allowed or refused, never leaves the machine.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from kidglove.backends.base import LISTENER, Port
+from kidglove.egress import dns
+from kidglove.egress.destination import Destination, Malformed
+from kidglove.egress.refusal import Refusal
+from kidglove.egress.wiring import NAME_POOL
+
+if TYPE_CHECKING:
+    from kidglove.egress.checkpoint import Checkpoint
+
+_POOL = ipaddress.ip_interface(NAME_POOL)
+_MOST_NAMES = 256
+_LARGEST_QUERY = 1232
+
+
+class Names:
+    """`listen` starts catching connections to a port, until the task that it returns is cancelled."""
+
+    def __init__(self, checkpoint: Checkpoint, listen: Callable[[Port], Awaitable[asyncio.Task[None] | None]]) -> None:
+        self._checkpoint = checkpoint
+        self._listen = listen
+        self._addresses: dict[str, str] = {}  # by name, the least recently asked for first
+        self._names: dict[str, str] = {}
+        self._listeners: dict[str, dict[int, asyncio.Task[None]]] = {}
+        self._issued = 0
+
+    def behind(self, destination: Destination) -> Destination:
+        """Turn a made-up address back into its name."""
+        return destination._replace(host=self._names.get(destination.host, destination.host))
+
+    async def serve(self, server: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            with suppress(ValueError, OSError):
+                data, sender = await loop.sock_recvfrom(server, _LARGEST_QUERY)
+                server.sendto(await self._reply(dns.parse_query(data)), sender)
+            await asyncio.sleep(0)
+
+    async def _reply(self, query: dns.Query) -> bytes:
+        name = "a malformed name"
+        try:
+            name = Destination.of(query.name, 1).host
+            if name.endswith(".localhost") or name == "localhost":
+                return dns.answer(query, "127.0.0.1")
+            ports = self._checkpoint.rules.ports_for(name)
+        except Refusal as refusal:
+            # Reverse and service lookups are routine, and failing is their usual outcome.
+            if query.wants_address and not isinstance(refusal, Malformed):
+                self._checkpoint.refused(name, refusal)
+            return dns.no_such_name(query)
+        return dns.answer(query, await self._address_for(name, ports) if query.wants_ipv4 else None)
+
+    async def _address_for(self, name: str, ports: tuple[int, ...]) -> str:
+        if name not in self._addresses:
+            if len(self._addresses) >= _MOST_NAMES:
+                self._forget(next(iter(self._addresses)))
+            self._issued = self._issued % (_POOL.network.num_addresses - 3) + 1
+            self._addresses[name] = str(_POOL.ip + self._issued)
+        address = self._addresses[name] = self._addresses.pop(name)
+        self._names[address] = name
+        listeners = self._listeners.setdefault(name, {})
+        for port in set(ports) - set(listeners):
+            if task := await self._listen(Port(LISTENER, address, port)):
+                listeners[port] = task
+        return address
+
+    def _forget(self, name: str) -> None:
+        self._names.pop(self._addresses.pop(name), None)
+        for task in self._listeners.pop(name).values():
+            task.cancel()

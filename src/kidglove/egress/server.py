@@ -1,0 +1,74 @@
+"""The proxy process. It serves every sandbox of one owner, and ends when that owner does."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import resource
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from kidglove.backends.launcher import wire
+from kidglove.egress.gateway import Gateway
+from kidglove.egress.streams import Tasks
+from kidglove.errors import KidgloveError
+from kidglove.linux import privileges
+
+_RESOLVER_THREADS = 128
+
+
+def main() -> None:
+    os.closerange(3, 2**31 - 1)
+    os.chdir("/")
+    privileges.refuse_tracing()  # which also forbids a core dump, with the secrets in it
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(_serve(socket.socket(fileno=0), os.pidfd_open(os.getppid())))
+
+
+async def _serve(door: socket.socket, owner: int) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
+    sandboxes = Tasks()
+
+    def admit() -> None:
+        try:
+            descriptors = wire.receive_descriptors(door, 2)
+        except EOFError:
+            os._exit(0)
+        ends = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        if len(ends) == 2:
+            sandboxes.start(_attend(*ends))
+
+    loop.add_reader(owner, os._exit, 0)
+    loop.add_reader(door, admit)
+    await asyncio.Event().wait()
+
+
+async def _attend(control: socket.socket, channel: socket.socket) -> None:
+    """Answer the owner's requests about one sandbox, until it hangs up."""
+    requests, answers = await asyncio.open_unix_connection(sock=control)
+    gateway = Gateway(channel)
+    operations: dict[str, Any] = {
+        "open": gateway.open,
+        "setup": gateway.set_setup,
+        "publish": gateway.publish,
+        "refusals": gateway.refusals,
+        "close": gateway.close,
+    }
+    try:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                size = int.from_bytes(await requests.readexactly(4), "little")
+                op, arguments = pickle.loads(await requests.readexactly(size))
+                try:
+                    answer = pickle.dumps((None, await operations[op](*arguments)))
+                except KidgloveError as error:
+                    answer = pickle.dumps((str(error), None))
+                answers.write(len(answer).to_bytes(4, "little") + answer)
+    finally:
+        await gateway.close()
+        answers.close()

@@ -1,0 +1,25 @@
+"""What an owner tells the proxy about one sandbox."""
+
+from __future__ import annotations
+
+from kidglove.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Wiring
+    from kidglove.egress.injection import Secret
+    from kidglove.egress.parent import Parents
+    from kidglove.host.audit import Log
+    from kidglove.policy.network import Credential, Network
+
+
+class Settings(Record):
+    network: Network
+    credentials: tuple[Credential, ...]
+    secrets: tuple[Secret, ...]
+    wiring: Wiring
+    log: Log
+    parents: Parents
+    trusted_file: str | None  # the owner's SSL_CERT_FILE
+    trusted_folder: str | None  # and SSL_CERT_DIR
+    setup: bool = False

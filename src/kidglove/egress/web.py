@@ -1,0 +1,211 @@
+"""HTTP through the proxy. Each request is judged by itself, and written anew for the server."""
+
+from __future__ import annotations
+
+import asyncio
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+import h11
+
+from kidglove.egress import messages
+from kidglove.egress.destination import Destination, Unreachable
+from kidglove.egress.injection import inject
+from kidglove.egress.messages import BadRequest
+from kidglove.egress.peer import MAX_HEAD, Peer
+from kidglove.egress.refusal import Refusal
+from kidglove.egress.responses import NoAnswer, relay_response
+from kidglove.egress.streams import PATIENCE, Stream, drain, pump, together
+from kidglove.egress.websocket import FrameScrubber
+from kidglove.policy.hosts import is_loopback
+
+if TYPE_CHECKING:
+    from kidglove.egress.checkpoint import Checkpoint
+    from kidglove.egress.rules import Admission
+
+_KEEP_ALIVE = 120.0
+_LONGEST_REASON = 300
+
+
+class Conversation:
+    """The requests on one client connection. With `fixed`, they must all be for that host."""
+
+    def __init__(self, checkpoint: Checkpoint, client: Stream, fixed: Destination | None = None) -> None:
+        self._checkpoint = checkpoint
+        self._client = Peer(h11.SERVER, client)
+        self._fixed = fixed
+        self._target: object = fixed
+        self._server: Peer | None = None
+        self._connected_to: Destination | None = None
+        self._is_head = False
+
+    async def serve(self) -> Destination | None:
+        """Until the connection ends, or asks for a tunnel, whose destination is then returned."""
+        try:
+            patience = PATIENCE
+            while request := await self._next_request(patience):
+                if request.method == b"CONNECT":
+                    return await self._tunnel_request(request)
+                await self._exchange(request)
+                if not self._client.next_cycle():
+                    break
+                patience = _KEEP_ALIVE
+                await asyncio.sleep(0)  # Pipelined requests need no read, and so would never yield.
+        except (Refusal, Unreachable) as problem:
+            self._checkpoint.failed(self._target, problem)
+            await self.decline(problem)
+        finally:
+            self._hang_up_on_server()
+        return None
+
+    async def confirm_tunnel(self) -> None:
+        await self._client.send(h11.Response(status_code=200, reason=b"Connection established", headers=[]))
+        self._client.hand_over()
+
+    async def decline(self, problem: Refusal | Unreachable) -> None:
+        if self._client.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            raise ConnectionAbortedError  # A response is under way. Breaking off shows that it is incomplete.
+        if isinstance(problem, Refusal):
+            status = HTTPStatus.BAD_REQUEST if isinstance(problem, BadRequest) else HTTPStatus.FORBIDDEN
+            text = f"kidglove denied connecting to {self._target}: {problem.reason}. To allow it: {problem.fix}"
+        else:
+            status, text = HTTPStatus.BAD_GATEWAY, f"kidglove: {problem}"
+        line = "".join(char if " " <= char <= "~" else "?" for char in text).encode()
+        headers = [
+            (b"Content-Type", b"text/plain"),
+            (b"X-Content-Type-Options", b"nosniff"),
+            (b"Content-Length", b"%d" % (len(line) + 1)),
+            (b"Connection", b"close"),
+        ]
+        # Most clients show only the status line of a failed CONNECT, so the explanation goes there too.
+        reason = f"{status.phrase} - ".encode() + line[:_LONGEST_REASON]
+        body = [] if self._is_head else [h11.Data(data=line + b"\n")]
+        await self._client.send(h11.Response(status_code=status, reason=reason, headers=headers), *body)
+        await drain(self._client.stream)
+
+    async def _next_request(self, patience: float) -> h11.Request | None:
+        self._target, self._is_head = self._fixed or "a malformed host", False
+        try:
+            async with asyncio.timeout(patience):
+                request = await self._client.next()
+        except h11.RemoteProtocolError:
+            raise BadRequest(f"is not HTTP/1.1, or its head is over {MAX_HEAD >> 10} KiB") from None
+        if not isinstance(request, h11.Request):
+            return None
+        self._is_head = request.method == b"HEAD"
+        if len(request.target) + sum(len(name) + len(value) for name, value in request.headers) > MAX_HEAD:
+            raise BadRequest(f"has a head of over {MAX_HEAD >> 10} KiB")
+        return request
+
+    async def _tunnel_request(self, request: h11.Request) -> Destination:
+        if self._fixed or messages.has_body(request):
+            raise BadRequest("is a CONNECT within a tunnel, or with a body")
+        self._target = destination = Destination.parse(request.target, None)
+        await self._client.next()  # the end of the empty body
+        return destination
+
+    async def _exchange(self, request: h11.Request) -> None:
+        checkpoint = self._checkpoint
+        destination, raw_target = messages.aim(request, self._fixed, checkpoint.base_urls)
+        self._target = destination
+        admission = checkpoint.rules.admit(destination.host, destination.port)
+        messages.check_host(request, destination)
+        if messages.has_ambiguous_framing(request):
+            raise BadRequest("has ambiguous framing")
+        method, is_websocket = request.method.decode(), messages.wants_websocket(request)
+        target = checkpoint.rules.check_request(
+            destination.host,
+            destination.port,
+            method,
+            raw_target.decode("latin-1"),
+            websocket=is_websocket,
+            overrides=messages.method_overrides(request),
+        ).encode("latin-1")
+
+        headers = messages.end_to_end(request, b"host")
+        replacements: dict[bytes, bytes] = {}
+        injected: list[str] = []
+        if secrets := checkpoint.secrets_for(destination):
+            # The answer must be readable, to be scrubbed of any echo of the secret.
+            headers = messages.end_to_end(request, b"host", b"accept-encoding", b"sec-websocket-extensions")
+            headers.append((b"Accept-Encoding", b"identity"))
+            protected = destination.tls or is_loopback(destination.host)
+            headers, replacements, injected = inject(headers, target, secrets, protected=protected)
+        headers.insert(0, (b"Host", messages.host_header(destination)))
+        if is_websocket:
+            headers += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+        path = target.partition(b"?")[0].decode("latin-1")
+        if not destination.tls and (parent := checkpoint.dialer.parent_for(destination, plain_http=True)):
+            target = b"http://" + messages.host_header(destination) + target
+            headers += [(b"Proxy-Authorization", parent.authorization)] if parent.authorization else []
+
+        is_reused = self._can_reuse(destination)
+        server = self._server if is_reused and self._server else await self._connect(destination)
+        head = server.encode(h11.Request(method=request.method, target=target, headers=headers))
+        server.was_asked_for_head = self._is_head
+        checkpoint.charge(admission, len(head))
+        checkpoint.record(
+            "request", target=str(destination), method=method, path=path, rule=admission.rule, credentials=injected
+        )
+        try:
+            await self._carry(request, admission, server, head, replacements)
+        except NoAnswer:
+            if is_reused:
+                raise ConnectionAbortedError from None  # as a server ends an idle connection: clients retry that
+            raise
+        if not server.next_cycle():
+            self._hang_up_on_server()
+
+    async def _carry(
+        self, request: h11.Request, admission: Admission, server: Peer, head: bytes, replacements: dict[bytes, bytes]
+    ) -> None:
+        if messages.has_body(request):
+            response = relay_response(server, self._client, replacements)
+            await together(response, self._send_request(admission, server, head), both=False)
+        else:
+            await self._send_request(admission, server, head)
+            await relay_response(server, self._client, replacements)
+        if server.state.their_state is h11.SWITCHED_PROTOCOL:
+
+            def charged(data: bytes) -> bytes:
+                self._checkpoint.charge(admission, len(data))
+                return data
+
+            near, far = self._client.hand_over(), server.hand_over()
+            try:
+                await together(
+                    pump(far, near, FrameScrubber(replacements).feed if replacements else None),
+                    pump(near, far, charged),
+                )
+            except ValueError:
+                raise ConnectionAbortedError from None
+
+    async def _send_request(self, admission: Admission, server: Peer, data: bytes) -> None:
+        while True:
+            try:
+                await server.write(data)
+            except OSError:
+                return  # It may have answered before hanging up.
+            if server.state.our_state is not h11.SEND_BODY:
+                return
+            try:
+                event = await self._client.next()
+            except h11.RemoteProtocolError:
+                raise BadRequest("has a malformed or cut-off body") from None
+            # Trailers are dropped: they are headers that no rule has seen.
+            data = server.encode(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            self._checkpoint.charge(admission, len(data))
+
+    def _can_reuse(self, destination: Destination) -> bool:
+        return self._server is not None and self._connected_to == destination and self._server.stream.is_quiet()
+
+    async def _connect(self, destination: Destination) -> Peer:
+        self._hang_up_on_server()
+        stream = await self._checkpoint.dialer.connect(destination, plain_http=not destination.tls)
+        self._server, self._connected_to = Peer(h11.CLIENT, stream), destination
+        return self._server
+
+    def _hang_up_on_server(self) -> None:
+        if self._server:
+            self._server.stream.close()
+            self._server = None

@@ -1,0 +1,62 @@
+"""How programs in a sandbox find the proxy: by its variables, or by asking DNS and connecting."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.backends.base import DATAGRAMS, LISTENER, Port, Wiring
+from kidglove.backends.launcher.plan import HOST_NAME
+from kidglove.host.reading import read_regular
+from kidglove.policy.network import direct_routes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.policy.network import Network
+
+PROXY = Port(LISTENER, "127.0.0.1", 29128)  # HTTP and SOCKS5. Few servers want this port, and it is never ephemeral.
+RESOLVER = Port(DATAGRAMS, "127.0.0.1", 53)
+PROXY_URL = f"http://{PROXY.address}:{PROXY.number}"
+ROUTES = "/to/"  # a base URL is PROXY_URL + ROUTES + its variable's name
+# Allowed names resolve to these, which are set aside for benchmarks and lead nowhere real.
+NAME_POOL = "198.18.0.1/15"
+
+# ALL_PROXY does not say socks5: httpx refuses to start with that unless an extra is installed.
+_PROXY_VARIABLES = {
+    **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), PROXY_URL),
+    "NO_PROXY": f"localhost,127.0.0.1,::1,0.0.0.0,{HOST_NAME}",
+}
+PROXY_VARIABLES = _PROXY_VARIABLES | {name.lower(): value for name, value in _PROXY_VARIABLES.items()}
+TRUST_VARIABLES = (
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+    *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
+)
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
+_BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
+
+
+def wiring_for(network: Network) -> Wiring:
+    listeners, local_networks = [PROXY, RESOLVER], []
+    for addresses, port in direct_routes(network):
+        if addresses in ("127.0.0.1", "::1"):
+            listeners += [Port(LISTENER, loopback, port) for loopback in ("127.0.0.1", "::1")]
+            continue
+        every_address = "::" if ":" in addresses else "0.0.0.0"
+        listeners.append(Port(LISTENER, every_address if "/" in addresses else addresses, port))
+        if not addresses.startswith("127."):
+            local_networks.append(addresses)
+    return Wiring(
+        listeners=tuple(dict.fromkeys(listeners)),
+        local_networks=tuple(dict.fromkeys(local_networks)),
+        name_pool=NAME_POOL if network.allow or network.setup else None,
+    )
+
+
+def trust_bundle(our_authority: bytes) -> bytes:
+    """What the host trusts, and our CA. Only certificates are copied: such a file may also hold a key."""
+    chosen = os.environ.get("SSL_CERT_FILE", "")
+    if not (our_authority or (chosen and chosen not in _SYSTEM_BUNDLES)):
+        return b""
+    system = next(filter(None, map(read_regular, _SYSTEM_BUNDLES)), b"")
+    text = system + (read_regular(chosen) or b"") + our_authority
+    bodies = dict.fromkeys(block.partition(_END)[0] for block in text.split(_BEGIN)[1:] if _END in block)
+    return b"".join(_BEGIN + body + _END + b"\n" for body in bodies)

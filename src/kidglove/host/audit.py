@@ -1,0 +1,54 @@
+"""The audit log: JSON Lines, one file for each workspace, in a folder that no sandbox sees."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+
+from kidglove.host.sessions import label_for
+from kidglove.policy.places import state_folder
+
+VERSION = 1
+GENERATIONS = 4
+_FILE_SIZE = 16 << 20
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def path_for(workspace: str | None) -> str:
+    return f"{state_folder('logs')}/{label_for(workspace) if workspace else 'throwaway'}.jsonl"
+
+
+def older(path: str, generation: int) -> str:
+    return f"{path}.{generation}" if generation else path
+
+
+class Log:
+    """Several processes may write to one file: each record is a single append."""
+
+    def __init__(self, path: str, sandbox: str) -> None:
+        self.path = path
+        self.sandbox = sandbox
+
+    def write(self, event: str, **fields: object) -> None:
+        record = {"version": VERSION, "time": round(time.time(), 3), "sandbox": self.sandbox, "event": event, **fields}
+        try:
+            file = os.open(self.path, _APPEND, 0o600)
+            try:
+                os.write(file, _encode(record).encode() + b"\n")
+                if os.lseek(file, 0, os.SEEK_CUR) > _FILE_SIZE:
+                    self._rotate(file)
+            finally:
+                os.close(file)
+        except OSError:
+            pass  # A full disk must not stop the command that would clear it.
+
+    def _rotate(self, file: int) -> None:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(file), os.stat(self.path)):  # or another process has just done it
+            for generation in reversed(range(GENERATIONS - 1)):
+                if os.path.exists(older(self.path, generation)):
+                    os.replace(older(self.path, generation), older(self.path, generation + 1))

@@ -1,0 +1,82 @@
+"""Fetching a credential's real value, on the host. No message here shows what a source held or printed."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.errors import PolicyError
+from kidglove.host.links import follow
+from kidglove.host.reading import read_regular
+from kidglove.policy.paths import is_within
+from kidglove.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.policy.network import Credential
+
+_SHORTEST = 4
+_LONGEST = 16 << 10
+_COMMAND_PATIENCE = 120  # a password manager may be waiting for a fingerprint
+
+
+def fetch(credential: Credential, exposed: Sequence[str]) -> bytes:
+    """`exposed` are the folders that sandboxes write to, where nothing can be trusted to lead or to run."""
+    try:
+        value = _as_saved(_read(credential, exposed))
+        if not _SHORTEST <= len(value) <= _LONGEST:
+            raise ValueError(f"its value must be {_SHORTEST} to {_LONGEST:,} characters long")
+        if not all(" " <= char <= "~" for char in value):
+            raise ValueError("its value must be one line of plain ASCII, to fit in a header")
+    except ValueError as problem:
+        raise PolicyError(f"credentials.{credential.name}: {problem}") from None
+    return value.encode()
+
+
+def _as_saved(raw: bytes) -> str:
+    is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").strip()
+
+
+def _read(credential: Credential, exposed: Sequence[str]) -> bytes:
+    if credential.from_file:
+        real, links = follow(credential.from_file)
+        if any(is_within(link, folder) for link in links for folder in exposed):
+            raise ValueError("from_file leads through a link that a sandbox could have planted: give the real path")
+        content = read_regular(real)
+        if content is None:
+            raise ValueError(f"{printable(credential.from_file)} is not a readable file: create it, or name another")
+        return content
+    if credential.from_command:
+        return _run(credential.from_command, exposed)
+    name = credential.from_env or credential.name
+    if not os.environ.get(name):
+        raise ValueError(f"${name} is not set: export it, or give from_file or from_command")
+    return os.fsencode(os.environ[name])
+
+
+def _run(argv: tuple[str, ...], exposed: Sequence[str]) -> bytes:
+    import subprocess
+
+    def is_trusted(entry: str) -> bool:
+        real, links = follow(entry)
+        return entry.startswith("/") and not any(is_within(step, top) for step in (real, *links) for top in exposed)
+
+    search_path = ":".join(filter(is_trusted, os.environ.get("PATH", "").split(":"))) or os.defpath
+    try:
+        done = subprocess.run(
+            argv,
+            cwd="/",
+            env=os.environ | {"PATH": search_path},
+            input=b"",
+            capture_output=True,
+            timeout=_COMMAND_PATIENCE,
+        )
+    except OSError as error:
+        raise ValueError(f"from_command could not be started ({error.strerror}): check its program") from None
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"from_command gave no answer in {_COMMAND_PATIENCE} s: run it by hand to see why") from None
+    if done.returncode:
+        raise ValueError(f"from_command failed with status {done.returncode}: run it by hand to see why")
+    return done.stdout
