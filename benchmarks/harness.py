@@ -9,6 +9,11 @@ import time
 from pathlib import Path
 
 KIDGLOVE = str(Path(sys.executable).with_name("kidglove"))
+GB = 10**9
+SRT_SETTINGS = {
+    "network": {"allowedDomains": [], "deniedDomains": []},
+    "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
+}
 
 
 def medians(rounds, **rivals):
@@ -37,6 +42,27 @@ def find_peer(name):
     if name == "codex":  # the native binary, without the Node wrapper
         return next(map(str, Path(peers).glob("node_modules/@openai/codex-linux-*/vendor/*/*/codex")), None)
     return shutil.which(name, path=f"{peers}/node_modules/.bin:{os.environ['PATH']}")
+
+
+def workspace(scratch, name):
+    (scratch / name).mkdir(exist_ok=True)
+    return scratch / name
+
+
+def field(pid, file, key):
+    try:
+        words = Path(f"/proc/{pid}/{file}").read_text().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return int(words[words.index(key) + 1])
+
+
+def descendants():
+    parents = {int(entry.name): field(entry.name, "status", "PPid:") for entry in Path("/proc").glob("[0-9]*")}
+    tree = [os.getpid()]
+    for pid in tree:
+        tree += [child for child, parent in parents.items() if parent == pid]
+    return tree[1:]
 
 
 def ms(seconds):

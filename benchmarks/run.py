@@ -6,11 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import egress
 import sandbox
 
 
 def main():
-    measures = {measure.__name__: measure for measure in sandbox.MEASURES}
+    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *egress.MEASURES)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")
     user = "root" if os.geteuid() == 0 else "an ordinary user"

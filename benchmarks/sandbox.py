@@ -5,18 +5,25 @@ import os
 import shutil
 import subprocess
 import time
-from pathlib import Path
 
-from harness import KIDGLOVE, command, find_peer, medians, ms, not_run, report
+from harness import (
+    GB,
+    KIDGLOVE,
+    SRT_SETTINGS,
+    command,
+    descendants,
+    field,
+    find_peer,
+    medians,
+    ms,
+    not_run,
+    report,
+    workspace,
+)
 
 from kidglove import Sandbox
 
-GB = 10**9
 CODEX_CONFIG = "check_for_update_on_startup = false\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
-SRT_SETTINGS = {
-    "network": {"allowedDomains": [], "deniedDomains": []},
-    "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
-}
 
 
 def first_result(scratch):
@@ -98,11 +105,6 @@ def throughput(scratch):
     report("its peak memory", f"{large:.0f} MiB", f"for 10 MB {small:.0f} MiB", large / small, at_most=1.25)
 
 
-def workspace(scratch, name):
-    (scratch / name).mkdir(exist_ok=True)
-    return scratch / name
-
-
 def peak_memory(argv, folder):
     # The shell reads kidglove's high-water mark just before the command ends; a fork of ours would inflate rusage.
     script = 'exec "$0" run -- sh -c \'"$@"; echo >&2; read _\' sh "$@"'
@@ -114,19 +116,7 @@ def peak_memory(argv, folder):
 
 def process_tree_memory():
     """Bytes, of this process and all beneath it, with shared pages counted once."""
-    parents = {int(entry.name): field(entry.name, "status", "PPid:") for entry in Path("/proc").glob("[0-9]*")}
-    tree = [os.getpid()]
-    for pid in tree:
-        tree += [child for child, parent in parents.items() if parent == pid]
-    return sum(field(pid, "smaps_rollup", "Pss:") for pid in tree) * 1024
-
-
-def field(pid, file, key):
-    try:
-        words = Path(f"/proc/{pid}/{file}").read_text().split()
-    except (FileNotFoundError, ProcessLookupError):
-        return 0
-    return int(words[words.index(key) + 1])
+    return sum(field(pid, "smaps_rollup", "Pss:") for pid in (os.getpid(), *descendants())) * 1024
 
 
 MEASURES = (first_result, further_command, whole_process, large_workspace, idle_memory, throughput)
