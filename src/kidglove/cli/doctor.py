@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError, Policy, Sandbox, __version__
 from kidglove.backends import enforcement, native, remedies
@@ -19,6 +19,10 @@ from kidglove.text import printable
 
 # Writing in the workspace must work, and reaching the file beside it must not.
 _PROBE = 'echo ok > inside && ! cat "$1" && ! echo changed > "$1"'
+
+
+def configure(parser: ArgumentParser) -> None:
+    """It has no options."""
 
 
 def main(options: Namespace) -> int:

@@ -1,9 +1,13 @@
 """`kidglove gc`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from kidglove.api.upkeep import collect_garbage
 from kidglove.cli import say
+
+
+def configure(parser: ArgumentParser) -> None:
+    """It has no options."""
 
 
 def main(options: Namespace) -> int:

@@ -1,12 +1,16 @@
 """`kidglove init`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
 from kidglove.policy.files import FILE_NAME
 from kidglove.policy.template import starter
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
 
 
 def main(options: Namespace) -> int:

@@ -4,25 +4,48 @@ from __future__ import annotations
 
 import json
 import os
+from argparse import REMAINDER, SUPPRESS
 
 from kidglove import KidgloveError, Policy, Sandbox
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.relay import Relay
 from kidglove.policy.units import format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from argparse import Namespace
+    from argparse import ArgumentParser, Namespace
 
     from kidglove import Result
+
+_EXAMPLES = """examples:
+  kidglove run -- make test
+  kidglove run --git commit -c 'git commit -am "Fix the parser"'
+  kidglove run --read ~/datasets --memory 2G --timeout 10m -- python train.py
+  kidglove run --allow-host preset:pypi -- pip install requests
+  kidglove run --profile claude -- claude
+  kidglove run                        an interactive shell
+
+exit status: the command's own; 128+N for signal N; 124 on timeout; 125 if kidglove
+fails; 126 if the command cannot be executed; 127 if it is not found."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.usage = "kidglove run [options] [-c STRING | -- COMMAND...]"
+    parser.epilog = _EXAMPLES
+    add = parser.add_argument
+    add("argv", nargs=REMAINDER, help=SUPPRESS)
+    add("-c", dest="script", metavar="STRING", help="run this with bash")
+    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--publish", action="append", metavar="[HOST_PORT:]PORT", help="let the host reach a server inside")
+    add("--setup", action="append", metavar="CMD", help="run this first, with the hosts of network.setup open")
+    add_policy_flags(parser)
 
 
 def main(options: Namespace) -> int:
     command = _command(options)
     ports = [_ports(text) for text in options.publish or ()]
-    workspace = chosen_workspace(options.workspace)
-    policy = Policy.discover(workspace, file=options.policy).merge(_policy_of_flags(options))
+    workspace, policy = workspace_and_policy(options)
     with Sandbox(workspace, policy, keep_home=True) as box:
         for port, host_port in ports:
             bound = box.publish(port, host_port)
@@ -71,22 +94,6 @@ def _command(options: Namespace) -> str | list[str]:
         raise KidgloveError("the command after -- is empty: name a program")
     shell = os.environ.get("SHELL", "")
     return argv or [shell if shell.startswith(("/bin/", "/usr/")) and shell.endswith("sh") else "bash"]
-
-
-def _policy_of_flags(options: Namespace) -> Policy:
-    variables = [entry.partition("=") for entry in options.env or ()]
-    return Policy(
-        sandbox=options.sandbox,
-        approval=options.ask_for_approval,
-        backend=options.backend,
-        env={
-            "pass": [name for name, equals, _ in variables if not equals],
-            "set": {name: value for name, equals, value in variables if equals},
-        },
-        filesystem={key: getattr(options, key) for key in ("read", "write", "hide", "git")},
-        network={"allow": options.allow_host},
-        limits={key: getattr(options, key) for key in ("memory", "cpus", "pids", "disk", "timeout")},
-    )
 
 
 def _print_json(result: Result) -> None:

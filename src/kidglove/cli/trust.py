@@ -1,11 +1,16 @@
 """`kidglove trust`."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
 from kidglove.policy.trust import find_project_file, revoke, trust
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+    parser.add_argument("--revoke", action="store_true", help="stop trusting it")
 
 
 def main(options: Namespace) -> int:
