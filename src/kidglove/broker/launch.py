@@ -1,0 +1,94 @@
+"""How each server is started. It runs unconfined, so nothing that a sandbox can write may decide what it executes."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+
+from kidglove.errors import PolicyError
+from kidglove.host.links import follow
+from kidglove.policy.mcp_values import McpServer
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import real_home
+from kidglove.record import Record
+from kidglove.text import printable
+
+FOLDER = "/"
+_INHERITED = ("USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ")
+_AROUND_A_PATH = re.compile(r"""[\s=:,;&|<>()'"`]+""")
+_SHORT_FLAG = re.compile(r"^-\w+(?=/)")
+_LONGEST_SHEBANG = 256
+
+
+class Launch(Record):
+    server: McpServer
+    argv: tuple[str, ...]
+    environment: dict[str, str]
+
+    def __repr__(self) -> str:
+        return f"Launch({self.server!r})"
+
+
+def plan(server: McpServer, exposed: Sequence[str]) -> Launch:
+    """`exposed` are the folders that sandboxes write to."""
+    try:
+        environment = _environment(server, exposed)
+        program = _program(server.command[0], environment["PATH"], exposed)
+        for number, word in enumerate(server.command[1:], 1):
+            _check_names_none(word, exposed, f"argument {number}")
+    except ValueError as problem:
+        raise PolicyError(f"mcp.{server.name}: {printable(str(problem))}") from None
+    return Launch(server, (program, *server.command[1:]), environment)
+
+
+def _environment(server: McpServer, exposed: Sequence[str]) -> dict[str, str]:
+    variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    for name in server.env:
+        if name not in os.environ:
+            raise ValueError(f"${name} is not set: export it, or remove it from env")
+        if name != "PATH":
+            variables[name] = os.environ[name]
+            _check_names_none(variables[name], exposed, f"${name}")
+    # Interpreters load code and settings from the home.
+    variables.setdefault("HOME", FOLDER if _exposing(real_home(), exposed) else real_home())
+    entries = (os.environ.get("PATH") or os.defpath).split(":")
+    trusted = [entry for entry in entries if entry.startswith("/") and not _exposing(entry, exposed)]
+    return variables | {"PATH": ":".join(trusted) or FOLDER}
+
+
+def _program(name: str, search_path: str, exposed: Sequence[str]) -> str:
+    program = shutil.which(name, path=search_path)
+    if program is None:
+        raise ValueError(
+            "its program is not found, or not executable: install it, or give its full path."
+            " Folders that the sandbox can write are not searched"
+        )
+    _check_names_none(program, exposed, "its program")
+    try:
+        with open(program, "rb") as file:
+            start = file.readline(_LONGEST_SHEBANG)
+    except OSError:
+        return program  # What cannot be read cannot be a script.
+    if start.startswith(b"#!"):
+        _check_names_none(os.fsdecode(start[2:]), exposed, "its program's #! line")
+    return program
+
+
+def _check_names_none(text: str, exposed: Sequence[str], what: str) -> None:
+    """Which arguments are code cannot be told, so none may name such a place: not even as in `--flag=PATH`."""
+    paths = [text, *(_SHORT_FLAG.sub("", piece) for piece in _AROUND_A_PATH.split(text))]
+    # A folder's own name may hold one of the separators.
+    paths += [top for top in exposed if re.search(rf"(?<![\w/]){re.escape(top)}(?![\w.-])", text)]
+    for path in paths:
+        if "/" in path and (top := _exposing(path, exposed)):
+            raise ValueError(
+                f"{what} leads into {top}, which a sandbox can write, and the server runs outside the sandbox:"
+                " install it elsewhere"
+            )
+
+
+def _exposing(path: str, exposed: Sequence[str]) -> str | None:
+    real, links = follow(path)  # A relative one starts at the root, as it will for the server.
+    return next((top for top in exposed for step in (real, *links) if is_within(step, top)), None)
