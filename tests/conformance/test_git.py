@@ -131,3 +131,31 @@ def test_a_forged_git_pointer_is_not_followed(sandbox, project, outside):
 def test_a_git_pointer_to_an_impossible_name_does_not_stop_the_sandbox(sandbox, project):
     write(project / "a/.git", f"gitdir: {'x' * 300}\n")
     assert sandbox(project).run("true").exit_code == 0
+
+
+@pytest.mark.parametrize("name", [".env", ".netrc"])
+def test_committing_everything_leaves_a_masked_file_as_it_was_committed(sandbox, project, name):
+    write(project / name, "A=fixture\n")
+    on_host(f"git add .; git commit -qm fixture; echo A=s3cr3t > {name}", project)
+    box = sandbox(project, filesystem=COMMIT)
+    for _ in range(2):
+        assert box.run(f"echo more >> a.txt && git commit -qam more && cat {name}").stdout == "A=fixture\n"
+        assert on_host(f"git show HEAD:{name}; cat {name}", project) == "A=fixture\nA=s3cr3t\n"
+        on_host(f"sed -i s/x/y/ {name}", project)
+
+
+@pytest.mark.parametrize(
+    "borrow",
+    [
+        "rm -rf .git; echo gitdir: $other > .git",
+        "echo $other/objects > .git/objects/info/alternates; cp $other/refs/heads/main .git/refs/heads",
+        "rm -rf .git/objects/*; ln -s $other/objects/* .git/objects; cp $other/refs/heads/main .git/refs/heads",
+    ],
+    ids=["pointer", "alternates", "links"],
+)
+def test_a_mask_never_shows_what_another_repository_holds(sandbox, project, outside, borrow):
+    write(make_repository(outside) / ".env", "A=s3cr3t\n")
+    on_host("git add .; git commit -qm secret", outside)
+    shown = on_host(f"other={outside}/.git; {borrow}; echo B=1 > .env; git show HEAD:.env", project)
+    assert shown == "A=s3cr3t\n"
+    assert sandbox(project, filesystem=COMMIT).run("cat .env").stdout == "B=\n"

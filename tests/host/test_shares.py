@@ -2,7 +2,9 @@
 
 import pytest
 
+from kidglove import Policy
 from kidglove.errors import PolicyError
+from kidglove.host.shares import resolve
 
 
 @pytest.mark.parametrize("grant", ["read", "write"])
@@ -18,3 +20,11 @@ def test_a_grant_through_the_users_own_link_works_under_both_names(sandbox, proj
     box = sandbox(project, filesystem={"read": [str(home / "data")]})
     assert box.run(f"cat ~/data/f {outside}/f; echo x > ~/data/f").stdout == "keepkeep"
     assert (outside / "f").read_text() == "keep"
+
+
+@pytest.mark.parametrize("named", ["link", "./link/", "{}/link"])
+def test_the_name_that_the_workspace_was_given_by_is_linked(project, tmp_path, monkeypatch, named):
+    (tmp_path / "link").symlink_to(project)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PWD", "/stale")
+    assert resolve(str(project), Policy(), named.format(tmp_path)).links == ((f"{tmp_path}/link", str(project)),)

@@ -67,3 +67,11 @@ def test_the_workspaces_venv_brings_the_managed_python_it_was_made_from(sandbox,
     (project / ".venv/bin").mkdir()
     (project / ".venv/bin/python3").symlink_to(python)
     assert sandbox(project).run(".venv/bin/python3").stdout == "works\n"
+
+
+def test_pyenv_does_not_try_to_rewrite_its_shims_after_pip(sandbox, project, home, monkeypatch):
+    hook = write(home / ".pyenv/pyenv.d/exec/pip-rehash.bash", "touch ~/.pyenv/shims/new\n")
+    write(home / ".pyenv/shims/pip", f"#!/bin/sh -e\n. {hook}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}/.pyenv/shims:{os.environ['PATH']}")
+    assert sandbox(project).run("pip install").exit_code == 0
+    on_host("pip install; test -e ~/.pyenv/shims/new", project)

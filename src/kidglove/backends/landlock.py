@@ -120,7 +120,7 @@ def _rules(spec: Spec) -> tuple[tuple[str, int], ...]:
 
 
 def _readable_except(path: str, secrets: set[str]) -> list[tuple[str, int]]:
-    if path in secrets:
+    if any(is_within(path, secret) for secret in secrets):
         return []
     if not any(is_within(secret, path) for secret in secrets):
         return [(path, landlock.READ)]

@@ -60,10 +60,11 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
         if spec.kept_home
         else Mount(SCRATCH, layout.home, writable=True),
         *(Mount(HOST, s.path, s.source, writable=s.writable, personal=s.personal) for s in spec.shares),
+        *(Mount(FILE, f"{s.path}/{name}", content=b"") for s in spec.shares for name in s.blanked),
     ]
     # The last word on a path wins, so a share replaces the scratch folder of the same name.
     by_target = {mount.target: mount for mount in wanted}
-    for path, target in spec.links:
+    for path, target in sorted(spec.links):
         if not any(is_within(other, path) for other in by_target):
             by_target[path] = Mount(LINK, path, target)
     beside_workspace = os.path.dirname(layout.workspace)

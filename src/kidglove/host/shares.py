@@ -8,7 +8,7 @@ import stat
 from kidglove.errors import PolicyError
 from kidglove.host import system
 from kidglove.host.links import follow
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import is_within, normalise
 from kidglove.record import Record
 from kidglove.text import printable, shell_word
 
@@ -26,6 +26,7 @@ class Share(Record):
     source: str  # on the host, free of links
     writable: bool = False
     personal: bool = True  # the user's, rather than the machine's
+    blanked: tuple[str, ...] = ()  # files in it, by relative path, that are shown empty
 
 
 class Grants(Record):
@@ -35,6 +36,7 @@ class Grants(Record):
     readable: frozenset[str] = frozenset()
     writable: frozenset[str] = frozenset()
     sockets: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()  # granted for reading alone, though beneath a writable share
 
 
 def real_workspace(workspace: str | os.PathLike[str]) -> str:
@@ -48,7 +50,8 @@ def real_workspace(workspace: str | os.PathLike[str]) -> str:
     return real
 
 
-def resolve(workspace: str | None, policy: Policy) -> Grants:
+def resolve(workspace: str | None, policy: Policy, named: str | None = None) -> Grants:
+    """`named` is the workspace as the user gave it, before its links were followed."""
     files = policy.filesystem
     asked = [(path, True) for path in files.write] + [(path, False) for path in files.read]
     followed = {path: follow(path) for path, _ in asked}
@@ -56,7 +59,8 @@ def resolve(workspace: str | None, policy: Policy) -> Grants:
     if workspace and system.is_special(workspace):
         raise PolicyError(f"{printable(workspace)} cannot be a workspace: name a project's folder")
     # Even a read-only workspace was writable in an earlier run.
-    exposed = [workspace] * bool(workspace) + [followed[path][0] for path in files.write]
+    written = frozenset(followed[path][0] for path in files.write)
+    exposed = [workspace, *written]
 
     for path, writable in sorted(asked, key=lambda grant: (followed[grant[0]][0], not grant[1])):
         real, links = followed[path]
@@ -71,18 +75,40 @@ def resolve(workspace: str | None, policy: Policy) -> Grants:
                 f"{printable(real)} cannot be granted: name something narrower, or use --sandbox danger-full-access"
             )
         outer = share_holding(real, shares)
-        if outer is None or (writable and not outer.writable):
+        # A lock on a folder above the workspace would take in the workspace too. A share leaves it its own mount.
+        holds_workspace = bool(workspace and real != workspace and is_within(workspace, real))
+        narrows = not writable and holds_workspace and real not in written
+        if outer is None or (writable and not outer.writable) or (narrows and outer.writable):
             if not os.path.exists(real):
                 raise PolicyError(f"{flag} {shell_word(path)}: it does not exist. Create it, or grant its folder")
-            shares.append(Share(real, real, writable))
+            # Root's commands own what is personal, which in /etc would include the password file.
+            is_machines = system.is_system(real) or system.holds_system_folder(real)
+            shares.append(Share(real, real, writable, personal=writable or not is_machines))
 
+    readable = frozenset(real for real, _ in followed.values())
+    writable_shares = [share for share in shares if share.writable]
+    links_to_grants = [(path, real) for path, (real, _) in followed.items() if real != path]
     return Grants(
         shares=tuple(shares),
-        links=tuple((path, real) for path, (real, _) in followed.items() if real != path),
-        readable=frozenset(real for real, _ in followed.values()),
-        writable=frozenset(followed[path][0] for path in files.write),
+        links=(*_other_names(workspace, named), *links_to_grants),
+        readable=readable,
+        writable=written,
+        read_only=tuple(sorted(p for p in readable - written - {workspace} if share_holding(p, writable_shares))),
         sockets=tuple(real for real, _ in followed.values() if _is_socket(real)),
     )
+
+
+def _other_names(workspace: str | None, named: str | None) -> list[tuple[str, str]]:
+    """The paths through links by which the user knows the workspace, and which scripts and PATH may hold."""
+    if workspace is None:
+        return []
+    here = os.environ.get("PWD", "")
+    names = [here]
+    if named:
+        names += [os.path.join(here, named), os.path.abspath(named) if os.path.exists(named) else ""]
+    absolute = {normalise(name) for name in names if name.startswith("/")}
+    real = {name: follow(name)[0] for name in sorted(absolute) if not system.is_special(name)}
+    return [(name, path) for name, path in real.items() if name != path and is_within(path, workspace)]
 
 
 def share_holding(path: str, shares: Iterable[Share]) -> Share | None:

@@ -44,6 +44,8 @@ _WHOLE_PREFIX_MARKS = ("pyvenv.cfg", "conda-meta", "pkg/tool", "jmods", "Cellar"
 _BESIDE_BIN = ("lib", "lib64", "libexec", "include", "share")
 _TOO_WIDE = ("/tmp", "/var/tmp", "/var", "/mnt", "/media", "/srv")
 _HOME_TOO_WIDE = (".local", ".local/share", ".local/state", ".config", ".cache", ".ssh", ".gnupg", ".aws")
+# It rewrites the read-only shims after every `pip install`, even into the workspace, and fails the command.
+_REHASH_HOOKS = ("pyenv.d/exec/pip-rehash.bash",)
 
 _last: list[tuple[object, tuple[Share, ...]]] = []
 
@@ -83,7 +85,8 @@ class _Search:
         for path in sorted(wanted):
             real = self._trusted_real_path(path)
             if real and not any(is_within(path, share.path) for share in shares):
-                shares.append(Share(path, real, personal=is_within(real, os.path.realpath(self._home))))
+                is_personal = is_within(real, os.path.realpath(self._home))
+                shares.append(Share(path, real, personal=is_personal, blanked=_rehash_hooks(real)))
         return tuple(shares)
 
     def _trusted_real_path(self, path: str) -> str | None:
@@ -94,7 +97,7 @@ class _Search:
         too_wide = {*_TOO_WIDE, *(f"{home}/{name}" for home in homes for name in _HOME_TOO_WIDE)}
         if real in too_wide or any(is_within(home, real) for home in homes) or system.is_special(real):
             return None
-        is_visible = system.is_system(path) and not is_within(path, self._home)
+        is_visible = system.is_system(path) and not is_within(path, self._home) and not _rehash_hooks(path)
         return None if is_visible or system.holds_system_folder(path) else real
 
     def _is_granted(self, path: str) -> bool:
@@ -112,6 +115,7 @@ class _Search:
                 if program == "rustup" and os.environ.get("RUSTUP_HOME", "").startswith("/"):
                     yield normalise(os.environ["RUSTUP_HOME"])
         if system.is_system(entry) and not is_within(entry, self._home) and entry != "/usr/local/bin":
+            yield from filter(_rehash_hooks, [os.path.dirname(entry)])
             return
         yield from self._installation(entry) or self._plain_prefix(entry)
         if not self._of_manager(entry):
@@ -149,6 +153,10 @@ class _Search:
             if os.path.isfile(program) and os.access(program, os.X_OK):
                 packages, found, _ = program.partition("/lib/node_modules/")
                 yield from self._installation(os.path.dirname(program)) or [packages + found.rstrip("/")]
+
+
+def _rehash_hooks(root: str) -> tuple[str, ...]:
+    return tuple(name for name in _REHASH_HOOKS if os.path.isfile(path := f"{root}/{name}") and not follow(path)[1])
 
 
 def _base_python(environment: str) -> str:

@@ -1,12 +1,19 @@
-"""Whether a file is as it was committed. Then the history shows it anyway, and it is likely a fixture."""
+"""Files as they were committed, which the history shows anyway."""
 
 from __future__ import annotations
 
 import os
 
+from kidglove.workspace import secrets
+from kidglove.workspace.repos import Repository
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+
 # Never from PATH, which may lead into the workspace.
 _GIT_PROGRAMS = ("/usr/bin/git", "/usr/local/bin/git", "/run/current-system/sw/bin/git")
-# `ls-tree` runs no hook or filter. A partial clone would have it fetch, so every transport is forbidden.
+# `ls-tree` and `cat-file` run no hook or filter. A partial clone would have them fetch, so no transport is allowed.
 _ENVIRONMENT = {
     "GIT_ALLOW_PROTOCOL": "none",
     "GIT_NO_LAZY_FETCH": "1",
@@ -19,19 +26,54 @@ _PATIENCE = 5
 
 
 def unchanged(contents: dict[str, bytes]) -> set[str]:
-    """The paths whose content is that of HEAD. Any doubt leaves a path out, and so masked."""
+    """The paths whose content is that of HEAD, and so likely fixtures. Any doubt leaves a path out, and so masked."""
+    return {
+        path for _, blobs in _in_head(contents) for path, digest in blobs.items() if _is_blob(contents[path], digest)
+    }
+
+
+def versions(paths: Iterable[str], is_shown: Callable[[str], bool]) -> dict[str, bytes]:
+    """What HEAD holds for these paths, where the sandbox could read that for itself."""
+    found = {}
+    for worktree, blobs in _in_head(paths):
+        store = f"{Repository.at(f'{worktree}/.git').common}/objects"
+        if blobs and is_shown(store) and _is_self_contained(store):
+            asked = "".join(f"{digest}\n" for digest in blobs.values()).encode()
+            rest = _git(worktree, ["cat-file", "--batch"], asked, GIT_OBJECT_DIRECTORY=store)
+            for path, digest in blobs.items():
+                header, _, rest = rest.partition(b"\n")
+                if (size := header.rpartition(b" ")[2]).isdigit():
+                    content, rest = rest[: int(size)], rest[int(size) + 1 :]
+                    if _is_blob(content, digest):
+                        found[path] = content
+    return found
+
+
+def _is_self_contained(store: str) -> bool:
+    """An earlier sandbox may have pointed it at another repository's objects, to have those read out to it."""
+    if os.path.islink(store) or os.path.lexists(f"{store}/info/alternates"):
+        return False
+    unlistable: list[OSError] = []
+    tree = os.walk(store, onerror=unlistable.append)
+    has_link = any(os.path.islink(f"{folder}/{name}") for folder, inner, names in tree for name in inner + names)
+    return not has_link and not unlistable
+
+
+def _in_head(paths: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """In batches: a worktree, and the digest in its HEAD of each path that is a small, plain file there."""
     by_repository: dict[str, list[str]] = {}
-    for path in contents:
+    for path in paths:
         if worktree := _worktree_of(path):
             by_repository.setdefault(worktree, []).append(path[len(worktree) + 1 :])
-    same = set()
     for worktree, names in by_repository.items():
         for first in range(0, len(names), _BATCH):
-            for name, digest in _blobs(worktree, names[first : first + _BATCH]).items():
-                path = f"{worktree}/{name}"
-                if path in contents and _is_blob(contents[path], digest):
-                    same.add(path)
-    return same
+            batch, blobs = names[first : first + _BATCH], {}
+            for row in os.fsdecode(_git(worktree, ["ls-tree", "-lz", "HEAD", "--", *batch])).split("\0")[:-1]:
+                about, _, name = row.partition("\t")
+                mode, _, digest, size = about.split()
+                if name in batch and mode.startswith("100") and size.isdigit() and int(size) <= secrets.MAX_BYTES:
+                    blobs[f"{worktree}/{name}"] = digest
+            yield worktree, blobs
 
 
 def _worktree_of(path: str) -> str | None:
@@ -41,21 +83,19 @@ def _worktree_of(path: str) -> str | None:
     return None
 
 
-def _blobs(worktree: str, names: list[str]) -> dict[str, str]:
+def _git(worktree: str, arguments: list[str], given: bytes = b"", **variables: str) -> bytes:
     import subprocess
 
     git = next((path for path in _GIT_PROGRAMS if os.access(path, os.X_OK)), None)
     if git is None:
-        return {}
-    argv = [git, "-c", "core.fsmonitor=false", "ls-tree", "-z", "HEAD", "--", *names]
+        return b""
+    argv = [git, "-c", "core.fsmonitor=false", *arguments]
     try:
-        listing = subprocess.run(
-            argv, cwd=worktree, env=_ENVIRONMENT, input=b"", capture_output=True, timeout=_PATIENCE
+        return subprocess.run(
+            argv, cwd=worktree, env=_ENVIRONMENT | variables, input=given, capture_output=True, timeout=_PATIENCE
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return {}
-    rows = (row.partition("\t") for row in os.fsdecode(listing).split("\0") if row)
-    return {name: about.rpartition(" ")[2] for about, _, name in rows}
+        return b""
 
 
 def _is_blob(content: bytes, digest: str) -> bool:

@@ -33,8 +33,14 @@ class Exposure(Record):
     git_settings: tuple[tuple[str, str], ...]
 
 
-def expose(workspace: str | None, policy: Policy, *, can_cover: bool) -> Exposure:
-    grants = shares.resolve(workspace, policy)
+def expose(workspace: str | None, policy: Policy, *, can_cover: bool, named: str | None = None) -> Exposure:
+    """`named` is the workspace as the user gave it, before its links were followed."""
+    grants = shares.resolve(workspace, policy, named)
+    if grants.read_only and not can_cover:
+        raise PolicyError(
+            f"the {policy.backend} back end cannot enforce filesystem.read for {printable(grants.read_only[0])}, since"
+            " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
+        )
     git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
     git_settings = gituser.settings(git_folder)
     rules = _rules(workspace, policy, grants, git_settings.get("core.hookspath"))
@@ -86,6 +92,7 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
         hide=tuple(hide),
         readable=grants.readable,
         writable=grants.writable,
+        read_only=grants.read_only,
         git_commit=stated.git == "commit",
         hooks_path=hooks_path,
     )

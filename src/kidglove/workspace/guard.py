@@ -44,6 +44,7 @@ class Guard:
         self._watch = Watch(survey.indexes, survey.rules)
         try:
             self._take()
+            survey.refuse_futile_grants()
         except BaseException:
             self._watch.close()
             raise
@@ -111,11 +112,12 @@ class Guard:
     def _take(self) -> None:
         survey = self.survey
         for _ in range(3):
+            began_ns = time.time_ns()
             survey.take(sandbox_active=self._sandbox_active)
             if self._instance:
                 self._instance.cover(survey.covers)
             noted = (path for index in survey.indexes for path, _ in index.entries())
-            if not self._watch.focus((*survey.masked, *survey.locks.locked, *survey.locks.reserved, *noted)):
+            if not self._watch.focus((*survey.masked, *survey.locks.locked, *survey.locks.reserved, *noted), began_ns):
                 break
         self._journal.note(survey)
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 RUNS_ON_HOST = "programs on the host run what it says"
 RUNS_IN_GIT = "it can make git run code on the host"
+_GRANTED_FOR_READING = "it is granted for reading only"
 _HISTORY = Restriction("the git history is read-only", "--git commit")
 # An editor may remove a file and then write it anew. Gone for longer, its place counts as free.
 _SAVE_GAP = 1.0
@@ -69,6 +70,9 @@ class Locks:
                 for each in (path, *files.links_in(follow(path)[0], _LINK_DEPTH)):
                     if not is_within(path, follow(each)[0]):
                         self._lock_through_links(each, RUNS_ON_HOST)
+        # Last, since nothing beneath a lock is looked into, and links in there may lead out of it.
+        for path in self._rules.read_only:
+            self._lock_through_links(path, _GRANTED_FOR_READING)
         self._hosts = {
             key: None if key in self._seen else gone or now
             for key, gone in self._hosts.items()

@@ -15,6 +15,8 @@ from kidglove.workspace.secrets import Disguise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from kidglove.workspace.rules import Rules
 
 GIT_CONFIG = "git config"
@@ -25,8 +27,10 @@ _KEY = Disguise(None, "a private key")
 class Masks:
     """A secret that the sandbox made itself, such as a test's key, is left alone. All others are the host's."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, is_shown: Callable[[str], bool]) -> None:
         self._rules = rules
+        self._is_shown = is_shown
+        self._in_head: dict[tuple[int, str], bytes] = {}
         self._hosts: dict[tuple[int, str], Disguise] = {}
         self._left_alone: dict[tuple[int, str], tuple[int, int, int]] = {}
         self.has_seen_sandbox_files = False
@@ -39,10 +43,12 @@ class Masks:
         chosen: dict[str, Disguise] = {}
         fresh: dict[str, tuple[files.Entry, Disguise]] = {}
         contents: dict[str, bytes] = {}
+        places: dict[str, tuple[int, str]] = {}
         for path, kinds in names.items():
             entry = files.look(path)
             if entry is None or path in self._rules.readable:
                 continue
+            places[path] = entry.place
             known = self._hosts.get(entry.place)
             if known is None and self._left_alone.get(entry.place) == entry.version:
                 continue
@@ -70,6 +76,13 @@ class Masks:
                 self._left_alone[entry.place] = entry.version
             else:
                 chosen[path] = self._hosts[entry.place] = disguise
+        if self._rules.git_commit and not sandbox_active:
+            # Git would take any other mask for an edit, and `git commit -a` would commit it.
+            edited = [path for path in contents if path not in as_committed]
+            for path, content in committed.versions(edited, self._is_shown).items():
+                self._in_head[fresh[path][0].place] = content
+        for path, disguise in chosen.items():
+            chosen[path] = disguise._replace(content=self._in_head.get(places[path], disguise.content))
         self.links = {
             link: path
             for path in chosen

@@ -43,6 +43,7 @@ class Journal:
             "protect": [[pattern.anchor, pattern.glob] for pattern in rules.protect],
             "hide": [[pattern.anchor, pattern.glob] for pattern in rules.hide],
             "granted": sorted(rules.writable),
+            "read_only": list(rules.read_only),
             "git_commit": rules.git_commit,
             "hooks_path": rules.hooks_path,
             "host_paths": survey.locks.host_paths,
@@ -88,6 +89,7 @@ def _set_aside_new_paths(record: dict[str, Any]) -> list[Quarantined]:
         protect=tuple(Pattern(*pair) for pair in record["protect"]),
         hide=tuple(Pattern(*pair) for pair in record["hide"]),
         writable=frozenset(record["granted"]),
+        read_only=tuple(record.get("read_only", ())),
         git_commit=record["git_commit"],
         hooks_path=record["hooks_path"],
     )

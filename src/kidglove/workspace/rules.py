@@ -49,6 +49,7 @@ class Rules(Record):
     hide: tuple[Pattern, ...] = ()
     readable: frozenset[str] = frozenset()  # granted by exact name
     writable: frozenset[str] = frozenset()
+    read_only: tuple[str, ...] = ()  # granted for reading alone, though beneath a writable share
     git_commit: bool = False
     hooks_path: str | None = None  # the user's global core.hooksPath
 

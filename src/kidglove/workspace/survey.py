@@ -6,10 +6,12 @@ import os
 import time
 
 from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK, Cover
+from kidglove.errors import PolicyError
 from kidglove.host import system
 from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
 from kidglove.policy.paths import is_within
+from kidglove.text import shell_word
 from kidglove.workspace import files, repos, secrets, vetting
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.index import Index
@@ -39,7 +41,7 @@ class Survey:
         self.fixed = fixed
         self.indexes: list[Index] = []
         self.locks = Locks(rules, self.is_writable)
-        self.masks = Masks(rules)
+        self.masks = Masks(rules, self._is_shown)
         self.masked: dict[str, Restriction] = {}
         self.pinned: dict[str, Restriction] = {}
         self.covers: tuple[Cover, ...] = ()
@@ -85,6 +87,23 @@ class Survey:
         self.pinned = {folder: why for path, why in anchors.items() for folder in self._movable_parents(path)}
         self.covers = tuple(self._covers())
 
+    def refuse_futile_grants(self) -> None:
+        """A lock can be lifted only from a path that exists, and a new protected folder would be moved aside."""
+        for path in sorted(self.rules.writable):
+            if folder := self._obstacle_to_creating(path):
+                raise PolicyError(
+                    f"--write {shell_word(path)}: it does not exist, and its folder is protected. Create it first,"
+                    f" or use --write {shell_word(folder)}"
+                )
+
+    def _obstacle_to_creating(self, path: str) -> str | None:
+        folder, obstacle = path, None
+        while not os.path.lexists(folder):
+            if folder not in self.rules.writable and self.rules.kind_by_name(*os.path.split(folder)) == EXECUTED:
+                obstacle = folder
+            folder = os.path.dirname(folder)
+        return folder if folder != path and self.locks.lock_above(folder) else obstacle
+
     def vet_new_repositories(self) -> list[Quarantined]:
         bare = [repos.Repository.at(folder) for folder in self._bare_repositories if repos.is_git_folder(folder)]
         folders = {folder for repo in (*self.locks.new_repositories, *bare) for folder in (repo.own, repo.common)}
@@ -100,6 +119,9 @@ class Survey:
         """The paths under which a sandbox sees this host path."""
         inside = {s.path + path[len(s.source) :] for s in self.shares if is_within(path, s.source)}
         return sorted(inside) or [path] * system.is_system(path)
+
+    def _is_shown(self, path: str) -> bool:
+        return share_holding(path, self.shares) is not None and not self.rules.hides(path)
 
     def _is_sandboxes_to_write(self, path: str) -> bool:
         granted = {path, os.path.dirname(path)} & self.rules.writable - {share.source for share in self.shares}

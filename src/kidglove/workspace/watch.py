@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 
 from kidglove.backends.launcher.source import zygote
 from kidglove.linux import inotify
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 _ARRIVALS = inotify.CREATED | inotify.MOVED_HERE | inotify.WRITTEN
 _ALL_CHANGES = _ARRIVALS | inotify.DELETED | inotify.MOVED_AWAY
 _AT_ONCE = 500
+# File times lag the clock: by a tick, or on a filesystem that keeps whole seconds, by up to two of those.
+_SECOND_NS = 1_000_000_000
+_TICK_NS = 20_000_000
 
 
 class Watch:
@@ -65,14 +69,17 @@ class Watch:
     def look_again(self) -> bool:
         return any([index.refresh() for index in self._indexes]) or self._has_gaps  # noqa: C419
 
-    def focus(self, paths: Iterable[str]) -> bool:
-        """Hear of every change to these paths. True if that took new watches, before which one may have come."""
+    def focus(self, paths: Iterable[str], since_ns: int) -> bool:
+        """Hear of every change to these paths. True if one may have come since that time, but before its watch."""
         self._sensitive = set(paths)
-        before = len(self._close_ups)
+        new = set()
         for folder in {path.rpartition("/")[0] for path in self._sensitive}:
             if (number := self._add(folder or "/", _ALL_CHANGES)) is not None:
+                if number not in self._close_ups:
+                    new.add(folder)
                 self._close_ups[number] = folder
-        return len(self._close_ups) != before
+        unheard = [path for path in self._sensitive if path.rpartition("/")[0] in new]
+        return any(_has_changed(path or "/", since_ns) for path in (*new, *unheard))
 
     def catch_up(self, *, every_entry: bool) -> bool:
         """True if the covers may need to change. Without `every_entry`, new files are judged by name alone."""
@@ -105,3 +112,11 @@ class Watch:
         except OSError as error:
             self._has_gaps |= error.errno in (errno.ENOSPC, errno.ENOMEM)
             return None
+
+
+def _has_changed(path: str, since_ns: int) -> bool:
+    try:
+        changed_ns = os.lstat(path).st_ctime_ns
+    except OSError:
+        return False  # If it has only just gone, its folder has changed.
+    return changed_ns >= since_ns - (_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS)
