@@ -1,11 +1,12 @@
 """Refusals in real tools' own words, and whether the suggested flag lifts them."""
 
 import json
+import os
 import shlex
 import shutil
 
 import pytest
-from support import kidglove, missing, require, write
+from support import kidglove, make_repository, missing, require, write
 
 READS = {
     "coreutils": "cat {}/f",
@@ -36,7 +37,7 @@ def granted(project, script, *flags):
     assert refused.returncode and len(json.loads(refused.stdout)["denials"]) == 1, refused
     [denial] = json.loads(refused.stdout)["denials"]
     assert refused.stderr.count("\n") == 1 and denial["fix"] in refused.stderr
-    allowed = kidglove("run", *flags, *shlex.split(denial["fix"].partition(", ")[0]), "-c", script, cwd=project)
+    allowed = kidglove("run", *flags, *shlex.split(denial["fix"]), "-c", script, cwd=project)
     assert (allowed.returncode, allowed.stderr) == (0, "")
     return denial
 
@@ -85,6 +86,58 @@ def test_what_the_policy_did_not_cause_is_no_denial(sandbox, project, outside):
         assert box.run(script).denials == [], script
 
 
-def test_a_recorded_network_failure_names_its_host(sandbox):
-    result = sandbox().run("cat >&2; exit 6", stdin="curl: (6) Could not resolve host: pkg.example.test\n")
+@pytest.mark.parametrize("flags", [[], ["--git", "commit"]])
+@pytest.mark.parametrize(
+    ("script", "dot_git"), [("rm -rf foo", "foo/.git"), ("mv foo bar", "foo/.git"), ("rm -rf .git", ".git")]
+)
+def test_removing_a_repository_is_one_denial_that_names_its_git_folder(project, script, dot_git, flags):
+    make_repository(project / "foo")
+    assert shlex.split(granted(project, script, *flags)["fix"]) == ["--write", f"{project}/{dot_git}"]
+
+
+def test_removing_a_stale_lock_file_needs_no_more_than_commit_mode(project):
+    write(project / ".git/index.lock", "")
+    assert granted(project, "rm .git/index.lock")["fix"] == "--git commit"
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_git_in_a_part_of_a_repository_suggests_its_root(project, backend):
+    require(backend)
+    part = write(project / "a/b/f", "").parent
+    assert shlex.split(granted(part, "git status", "--backend", backend)["fix"]) == ["-C", str(project)]
+
+
+def test_neither_a_home_nor_a_plain_folder_is_suggested_as_a_repository(sandbox, home, outside):
+    for workspace in (write(make_repository(home) / "notes/f", "").parent, outside):
+        result = sandbox(workspace).run("git status")
+        assert "not a git repository" in result.stderr and result.denials == []
+
+
+@pytest.mark.parametrize("path", [".pyenv/versions/3/lib/python3/site-packages/x", ".local/lib/python3"])
+def test_a_recorded_refusal_of_pip_suggests_a_virtual_environment(sandbox, project, home, monkeypatch, path):
+    for folder in (".pyenv/shims", ".local/bin", ".local/lib"):
+        (home / folder).mkdir(parents=True)
+    monkeypatch.setenv("PATH", f"{home}/.pyenv/shims:{home}/.local/bin:{os.environ['PATH']}")
+    said = f"ERROR: Could not install packages due to an OSError: [Errno 30] Read-only file system: '{home}/{path}'"
+    [denial] = sandbox(project).run("cat >&2; exit 1", stdin=said).denials
+    assert "python3 -m venv" in denial.fix and "--write" not in denial.fix
+
+
+@pytest.mark.parametrize(
+    ("backend", "said", "expected"),
+    [
+        ("landlock", "curl: (6) Could not resolve host: pkg.example.test", [("pkg.example.test", "--backend native")]),
+        # Every lookup reaches the proxy, so one that it did not report was not refused.
+        ("native", "curl: (6) Could not resolve host: pkg.example.test", []),
+        ("native", "socket.gaierror: [Errno -3] Temporary failure in name resolution", []),
+        ("native", "Error: connect ENETUNREACH 192.0.2.1:80", [("192.0.2.1:80", "--allow-host 192.0.2.1:80")]),
+    ],
+)
+def test_a_recorded_network_failure_names_its_host(sandbox, said, expected):
+    result = sandbox().run("cat >&2; exit 6", stdin=said)
+    assert [(denial.target, denial.fix) for denial in result.denials] == expected
+
+
+def test_a_refused_lookup_is_reported_once(sandbox):
+    result = sandbox().run("python3 -Sc 'import socket; socket.gethostbyname(\"pkg.example.test\")'")
     assert [(denial.kind, denial.target) for denial in result.denials] == [("network", "pkg.example.test")]

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 import os
 
+from kidglove.api import git_denials
 from kidglove.api.results import Denial
-from kidglove.api.symptoms import BUSY, FORBIDDEN, MISSING, OFFLINE, READ_ONLY, REFUSED, symptoms
+from kidglove.api.symptoms import (
+    BUSY,
+    FORBIDDEN,
+    MISSING,
+    NO_REPOSITORY,
+    OFFLINE,
+    READ_ONLY,
+    REFUSED,
+    UNRESOLVED,
+    symptoms,
+)
 from kidglove.host import system
 from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
@@ -23,6 +34,9 @@ if TYPE_CHECKING:
 _MOST = 10
 _COULD_NOT_RUN = (126, 127)
 _PRIVATE_TEMP = ("/tmp", "/var/tmp")
+_NETWORK_FAILURES = (OFFLINE, UNRESOLVED)
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+_USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
 _CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
 
 
@@ -43,20 +57,27 @@ class Explainer:
         if self._survey is None or not (stdout or stderr):
             return []
         # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
-        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind != OFFLINE]
-        denials: dict[str, Denial] = {}
+        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in _NETWORK_FAILURES]
+        explained = []
         for each in found:
             # A shell words a program that it cannot run as it does a file that it cannot write.
             symptom = each._replace(writing=False) if status in _COULD_NOT_RUN else each
             if symptom.kind == BUSY:
                 symptom = symptom._replace(names=symptom.names + self._edited_by_sed(symptom, cwd, argv))
-            if len(denials) < _MOST and (denial := self._explain(symptom, cwd)):
-                denials.setdefault(denial.fix, denial)
-        return list(denials.values())
+            if denial := self._explain(symptom, cwd):
+                explained.append((symptom, denial))
+        denials: dict[str, Denial] = {}
+        for denial in git_denials.merge_removals(explained, self._survey.locks.repositories):
+            denials.setdefault(denial.fix, denial)
+        return list(denials.values())[:_MOST]
 
     def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
-        if symptom.kind == OFFLINE:
-            return self._offline(next(iter(symptom.names), None))
+        if symptom.kind in _NETWORK_FAILURES:
+            return self._offline(symptom)
+        if symptom.kind == NO_REPOSITORY:
+            workspace = self._spec.layout.workspace
+            is_hosts = any(share.source == workspace for share in self._spec.shares)
+            return git_denials.repository_above(workspace) if is_hosts and is_within(cwd, workspace) else None
         if symptom.kind == REFUSED:
             return self._host_port(symptom.names[0]) if symptom.names else None
         paths = [os.path.normpath(os.path.join(cwd, name)) for name in symptom.names]
@@ -70,13 +91,14 @@ class Explainer:
                     return denial
         return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
 
-    def _offline(self, host: str | None) -> Denial | None:
+    def _offline(self, symptom: Symptom) -> Denial | None:
         """The proxy reports what it refuses. A connection made straight to an unlisted address never gets there."""
+        host = next(iter(symptom.names), None)
         if not self._has_own_root:
             return Denial("network", host or "the network", "the landlock back end has no network", "--backend native")
-        if host and not host.replace(".", "").replace(":", "").isdigit():
+        if symptom.kind == UNRESOLVED or (host and not host.replace(".", "").replace(":", "").isdigit()):
             return None
-        fix = f"--allow-host {host or 'HOST[:PORT]'}"
+        fix = f"--allow-host {shell_word(host)}" if host else "name it with --allow-host"
         return Denial("network", host or "an address", "no rule in network.allow matches it", fix)
 
     def _host_port(self, port: str) -> Denial | None:
@@ -96,7 +118,8 @@ class Explainer:
         return tuple(sorted((path for path in beside if os.path.basename(path) in command), key=len, reverse=True))
 
     def _behind_links(self, path: str) -> str:
-        return follow(path)[0] if share_holding(path, self._spec.shares) else path
+        is_linked = any(is_within(path, link) for link, _ in self._spec.links)
+        return follow(path)[0] if is_linked or share_holding(path, self._spec.shares) else path
 
     def _ending_like(self, name: str) -> list[str]:
         assert self._survey
@@ -129,8 +152,8 @@ class Explainer:
         assert self._survey
         for repo in self._survey.locks.repositories:
             if path == f"{repo.common}/config":
-                fix = f"--git commit --write {shell_word(path)}, or run that git command outside"
-                return Denial("write", path, "git's config can name programs that the host then runs", fix)
+                reason = "git's config can name programs that the host then runs, so it is best changed outside"
+                return Denial("write", path, reason, f"--git commit --write {shell_word(path)}")
         return Denial("write", path, why.reason, why.fix)
 
     def _ungranted(self, symptom: Symptom, path: str) -> Denial | None:
@@ -150,6 +173,8 @@ class Explainer:
         is_visible = share is not None or system.is_system(path)
         # Landlock refuses with the same error as file modes do, and for reading or running a file too.
         if refused and (symptom.writing or self._has_own_root or (is_visible and not os.path.lexists(path))):
+            if self._is_installation(symptom, path):
+                return Denial("write", path, "the host's Python packages are read-only", _USE_A_VENV)
             return self._write_outside(path)
         if is_visible or not (refused or (symptom.kind == MISSING and self._has_own_root)):
             return None
@@ -158,6 +183,17 @@ class Explainer:
         folder = os.path.dirname(path)
         exists_inside = folder in (*_PRIVATE_TEMP, spec.layout.home)
         return self._write_outside(path) if symptom.writing and os.path.isdir(folder) and not exists_inside else None
+
+    def _is_installation(self, symptom: Symptom, path: str) -> bool:
+        """Into a toolchain or the user's site, where a grant would let a sandbox plant code that the host imports."""
+        if self._spec.policy.sandbox == "read-only":
+            return False
+        share = share_holding(path, self._spec.shares)
+        is_toolchain = (
+            share is not None and self._survey is not None and share.source not in self._survey.rules.readable
+        )
+        by_pip = symptom.installing and (is_toolchain or system.is_system(path))
+        return by_pip or not _PACKAGE_FOLDERS.isdisjoint(path.split("/"))
 
     def _write_outside(self, path: str) -> Denial:
         if self._spec.policy.sandbox == "read-only":

@@ -11,6 +11,8 @@ from kidglove.record import Record
 
 READ_ONLY, BUSY, FORBIDDEN, MISSING, OFFLINE = "read-only", "busy", "forbidden", "missing", "offline"
 REFUSED = "refused"  # its one name is a loopback port
+UNRESOLVED = "unresolved"  # a failed lookup, where OFFLINE is a failed connection
+NO_REPOSITORY = "no repository"
 
 _PHRASES = {
     b"read-only file system": READ_ONLY,
@@ -21,15 +23,16 @@ _PHRASES = {
     b"no such file": MISSING,  # dash
     b"directory nonexistent": MISSING,
     b"network is unreachable": OFFLINE,
-    b"could not resolve": OFFLINE,
+    b"could not resolve": UNRESOLVED,
     b"couldn't connect to server": REFUSED,
     b"could not connect to server": REFUSED,
     b"connection refused": REFUSED,
     b"econnrefused": REFUSED,
-    b"failure in name resolution": OFFLINE,
-    b"failure resolving": OFFLINE,
-    b"eai_again": OFFLINE,
+    b"failure in name resolution": UNRESOLVED,
+    b"failure resolving": UNRESOLVED,
+    b"eai_again": UNRESOLVED,
     b"enetunreach": OFFLINE,
+    b"not a git repository (or any": NO_REPOSITORY,
 }
 _WRITING = (
     "cannot create",
@@ -71,6 +74,8 @@ class Symptom(Record):
     kind: str
     names: tuple[str, ...]  # what it may be about, the likeliest first
     writing: bool
+    removing: bool = False
+    installing: bool = False  # said by pip
 
 
 def symptoms(output: bytes) -> list[Symptom]:
@@ -83,9 +88,11 @@ def symptoms(output: bytes) -> list[Symptom]:
             if at >= 0 and len(found) < _MOST_LINES:
                 text = os.fsdecode(line[:_LONGEST_LINE])
                 before, after = os.fsdecode(line[:at]), os.fsdecode(line[at + len(phrase) : _LONGEST_LINE])
-                finder = {OFFLINE: _hosts, REFUSED: _loopback_port}.get(_PHRASES[phrase])
+                finder = {OFFLINE: _hosts, UNRESOLVED: _hosts, REFUSED: _loopback_port}.get(_PHRASES[phrase])
                 names = finder(text) if finder else _paths(text, before, after)
-                found[Symptom(_PHRASES[phrase], names, _is_writing(text, names, output))] = None
+                installing = "Could not install packages" in before
+                writing = installing or _is_writing(text, names, output)
+                found[Symptom(_PHRASES[phrase], names, writing, "cannot remove" in before, installing)] = None
                 break
     return list(found)
 
