@@ -1,0 +1,105 @@
+"""Matching one rule against the words of one command. Nothing here backtracks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split
+from kidglove.policy.command_patterns import END, pieces
+
+_SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
+
+
+def system_name(program: str) -> str:
+    """`ls` for /usr/bin/ls. Any other path is left as it is."""
+    folder, _, name = program.rpartition("/")
+    return name if folder in _SYSTEM_FOLDERS else program
+
+
+def joined(words: Sequence[str]) -> str:
+    return END.join(words) + END
+
+
+class Matcher:
+    def __init__(self, parts: list[str]) -> None:
+        self.parts = parts
+        self.whole_words = parts[0].count(END)  # how many leading words are spelled out
+
+    def matches(self, text: str) -> bool:
+        """Whether it matches whatever the gaps turn out to be: each must fall under a wildcard."""
+        parts = self.parts
+        if len(parts) == 1:
+            return text == parts[0]
+        at, end = len(parts[0]), len(text) - len(parts[-1])
+        if at > end or not text.startswith(parts[0]) or not text.endswith(parts[-1]):
+            return False
+        for part in parts[1:-1]:
+            at = text.find(part, at, end)
+            if at < 0:
+                return False
+            at += len(part)
+        return True
+
+    def could_match(self, words: Sequence[str]) -> bool:
+        """Whether some filling of the gaps matches. Bit N of a state says that N characters of the rule are matched."""
+        _, stars, goal = self._automaton
+        state = 1
+        for word in words:
+            if isinstance(word, Several):
+                vanishes = not isinstance(word, Split) or not word.strip(GAP)
+                reached = self._after(state, word) | (state if vanishes else 0)
+                while not isinstance(word, Split) and (more := self._after(reached, word) & ~reached):
+                    reached |= more
+                state = reached
+            else:
+                state = self._after(state, word)
+            if not state or state & goal & stars:
+                break
+        return bool(state & goal)
+
+    @cached_property
+    def _automaton(self) -> tuple[dict[str, int], int, int]:
+        places: dict[str, int] = {}
+        stars, bit = 0, 1
+        for number, part in enumerate(self.parts):
+            stars |= bit if number else 0
+            for char in part:
+                places[char] = places.get(char, 0) | bit
+                bit <<= 1
+        return places, stars, bit
+
+    def _after(self, state: int, word: str) -> int:
+        places, stars, goal = self._automaton
+        for char in word + END:
+            if char != GAP:
+                state = (state & places.get(char, 0)) << 1 | state & stars
+                if not state:
+                    break
+                continue
+            passable = goal - 1
+            if isinstance(word, Number | Numbers):
+                passable = sum(places.get(digit, 0) for digit in "-0123456789")
+            elif not isinstance(word, Split):
+                passable &= ~places.get(END, 0)
+            # The carry of an addition runs from each set bit to the end of its passable stretch.
+            state |= ((state & passable) + passable) ^ passable
+        return state
+
+
+@lru_cache(maxsize=8192)
+def granting(rule: str) -> Matcher:
+    first, *rest = pieces(rule)
+    program, end, arguments = first.partition(END)
+    return Matcher([(system_name(program) if end else program) + end + arguments, *rest])
+
+
+@lru_cache(maxsize=8192)
+def restricting(rule: str, home: str) -> Matcher:
+    """A program is known by its last name, wherever it is, and `~` is the home folder."""
+    first, *rest = pieces(rule)
+    program, end, arguments = first.partition(END)
+    if end and "=" not in program:
+        first = program.rpartition("/")[2] + end + arguments
+    parts = [first, *rest]
+    return Matcher([part.replace(f"{END}~/", f"{END}{home}/").replace(f"{END}~{END}", END + home + END) for part in parts])

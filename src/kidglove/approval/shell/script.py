@@ -1,0 +1,57 @@
+"""What reading a text yields. Control flow is dropped: every command counts as one that may run."""
+
+from __future__ import annotations
+
+MAX_CHARACTERS = 16 << 20
+MAX_STEPS = 200_000  # words, quoted pieces and expansions
+MAX_DEPTH = 40
+
+
+class Unreadable(Exception):
+    """A syntax error, or syntax that is left out on purpose."""
+
+
+class TooBig(Exception):
+    """A limit was passed, and reading ends."""
+
+
+class Command:
+    """One simple command. It has no words if it only assigns or redirects."""
+
+    __slots__ = ("assignments", "fed", "source", "stdin", "words", "writes")
+
+    def __init__(self) -> None:
+        self.source = ""
+        self.assignments: tuple[str, ...] = ()  # each is NAME=VALUE
+        self.words: list[str] = []
+        self.writes: tuple[str, ...] = ()  # the targets of redirects
+        self.stdin: list[str] | None = None  # holds the text of a heredoc or here-string, once that is read
+        self.fed = False  # its input or output is set up by text outside `source`
+
+
+class Script:
+    """Shared by the readers of one text and of all the texts nested in it."""
+
+    def __init__(self) -> None:
+        self.commands: list[Command] = []
+        self.opaque: list[str] = []  # why the list of commands may be incomplete
+        # The same, for everyday forms that hide a command only if a value was crafted to.
+        self.doubts: list[str] = []
+        self.functions: set[str] = set()
+        self.numbers: set[str] = set()  # variables that are given a number
+        self.texts: set[str] = set()  # variables that are given anything else
+        self.evaluated: set[str] = set()  # variables whose value bash reads as arithmetic
+        self.arrays: set[str] = set()
+        self.printers: set[str] = set()  # programs whose output was taken to be a number
+        self.depth = 0
+        self.steps = 0
+
+    def step(self, count: int = 1) -> None:
+        self.steps += count
+        if self.steps > MAX_STEPS:
+            raise TooBig(f"it has more than {MAX_STEPS:,} words and expansions")
+
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise TooBig(f"it is nested more than {MAX_DEPTH} deep")
