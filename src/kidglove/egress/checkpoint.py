@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import traceback
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from kidglove.policy.units import format_size
 if TYPE_CHECKING:
     from kidglove.egress.authority import Authority
     from kidglove.egress.destination import Destination, Unreachable
+    from kidglove.egress.holding import Holding
     from kidglove.egress.injection import Secret
     from kidglove.egress.rules import Admission
     from kidglove.egress.settings import Settings
@@ -28,9 +30,10 @@ _LONGEST_FIELD = 1024
 
 
 class Checkpoint:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, holding: Holding) -> None:
+        self.holding = holding
         self.rules = Rules(settings.network, settings.credentials)
-        self.rules.setup = settings.setup
+        self.rules.setup, self.rules.granted = settings.setup, settings.granted
         self.dialer = Dialer(settings, self.rules)
         self.base_urls = {name: url for credential in settings.credentials for name, url in credential.base_urls}
         self.authority: Authority | None = None
@@ -70,6 +73,12 @@ class Checkpoint:
         if len(self._refusals) > _REMEMBERED_REFUSALS:
             del self._refusals[next(iter(self._refusals))]
         self.record("denial", kind="network", target=key[0], reason=key[1], fix=key[2], grant=refusal.grant)
+
+    def faulted(self, error: BaseException) -> None:
+        """A bug of ours. Its message is left out, since it could quote a header."""
+        frames = [(frame.f_globals.get("__name__", ""), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        ours = [frame for frame in frames if frame[0].startswith("kidglove.")] or frames
+        self.record("error", type=type(error).__name__, place="{}:{}".format(*ours[-1]) if ours else "unknown")
 
     def refusals(self, since: float) -> list[tuple[str, str, str]]:
         since, self._reported_until = min(since, self._reported_until), time.monotonic()

@@ -8,20 +8,23 @@ import threading
 from kidglove.backends.base import WAKE
 from kidglove.backends.launcher import wire
 from kidglove.egress import wiring
+from kidglove.egress.deciding import Decider
 from kidglove.egress.process import doorbell, proxy
-from kidglove.errors import KidgloveError, SandboxError
+from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.guest.lean import socket
 from kidglove.policy.network import may_inspect
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from kidglove.egress.injection import Secret
+    from kidglove.egress.parent import Parents
     from kidglove.egress.settings import Settings
     from kidglove.host.audit import Log
     from kidglove.policy.model import Policy
+    from kidglove.policy.network import Rule
 
 _PATIENCE = 60.0
 _HOST_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
@@ -29,25 +32,36 @@ _GONE = "the proxy has ended, so this sandbox's network is closed"
 
 
 class Egress:
-    """`exposed` are the host's folders that sandboxes write to."""
+    """`exposed` are the host's folders that sandboxes write to.
 
-    def __init__(self, policy: Policy, log: Log, exposed: Sequence[str]) -> None:
+    With `hold`, traffic for a host that is merely unlisted waits while `hold` is called, on a thread of its own, with
+    the `--allow-host` value that would grant it. True lets it through once. For a lasting answer, call `grant` first.
+    """
+
+    def __init__(
+        self, policy: Policy, log: Log, exposed: Sequence[str], hold: Callable[[str], bool] | None = None
+    ) -> None:
+        self._hold = hold
+        self._decider: Decider | None = None
+        self._granted: list[Rule] = []
         self._policy = policy
         self._log = log
         self._lock = threading.RLock()
         self._control: socket.socket | None = None
         self._handed_over = self._closed = self._in_setup = False
         self._failure: str | None = None
-        self._host_environment: dict[str, str] = {}
+        self._host_environment = {name: os.environ[name] for name in os.environ if name.lower() in _HOST_VARIABLES}
+        self._parents: Parents | None = None
+        self._inspects = may_inspect(policy.network, policy.credentials)
         self.wiring = wiring.wiring_for(policy.network)
         self.secrets = _fetch_secrets(policy, exposed) if policy.credentials else ()
         self.trust_bundle = b""
         self._channel, self.keepers_end = wire.pair(socket.SOCK_SEQPACKET)
         try:
-            if policy.network.allow or policy.network.setup:
-                self._note_host_environment()
+            if policy.network.allow or policy.network.setup or self._inspects or hold:
+                self._find_parents()
                 # A CA has to be in place before the first command.
-                authority = self._hand_over() if may_inspect(policy.network, policy.credentials) else b""
+                authority = self._hand_over() if self._inspects else b""
                 self.trust_bundle = wiring.trust_bundle(authority)
             if not self._handed_over:
                 doorbell.watch(self._channel.fileno(), self._wake)
@@ -57,6 +71,8 @@ class Egress:
 
     def variables(self, bundle_path: str) -> dict[str, str]:
         variables = dict(wiring.PROXY_VARIABLES)
+        if self._hold:
+            variables |= wiring.PATIENT_RESOLVER
         if self.trust_bundle:
             variables |= dict.fromkeys(wiring.TRUST_VARIABLES, bundle_path)
         for credential in self._policy.credentials:
@@ -69,6 +85,29 @@ class Egress:
             self._in_setup = is_on
             if self._control:
                 self._ask("setup", is_on)
+
+    def grant(self, rule: Rule) -> None:
+        """Count the rule as an entry of `network.allow`, until it has been revoked as often as granted."""
+        if rule.limits_requests() and not self._inspects:
+            raise PolicyError("methods and paths need a CA from the sandbox's start: put the rule in its policy")
+        with self._lock:
+            if self._closed:
+                return
+            self._find_parents()
+            # NO_PROXY leads past the proxy to loopback, so such a rule needs its listener at once.
+            if not self._handed_over and wiring.loopback_listeners((rule,)):
+                self._hand_over()
+            self._set_granted([*self._granted, rule])
+
+    def revoke(self, rule: Rule) -> None:
+        """Returns once the connections that only it allowed are closed. The policy's own rules stay."""
+        with self._lock:
+            if rule in self._granted:
+                self._granted.remove(rule)
+                try:
+                    self._set_granted(self._granted)
+                except SandboxError:
+                    pass  # The proxy has gone, and its connections with it.
 
     def publish(self, port: int, host_port: int) -> int:
         with self._lock:
@@ -101,10 +140,20 @@ class Egress:
                     pass
                 self._drop_control()
 
-    def _note_host_environment(self) -> None:
-        self._host_environment = {name: os.environ[name] for name in os.environ if name.lower() in _HOST_VARIABLES}
-        if any(name.lower().endswith("_proxy") for name in self._host_environment):
-            self._settings()  # A mistake in those variables is best reported now.
+    def _set_granted(self, rules: list[Rule]) -> None:
+        if self._handed_over:
+            is_running = self.keepers_end.fileno() < 0
+            self._ask("granted", tuple(dict.fromkeys(rules)), is_running)
+        self._granted = rules
+
+    def _find_parents(self) -> None:
+        """Call before anything is allowed. Until then, a mistake in the host's variables does not matter."""
+        if self._parents is None and any(name.lower().endswith("_proxy") for name in self._host_environment):
+            from kidglove.egress.parent import Parents
+
+            self._parents = Parents.named_in(self._host_environment)
+            if self._handed_over:
+                self._ask("parents", self._parents)
 
     def _settings(self) -> Settings:
         from kidglove.egress.parent import Parents
@@ -118,10 +167,11 @@ class Egress:
             secrets=self.secrets,
             wiring=self.wiring,
             log=self._log,
-            parents=Parents.named_in(host),
+            parents=self._parents or Parents(),
             trusted_file=trusted[0],
             trusted_folder=trusted[1],
             setup=self._in_setup,
+            granted=tuple(dict.fromkeys(self._granted)),
         )
 
     def _wake(self) -> None:
@@ -143,11 +193,17 @@ class Egress:
         self._handed_over = True
         self._control, theirs = wire.pair()
         self._control.settimeout(_PATIENCE)
+        ends = [theirs, self._channel]
         try:
-            proxy.send(theirs.fileno(), self._channel.fileno())
+            if self._hold:
+                line, far_end = wire.pair(socket.SOCK_SEQPACKET)
+                ends.append(far_end)
+                self._decider = Decider(line, self._hold)
+            proxy.send(*(end.fileno() for end in ends))
         finally:
-            theirs.close()
             self._release_channel()
+            for end in ends:
+                end.close()
         authority: bytes = self._ask("open", self._settings())
         return authority
 
@@ -174,6 +230,8 @@ class Egress:
         return answer
 
     def _drop_control(self) -> None:
+        if self._decider:
+            self._decider.close()
         if self._control:
             try:
                 self._control.shutdown(socket.SHUT_RDWR)

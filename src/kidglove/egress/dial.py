@@ -8,13 +8,14 @@ import os
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kidglove.egress.addresses import classify
 from kidglove.egress.destination import Destination, Unreachable
 from kidglove.egress.streams import PATIENCE, Plain, Stream, Tls, read_message
 from kidglove.linux.routes import family_of
-from kidglove.policy.hosts import is_address, is_loopback
+from kidglove.policy.hosts import LOOPBACK, is_address, is_loopback
 
 if TYPE_CHECKING:
     from kidglove.egress.parent import Parent
@@ -28,11 +29,14 @@ _MOST_ADDRESSES = 8
 _WHILE_OTHERS_WAIT = 3.0
 _LONGEST_PARENT_REPLY = 1 << 14
 
+Check = Callable[[Destination, list[str]], None]  # raises Refusal unless it may be reached at those addresses
+
 
 class Dialer:
     def __init__(self, settings: Settings, rules: Rules) -> None:
         self._settings = settings
         self._rules = rules
+        self.parents = settings.parents
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)  # One sandbox must not use up the resolver's threads.
         self._remembered: dict[str, tuple[float, list[str]]] = {}
 
@@ -40,28 +44,27 @@ class Dialer:
         host = destination.host
         if is_loopback(host) or self._rules.pinned(host):
             return None
-        return self._settings.parents.choose(host, destination.port, plain_http=plain_http)
+        return self.parents.choose(host, destination.port, plain_http=plain_http)
 
-    async def addresses(self, destination: Destination) -> list[str]:
-        """One forbidden address refuses the name: which of them a later lookup would give is not up to us."""
+    async def addresses(self, destination: Destination, check: Check) -> list[str]:
         host = destination.host
         if pinned := self._rules.pinned(host):
             found = [pinned]
-        elif host == "localhost":
-            found = ["127.0.0.1", "::1"]
+        elif host in LOOPBACK:
+            # Inside, both addresses accept. So a client cannot fall back to the one that the server listens on.
+            found = ["::1", "127.0.0.1"] if host == "::1" else ["127.0.0.1", "::1"]
         else:
             found = [host] if is_address(host) else await self._look_up(host)
-        for address in found:
-            self._rules.check_address(host, destination.port, address, is_own=_is_own(address))
+        check(destination, found)
         return found
 
-    async def connect(self, destination: Destination, *, plain_http: bool = False) -> Stream:
+    async def connect(self, destination: Destination, check: Check, *, plain_http: bool) -> Stream:
         """With `plain_http` and a parent proxy, the stream leads to that parent, which takes absolute URLs."""
         parent = self.parent_for(destination, plain_http=plain_http)
         if parent:
             stream = await _connect_to_any(await self._look_up(parent.host), parent.port, "the parent proxy")
         else:
-            stream = await _connect_to_any(await self.addresses(destination), destination.port, str(destination))
+            stream = await _connect_to_any(await self.addresses(destination, check), destination.port, str(destination))
         try:
             if parent and parent.uses_tls:
                 stream = await self._secure(stream, parent.host)
@@ -111,7 +114,7 @@ async def resolve(name: str) -> list[str]:
     return list(dict.fromkeys(str(answer[4][0]).partition("%")[0] for answer in answers))[:_MOST_ADDRESSES]
 
 
-def _is_own(address: str) -> bool:
+def is_own(address: str) -> bool:
     """Whether a public address is this machine's. Connecting a datagram socket sends nothing."""
     if classify(address) != "public":
         return False
@@ -127,13 +130,13 @@ async def _connect_to_any(addresses: list[str], port: int, who: str) -> Stream:
     # The first of each family comes first, so that a network with broken IPv6 costs one short wait.
     leaders = {family_of(address): address for address in reversed(addresses)}.values()
     ordered = sorted(addresses, key=lambda address: address not in leaders)
-    problem = "no address"
+    problem = ""
     for address in ordered:
         try:
             async with asyncio.timeout(PATIENCE if address == ordered[-1] else _WHILE_OTHERS_WAIT):
                 return await connect_socket(socket.socket(family_of(address)), address, port)
         except OSError as error:
-            problem = os.strerror(error.errno) if error.errno else "timed out"
+            problem = problem or (os.strerror(error.errno) if error.errno else "timed out")
     raise Unreachable(f"the host could not connect to {who}: {problem}")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from kidglove.egress import socks, tls_hello
@@ -17,6 +18,7 @@ from kidglove.policy.hosts import is_address
 if TYPE_CHECKING:
     from kidglove.egress.checkpoint import Checkpoint
     from kidglove.egress.names import Names
+    from kidglove.egress.passage import Passage
     from kidglove.egress.rules import Admission
 
 _SOCKS5 = b"\x05"
@@ -27,36 +29,36 @@ _MATCHING_NAME = "connect to the host that the request is for"
 Confirm = Callable[[], Awaitable[None]]
 
 
-async def asked(checkpoint: Checkpoint, names: Names, client: Stream, _listener: Destination) -> None:
+async def asked(passage: Passage, names: Names, client: Stream, _listener: Destination) -> None:
     """A client that knows that it is talking to a proxy."""
     async with asyncio.timeout(PATIENCE):
         first = await client.read()
     client.unread(first)
     if first.startswith(_SOCKS5):
-        await _serve_socks(checkpoint, names, client)
+        await _serve_socks(passage, names, client)
         return
-    conversation = Conversation(checkpoint, client)
+    conversation = Conversation(passage, client)
     destination = await conversation.serve()
     if destination is None:
         return
     if destination.is_host(PROXY.address) and destination.port == PROXY.number:
         # Some clients tunnel even to a base URL, which is the proxy's own.
         await conversation.confirm_tunnel()
-        await Conversation(checkpoint, client).serve()
-    elif problem := await _carry(checkpoint, client, names.behind(destination), conversation.confirm_tunnel):
+        await Conversation(passage, client).serve()
+    elif problem := await _carry(passage, client, names.behind(destination), conversation.confirm_tunnel):
         await conversation.decline(problem)
 
 
-async def caught(checkpoint: Checkpoint, names: Names, client: Stream, listener: Destination) -> None:
+async def caught(passage: Passage, names: Names, client: Stream, listener: Destination) -> None:
     """A client that believes that it has reached the server."""
     destination = names.behind(listener)
     if destination.port == _HTTP_PORT:
-        await Conversation(checkpoint, client, destination).serve()  # which can explain a refusal
+        await Conversation(passage, client, destination).serve()  # which can explain a refusal
     else:
-        await _carry(checkpoint, client, destination, lambda: asyncio.sleep(0))
+        await _carry(passage, client, destination, lambda: asyncio.sleep(0))
 
 
-async def _serve_socks(checkpoint: Checkpoint, names: Names, client: Stream) -> None:
+async def _serve_socks(passage: Passage, names: Names, client: Stream) -> None:
     try:
         needs_no_login = await read_message(client, socks.parse_greeting)
         await client.write(socks.NO_AUTH if needs_no_login else socks.NO_METHOD)
@@ -69,10 +71,10 @@ async def _serve_socks(checkpoint: Checkpoint, names: Names, client: Stream) -> 
     except ValueError:
         code = socks.NOT_SUPPORTED
     except Malformed as refusal:
-        checkpoint.refused("a malformed host", refusal)
+        passage.checkpoint.refused("a malformed host", refusal)
         code = socks.NOT_ALLOWED
     else:
-        problem = await _carry(checkpoint, client, destination, lambda: client.write(socks.reply(socks.SUCCEEDED)))
+        problem = await _carry(passage, client, destination, lambda: client.write(socks.reply(socks.SUCCEEDED)))
         if problem is None:
             return
         code = socks.NOT_ALLOWED if isinstance(problem, Refusal) else socks.UNREACHABLE
@@ -81,25 +83,25 @@ async def _serve_socks(checkpoint: Checkpoint, names: Names, client: Stream) -> 
 
 
 async def _carry(
-    checkpoint: Checkpoint, client: Stream, destination: Destination, confirm: Confirm
+    passage: Passage, client: Stream, destination: Destination, confirm: Confirm
 ) -> Refusal | Unreachable | None:
     """Returns what went wrong before `confirm`, for the caller to put into its own protocol."""
-    server = None
+    checkpoint, server = passage.checkpoint, None
     is_confirmed = False
     try:
-        admission = checkpoint.rules.admit(destination.host, destination.port)
+        admission = await passage.admit(destination)
         reads_requests = admission.inspect or destination.port == _HTTP_PORT
         if not reads_requests:
-            server = await checkpoint.dialer.connect(destination)  # at once: it may be the one to speak first
+            server = await passage.connect(destination)  # at once: it may be the one to speak first
         elif not checkpoint.dialer.parent_for(destination, plain_http=False):
-            await checkpoint.dialer.addresses(destination)
+            await checkpoint.dialer.addresses(destination, passage.check_addresses)
         checkpoint.record("connection", target=str(destination), rule=admission.rule, inspected=admission.inspect)
         await confirm()
         is_confirmed = True
         if server:
             await together(pump(server, client), _upload(checkpoint, admission, destination, client, server))
         else:
-            await _read_requests(checkpoint, client, destination)
+            await _read_requests(passage, client, destination)
     except (Refusal, Unreachable) as problem:
         checkpoint.failed(destination, problem)
         return None if is_confirmed else problem
@@ -123,14 +125,17 @@ async def _upload(
     await pump(client, server, charged if admission.budgets else None)
 
 
-async def _read_requests(checkpoint: Checkpoint, client: Stream, destination: Destination) -> None:
+async def _read_requests(passage: Passage, client: Stream, destination: Destination) -> None:
     name = await _tls_name(client, destination)
     if name is None:
-        await Conversation(checkpoint, client, destination).serve()
+        await Conversation(passage, client, destination).serve()
         return
-    if checkpoint.authority is None:
+    authority = passage.checkpoint.authority
+    if authority is None:
         raise Refusal("TLS on port 80 is not supported", "use another port")
-    secured = Tls(client, checkpoint.authority.context_for(name))
+    if datetime.now(UTC) > authority.expires:
+        raise Refusal("its rules need TLS inspection, and the sandbox's CA has expired", "start a new sandbox")
+    secured = Tls(client, authority.context_for(name))
     try:
         await secured.shake_hands()
     except OSError:
@@ -138,7 +143,7 @@ async def _read_requests(checkpoint: Checkpoint, client: Stream, destination: De
             "its rules need TLS inspection, and the client did not accept the sandbox's CA",
             "have the program trust the file that $SSL_CERT_FILE names",
         ) from None
-    await Conversation(checkpoint, secured, Destination(name, destination.port, tls=True)).serve()
+    await Conversation(passage, secured, Destination(name, destination.port, tls=True)).serve()
     await secured.say_goodbye()
 
 

@@ -8,38 +8,50 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from kidglove.backends.base import OUTGOING, Port
+from kidglove.backends.base import LISTENER, OUTGOING, Port
 from kidglove.egress import entrances
 from kidglove.egress.checkpoint import Checkpoint
 from kidglove.egress.destination import Destination
 from kidglove.egress.dial import connect_socket
+from kidglove.egress.holding import Holding
 from kidglove.egress.inside import Inside
 from kidglove.egress.names import Names
-from kidglove.egress.streams import Plain, Stream, Tasks, pump, together
-from kidglove.egress.wiring import PROXY, RESOLVER
+from kidglove.egress.passage import Passage
+from kidglove.egress.streams import Plain, Stream, Tasks, end, pump, readable, together
+from kidglove.egress.wiring import PROXY, RESOLVER, loopback_listeners
 from kidglove.errors import SandboxError
 
 if TYPE_CHECKING:
+    from kidglove.egress.parent import Parents
     from kidglove.egress.settings import Settings
+    from kidglove.policy.network import Rule
 
 MOST_CONNECTIONS = 1024
 _AFTER_A_FAILED_ACCEPT = 0.1
+_REACHED_BY_VISITORS = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
-Handler = Callable[[Stream, Destination], Awaitable[None]]
+Handler = Callable[[Passage, Stream, Destination], Awaitable[None]]
 
 
 class Gateway:
-    def __init__(self, channel: socket.socket) -> None:
+    """`channel` leads to the sandbox's back end, and `line` to an owner who decides about unlisted hosts."""
+
+    def __init__(self, channel: socket.socket, line: socket.socket | None = None) -> None:
         self._inside = Inside(channel)
-        self._listeners, self._outbound, self._inbound = Tasks(), Tasks(), Tasks()
+        self._holding = Holding(line)
+        self._listeners, self._outbound, self._inbound = (Tasks(self.faulted) for _ in range(3))
+        self._passages: dict[asyncio.Task[None], Passage] = {}
+        self._granted_listeners: dict[Port, asyncio.Task[None]] = {}
+        self._rewiring = asyncio.Lock()
         self._room = asyncio.Semaphore(MOST_CONNECTIONS)
         self._is_open = False
 
     async def open(self, settings: Settings) -> bytes:
-        self._checkpoint = Checkpoint(settings)
+        self._checkpoint = Checkpoint(settings, self._holding)
+        self._planned = settings.wiring.listeners
         self._names = Names(self._checkpoint, self._listen)
         self._is_open = True
-        self._listeners.start(self._listen_on_all(settings.wiring.listeners))  # The sandbox may not be up yet.
+        self._listeners.start(self._listen_as_planned())  # The sandbox may not be up yet.
         return self._checkpoint.authority.certificate if self._checkpoint.authority else b""
 
     async def set_setup(self, is_on: bool) -> None:
@@ -47,12 +59,30 @@ class Gateway:
         if not is_on:
             await self._outbound.end()
 
+    async def set_granted(self, rules: tuple[Rule, ...], is_running: bool) -> None:
+        self._checkpoint.rules.granted = rules
+        await end([task for task, passage in self._passages.items() if not passage.is_still_allowed()])
+        rewired = self._listeners.start(self._listen_as_granted())
+        if is_running:
+            await rewired
+
+    async def set_parents(self, parents: Parents) -> None:
+        self._checkpoint.dialer.parents = parents
+
+    def faulted(self, error: BaseException) -> None:
+        if self._is_open:
+            self._checkpoint.faulted(error)
+
     async def refusals(self, since: float) -> list[tuple[str, str, str]]:
         return self._checkpoint.refusals(since)
 
     async def publish(self, port: int, host_port: int) -> int:
         if port == PROXY.number:
             raise SandboxError(f"port {port} is the sandbox's proxy: publish another")
+        taken = (each for each in (*self._planned, *self._granted_listeners) if each.kind == LISTENER)
+        if any(each.number == port and each.address in _REACHED_BY_VISITORS for each in taken):
+            # Visitors would be led out again, and perhaps round and round.
+            raise SandboxError(f"port {port} leads out of the sandbox, as network.allow names it: publish another")
         try:
             listener = socket.create_server(("127.0.0.1", host_port), backlog=MOST_CONNECTIONS)
         except OSError as error:
@@ -60,7 +90,7 @@ class Gateway:
             raise SandboxError(f"cannot publish on 127.0.0.1:{host_port} ({reason}): choose another port") from None
         listener.setblocking(False)
         bound: int = listener.getsockname()[1]
-        self._own(listener, self._accept(listener, self._inbound, lambda visitor, _: self._let_in(visitor, port)))
+        self._own(listener, self._accept(listener, self._inbound, lambda _, visitor, __: self._let_in(visitor, port)))
         self._checkpoint.record("publish", port=port, host_port=bound)
         return bound
 
@@ -68,12 +98,21 @@ class Gateway:
         for tasks in (self._listeners, self._outbound, self._inbound):
             await tasks.end()
         self._inside.close()
+        self._holding.close()
         if self._is_open:
             self._checkpoint.note_left_out()
 
-    async def _listen_on_all(self, ports: tuple[Port, ...]) -> None:
-        for port in ports:
+    async def _listen_as_planned(self) -> None:
+        for port in self._planned:
             await self._listen(port)
+
+    async def _listen_as_granted(self) -> None:
+        async with self._rewiring:
+            wanted = loopback_listeners(self._checkpoint.rules.granted).difference(self._planned)
+            await end([self._granted_listeners.pop(port) for port in self._granted_listeners.keys() - wanted])
+            for port in wanted - self._granted_listeners.keys():
+                if task := await self._listen(port):
+                    self._granted_listeners[port] = task
 
     async def _listen(self, port: Port) -> asyncio.Task[None] | None:
         listener = await self._inside.open(port)
@@ -84,7 +123,7 @@ class Gateway:
         serve = entrances.asked if port == PROXY else entrances.caught
         return self._own(
             listener,
-            self._accept(listener, self._outbound, lambda client, to: serve(self._checkpoint, self._names, client, to)),
+            self._accept(listener, self._outbound, lambda passage, client, to: serve(passage, self._names, client, to)),
         )
 
     def _own(self, listener: socket.socket, serving: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -93,31 +132,32 @@ class Gateway:
         return task
 
     async def _accept(self, listener: socket.socket, tasks: Tasks, handle: Handler) -> None:
-        loop = asyncio.get_running_loop()
         while True:
+            await readable(listener)
+            await self._room.acquire()  # Past the limit, connections wait in the kernel's queue.
             try:
-                connection, _ = await loop.sock_accept(listener)
+                connection, _ = listener.accept()
             except OSError:
+                self._room.release()
                 await asyncio.sleep(_AFTER_A_FAILED_ACCEPT)
-                continue
-            try:
-                await self._room.acquire()  # Past the limit, connections wait in the kernel's queue.
-            except BaseException:
-                connection.close()
-                raise
-            self._start(connection, tasks, handle)
-            await asyncio.sleep(0)
+            else:
+                self._start(connection, tasks, handle)
 
     def _start(self, connection: socket.socket, tasks: Tasks, handle: Handler) -> None:
+        passage = Passage(self._checkpoint)
+
         async def serve() -> None:
             with suppress(OSError):  # a peer that hung up, or ran out of time
-                await handle(Plain(connection), Destination(*connection.getsockname()[:2]))
+                await handle(passage, Plain(connection), Destination(*connection.getsockname()[:2]))
 
-        def release(_: object) -> None:
+        def release(task: asyncio.Task[None]) -> None:
+            del self._passages[task]
             connection.close()
             self._room.release()
 
-        tasks.start(serve()).add_done_callback(release)
+        task = tasks.start(serve())
+        self._passages[task] = passage
+        task.add_done_callback(release)
 
     async def _let_in(self, visitor: Stream, port: int) -> None:
         for address in ("127.0.0.1", "::1"):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD = 1 << 16
 STALL = 900.0  # A model may think this long before its first byte. Nothing may be silent for longer.
+_PIECES_IN_A_TURN = 16
 
 
 class Peer:
@@ -19,11 +20,16 @@ class Peer:
         self.stream = stream
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self.was_asked_for_head = False
+        self._pieces = 0
 
     async def next(self) -> Any:
         while (event := self.state.next_event()) is h11.NEED_DATA:
             async with asyncio.timeout(STALL):
                 self.state.receive_data(await self.stream.read())
+        if isinstance(event, h11.Data):
+            self._pieces += 1
+            if not self._pieces % _PIECES_IN_A_TURN:
+                await asyncio.sleep(0)  # One read can hold thousands of tiny chunks, and others are waiting.
         return event
 
     def encode(self, *events: h11.Event) -> bytes:
@@ -43,6 +49,10 @@ class Peer:
             return False
         self.state.start_next_cycle()
         return True
+
+    def is_quiet(self) -> bool:
+        """Bytes that nobody asked for would be taken for the answer to the next request."""
+        return not self.state.trailing_data[0] and self.stream.is_quiet()
 
     def hand_over(self) -> Stream:
         """Once it has stopped being HTTP."""

@@ -6,6 +6,7 @@ that `*.a.test` does not undo the limits on `api.a.test`. Setup rules are ranked
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 from kidglove.egress import addresses
@@ -33,9 +34,16 @@ class Rules:
 
     def __init__(self, network: Network, credentials: Sequence[Credential] = ()) -> None:
         self.setup = False
+        self.granted: tuple[Rule, ...] = ()  # these count as entries of network.allow
         self._network = network
         self._credentials = tuple(credentials)
         self._pins = dict(network.resolve)
+
+    def including(self, rules: tuple[Rule, ...]) -> Rules:
+        """A copy in which these are granted too."""
+        wider = copy.copy(self)
+        wider.granted += rules
+        return wider
 
     def admit(self, host: str, port: int) -> Admission:
         grants, denials = self._judge(host, port)
@@ -110,10 +118,10 @@ class Rules:
         return tuple(credential for credential in self._credentials if credential.is_for(host, port))
 
     def _active(self) -> tuple[Rule, ...]:
-        return self._network.allow + (self._network.setup if self.setup else ())
+        return self._network.allow + self.granted + (self._network.setup if self.setup else ())
 
     def _counting(self, host: str, port: int) -> list[Rule]:
-        lists = (self._network.allow, self._network.setup if self.setup else ())
+        lists = (self._network.allow + self.granted, self._network.setup if self.setup else ())
         return [rule for rules in lists for rule in _most_specific(_granting(rules, host, port))]
 
     def _judge(self, host: str, port: int) -> tuple[list[Rule], list[Rule]]:
@@ -141,7 +149,7 @@ class Rules:
         return Refusal(f"{place} is a {kind} address that network.allow does not name", fix)
 
     def _names_address(self, host: str, port: int, address: str) -> bool:
-        if self.pinned(host) == address or (host == "localhost" and is_loopback(address)):
+        if self.pinned(host) == address or (host in LOOPBACK and address in LOOPBACK):
             return True
         if host == address and _kind(host) != addresses.PUBLIC:
             return True  # `admit` has required a rule that names it

@@ -32,29 +32,40 @@ def main() -> None:
 async def _serve(door: socket.socket, owner: int) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
-    sandboxes = Tasks()
+    gateways: set[Gateway] = set()
+
+    def report(error: BaseException) -> None:
+        """This process has no standard error. What belongs to no one sandbox goes in the log of each."""
+        for gateway in gateways:
+            gateway.faulted(error)
+
+    loop.set_exception_handler(lambda _, context: report(context.get("exception") or RuntimeError()))
+    sandboxes = Tasks(report)
 
     def admit() -> None:
         try:
-            descriptors = wire.receive_descriptors(door, 2)
+            descriptors = wire.receive_descriptors(door, 3)
         except EOFError:
             os._exit(0)
         ends = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-        if len(ends) == 2:
-            sandboxes.start(_attend(*ends))
+        if len(ends) >= 2:
+            gateway = Gateway(*ends[1:])
+            gateways.add(gateway)
+            sandboxes.start(_attend(ends[0], gateway)).add_done_callback(lambda _: gateways.discard(gateway))
 
     loop.add_reader(owner, os._exit, 0)
     loop.add_reader(door, admit)
     await asyncio.Event().wait()
 
 
-async def _attend(control: socket.socket, channel: socket.socket) -> None:
+async def _attend(control: socket.socket, gateway: Gateway) -> None:
     """Answer the owner's requests about one sandbox, until it hangs up."""
     requests, answers = await asyncio.open_unix_connection(sock=control)
-    gateway = Gateway(channel)
     operations: dict[str, Any] = {
         "open": gateway.open,
         "setup": gateway.set_setup,
+        "granted": gateway.set_granted,
+        "parents": gateway.set_parents,
         "publish": gateway.publish,
         "refusals": gateway.refusals,
         "close": gateway.close,
@@ -69,6 +80,8 @@ async def _attend(control: socket.socket, channel: socket.socket) -> None:
                 except KidgloveError as error:
                     answer = pickle.dumps((str(error), None))
                 answers.write(len(answer).to_bytes(4, "little") + answer)
+    except Exception as error:
+        gateway.faulted(error)
     finally:
         await gateway.close()
         answers.close()

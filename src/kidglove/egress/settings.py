@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kidglove.egress.injection import Secret
     from kidglove.egress.parent import Parents
     from kidglove.host.audit import Log
-    from kidglove.policy.network import Credential, Network
+    from kidglove.policy.network import Credential, Network, Rule
 
 
 class Settings(Record):
@@ -23,3 +23,4 @@ class Settings(Record):
     trusted_file: str | None  # the owner's SSL_CERT_FILE
     trusted_folder: str | None  # and SSL_CERT_DIR
     setup: bool = False
+    granted: tuple[Rule, ...] = ()

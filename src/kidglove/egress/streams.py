@@ -84,12 +84,14 @@ class Tls:
         self._returned = b""
 
     async def shake_hands(self) -> None:
-        try:
-            async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(PATIENCE):
+            try:
                 await self._until_done(self._session.do_handshake)
-        finally:
-            with suppress(OSError):
-                await self._flush()  # the last flight, or an alert that says what was wrong
+            except ssl.SSLError:
+                with suppress(OSError):
+                    await self._flush()  # an alert that says what was wrong
+                raise
+            await self._flush()
 
     async def read(self) -> bytes:
         if self._returned:
@@ -122,7 +124,7 @@ class Tls:
                 await self._flush()
 
     def is_quiet(self) -> bool:
-        return not self._incoming.pending and self._below.is_quiet()
+        return not (self._returned or self._incoming.pending or self._session.pending()) and self._below.is_quiet()
 
     def close(self) -> None:
         self._below.close()
@@ -144,6 +146,15 @@ class Tls:
         async with self._flushing:
             while self._outgoing.pending:
                 await self._below.write(self._outgoing.read())
+
+
+async def readable(source: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(source.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(source.fileno())
 
 
 async def read_message(stream: Stream, parse: Callable[[bytes], tuple[T, int] | None]) -> T:
@@ -184,25 +195,32 @@ async def together(first: Coroutine[Any, Any, None], second: Coroutine[Any, Any,
             for task in done:
                 task.result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await end(tasks)
 
 
 class Tasks:
     """Background work that can be ended as a whole. One task's failure is no other's business."""
 
-    def __init__(self) -> None:
+    def __init__(self, report: Callable[[BaseException], None]) -> None:
+        self._report = report
         self._running: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        task.add_done_callback(self._finished)
         return task
 
     async def end(self) -> None:
-        ending = list(self._running)
-        for task in ending:
-            task.cancel()
-        await asyncio.gather(*ending, return_exceptions=True)
+        await end(list(self._running))
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._report(error)
+
+
+async def end(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

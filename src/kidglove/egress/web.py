@@ -15,12 +15,13 @@ from kidglove.egress.messages import BadRequest
 from kidglove.egress.peer import MAX_HEAD, Peer
 from kidglove.egress.refusal import Refusal
 from kidglove.egress.responses import NoAnswer, relay_response
+from kidglove.egress.scrub import forms
 from kidglove.egress.streams import PATIENCE, Stream, drain, pump, together
 from kidglove.egress.websocket import FrameScrubber
 from kidglove.policy.hosts import is_loopback
 
 if TYPE_CHECKING:
-    from kidglove.egress.checkpoint import Checkpoint
+    from kidglove.egress.passage import Passage
     from kidglove.egress.rules import Admission
 
 _KEEP_ALIVE = 120.0
@@ -30,8 +31,9 @@ _LONGEST_REASON = 300
 class Conversation:
     """The requests on one client connection. With `fixed`, they must all be for that host."""
 
-    def __init__(self, checkpoint: Checkpoint, client: Stream, fixed: Destination | None = None) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, passage: Passage, client: Stream, fixed: Destination | None = None) -> None:
+        self._passage = passage
+        self._checkpoint = passage.checkpoint
         self._client = Peer(h11.SERVER, client)
         self._fixed = fixed
         self._target: object = fixed
@@ -108,14 +110,13 @@ class Conversation:
         checkpoint = self._checkpoint
         destination, raw_target = messages.aim(request, self._fixed, checkpoint.base_urls)
         self._target = destination
-        admission = checkpoint.rules.admit(destination.host, destination.port)
         messages.check_host(request, destination)
         if messages.has_ambiguous_framing(request):
             raise BadRequest("has ambiguous framing")
+        admission = await self._passage.admit(destination)
         method, is_websocket = request.method.decode(), messages.wants_websocket(request)
-        target = checkpoint.rules.check_request(
-            destination.host,
-            destination.port,
+        target = self._passage.check_request(
+            destination,
             method,
             raw_target.decode("latin-1"),
             websocket=is_websocket,
@@ -125,7 +126,9 @@ class Conversation:
         headers = messages.end_to_end(request, b"host")
         replacements: dict[bytes, bytes] = {}
         injected: list[str] = []
-        if secrets := checkpoint.secrets_for(destination):
+        secrets = checkpoint.secrets_for(destination)
+        parent = None if destination.tls else checkpoint.dialer.parent_for(destination, plain_http=True)
+        if secrets or (parent and parent.authorization):
             # The answer must be readable, to be scrubbed of any echo of the secret.
             headers = messages.end_to_end(request, b"host", b"accept-encoding", b"sec-websocket-extensions")
             headers.append((b"Accept-Encoding", b"identity"))
@@ -135,9 +138,12 @@ class Conversation:
         if is_websocket:
             headers += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
         path = target.partition(b"?")[0].decode("latin-1")
-        if not destination.tls and (parent := checkpoint.dialer.parent_for(destination, plain_http=True)):
+        if parent:
             target = b"http://" + messages.host_header(destination) + target
-            headers += [(b"Proxy-Authorization", parent.authorization)] if parent.authorization else []
+            if parent.authorization:
+                headers.append((b"Proxy-Authorization", parent.authorization))
+                # A parent quotes the request in its error pages, and in answer to TRACE.
+                replacements |= forms(parent.authorization.removeprefix(b"Basic "), b"concealed")
 
         is_reused = self._can_reuse(destination)
         server = self._server if is_reused and self._server else await self._connect(destination)
@@ -197,11 +203,11 @@ class Conversation:
             self._checkpoint.charge(admission, len(data))
 
     def _can_reuse(self, destination: Destination) -> bool:
-        return self._server is not None and self._connected_to == destination and self._server.stream.is_quiet()
+        return self._server is not None and self._connected_to == destination and self._server.is_quiet()
 
     async def _connect(self, destination: Destination) -> Peer:
         self._hang_up_on_server()
-        stream = await self._checkpoint.dialer.connect(destination, plain_http=not destination.tls)
+        stream = await self._passage.connect(destination, plain_http=not destination.tls)
         self._server, self._connected_to = Peer(h11.CLIENT, stream), destination
         return self._server
 

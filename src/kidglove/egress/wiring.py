@@ -7,11 +7,12 @@ import os
 from kidglove.backends.base import DATAGRAMS, LISTENER, Port, Wiring
 from kidglove.backends.launcher.plan import HOST_NAME
 from kidglove.host.reading import read_regular
-from kidglove.policy.network import direct_routes
+from kidglove.policy.hosts import is_loopback
+from kidglove.policy.network import Network, direct_routes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.policy.network import Network
+    from kidglove.policy.network import Rule
 
 PROXY = Port(LISTENER, "127.0.0.1", 29128)  # HTTP and SOCKS5. Few servers want this port, and it is never ephemeral.
 RESOLVER = Port(DATAGRAMS, "127.0.0.1", 53)
@@ -26,6 +27,8 @@ _PROXY_VARIABLES = {
     "NO_PROXY": f"localhost,127.0.0.1,::1,0.0.0.0,{HOST_NAME}",
 }
 PROXY_VARIABLES = _PROXY_VARIABLES | {name.lower(): value for name, value in _PROXY_VARIABLES.items()}
+# The most that glibc accepts. By default it would give up on a held lookup after 10 s.
+PATIENT_RESOLVER = {"RES_OPTIONS": "timeout:30 attempts:5"}
 TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
     *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
@@ -47,8 +50,14 @@ def wiring_for(network: Network) -> Wiring:
     return Wiring(
         listeners=tuple(dict.fromkeys(listeners)),
         local_networks=tuple(dict.fromkeys(local_networks)),
-        name_pool=NAME_POOL if network.allow or network.setup else None,
+        name_pool=NAME_POOL,  # even if nothing is allowed yet: a name may be granted later
     )
+
+
+def loopback_listeners(rules: tuple[Rule, ...]) -> set[Port]:
+    """Those that need no route, and so can be added to a running sandbox."""
+    listeners = wiring_for(Network(allow=rules)).listeners
+    return {port for port in listeners if is_loopback(port.address)} - {PROXY, RESOLVER}
 
 
 def trust_bundle(our_authority: bytes) -> bytes:
