@@ -29,6 +29,8 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
 	touch $@
 
-# The rivals of `make bench`. srt also needs the system's bubblewrap, socat and ripgrep.
+# The agents that the tests run, and the rivals of `make bench`.
+# srt also needs the system's bubblewrap, socat and ripgrep.
 peers:
-	npm install --prefix .peers --silent @anthropic-ai/sandbox-runtime @openai/codex
+	npm install --prefix .peers --silent --save-exact \
+		@anthropic-ai/claude-code@2.1.358 @anthropic-ai/sandbox-runtime@0.0.78 @openai/codex@0.177.3

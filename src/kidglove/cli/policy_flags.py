@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from kidglove import Policy
 from kidglove.cli.project import chosen_workspace
 
@@ -35,7 +37,18 @@ def add_policy_flags(parser: ArgumentParser) -> None:
 
 def workspace_and_policy(options: Namespace) -> tuple[str, Policy]:
     workspace = chosen_workspace(options.workspace)
-    return workspace, Policy.discover(workspace, file=options.policy).merge(_policy_of_flags(options))
+    policy = Policy.discover(workspace, file=options.policy).merge(_policy_of_flags(options))
+    return workspace, _with_profiles(policy, options.profile, workspace) if options.profile else policy
+
+
+def _with_profiles(policy: Policy, names: list[str], workspace: str) -> Policy:
+    from kidglove.host.agents import locate
+    from kidglove.policy import profiles
+
+    for profile in dict.fromkeys(map(profiles.named, names)):
+        folder, files = locate(profile.name, exposed=[workspace, *policy.filesystem.write])
+        policy = profiles.apply(profile, policy, os.environ, folder, files)
+    return policy
 
 
 def _policy_of_flags(options: Namespace) -> Policy:
