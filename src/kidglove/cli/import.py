@@ -1,0 +1,24 @@
+"""`kidglove import`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.host.environment import ALLOWED
+from kidglove.importers.conversion import TOOLS, convert
+from kidglove.importers.draft import Site
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("tool", type=str.lower, choices=TOOLS, help="whose settings these are")
+    parser.add_argument("file", metavar="FILE", help="srt's settings, config.toml, a .rules file or settings.json")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+
+
+def main(options: Namespace) -> int:
+    imported = convert(options.tool, options.file, Site(chosen_workspace(options.workspace), ALLOWED))
+    sys.stdout.buffer.write(imported.text.encode())  # a policy is UTF-8, whatever the locale
+    for note in imported.notes:
+        say(note)
+    return 0

@@ -1,0 +1,125 @@
+import pytest
+from support import require, unsandboxed, write
+
+from kidglove import Policy, PolicyError, Sandbox
+
+
+def files(**keys):
+    return {"filesystem": keys}
+
+
+@pytest.mark.parametrize(
+    ("writable", "mode"),
+    [([], "read-only"), (["src"], "read-only"), (["../outside"], "read-only"), (["./**"], "workspace-write")],
+)
+def test_the_project_is_writable_only_if_srt_says_so(imported, outside, writable, mode):
+    result = imported("srt", files(allowWrite=writable))
+    assert (result.policy.sandbox, result.policy.approval, result.files.write) == (mode, "never", ())
+
+
+def test_imported_denials_hold_in_a_sandbox_wherever_the_policy_is_saved(imported, project, outside):
+    require("native")
+    write(project / "secrets/a", "hush")
+    write(project / "Makefile", "kept")
+    result = imported("srt", files(denyRead=["secrets"], allowWrite=[".", "../outside"], denyWrite=["Makefile"]))
+    script = f"cat secrets/a; echo x > Makefile; echo y > new; echo z > {outside}/f"
+    with Sandbox(project, result.policy) as box:
+        assert box.run(script).stdout == ""
+    assert [path.read_text() for path in (project / "Makefile", project / "new", outside / "f")] == [
+        "kept",
+        "y\n",
+        "z\n",
+    ]
+    assert unsandboxed(script, project).stdout == "hush"
+    assert (project / "Makefile").read_text() == "x\n"
+
+
+def test_a_relative_denial_follows_the_policy_into_a_copy_of_the_project(imported, tmp_path):
+    copy = write(tmp_path / "copy/kidglove.toml", imported("srt", files(denyRead=["secrets"])).text)
+    assert any(each.matches(str(copy.parent / "secrets")) for each in Policy.load(copy).filesystem.hide)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [
+        ("keys/**.pem", "keys/a/b.pem"),
+        ("keys/a**z", "keys/a/b/z"),
+        ("*.{pem,key}", "a.key"),
+        ("*.{pem,key}", "a.{pem,key}"),
+        ("a\\b", "a\\b"),
+        ("!x", "!x"),
+        ("$HOME/x", "$HOME/x"),
+        ("x ", "x "),
+        (" x ", "x"),
+        ("[[:digit:]]x", "1x"),
+        ("**/a/b", "x/y/a/b"),
+        ("./", "any"),
+        ("/", "any"),
+    ],
+)
+def test_a_denial_in_foreign_syntax_still_covers_its_paths(imported, pattern, path):
+    assert imported("srt", files(denyRead=[pattern])).hides(path)
+
+
+def test_a_plain_denial_covers_nothing_else(imported):
+    result = imported("srt", files(denyRead=["secrets"]))
+    assert not result.hides("src/secrets") and not result.hides("secrets2")
+
+
+def test_a_denial_that_cannot_be_expressed_fails_the_import(imported):
+    with pytest.raises(PolicyError, match=r"denyRead\[0\]: this restriction cannot be expressed"):
+        imported("srt", files(denyRead=["a*/../b"]))
+
+
+def test_no_grant_undoes_a_denial_or_a_lock(imported, project, outside, home):
+    for path in (outside / "sub/f", project / ".git/hooks/f", home / ".bashrc", project / ".env"):
+        write(path, "")
+    (home / "link").symlink_to(outside / "sub")
+    grants = [".", "../outside/sub", "~/link", ".git/hooks", "~/.bashrc", "/", "/tmp", "~/absent", "~/*"]
+    result = imported("srt", files(allowWrite=grants, denyWrite=["../outside"], allowRead=[".env"]))
+    assert (result.files.write, result.files.read) == ((), ())
+    assert all(f"allowWrite[{number}]" in result.notes for number in range(1, len(grants)))
+    assert result.protects("sub/.bashrc") and result.protects(".gitmodules")
+
+
+def test_a_project_within_a_hidden_folder_is_pointed_out(imported):
+    result = imported("srt", files(denyRead=[".."], allowRead=["."]))
+    assert result.hides("../other") and "no sandbox starts" in result.notes
+
+
+def test_hosts(imported):
+    network = {
+        "allowedDomains": ["A.test", "*.b.test:8443", "[::1]:81", "*", "*.com", "10.0.0.0/8", "preset:pypi"],
+        "deniedDomains": ["*:22", "x.b.test", "api-*.c.test", "https://d.test/x"],
+        "deniedResolvedAddresses": ["192.0.2.7/24"],
+    }
+    result = imported("srt", {"network": network})
+    assert result.allowed == ["a.test", "*.b.test:8443", "[::1]:81"]
+    assert result.denied == ["*:22", "x.b.test", "*.c.test", "d.test", "192.0.2.0/24"]
+    assert result.policy.network.deny[1].has_port(8443)
+
+
+@pytest.mark.parametrize("proxy", [{"httpProxyPort": 8080}, {"parentProxy": {"https": "http://u:hunter2@p.test"}}])
+def test_no_host_is_allowed_when_another_proxy_filters(imported, proxy):
+    result = imported("srt", {"network": {"allowedDomains": ["a.test"], **proxy}})
+    assert result.allowed == [] and "hunter2" not in result.text
+
+
+def test_credentials(imported, home):
+    variables = [
+        {"name": "A", "mode": "mask", "injectHosts": ["a.test"]},
+        {"name": "B", "mode": "mask"},
+        {"name": "C", "mode": "mask", "injectHosts": []},
+        {"name": "D", "mode": "mask", "extract": "(.*)"},
+        {"name": "PYTHONPATH", "mode": "deny"},
+    ]
+    result = imported(
+        "srt",
+        {
+            "network": {"allowedDomains": ["a.test", "b.test"], "tlsTerminate": {}},
+            "credentials": {"envVars": variables, "files": [{"path": "~/token", "mode": "mask"}]},
+        },
+    )
+    targets = {each.name: [rule.host for rule in each.hosts] for each in result.policy.credentials}
+    assert targets == {"A": ["a.test"], "B": ["a.test", "b.test"]}
+    assert result.policy.env.set == (("PYTHONPATH", ""),) and result.hides(home / "token")
