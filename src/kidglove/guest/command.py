@@ -90,6 +90,15 @@ class Command:
         if self.running and not processes.send_signal(-self.pid, number):
             processes.send_signal(self.pid, number)
 
+    def interrupt(self, call: int, signals: list[int]) -> None:
+        """For a persistent shell. It is signalled first, so that it does not go on to the call's next command."""
+        if self.running:
+            for number in signals:
+                processes.send_signal(self.pid, number)
+        if self.pid > 0:
+            shell = self.pid if self.running else None
+            processes.kill_all(lambda: processes.of_call(self.number, shell, call))
+
     def stop_forwarding(self, kind: int) -> None:
         """Its reader has gone, so the command should meet a broken pipe."""
         self._unwanted.add(kind)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # one since 2.4.25, so its value is free to say which command a process came from.
 _RLIMIT_LOCKS = 10
 _FIRST_MARK = 1 << 40
+# A persistent shell numbers its calls in the same way, in the limit on resident memory, ignored since 2.4.30.
+FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
 _PAGE = resource.getpagesize()
 
 
@@ -69,9 +71,24 @@ def of_command(command: int, leader: int | None) -> list[Process]:
     return list(found.values())
 
 
+def of_call(command: int, shell: int | None, call: int) -> list[Process]:
+    """What a persistent shell has started for one call, without the shell or its earlier jobs."""
+    found: dict[int, Process] = {}
+    mark = (FIRST_CALL_MARK + call) << 10
+    for process in of_command(command, shell):
+        if process.pid != shell and (process.parent in found or _soft_limit(process.pid, resource.RLIMIT_RSS) == mark):
+            found[process.pid] = process
+    return list(found.values())
+
+
 def _mark(pid: int) -> int | None:
+    limit = _soft_limit(pid, _RLIMIT_LOCKS)
+    return None if limit is None else limit - _FIRST_MARK
+
+
+def _soft_limit(pid: int, which: int) -> int | None:
     try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _FIRST_MARK
+        return resource.prlimit(pid, which)[0]
     except OSError:
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import time
@@ -151,8 +152,12 @@ def _control(command: Command, request: dict[str, Any]) -> None:
     op = request["op"]
     if op == "kill":
         command.kill(request["limit"])
+    elif op == "interrupt":
+        command.interrupt(request["call"], request["signals"])
     elif op == "resize":
         command.streams.resize(request["rows"], request["columns"])
+    elif op == "require_line_mode" and not command.streams.is_in_line_mode():
+        raise OSError(errno.EBUSY, "a program reads the terminal key by key")
     elif op == "stop_forwarding":
         command.stop_forwarding(request["stream"])
     elif op == "signal":
