@@ -93,7 +93,7 @@ def parent(serve, secure, host_variables, monkeypatch):
 
 @pytest.fixture
 def own_proxy(monkeypatch):
-    """A proxy process for this test alone, whose /proc can be read. `own_proxy(streams={"PATIENCE": 1})` sets limits."""
+    """A proxy for this test alone, whose /proc can be read. `own_proxy(streams={"PATIENCE": 1})` sets limits."""
     children = []
 
     def make(code="", **constants):

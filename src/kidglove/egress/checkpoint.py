@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 import traceback
 from collections import Counter
@@ -32,6 +33,7 @@ _LONGEST_FIELD = 1024
 class Checkpoint:
     def __init__(self, settings: Settings, holding: Holding) -> None:
         self.holding = holding
+        self.turn = asyncio.Lock()  # for costly work, of which one sandbox's many connections must not do much at once
         self.rules = Rules(settings.network, settings.credentials)
         self.rules.setup, self.rules.granted = settings.setup, settings.granted
         self.dialer = Dialer(settings, self.rules)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 MAX_HEAD = 1 << 16
 STALL = 900.0  # A model may think this long before its first byte. Nothing may be silent for longer.
 _PIECES_IN_A_TURN = 16
+_SMALL_HEAD = 4096
 
 
 class Peer:
@@ -21,6 +22,16 @@ class Peer:
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self.was_asked_for_head = False
         self._pieces = 0
+
+    async def next_head(self, turn: asyncio.Lock) -> Any:
+        """A large head can take tens of milliseconds to judge. Those that share a `turn` get the loop one at a time."""
+        while True:
+            if len(self.state.trailing_data[0]) > _SMALL_HEAD:
+                async with turn:
+                    await asyncio.sleep(0)
+            if (event := self.state.next_event()) is not h11.NEED_DATA:
+                return event
+            self.state.receive_data(await self.stream.read())
 
     async def next(self) -> Any:
         while (event := self.state.next_event()) is h11.NEED_DATA:

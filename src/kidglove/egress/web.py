@@ -89,7 +89,7 @@ class Conversation:
         self._target, self._is_head = self._fixed or "a malformed host", False
         try:
             async with asyncio.timeout(patience):
-                request = await self._client.next()
+                request = await self._client.next_head(self._checkpoint.turn)
         except h11.RemoteProtocolError:
             raise BadRequest(f"is not HTTP/1.1, or its head is over {MAX_HEAD >> 10} KiB") from None
         if not isinstance(request, h11.Request):

@@ -32,6 +32,7 @@ PATIENT_RESOLVER = {"RES_OPTIONS": "timeout:30 attempts:5"}
 TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
     *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
+    "npm_config_cafile",  # A `cafile` in any npmrc would otherwise make npm ignore NODE_EXTRA_CA_CERTS.
 )
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
