@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 from support import make_repository, require, write
 
-from kidglove import Policy, Sandbox
+from kidglove import Answer, Policy, Sandbox
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -48,9 +48,27 @@ def sandbox(backend):
     require(backend)
     with ExitStack() as stack:
 
-        def make(workspace=None, *, keep_home=False, **keys):
+        def make(workspace=None, *, keep_home=False, approver=None, **keys):
             if keys.get("sandbox") != "danger-full-access":
                 keys.setdefault("backend", backend)
-            return stack.enter_context(Sandbox(workspace, Policy(**keys), keep_home=keep_home))
+            return stack.enter_context(Sandbox(workspace, Policy(**keys), keep_home=keep_home, approver=approver))
 
         yield make
+
+
+class Person:
+    def __init__(self):
+        self.questions = []
+
+    def saying(self, choice):
+        def approver(question):
+            self.questions.append(question)
+            return Answer(choice)
+
+        return approver
+
+
+@pytest.fixture
+def person():
+    """`person.saying("once")` is an approver, and `person.questions` is what it was asked."""
+    return Person()

@@ -14,18 +14,24 @@ if TYPE_CHECKING:
     from kidglove.api.process import Process
     from kidglove.api.results import Denial, Pty, Result
     from kidglove.api.sandbox import Sandbox
+    from kidglove.approval.questions import Access, Answer, Question
     from kidglove.errors import KidgloveError, PolicyError, SandboxError
     from kidglove.policy.model import Policy
+    from kidglove.tools.bash import BashTool
 
 __all__ = [
+    "Access",
+    "Answer",
     "AsyncProcess",
     "AsyncSandbox",
+    "BashTool",
     "Denial",
     "KidgloveError",
     "Policy",
     "PolicyError",
     "Process",
     "Pty",
+    "Question",
     "Result",
     "Sandbox",
     "SandboxError",
@@ -37,8 +43,10 @@ _MODULES = {
     "api.process": ("Process",),
     "api.results": ("Denial", "Pty", "Result"),
     "api.sandbox": ("Sandbox",),
+    "approval.questions": ("Access", "Answer", "Question"),
     "errors": ("KidgloveError", "PolicyError", "SandboxError"),
     "policy.model": ("Policy",),
+    "tools.bash": ("BashTool",),
 }
 
 if not TYPE_CHECKING:

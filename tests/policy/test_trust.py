@@ -23,6 +23,8 @@ WIDENING = {
     "network.setup": '"a.test"',
     "network.private": '"10.0.0.0/8"',
     "network.resolve": '{ "a.test" = "10.0.0.1" }',
+    "commands.allow": '"make *"',
+    "mcp": '{ notes = { command = ["notes-server"], tools = ["read"] } }',
     "credentials": '{ KEY = { hosts = "a.test", header = "X-Key: hunter2 {}" } }',
 }
 HARMLESS_BY_DEFAULT = {
@@ -31,6 +33,8 @@ HARMLESS_BY_DEFAULT = {
     "filesystem.hide": '"a"',
     "filesystem.protect": '"a"',
     "network.deny": '"a.test"',
+    "commands.deny": '"rm *"',
+    "commands.ask": '"mv *"',
     "limits.cpus": "64",
     "limits.timeout": '"1d"',
 }

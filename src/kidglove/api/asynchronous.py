@@ -6,21 +6,25 @@ A pool would not do: a few long commands would use it up, and the call that ends
 from __future__ import annotations
 
 import asyncio
+import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kidglove.api.job import Job, run_to_end
 from kidglove.api.process import Process
 from kidglove.api.results import Denial, Pty, Result
 from kidglove.api.sandbox import Sandbox
+from kidglove.api.turn import Turn
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
 
 if TYPE_CHECKING:
+    from kidglove.api.job import Job
     from kidglove.api.requests import Command, Path
+    from kidglove.approval.questions import Access, Answer, Approver, Question
 
 T = TypeVar("T")
 
@@ -47,6 +51,37 @@ async def _call(work: Callable[[], T], undo: Callable[[T], object] | None = None
     except asyncio.CancelledError:
         if undo:
             _on_thread(lambda: undo(future.result()))
+        raise
+
+
+def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:
+    """A coroutine runs on the caller's loop. A plain function stays on the thread, where it may block."""
+    if not callable(approver):
+        return approver
+
+    def ask(question: Question) -> Answer | bool | None:
+        given = approver(question)
+        if not inspect.isawaitable(given):
+            return given
+
+        async def wait() -> Answer | bool | None:
+            return await given
+
+        return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+
+    return ask
+
+
+async def _run(turn: Turn, **options: Any) -> Result:
+    started: Future[Job] = Future()
+    try:
+        return await _call(lambda: turn.run(started.set_result, **options))
+    except asyncio.CancelledError:
+        if started.done():
+            with suppress(SandboxError):
+                await _call(started.result().kill)
+        else:
+            started.add_done_callback(lambda job: _on_thread(job.result().kill))
         raise
 
 
@@ -100,8 +135,16 @@ class AsyncProcess:
 class AsyncSandbox:
     """`Sandbox`, with coroutines. It starts on `async with` or `await`. Cancelling `run` kills the command."""
 
-    def __init__(self, workspace: Path | None = None, policy: Policy | None = None, *, keep_home: bool = False) -> None:
-        self._make = lambda: Sandbox(workspace, policy, keep_home=keep_home)
+    def __init__(
+        self,
+        workspace: Path | None = None,
+        policy: Policy | None = None,
+        *,
+        keep_home: bool = False,
+        approver: Approver | None = None,
+    ) -> None:
+        self._make = partial(Sandbox, workspace, policy, keep_home=keep_home)
+        self._approver = approver
         self._started: Sandbox | None = None
 
     @property
@@ -123,17 +166,18 @@ class AsyncSandbox:
         cwd: Path | None = None,
         timeout: float | str | None = None,
         setup: bool = False,
+        access: Access | None = None,
     ) -> Result:
-        core = self._box._core
-        job = await _call(
-            lambda: Job(core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout, setup=setup), Job.abandon
-        )
-        try:
-            return await _call(lambda: run_to_end(job))
-        except asyncio.CancelledError:
-            with suppress(SandboxError):
-                await _call(job.kill)
-            raise
+        box = self._box
+        turn: Turn | None = await _call(lambda: Turn(box, command, cwd=cwd, access=access), Turn.close)
+        while turn:
+            result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup)
+            turn = (
+                await _call(partial(turn.retry, result), lambda again: again and again.close())
+                if result.denials
+                else None
+            )
+        return result
 
     async def start(
         self,
@@ -147,21 +191,22 @@ class AsyncSandbox:
         stdout: int | None = None,
         stderr: int | None = None,
         setup: bool = False,
+        access: Access | None = None,
     ) -> AsyncProcess:
-        def start() -> Process:
-            return self._box.start(
-                command,
-                env=env,
-                cwd=cwd,
-                timeout=timeout,
-                pty=pty,
-                merge_stderr=merge_stderr,
-                stdout=stdout,
-                stderr=stderr,
-                setup=setup,
-            )
-
-        return AsyncProcess(await _call(start, Process.kill))
+        box = self._box
+        # Two steps, so that a command whose caller gave up during the question never starts.
+        turn = await _call(lambda: Turn(box, command, cwd=cwd, access=access), Turn.close)
+        launch = partial(
+            turn.launch,
+            env=env,
+            timeout=timeout,
+            pty=pty,
+            merge_stderr=merge_stderr,
+            stdout=stdout,
+            stderr=stderr,
+            setup=setup,
+        )
+        return AsyncProcess(await _call(launch, Process.kill))
 
     async def publish(self, port: int, host_port: int | None = None) -> int:
         return await _call(lambda: self._box.publish(port, host_port))
@@ -180,7 +225,8 @@ class AsyncSandbox:
 
     async def __aenter__(self) -> AsyncSandbox:
         if self._started is None:
-            self._started = await _call(self._make, Sandbox.close)
+            approver = _on_loop(self._approver, asyncio.get_running_loop())
+            self._started = await _call(lambda: self._make(approver=approver), Sandbox.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -18,50 +18,59 @@ from kidglove.guest.lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
     from kidglove.api.core import Core
     from kidglove.api.results import Denial, Pty
+    from kidglove.api.wing import Wing
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
 _GUEST_GRACE = 30.0
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)  # the last is for terminals
 
-_numbers = itertools.count(1)
+next_number = itertools.count(1).__next__
 
 
 class Job:
+    """A `resident` is a shell that is handed commands: it has no timeout, and does not count as one itself."""
+
     def __init__(
         self,
         core: Core,
-        command: requests.Command,
+        wing: Wing,
+        argv: list[bytes],
         *,
-        env: Mapping[str, str] | None,
-        cwd: requests.Path | None,
-        timeout: float | str | None,
+        cwd: str,
+        env: Mapping[str, str] | None = None,
+        timeout: float | str | None = None,
         stdin: bytes | str | None = None,
         interactive: bool = False,
         pty: bool | Pty = False,
         merge_stderr: bool = False,
         setup: bool = False,
+        resident: bool = False,
+        on_end: Callable[[], list[Denial]] = list,
     ) -> None:
         self.core = core
-        self.number = next(_numbers)
+        self.wing = wing
+        self.number = next_number()
         self.started = False
         self.ending: tuple[int, str | None, bool] | None = None
-        self._cwd = os.path.normpath(os.path.join(core.workspace, cwd)) if cwd else core.workspace
+        self._cwd = cwd
+        self._on_end = on_end
+        self._is_counted = True
         self._excerpts = {protocol.STDOUT: Excerpt(), protocol.STDERR: Excerpt()}
-        self._argv = requests.argv(command)
+        self._argv = argv
         self._streams_are_one = bool(pty or merge_stderr)
-        self._timeout = requests.seconds(timeout, core.limits.timeout)
+        self._timeout = requests.seconds(timeout, None if resident else core.limits.timeout)
         given = None if stdin is None else requests.data(stdin)
         folder = requests.encoded(self._cwd, "cwd")
         request = {
             "op": "run",
             "command": self.number,
             "argv": self._argv,
-            "env": core.environment | {b"PWD": folder} | (requests.environment(env) if env else {}),
+            "env": wing.environment | {b"PWD": folder} | (requests.environment(env) if env else {}),
             "cwd": folder,
             "timeout": self._timeout,
             "has_input": interactive or given is not None,
@@ -69,20 +78,24 @@ class Job:
             "merge_stderr": bool(merge_stderr),
             **requests.terminal(pty),
         }
-        self._disk_hits = core.disk.hits if core.disk else 0
+        self._disk_hits = wing.disk.hits if wing.disk else 0
         self._in_setup = setup
         if setup:
             core.begin_setup()
         else:
             core.leave_setup_behind()
-        core.before_command()
+        wing.before_command()
         self._began = time.monotonic()
         try:
-            self.exchange = core.open(**request)
+            self.exchange = wing.open(**request)
         except BaseException:
             self.finish(others_alive=True)
             raise
-        core.ledger.command(self.number, self._argv, env.values() if env else ())
+        if resident:
+            self._is_counted = False
+            wing.after_unreported_work(others_alive=True)
+        else:
+            core.ledger.command(self.number, self._argv, env.values() if env else ())
         if given is not None:
             self.exchange.queue(whole_input(given))
 
@@ -101,8 +114,9 @@ class Job:
                 self.started = True
         except (Lost, protocol.ProtocolError) as error:
             # A guest that cannot be heard cannot be trusted to end the command either.
-            explained = self.core.explain(Lost(error))
-            self.core.stop(str(error))
+            explained = self.wing.explain(Lost(error))
+            if not self.wing.ended:
+                self.core.stop(str(error))
             raise explained from None
         return output
 
@@ -113,7 +127,7 @@ class Job:
         return error
 
     def kill(self, limit: str | None = None) -> None:
-        self.core.control("kill", command=self.number, limit=limit)
+        self.wing.control("kill", command=self.number, limit=limit)
 
     def abandon(self) -> None:
         """Hanging up makes the guest kill the command."""
@@ -125,39 +139,43 @@ class Job:
         if self._in_setup:
             self._in_setup = False
             self.core.end_setup()
-        return self.core.after_command(others_alive=others_alive)
+        moved = self.wing.after_command(others_alive=others_alive) if self._is_counted else []
+        return moved + self._on_end()
 
     def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
         assert self.ending
         duration = time.monotonic() - self._began
         status, limit, others_alive = self.ending
+        if not self._is_counted:
+            return Result(status, stdout, stderr, duration, "output" if cut_short else limit, [])
         denials = self.finish(others_alive=others_alive)
         refused = self.core.network_denials(self._began)
         out, err = (excerpt.text() for excerpt in self._excerpts.values())
         # What a successful command prints as its output is data, such as a log of earlier failures.
         said = out if status or self._streams_are_one else b""
-        inferred = self.core.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
+        inferred = self.wing.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
         denials += refused + [each for each in inferred if not (refused and each.kind == "network")]
-        limit = "output" if cut_short else limit or self._limit_from_evidence(status, err or out)
+        limit = "output" if cut_short else limit or limit_from_evidence(self.wing, self._disk_hits, status, err or out)
         result = Result(status, stdout, stderr, duration, limit, denials)
         self.core.ledger.result(self.number, result, refused)
         return result
 
-    def _limit_from_evidence(self, status: int, complaints: bytes) -> str | None:
-        disk = self.core.disk
-        if disk:
-            disk.check()
-            if disk.hits > self._disk_hits or (status == 128 + signal.SIGXFSZ and self.core.policy.limits.disk):
-                return "disk"
-        # A program may clean up after itself before anything could be measured.
-        asked = self.core.policy.limits
-        if status and asked.disk and _mentions(complaints, errno.ENOSPC, errno.EFBIG):
+
+def limit_from_evidence(wing: Wing, disk_hits_before: int, status: int, complaints: bytes) -> str | None:
+    disk = wing.disk
+    if disk:
+        disk.check()
+        if disk.hits > disk_hits_before or (status == 128 + signal.SIGXFSZ and wing.policy.limits.disk):
             return "disk"
-        if status and asked.memory and _mentions(complaints, errno.ENOSPC):  # which also sizes /tmp
-            return "disk"
-        if status and asked.pids and any(sign in complaints for sign in _NO_MORE_TASKS):
-            return "pids"
-        return None
+    # A program may clean up after itself before anything could be measured.
+    asked = wing.policy.limits
+    if status and asked.disk and _mentions(complaints, errno.ENOSPC, errno.EFBIG):
+        return "disk"
+    if status and asked.memory and _mentions(complaints, errno.ENOSPC):  # which also sizes /tmp
+        return "disk"
+    if status and asked.pids and any(sign in complaints for sign in _NO_MORE_TASKS):
+        return "pids"
+    return None
 
 
 _NO_MORE_TASKS = (b"fork: Resource temp", b"fork: retry", b"Cannot fork", b"can't start new thread")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from kidglove.api.results import Denial, Result
+    from kidglove.approval.questions import Answer, Question
 
 _LONGEST_COMMAND = 4096
 _SHORTEST_SECRET = 8  # Blanking every "1" or "true" would make the log useless.
@@ -28,6 +29,21 @@ class Ledger:
 
     def conceal_variables(self, values: Iterable[str]) -> None:
         self.conceal(os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET)
+
+    def concealed(self, text: str) -> str:
+        for value in self._concealed:
+            text = text.replace(os.fsdecode(value), "[concealed]")
+        return text
+
+    def decision(self, command: str, decision: str, reason: str) -> None:
+        self.log.write("decision", command=self._short(command), decision=decision, reason=self._short(reason))
+
+    def answer(self, question: Question, answer: Answer) -> None:
+        asked = {"kind": question.kind, "command": self._short(question.command), "grants": question.grants}
+        self.log.write("answer", **asked, choice=answer.choice, message=self._short(str(answer.message)))
+
+    def _short(self, text: str) -> str:
+        return self.concealed(text)[:_LONGEST_COMMAND]
 
     def command(self, number: int, argv: list[bytes], variables: Iterable[str]) -> None:
         text = b"\0".join(argv)

@@ -8,6 +8,7 @@ import threading
 from kidglove.api import requests
 from kidglove.api.capture import Capture
 from kidglove.api.exchange import input_frames
+from kidglove.api.results import Result
 from kidglove.errors import SandboxError
 from kidglove.guest import protocol
 from kidglove.guest.lean import signal
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from kidglove.api.job import Job
-    from kidglove.api.results import Result
     from kidglove.api.sink import Sink
 
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
@@ -33,20 +33,24 @@ class Process:
     `output()` is being iterated, the command instead waits for the reader and the output limit does not apply.
     """
 
-    def __init__(self, job: Job, sandbox: object, sinks: dict[int, Sink]) -> None:
-        assert job.core.limits.output
-        self._job = job
+    def __init__(self, job: Job | Result, sandbox: object, sinks: dict[int, Sink]) -> None:
         self._sandbox = sandbox  # which would close if it were collected
         self._sinks = sinks
         self._broken: set[int] = set()
-        self._unread = Capture(job.core.limits.output)
         self._changed = threading.Condition()
         self._writing = threading.Lock()
         self._reader: int | None = None  # the thread that is inside `output()`
         self._awaited = False
         self._owner = os.getpid()
-        self._input_closed = False
+        self._pouring = threading.Lock()
+        self._input_closed = self._was_refused = isinstance(job, Result)
         self._outcome: Result | Exception | None = None
+        if isinstance(job, Result):
+            self._outcome, self._unread = job, Capture(0)
+            return
+        assert job.core.limits.output
+        self._job = job
+        self._unread = Capture(job.core.limits.output)
         try:
             first = job.receive()
         except BaseException:
@@ -132,12 +136,13 @@ class Process:
         if os.getpid() == self._owner:  # A forked child leaves the block too.
             self.kill()
 
-    def _control(self, op: str, **fields: object) -> None:
+    def _control(self, op: str, **fields: object) -> bool:
         try:
-            self._job.core.control(op, command=self._job.number, **fields)
+            return not self._was_refused and self._job.wing.control(op, command=self._job.number, **fields)
         except SandboxError:
-            if not self._job.core.has_ended:
+            if not self._job.wing.ended:
                 raise
+            return False
 
     def _set_pace(self, *, by_reader: bool) -> None:
         with self._changed:
@@ -194,7 +199,9 @@ class Process:
         outcome: Result | Exception
         try:
             while True:
-                if (kept := self._pour(output)) and self._keep(kept):
+                with self._pouring:
+                    kept = self._pour(output)
+                if kept and self._keep(kept):
                     job.kill("output")
                 if job.ending:
                     break

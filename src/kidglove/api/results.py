@@ -9,13 +9,13 @@ from kidglove.text import printable
 class Denial(Record):
     """Something that the policy stopped. `target` came from the sandbox: `str()` is safe to print."""
 
-    kind: str  # "read", "write" or "network"
+    kind: str  # "read", "write", "network" or "command"
     target: str
     reason: str
     fix: str
 
     def __str__(self) -> str:
-        action = {"read": "reading", "write": "writing", "network": "connecting to"}[self.kind]
+        action = {"read": "reading", "write": "writing", "network": "connecting to", "command": "running"}[self.kind]
         return printable(f"denied {action} {self.target}: {self.reason}. To allow it: {self.fix}")
 
 
@@ -36,6 +36,10 @@ class Result(Record):
     @property
     def stderr(self) -> str:
         return self.stderr_bytes.decode(errors="replace")
+
+
+class OwnShell(list[str]):
+    """A shell that a person opens on their terminal. The rules are for what an agent hands over."""
 
 
 class Pty(Record):

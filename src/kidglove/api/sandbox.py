@@ -6,18 +6,17 @@ import weakref
 
 from kidglove.api import transfer
 from kidglove.api.core import Core
-from kidglove.api.job import Job, run_to_end
-from kidglove.api.process import Process
-from kidglove.api.sink import Sink
-from kidglove.guest import protocol
+from kidglove.api.turn import Turn
 from kidglove.policy.model import Policy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+    from kidglove.api.process import Process
     from kidglove.api.requests import Command, Path
     from kidglove.api.results import Denial, Pty, Result
+    from kidglove.approval.questions import Access, Approver
 
 _LAST_PORT = 65535
 
@@ -26,15 +25,25 @@ class Sandbox:
     """A running sandbox. Files and background processes last until it is closed. Safe to share between threads.
 
     Without a `workspace` it gets an empty, throwaway one. With `keep_home`, the private home is the one that
-    `kidglove run` keeps for this workspace, rather than a fresh one.
+    `kidglove run` keeps for this workspace, rather than a fresh one. The `approver` is called with each
+    Question that the policy raises; without one, every answer is no.
     """
 
-    def __init__(self, workspace: Path | None = None, policy: Policy | None = None, *, keep_home: bool = False) -> None:
+    def __init__(
+        self,
+        workspace: Path | None = None,
+        policy: Policy | None = None,
+        *,
+        keep_home: bool = False,
+        approver: Approver | None = None,
+    ) -> None:
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
         if keep_home and workspace is None:
             raise ValueError("a home is kept for each workspace, so keep_home needs one")
-        self._core = Core(workspace, policy or _DEFAULT_POLICY, keep_home)
+        if approver is not None and not callable(approver):
+            raise TypeError(f"approver must be a function that takes a Question, not {type(approver).__name__}")
+        self._core = Core(workspace, policy or _DEFAULT_POLICY, keep_home, approver)
         self._closer = weakref.finalize(self, self._core.close)
 
     @property
@@ -51,12 +60,18 @@ class Sandbox:
         cwd: Path | None = None,
         timeout: float | str | None = None,
         setup: bool = False,
+        access: Access | None = None,
     ) -> Result:
         """Run a string with bash, or a list as it is, and wait for it. `timeout` replaces the policy's.
 
         With `setup`, the hosts of `network.setup` are open while it runs. Such commands must come before all others.
+        `access` asks the approver for more than the policy gives. A refused command has the exit code 126.
         """
-        return run_to_end(Job(self._core, command, stdin=stdin, env=env, cwd=cwd, timeout=timeout, setup=setup))
+        turn: Turn | None = Turn(self, command, cwd=cwd, access=access)
+        while turn:
+            result = turn.run(stdin=stdin, env=env, timeout=timeout, setup=setup)
+            turn = turn.retry(result)
+        return result
 
     def start(
         self,
@@ -70,26 +85,16 @@ class Sandbox:
         stdout: int | None = None,
         stderr: int | None = None,
         setup: bool = False,
+        access: Access | None = None,
     ) -> Process:
         """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does.
 
         Given a file descriptor, `stdout` or `stderr` is written there instead of being collected. Keep it open
         until the command has ended.
         """
-        given = {protocol.STDOUT: stdout, protocol.STDERR: stderr}
-        sinks = {kind: Sink(descriptor) for kind, descriptor in given.items() if descriptor is not None}
-        job = Job(
-            self._core,
-            command,
-            env=env,
-            cwd=cwd,
-            timeout=timeout,
-            interactive=True,
-            pty=pty,
-            merge_stderr=merge_stderr,
-            setup=setup,
+        return Turn(self, command, cwd=cwd, access=access).launch(
+            env=env, timeout=timeout, pty=pty, merge_stderr=merge_stderr, stdout=stdout, stderr=stderr, setup=setup
         )
-        return Process(job, self, sinks)
 
     def publish(self, port: int, host_port: int | None = None) -> int:
         """Let the host reach a server inside, at 127.0.0.1. Returns the host's port: `host_port` 0 takes a free one."""
@@ -100,11 +105,11 @@ class Sandbox:
 
     def read_file(self, path: Path) -> bytes:
         """Read a file as a command would see it. A relative path starts at the workspace."""
-        return transfer.read(self._core, path)
+        return transfer.read(self._core.wing, path)
 
     def write_file(self, path: Path, content: bytes | str) -> None:
         """Write a file as a command could, creating the folders above it."""
-        transfer.write(self._core, path, content)
+        transfer.write(self._core.wing, path, content)
 
     def close(self) -> list[Denial]:
         """End every process and sweep the workspace. Returns the denials that no result has reported."""

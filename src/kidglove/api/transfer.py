@@ -12,58 +12,60 @@ from kidglove.guest import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.api.core import Core
+    from kidglove.api.wing import Wing
 
 MOST_READ = 1 << 30
 # A command can stop the process that serves the transfer.
 _PATIENCE = 120.0
 
 
-def read(core: Core, path: requests.Path) -> bytes:
-    return _transfer(core, path, None)
+def read(wing: Wing, path: requests.Path) -> bytes:
+    return _transfer(wing, path, None)
 
 
-def write(core: Core, path: requests.Path, content: bytes | str) -> None:
-    hits = core.disk.hits if core.disk else 0
+def write(wing: Wing, path: requests.Path, content: bytes | str) -> None:
+    hits = wing.disk.hits if wing.disk else 0
     try:
-        _transfer(core, path, requests.data(content))
+        _transfer(wing, path, requests.data(content))
     except SandboxError:  # The disk watchdog may have cut it off.
-        if core.has_ended or not _disk_was_hit(core, hits):
+        if wing.ended or not _disk_was_hit(wing, hits):
             raise
     except OSError:
-        _disk_was_hit(core, hits)
+        _disk_was_hit(wing, hits)
         raise
-    if _disk_was_hit(core, hits):
+    if _disk_was_hit(wing, hits):
         raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
 
 
-def _disk_was_hit(core: Core, hits_before: int) -> bool:
+def _disk_was_hit(wing: Wing, hits_before: int) -> bool:
     """Measuring now keeps the next command from being killed for what this write did."""
-    if core.disk is None:
+    if wing.disk is None:
         return False
-    core.disk.check()
-    return core.disk.hits > hits_before
+    wing.disk.check()
+    return wing.disk.hits > hits_before
 
 
-def _transfer(core: Core, path: requests.Path, content: bytes | None) -> bytes:
+def _transfer(wing: Wing, path: requests.Path, content: bytes | None) -> bytes:
     name = requests.encoded(path, "the path")
-    core.before_command()
+    wing.before_command()
     try:
-        data = _converse(core, name, content)
+        data = _converse(wing, name, content)
     except (Lost, protocol.ProtocolError) as error:
-        raise core.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
+        raise wing.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
     finally:
-        moved = core.after_transfer()
-    written = os.path.normpath(os.path.join(core.workspace, path))
+        moved = wing.after_unreported_work()
+    written = os.path.normpath(os.path.join(wing.spec.layout.workspace, path))
     for denial in moved if content is not None else ():
         if f"{written}/".startswith(f"{denial.target}/"):
             raise PermissionError(errno.EACCES, str(denial), os.fspath(path))
     return data
 
 
-def _converse(core: Core, name: bytes, content: bytes | None) -> bytes:
+def _converse(wing: Wing, name: bytes, content: bytes | None) -> bytes:
     received = bytearray()
-    with core.open(op="read" if content is None else "write", path=name, cwd=os.fsencode(core.workspace)) as exchange:
+    with wing.open(
+        op="read" if content is None else "write", path=name, cwd=os.fsencode(wing.spec.layout.workspace)
+    ) as exchange:
         while True:
             for kind, payload in exchange.receive(_PATIENCE):
                 if kind == protocol.DONE:

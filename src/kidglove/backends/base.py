@@ -73,6 +73,7 @@ class Spec(Record):
     settings: tuple[tuple[str, bytes], ...] = ()  # (file name, content)
     largest_file: int | None = None
     wiring: Wiring = Wiring()
+    beside: Instance | None = None  # one whose processes, network, scratch folders and limits this one shares
 
 
 class Instance(ABC):

@@ -46,11 +46,12 @@ class Native(Backend):
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        shift = client.is_shifted(spec.beside) if spec.beside else can_shift_root()
         try:
             try:
-                return client.launch(plan(spec, shift=can_shift_root()), socket_channel)
+                return client.launch(plan(spec, shift=shift), socket_channel, spec.beside)
             except client.LaunchError as error:
-                if error.step != IDMAP_STEP:
+                if error.step != IDMAP_STEP or spec.beside:
                     raise
                 return client.launch(plan(spec, shift=False), socket_channel)
         except client.LaunchError as error:

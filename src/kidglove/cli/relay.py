@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from kidglove import Process, Result, Sandbox
+    from kidglove import Access, Process, Result, Sandbox
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _STALLED = 2.0  # seconds
@@ -34,8 +34,13 @@ class Relay:
         # In a pipeline such as `| less`, the keyboard is another program's too, and must stay as it is.
         self._takes_keyboard = self._has_terminal and os.isatty(0) and _in_foreground()
         self._saved_modes: list[Any] | None = None
+        self._keyboard = threading.Lock()  # held while keys are read, for the command or for a question
+        self._joined = threading.Event()
+        self._process: Process | None = None
+        self._interrupted = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
-    def run(self, box: Sandbox, command: str | list[str]) -> Result:
+    def run(self, box: Sandbox, command: str | list[str], access: Access | None = None) -> Result:
+        """Call it once."""
         # Signals are passed on by one thread that does nothing else. Those that come early wait for it.
         signals = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
         signals += [signal.SIGWINCH, signal.SIGTSTP]
@@ -47,15 +52,62 @@ class Relay:
 
         one_stream = not self._capture and os.path.samestat(os.fstat(1), os.fstat(2))
         pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
+        stdout, stderr = (None, None) if self._capture else (1, 2)
+        asking: dict[str, Any] = {"access": access} if access else {}
+        ended, end = os.pipe()
         try:
-            self._take_keyboard()
-            stdout, stderr = (None, None) if self._capture else (1, 2)
-            process = box.start(command, pty=pty, merge_stderr=one_stream, stdout=stdout, stderr=stderr)
-            _in_background(lambda: self._forward_signals(arrived, process))
-            _in_background(lambda: _forward_input(process))
+            process = box.start(command, pty=pty, merge_stderr=one_stream, stdout=stdout, stderr=stderr, **asking)
+            if not getattr(process, "_was_refused", False):  # Its input may be meant for whatever runs next.
+                self._take_keyboard()
+                self._process = process
+                _in_background(lambda: self._forward_signals(arrived, process))
+                _in_background(lambda: self._forward_input(process, ended))
+            self._joined.set()
             return process.wait()
         finally:
-            self._release_keyboard()
+            self._joined.set()
+            os.close(end)
+            with self._keyboard:
+                self._process = None
+                self._release_keyboard()
+
+    def is_full_screen(self) -> bool:
+        """Whether a program such as an editor or a coding agent is reading our keyboard key by key."""
+        self._joined.wait()
+        return bool(self._takes_keyboard and self._process and not self._process._control("require_line_mode"))
+
+    def pause(self) -> int:
+        """Keep keys from the command and its output off the screen, until `resume`.
+
+        Returns a descriptor that becomes readable if a signal is passed on meanwhile.
+        """
+        self._keyboard.acquire()
+        if self._process:
+            self._process._pouring.acquire()
+        os.eventfd_write(self._interrupted, 1)
+        os.eventfd_read(self._interrupted)
+        return self._interrupted
+
+    def resume(self) -> None:
+        if self._process:
+            self._process._pouring.release()
+        self._keyboard.release()
+
+    def _forward_input(self, process: Process, ended: int) -> None:
+        try:
+            while ended not in select.select([0, ended], [], [])[0]:
+                if not _in_foreground():
+                    time.sleep(0.1)  # Reading now would stop us, though the command may never want input.
+                    continue
+                with self._keyboard:
+                    is_ours = self._process and select.select([0], [], [], 0)[0]
+                    data = os.read(0, 1 << 16) if is_ours else None
+                if data == b"":
+                    break
+                if data:
+                    process.write(data)
+        finally:
+            process.close_stdin()
 
     def _take_keyboard(self) -> None:
         if self._takes_keyboard:
@@ -83,6 +135,7 @@ class Relay:
                 process.send_signal(signal.SIGCONT)
             elif number != signal.SIGWINCH:
                 process.send_signal(number)
+                os.eventfd_write(self._interrupted, 1)
             if number in (signal.SIGTERM, signal.SIGHUP):
                 _in_background(lambda: _give_up_on_stalled_reader(1))
                 _in_background(lambda: _give_up_on_stalled_reader(2))
@@ -119,17 +172,3 @@ def _in_foreground() -> bool:
 def _terminal_size() -> tuple[int, int]:
     rows, columns = termios.tcgetwinsize(1)
     return rows or 24, columns or 80
-
-
-def _forward_input(process: Process) -> None:
-    try:
-        while True:
-            select.select([0], [], [])
-            if not _in_foreground():
-                time.sleep(0.1)  # Reading now would stop us, though the command may never want input.
-            elif data := os.read(0, 1 << 16):
-                process.write(data)
-            else:
-                break
-    finally:
-        process.close_stdin()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import os
-from argparse import REMAINDER, SUPPRESS
-
-from kidglove import KidgloveError, Policy, Sandbox
+from kidglove import KidgloveError, Sandbox
+from kidglove.api.results import OwnShell
+from kidglove.api.turn import access_after
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
+from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
-from kidglove.policy.units import format_duration, format_size
+from kidglove.cli.running import add_command_flags, chosen_command, published_ports, report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,36 +32,37 @@ fails; 126 if the command cannot be executed; 127 if it is not found."""
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "kidglove run [options] [-c STRING | -- COMMAND...]"
     parser.epilog = _EXAMPLES
+    add_command_flags(parser)
     add = parser.add_argument
-    add("argv", nargs=REMAINDER, help=SUPPRESS)
-    add("-c", dest="script", metavar="STRING", help="run this with bash")
-    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--name", metavar="NAME", help="keep the sandbox running under this name, for `kidglove exec`")
+    add("--idle", metavar="TIME", help="with --name: end it after this long without a command (default: 30m)")
     add("--publish", action="append", metavar="[HOST_PORT:]PORT", help="let the host reach a server inside")
     add("--setup", action="append", metavar="CMD", help="run this first, with the hosts of network.setup open")
     add_policy_flags(parser)
 
 
 def main(options: Namespace) -> int:
-    command = _command(options)
-    ports = [_ports(text) for text in options.publish or ()]
+    if options.name is not None:
+        from kidglove.cli import named_run
+
+        return named_run.main(options)
+    if options.idle is not None:
+        raise KidgloveError("--idle is for a sandbox that outlives its command: add --name NAME")
+    command = chosen_command(options)
+    ports = [published_ports(text) for text in options.publish or ()]
     workspace, policy = workspace_and_policy(options)
-    with Sandbox(workspace, policy, keep_home=True) as box:
+    prompt = Prompt(workspace)
+    with Sandbox(options.workspace or workspace, policy, keep_home=True, approver=prompt) as box:
         for port, host_port in ports:
             bound = box.publish(port, host_port)
             if host_port == 0:
                 say(f"port {port} is published at 127.0.0.1:{bound}")
-        result = _run_phases(box, options.setup or [], command, capture=options.json)
+        result = _run_phases(box, prompt, options.setup or [], command, capture=options.json)
         result = result._replace(denials=result.denials + box.close())
-    if options.json:
-        _print_json(result)
-    for denial in result.denials:
-        say(str(denial))
-    if result.limit:
-        say(_about_limit(result.limit, policy))
-    return result.exit_code
+    return report(result, policy, as_json=options.json)
 
 
-def _run_phases(box: Sandbox, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
+def _run_phases(box: Sandbox, prompt: Prompt, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
     denials = []
     for script in setup:
         # Standard input and output are the command's alone.
@@ -73,38 +73,17 @@ def _run_phases(box: Sandbox, setup: list[str], command: str | list[str], *, cap
         if result.exit_code:
             say(f"--setup failed with status {result.exit_code}, so the command was not run")
             return result._replace(denials=denials)
-    result = Relay(capture=capture).run(box, command)
+    result = _run_and_offer(box, prompt, command, capture=capture)
     return result._replace(denials=denials + result.denials)
 
 
-def _ports(text: str) -> tuple[int, int]:
-    numbers = [int(part) if part.isascii() and part.isdigit() and len(part) <= 5 else -1 for part in text.split(":")]
-    if len(numbers) > 2 or numbers[-1] == 0 or not all(0 <= number <= 65535 for number in numbers):
-        raise KidgloveError(f"--publish {text}: write PORT or HOST_PORT:PORT, from 1 to 65535")
-    return numbers[-1], numbers[0]
-
-
-def _command(options: Namespace) -> str | list[str]:
-    argv: list[str] = options.argv[options.argv[:1] == ["--"] :]
-    if options.script is not None:
-        if argv:
-            raise KidgloveError("give -c STRING or a command after --, not both")
-        return str(options.script)
-    if options.argv and not (argv and argv[0]):
-        raise KidgloveError("the command after -- is empty: name a program")
-    shell = os.environ.get("SHELL", "")
-    return argv or [shell if shell.startswith(("/bin/", "/usr/")) and shell.endswith("sh") else "bash"]
-
-
-def _print_json(result: Result) -> None:
-    fields = {name: getattr(result, name) for name in ("exit_code", "stdout", "stderr", "duration", "limit")}
-    print(json.dumps(fields | {"denials": [denial._asdict() for denial in result.denials]}), flush=True)
-
-
-def _about_limit(limit: str, policy: Policy) -> str:
-    amount = getattr(policy.limits.or_defaults(), limit)
-    if limit == "timeout":
-        return f"the command timed out after {format_duration(amount)}. To allow more: --timeout"
-    shown = amount if limit == "pids" else format_size(amount)
-    fix = {"output": "`output` under [limits]", "disk": "--disk (and for /tmp, which is in memory, --memory)"}
-    return f"the command hit the {limit} limit of {shown}. To allow more: {fix.get(limit, f'--{limit}')}"
+def _run_and_offer(box: Sandbox, prompt: Prompt, command: str | list[str], *, capture: bool) -> Result:
+    prompt.relay = Relay(capture=capture)
+    result, access = prompt.relay.run(box, command), None
+    while not isinstance(command, OwnShell) and (access := access_after(result, box, access)):
+        prompt.relay = Relay(capture=capture)
+        again = prompt.relay.run(box, command, access)
+        if any(denial.kind == "command" for denial in again.denials):
+            break
+        result = again
+    return result

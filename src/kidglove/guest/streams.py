@@ -57,6 +57,9 @@ class Streams:
         if self.terminal >= 0:
             termios.tcsetwinsize(self.terminal, (rows, columns))
 
+    def is_in_line_mode(self) -> bool:
+        return self.terminal < 0 or bool(termios.tcgetattr(self.terminal)[3] & termios.ICANON)
+
     def release_theirs(self) -> None:
         for descriptor in {*self.theirs, self.their_terminal} - {-1}:
             os.close(descriptor)

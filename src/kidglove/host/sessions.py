@@ -31,8 +31,9 @@ class Session:
 
     def scratch(self, name: str) -> str:
         path = f"{self.folder}/{name}"
-        os.mkdir(path)
-        self.scratch_folders.append(path)
+        if path not in self.scratch_folders:
+            os.mkdir(path)
+            self.scratch_folders.append(path)
         return path
 
     def _claim(self, folder: str) -> bool:

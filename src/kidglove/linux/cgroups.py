@@ -98,20 +98,25 @@ def remove_abandoned(parents: dict[str, Parent]) -> int:
 
 
 class Groups:
-    """One sandbox's groups. Holds descriptors, so it works on after the root has changed."""
+    """One sandbox's groups. Holds descriptors, so it works on after the root has changed.
 
-    def __init__(self, owner: int) -> None:
-        self._name = f"{_PREFIX}{owner}-{os.urandom(4).hex()}"
+    Groups that are `borrowed`, by name, exist already and are their maker's to remove.
+    """
+
+    def __init__(self, owner: int, *, borrowed: str = "") -> None:
+        self.name = borrowed or f"{_PREFIX}{owner}-{os.urandom(4).hex()}"
+        self._is_borrowed = bool(borrowed)
         self._parents: dict[str, int] = {}
         self._entrances: list[int] = []
         self.counters: dict[str, HitCounter] = {}
 
     def limit(self, parent: Parent, amount: float) -> None:
         """Bytes of memory, a number of tasks, or a number of processors."""
-        path = f"{parent.path}/{self._name}"
+        path = f"{parent.path}/{self.name}"
         v1 = parent.version == 1
         if parent.path not in self._parents:
-            os.mkdir(path)
+            if not self._is_borrowed:
+                os.mkdir(path)
             self._parents[parent.path] = os.open(parent.path, os.O_PATH)
             # Moving one thread by `tasks` spares a machine-wide lock that takes tens of milliseconds.
             self._entrances.append(os.open(f"{path}/{'tasks' if v1 else 'cgroup.procs'}", os.O_WRONLY))
@@ -137,9 +142,9 @@ class Groups:
 
     def remove(self) -> bool:
         """False while the kernel still counts a dying process in one of them."""
-        for path, parent in list(self._parents.items()):
+        for path, parent in [] if self._is_borrowed else list(self._parents.items()):
             try:
-                os.rmdir(self._name, dir_fd=parent)
+                os.rmdir(self.name, dir_fd=parent)
             except OSError as error:
                 if error.errno == errno.EBUSY:
                     return False

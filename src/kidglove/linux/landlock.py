@@ -50,9 +50,9 @@ def abi() -> int:
 class Ruleset:
     """Denies everything that `version` can deny, except what is allowed by a rule."""
 
-    def __init__(self, version: int) -> None:
+    def __init__(self, version: int, *, scoped: bool = True) -> None:
         self._handled = MOVE - 1 + sum(right for right, first in _LATER_RIGHTS.items() if version >= first)
-        scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if version >= ABI_SCOPES else 0
+        scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if scoped and version >= ABI_SCOPES else 0
         self.descriptor = syscall("landlock_create_ruleset", words(self._handled, 0, scopes), 24)
 
     def allow(self, handle: int, rights: int) -> None:

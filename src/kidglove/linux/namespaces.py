@@ -28,8 +28,8 @@ def unshare(kinds: int) -> None:
     syscall("unshare", kinds)
 
 
-def enter_user_namespace(namespace: int) -> None:
-    syscall("setns", namespace, USER)
+def enter(namespace: int) -> None:
+    syscall("setns", namespace, 0)
 
 
 def unshare_as_self(kinds: int) -> None:

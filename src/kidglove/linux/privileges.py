@@ -7,6 +7,7 @@ from kidglove.linux.syscall import syscall, words
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
+_PR_SET_NAME = 15
 _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
@@ -45,6 +46,10 @@ def refuse_tracing() -> None:
 def die_with_parent() -> None:
     """A change of user clears this, and it never fires if the parent is already gone."""
     syscall("prctl", _PR_SET_PDEATHSIG, _SIGKILL)
+
+
+def set_name(name: bytes) -> None:
+    syscall("prctl", _PR_SET_NAME, name)
 
 
 def adopt_orphans() -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from kidglove.errors import PolicyError
+from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network
-from kidglove.policy.sections import Env, Filesystem, Limits
+from kidglove.policy.sections import Commands, Env, Filesystem, Limits
 from kidglove.record import Record
 
 TYPE_CHECKING = False
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS = "read-only", "workspace-write", "danger-full-access"
 MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
-DEFAULT_MODE, DEFAULT_APPROVAL, DEFAULT_BACKEND = WORKSPACE_WRITE, "never", "native"
+UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
+DEFAULT_MODE, DEFAULT_APPROVAL, DEFAULT_BACKEND = WORKSPACE_WRITE, NEVER, "native"
 
 
 class Layer(Record):
@@ -29,6 +31,8 @@ class Layer(Record):
     limits: Limits = Limits()
     network: Network = Network()
     credentials: tuple[Credential, ...] = ()
+    commands: Commands = Commands()
+    mcp: tuple[McpServer, ...] = ()
 
 
 def overlay(earlier: Layer, later: Layer) -> Layer:
@@ -43,6 +47,8 @@ def overlay(earlier: Layer, later: Layer) -> Layer:
         limits=later.limits._over(earlier.limits),
         network=_overlay_network(earlier.network, later.network),
         credentials=tuple({each.name: each for each in earlier.credentials + later.credentials}.values()),
+        commands=Commands(*map(_union, vars(earlier.commands).values(), vars(later.commands).values())),
+        mcp=tuple({each.name: each for each in earlier.mcp + later.mcp}.values()),
     )
     if conflict := conflict_in(merged):
         raise PolicyError(f"{conflict} (they come from different policy files or options)")
@@ -79,6 +85,7 @@ def _mode_conflict(layer: Layer) -> str | None:
             f'backend = "{layer.backend}"': layer.backend not in (None, DEFAULT_BACKEND),
             **{f"network.{key}": value for key, value in layer.network._asdict().items()},
             "credentials": layer.credentials,
+            "mcp": layer.mcp,
         }
     else:
         return None
@@ -100,7 +107,7 @@ def _without_moot_grants(layer: Layer, later_mode: str | None) -> Layer:
         denials = Filesystem(hide=files.hide, protect=files.protect)
         network = Network(deny=layer.network.deny)
         env = Env(set=layer.env.set)
-        return layer._replace(backend=None, env=env, filesystem=denials, network=network, credentials=())
+        return layer._replace(backend=None, env=env, filesystem=denials, network=network, credentials=(), mcp=())
     return layer
 
 

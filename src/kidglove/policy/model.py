@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 
 from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, Layer, overlay
+from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network, Rule
 from kidglove.policy.patterns import Pattern
 from kidglove.policy.schema import read_layer
-from kidglove.policy.sections import Env, Filesystem, Limits, default_limits
+from kidglove.policy.sections import Commands, Env, Filesystem, Limits, default_limits
 from kidglove.policy.values import Origin
 from kidglove.record import Record
 
@@ -84,6 +85,14 @@ class Policy(Record):
     @property
     def credentials(self) -> tuple[Credential, ...]:
         return self._layer.credentials
+
+    @property
+    def commands(self) -> Commands:
+        return self._layer.commands
+
+    @property
+    def mcp(self) -> tuple[McpServer, ...]:
+        return self._layer.mcp
 
     def __repr__(self) -> str:
         unstated = Layer()._asdict()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from kidglove.errors import PolicyError
-from kidglove.policy import credential_values, network_values, values
-from kidglove.policy.layers import MODES, Layer, conflict_in
+from kidglove.policy import command_patterns, credential_values, mcp_values, network_values, values
+from kidglove.policy.layers import APPROVALS, MODES, Layer, conflict_in
 from kidglove.policy.network import Network
 from kidglove.policy.paths import current_folder
-from kidglove.policy.sections import Env, Filesystem, Limits
+from kidglove.policy.sections import Commands, Env, Filesystem, Limits
 from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.policy.units import parse_duration, parse_size
 from kidglove.policy.values import Origin, bounded, choice, list_of, not_supported
@@ -25,13 +25,14 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
     TOP: {
         "version": lambda _value, _origin: None,  # checked before all the others
         "sandbox": choice(*MODES),
-        "approval": choice("never", planned=("untrusted", "on-request", "on-failure")),
+        "approval": choice(*APPROVALS),
         "backend": choice(
             "native", "landlock", planned=("process", "container", "gvisor", "microvm", "seatbelt", "wasm")
         ),
         "image": not_supported,
         "isolation": not_supported,
         "credentials": credential_values.credentials,
+        "mcp": mcp_values.servers,
     },
     "env": {
         "pass": list_of(values.variable_glob),
@@ -60,7 +61,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "private": list_of(network_values.address_range),
         "resolve": network_values.pins,
     },
-    "commands": dict.fromkeys(("allow", "ask", "deny"), not_supported),
+    "commands": dict.fromkeys(("allow", "ask", "deny"), list_of(command_patterns.rule)),
 }
 _TABLES = [name for name in SCHEMA if name != TOP]
 
@@ -86,6 +87,7 @@ def _build(document: dict[str, object], origin: Origin) -> Layer:
         filesystem=Filesystem(**tables["filesystem"]),
         limits=Limits(**tables["limits"]),
         network=Network(**tables["network"]),
+        commands=Commands(**tables["commands"]),
     )
 
 

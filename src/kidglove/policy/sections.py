@@ -27,6 +27,12 @@ class Filesystem(Record):
     git: str | None = None
 
 
+class Commands(Record):
+    deny: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+
+
 class Limits(Record):
     memory: int | None = None  # bytes
     cpus: float | None = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from kidglove.policy.layers import DEFAULT_BACKEND, DEFAULT_MODE, MODES, Layer
+from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, MODES, NEVER, UNTRUSTED, Layer
+from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network
 from kidglove.policy.sections import Env, Filesystem, Limits
 from kidglove.policy.units import format_duration, format_size
@@ -23,12 +24,28 @@ def widenings(base: Layer, layer: Layer) -> list[str]:
         lines.append(f"sandbox: {layer.sandbox} instead of {mode}")
     if layer.backend and layer.backend != backend:
         lines.append(f"backend: {layer.backend} instead of {backend}")
+    approval = base.approval or DEFAULT_APPROVAL
+    if layer.approval and _leniency(layer.approval) > _leniency(approval):
+        lines.append(f"approval: {layer.approval} instead of {approval}")
+    lines += [f"commands.allow: {rule}" for rule in _added(base.commands.allow, layer.commands.allow)]
+    lines += [_server(server) for server in _added(base.mcp, layer.mcp)]
     lines += _filesystem(base.filesystem, layer.filesystem)
     lines += _env(base.env, layer.env)
     lines += _network(base.network, layer.network)
     lines += [_credential(credential) for credential in _added(base.credentials, layer.credentials)]
     lines += _limits(base.limits.or_defaults(), layer.limits)
     return [printable(line) for line in lines]
+
+
+def _leniency(approval: str) -> int:
+    """How much runs without a question."""
+    return {UNTRUSTED: 0, NEVER: 2}.get(approval, 1)
+
+
+def _server(server: McpServer) -> str:
+    given = f" with {', '.join(server.env)}" if server.env else ""
+    command = " ".join(map(shell_word, server.command))
+    return f"mcp: {server.name}: `{command}` runs outside the sandbox{given}, and offers {', '.join(server.tools)}"
 
 
 def _filesystem(base: Filesystem, files: Filesystem) -> list[str]:

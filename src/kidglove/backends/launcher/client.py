@@ -9,7 +9,7 @@ import resource
 
 from kidglove.backends.base import Instance
 from kidglove.backends.launcher import wire
-from kidglove.backends.launcher.plan import NAMESPACE_STEP, Failure, decode, encode
+from kidglove.backends.launcher.plan import COVER, LEND, LENT_NAMESPACES, NAMESPACE_STEP, Failure, decode, encode
 from kidglove.backends.launcher.source import zygote
 from kidglove.errors import SandboxError
 from kidglove.guest.lean import socket
@@ -21,6 +21,7 @@ from kidglove.text import printable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Any
 
     from kidglove.backends.base import Cover
     from kidglove.backends.launcher.plan import Plan
@@ -64,13 +65,17 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
         return _cgroups[0]
 
 
-def launch(plan: Plan, socket_channel: int | None = None) -> Instance:
+def launch(plan: Plan, socket_channel: int | None = None, beside: Instance | None = None) -> Instance:
     if numbers.MACHINE not in numbers.AUDIT_ARCH:
         raise SandboxError(f"kidglove runs on x86-64 and aarch64, and this is {numbers.MACHINE}")
     control, keepers_end = wire.pair()
     door, guests_end = wire.pair(socket.SOCK_SEQPACKET)
-    instance = _Launched(control, door)
+    instance = _Launched(control, door, plan.shift)
+    lent: list[int] = []
     try:
+        if isinstance(beside, _Launched):
+            name, lent = beside.lend()
+            plan = plan._replace(joins=name)
         _keep_descriptors_spare(door.fileno())
         try:
             extra = () if socket_channel is None else (socket_channel,)
@@ -78,11 +83,18 @@ def launch(plan: Plan, socket_channel: int | None = None) -> Instance:
         finally:
             keepers_end.close()
             guests_end.close()
-        instance.start(plan)
+        instance.start(plan, lent)
     except BaseException:
         instance.close()
         raise
+    finally:
+        for descriptor in lent:
+            os.close(descriptor)
     return instance
+
+
+def is_shifted(instance: Instance) -> bool:
+    return isinstance(instance, _Launched) and instance.is_shifted
 
 
 def _keep_descriptors_spare(newest: int) -> None:
@@ -93,7 +105,8 @@ def _keep_descriptors_spare(newest: int) -> None:
 
 
 class _Launched(Instance):
-    def __init__(self, control: socket.socket, door: socket.socket) -> None:
+    def __init__(self, control: socket.socket, door: socket.socket, is_shifted: bool) -> None:
+        self.is_shifted = is_shifted
         self._control = control
         self._door = door
         self._control_lock = _thread.allocate_lock()
@@ -101,9 +114,11 @@ class _Launched(Instance):
         control.settimeout(_PATIENCE)
         door.settimeout(_PATIENCE)
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: Plan, lent: list[int]) -> None:
         try:
             wire.send(self._control, encode(plan))
+            if lent:
+                wire.send_descriptors(self._control, *lent)
             answer = self._door.recv(1 << 16)
         except OSError:
             answer = b""
@@ -125,14 +140,21 @@ class _Launched(Instance):
         return ours
 
     def cover(self, covers: Sequence[Cover]) -> None:
+        self._ask(COVER, tuple(covers))
+
+    def lend(self) -> tuple[str, list[int]]:
+        return self._ask(LEND, None, descriptors=len(LENT_NAMESPACES) + 1)
+
+    def _ask(self, op: str, argument: object, *, descriptors: int = 0) -> tuple[Any, list[int]]:
         with self._control_lock:
             try:
-                wire.send(self._control, encode(tuple(covers)))
-                failure = decode(wire.receive(self._control))
+                wire.send(self._control, encode((op, argument)))
+                answer = decode(wire.receive(self._control))
+                if isinstance(answer, Failure):
+                    raise SandboxError(printable(f"{answer.step}: {answer.reason}"))
+                return answer, wire.receive_descriptors(self._control, descriptors) if descriptors else []
             except (OSError, EOFError):
                 raise SandboxError("the sandbox is no longer running") from None
-        if failure:
-            raise SandboxError(printable(f"{failure.step}: {failure.reason}"))
 
     def close(self) -> None:
         with self._control_lock:

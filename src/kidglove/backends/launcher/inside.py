@@ -10,7 +10,7 @@ from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import encode, failure_of, step
 from kidglove.backends.launcher.rootfs import attach
 from kidglove.guest import processes
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
@@ -36,7 +36,7 @@ def main(plan: Plan, door: int, groups: Groups, root: Root | None) -> NoReturn:
             # Had the keeper died before `die_with_parent`, the owner's closing of the door would still end us.
             os.write(door, encode(None))
             server.serve()
-            if root is None:
+            if os.getpid() != 1:
                 processes.kill_all(processes.descendants)
     finally:
         os._exit(0)
@@ -63,6 +63,8 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
             # As PID 1 the guest is safe from signals, so it confines itself once and commands inherit that.
             confine()
             confine = None
+        if plan.joins:
+            _outlast_careless_kills()
 
     counters: dict[str, Callable[[], int]] = dict(groups.counters)
     watchdog = None
@@ -74,10 +76,17 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
     return Server(door, _acceptor(door), Spawner(confine, oom_score), counters, watchdog)
 
 
+def _outlast_careless_kills() -> None:
+    """A guest that joined another's PID namespace is not its first process, so `pkill python` would reach it."""
+    privileges.set_name(b"kidglove")
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+
+
 def _become_ordinary(root: Root) -> None:
     if root.shift:
         os.setgroups([])
-        namespaces.enter_user_namespace(root.shift.user_namespace)
+        namespaces.enter(root.shift.user_namespace)
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
     elif os.geteuid() == 0:
@@ -116,7 +125,8 @@ def _close_all_but(kept: list[int]) -> None:
 
 def _confinement(plan: Plan) -> Callable[[], None]:
     """The rules' paths are opened now, before any command can have changed where they lead."""
-    ruleset = landlock.Ruleset(plan.landlock_abi) if plan.landlock_abi else None
+    # Scopes would keep a joined guest's commands from the sandbox's other processes. The namespaces still hold.
+    ruleset = landlock.Ruleset(plan.landlock_abi, scoped=not plan.joins) if plan.landlock_abi else None
     if ruleset:
         for path, rights in plan.landlock_rules:
             try:

@@ -9,7 +9,17 @@ import time
 from kidglove.backends.launcher import inside, wire
 from kidglove.backends.launcher.covers import Covers
 from kidglove.backends.launcher.identity import Shift
-from kidglove.backends.launcher.plan import HOST_NAME, NAMESPACE_STEP, Plan, decode, encode, failure_of, step
+from kidglove.backends.launcher.plan import (
+    COVER,
+    HOST_NAME,
+    LENT_NAMESPACES,
+    NAMESPACE_STEP,
+    Plan,
+    decode,
+    encode,
+    failure_of,
+    step,
+)
 from kidglove.backends.launcher.rootfs import Root
 from kidglove.backends.launcher.sockets import Sockets
 from kidglove.guest import processes
@@ -24,18 +34,19 @@ _NAMESPACES = namespaces.MOUNT | namespaces.PID | namespaces.NETWORK | namespace
 def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel: int | None = None) -> None:
     control = socket.socket(fileno=control_end)
     plan: Plan = decode(wire.receive(control))
-    groups = cgroups.Groups(owner_pid)
+    lent = wire.receive_descriptors(control, len(LENT_NAMESPACES) + 1) if plan.joins else []
+    groups = cgroups.Groups(owner_pid, borrowed=plan.joins)
     guest = 0
     try:
         with step("creating cgroups"):
             for parent, amount in plan.budget.cgroups:
                 groups.limit(parent, amount)
-        root = covers = sockets = None
+        root = services = sockets = None
         if plan.mounts:
-            root = _enter_namespaces(plan)
+            root = _join_namespaces(plan, lent) if plan.joins else _enter_namespaces(plan)
             root.build(plan.mounts)
-            covers = Covers(root)
-            covers.apply(plan.covers)
+            services = _Services(root, groups)
+            services.covers.apply(plan.covers)
             if socket_channel is not None:
                 sockets = Sockets(socket_channel, plan.wiring)
         else:
@@ -46,7 +57,7 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
             inside.main(plan, door, groups, root)
         os.close(door)
         door = -1
-        _serve(control, covers, sockets, os.pidfd_open(guest), owner)
+        _serve(control, services, sockets, os.pidfd_open(guest), owner)
     except Exception as error:
         if door >= 0:
             os.write(door, encode(failure_of(error)))
@@ -73,7 +84,49 @@ def _enter_namespaces(plan: Plan) -> Root:
         return Root(plan.scratch_size, shift)
 
 
-def _serve(control: socket.socket, covers: Covers | None, sockets: Sockets | None, guest: int, owner: int) -> None:
+def _join_namespaces(plan: Plan, lent: list[int]) -> Root:
+    """Only the mounts are its own."""
+    with step(NAMESPACE_STEP):
+        user, *others, scratch = lent
+        shift = Shift(plan.mounts) if plan.shift else None
+        for namespace in others if shift else (user, *others):
+            namespaces.enter(namespace)
+        namespaces.unshare(namespaces.MOUNT)
+        mounts.stop_propagation()
+        return Root(plan.scratch_size, shift, scratch)
+
+
+class _Services:
+    """What the owner can ask for while the sandbox runs."""
+
+    def __init__(self, root: Root, groups: cgroups.Groups) -> None:
+        self.covers = Covers(root)
+        self._root = root
+        self._groups = groups
+        self._namespaces = os.open("/proc/self/ns", os.O_PATH)  # Soon /proc will be the sandbox's.
+
+    def answer(self, control: socket.socket) -> bool:
+        op, argument = decode(wire.receive(control))
+        lent = []
+        try:
+            if op == COVER:
+                self.covers.apply(argument)
+            else:
+                with step("lending the namespaces"):
+                    lent = [os.open(name, os.O_RDONLY, dir_fd=self._namespaces) for name in LENT_NAMESPACES]
+                    lent.append(mounts.clone(self._root.scratch))
+        except Exception as error:
+            wire.send(control, encode(failure_of(error)))
+            return False  # A sandbox whose cover cannot be restored must not run on.
+        wire.send(control, encode(self._groups.name))
+        if lent:
+            wire.send_descriptors(control, *lent)
+        for descriptor in lent:
+            os.close(descriptor)
+        return True
+
+
+def _serve(control: socket.socket, services: _Services | None, sockets: Sockets | None, guest: int, owner: int) -> None:
     """Until the guest ends, the owner ends, or the owner hangs up."""
     while True:
         poller = select.poll()
@@ -84,21 +137,8 @@ def _serve(control: socket.socket, covers: Covers | None, sockets: Sockets | Non
             return
         if sockets and control.fileno() not in ready:
             sockets.attend(ready)
-        elif not _cover(control, covers):
-            return  # A sandbox whose cover cannot be restored must not run on.
-
-
-def _cover(control: socket.socket, covers: Covers | None) -> bool:
-    request = decode(wire.receive(control))
-    failure = None
-    try:
-        if covers is None:
-            raise NotImplementedError("this back end has no mounts")
-        covers.apply(request)
-    except Exception as error:
-        failure = failure_of(error)
-    wire.send(control, encode(failure))
-    return failure is None
+        elif services is None or not services.answer(control):
+            return
 
 
 def _clear_away(guest: int, groups: cgroups.Groups, *, has_pid_namespace: bool) -> None:

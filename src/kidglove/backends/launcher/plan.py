@@ -19,6 +19,11 @@ SHIFTED_IDS = range(0x7A000000, 0x7A010000)
 IDMAP_STEP = "translating file owners"
 NAMESPACE_STEP = "creating namespaces"
 
+# What an owner can ask of a running keeper.
+COVER = "cover"
+LEND = "lend"  # descriptors of these namespaces, and then of the scratch filesystem
+LENT_NAMESPACES = ("user", "net", "ipc", "uts", "pid_for_children")
+
 HOST = "host"  # a file or folder of the host
 DEVICE = "device"  # a device of the host
 SCRATCH = "scratch"  # an empty folder in memory, which counts against the disk limit
@@ -57,6 +62,7 @@ class Plan(Record):
     landlock_abi: int = 0  # 0: no Landlock
     landlock_rules: tuple[tuple[str, int], ...] = ()
     seccomp: bytes = b""  # none: no confinement at all
+    joins: str = ""  # the cgroups' name of the sandbox whose lent descriptors follow the plan
 
 
 class Failure(Record):

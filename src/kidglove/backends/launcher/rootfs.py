@@ -37,7 +37,7 @@ class Root:
     files and folders that stand in for others, and the one tmpfs that all scratch folders are cut from.
     """
 
-    def __init__(self, scratch_size: int, shift: Shift | None) -> None:
+    def __init__(self, scratch_size: int, shift: Shift | None, lent_scratch: int | None = None) -> None:
         self.shift = shift
         self.trees: dict[str, int] = {}  # the host's files and folders, by target
         self._skeletons: list[int] = []
@@ -49,8 +49,8 @@ class Root:
         self.props = mounts.create("tmpfs", _INERT, mode="700")
         attach(self.props, self._make_target("/proc/props", folder=True))
         inodes = scratch_size // _PAGE + 1024
-        self._scratch = mounts.create("tmpfs", _INERT, mode="700", size=scratch_size, nr_inodes=inodes)
-        attach(self._scratch, self._make_target("/proc/scratch", folder=True))
+        self.scratch = lent_scratch or mounts.create("tmpfs", _INERT, mode="700", size=scratch_size, nr_inodes=inodes)
+        attach(self.scratch, self._make_target("/proc/scratch", folder=True))
 
     def build(self, plan: tuple[Mount, ...]) -> None:
         for mount in plan:
@@ -69,9 +69,7 @@ class Root:
 
     def new_prop(self, content: bytes | None, mode: int) -> str:
         """Make a file, or without content a folder, in `props`, and return its name."""
-        return self._new(self.props, content, mode)
-
-    def _new(self, parent: int, content: bytes | None, mode: int) -> str:
+        parent = self.props
         self._serial += 1
         name = str(self._serial)
         if content is None:
@@ -80,6 +78,16 @@ class Root:
             with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent), "wb") as file:
                 file.write(content)
         os.chmod(name, mode, dir_fd=parent)
+        return name
+
+    def _scratch_folder(self, target: str) -> str:
+        """Named after its target, so that a root on a lent filesystem finds the same one."""
+        name = target.replace("%", "%%").replace("/", "%")[-255:]
+        try:
+            os.mkdir(name, dir_fd=self.scratch)
+        except FileExistsError:
+            return name
+        os.chmod(name, 0o1777 if target.endswith(("/tmp", "/shm")) else 0o755, dir_fd=self.scratch)
         return name
 
     def _add(self, mount: Mount) -> None:
@@ -110,8 +118,7 @@ class Root:
                 with step(IDMAP_STEP):
                     mounts.restrict(tree, 0, owners=self.shift.owners(mount))
         elif mount.kind == SCRATCH:
-            is_temporary = mount.target.endswith(("/tmp", "/shm"))
-            tree = mounts.clone(self._scratch, self._new(self._scratch, None, 0o1777 if is_temporary else 0o755))
+            tree = mounts.clone(self.scratch, self._scratch_folder(mount.target))
             mounts.restrict(tree, access)
         elif mount.kind == SKELETON:
             tree = mounts.clone(self.props, self.new_prop(None, 0o755))

@@ -1,0 +1,47 @@
+"""`kidglove approve`."""
+
+import os
+import socket
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+
+from kidglove import KidgloveError, Question
+from kidglove.approval import desk, grants, saved
+from kidglove.cli import say
+from kidglove.cli.dialogue import converse
+from kidglove.cli.project import chosen_workspace
+from kidglove.text import printable
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "It waits until Ctrl-C, and meanwhile takes the questions of all your sandboxes."
+    actions = parser.add_mutually_exclusive_group()
+    actions.add_argument("--saved", action="store_true", help='list what was answered "always" in this project')
+    actions.add_argument("--forget", action="store_true", help="drop those answers")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+
+
+def main(options: Namespace) -> int:
+    if options.forget:
+        say("forgot the saved answers" if saved.forget(chosen_workspace(options.workspace)) else "nothing was saved")
+    elif options.saved:
+        answers = saved.load(chosen_workspace(options.workspace))
+        for entry in (*answers.commands, *grants.as_flags(answers)):
+            print(printable(entry))
+    elif not os.isatty(0):
+        raise KidgloveError("approve takes a person's answers, so it needs a terminal")
+    else:
+        with desk.listening() as listener:
+            say("waiting for questions; Ctrl-C ends this")
+            while True:
+                with listener.accept()[0] as line, suppress(ConnectionError, ValueError):  # The asker may give up.
+                    _answer(line)
+    return 0
+
+
+def _answer(line: socket.socket) -> None:
+    asked = desk.receive(line)
+    heading = printable(asked["workspace"] or "a throwaway sandbox")
+    answer = converse(0, Question(**asked["question"]), heading=heading, withdrawn=line.fileno())
+    if answer:
+        desk.send(line, answer._asdict())

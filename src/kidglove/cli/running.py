@@ -1,0 +1,66 @@
+"""What the commands that run something have in common: which command, its phases, and the report."""
+
+from __future__ import annotations
+
+import json
+import os
+from argparse import REMAINDER, SUPPRESS
+
+from kidglove import KidgloveError
+from kidglove.api.results import OwnShell
+from kidglove.cli import say
+from kidglove.policy.units import format_duration, format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
+    from kidglove import Policy, Result
+
+
+def add_command_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("argv", nargs=REMAINDER, help=SUPPRESS)
+    parser.add_argument("-c", dest="script", metavar="STRING", help="run this with bash")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def chosen_command(options: Namespace) -> str | list[str]:
+    argv: list[str] = options.argv[options.argv[:1] == ["--"] :]
+    if options.script is not None:
+        if argv:
+            raise KidgloveError("give -c STRING or a command after --, not both")
+        return str(options.script)
+    if options.argv and not (argv and argv[0]):
+        raise KidgloveError("the command after -- is empty: name a program")
+    shell = os.environ.get("SHELL", "")
+    shell = shell if shell.startswith(("/bin/", "/usr/")) and shell.endswith("sh") else "bash"
+    return argv or (OwnShell([shell]) if os.isatty(0) else [shell])
+
+
+def published_ports(text: str) -> tuple[int, int]:
+    """(port, host's port)"""
+    numbers = [int(part) if part.isascii() and part.isdigit() and len(part) <= 5 else -1 for part in text.split(":")]
+    if len(numbers) > 2 or numbers[-1] == 0 or not all(0 <= number <= 65535 for number in numbers):
+        raise KidgloveError(f"--publish {text}: write PORT or HOST_PORT:PORT, from 1 to 65535")
+    return numbers[-1], numbers[0]
+
+
+def report(result: Result, policy: Policy, *, as_json: bool) -> int:
+    """Returns the exit status."""
+    if as_json:
+        fields = {name: getattr(result, name) for name in ("exit_code", "stdout", "stderr", "duration", "limit")}
+        print(json.dumps(fields | {"denials": [denial._asdict() for denial in result.denials]}), flush=True)
+    for denial in result.denials:
+        say(str(denial))
+    if result.limit:
+        say(_about_limit(result.limit, policy))
+    return result.exit_code
+
+
+def _about_limit(limit: str, policy: Policy) -> str:
+    amount = getattr(policy.limits.or_defaults(), limit)
+    if limit == "timeout":
+        return f"the command timed out after {format_duration(amount)}. To allow more: --timeout"
+    shown = amount if limit == "pids" else format_size(amount)
+    fix = {"output": "`output` under [limits]", "disk": "--disk (and for /tmp, which is in memory, --memory)"}
+    return f"the command hit the {limit} limit of {shown}. To allow more: {fix.get(limit, f'--{limit}')}"
