@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-from kidglove.api.upkeep import warm_up
 from kidglove.errors import KidgloveError
 
 TYPE_CHECKING = False
@@ -13,12 +12,18 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 FAILED = 125
+BLOCKED = 2  # to an agent, a hook's every other failure means "go ahead"
+_HOOK_DEADLINE = 60.0
 
 
 def main() -> NoReturn:
     _fill_closed_streams()
+    if sys.argv[1:2] == ["hook"]:
+        _run_hook()
     try:
-        if sys.argv[1:2] == ["run"]:
+        if sys.argv[1:2] == ["run"] and "--name" not in sys.argv:  # A named sandbox's holder has its own zygote.
+            from kidglove.api.upkeep import warm_up
+
             warm_up()
         from kidglove.cli.arguments import dispatch
 
@@ -33,6 +38,44 @@ def main() -> NoReturn:
         status = 128 + 2
     # Every sandbox is closed by now, and the interpreter's own tidying would take longer than one did.
     os._exit(status)
+
+
+def _run_hook() -> NoReturn:
+    """Whatever goes wrong, from an import to a hang, the tool call is blocked."""
+    status = BLOCKED
+    try:
+        import _thread
+        import time
+
+        from kidglove.guest.lean import signal
+
+        def give_up(why: str) -> None:
+            try:
+                say(f"{why}, so the tool call is blocked")
+            finally:
+                os._exit(BLOCKED)
+
+        def watch() -> None:
+            time.sleep(_HOOK_DEADLINE)
+            give_up(f"the hook reached no decision in {_HOOK_DEADLINE:g} s")
+
+        _thread.start_new_thread(watch, ())
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda *_: give_up("the hook was interrupted"))
+        from kidglove.cli.arguments import dispatch
+
+        try:
+            outcome = dispatch(sys.argv[1:])
+        except SystemExit:  # --help is no decision, unless a person is reading it
+            outcome = 0 if os.isatty(1) else BLOCKED
+        sys.stdout.flush()
+        status = outcome
+    except (KidgloveError, OSError) as error:
+        say(str(error))
+    except BaseException as error:
+        say(f"the hook failed with {type(error).__name__}, so the tool call is blocked: run `kidglove doctor`")
+    finally:
+        os._exit(status)
 
 
 def say(message: str) -> None:

@@ -1,0 +1,77 @@
+"""`kidglove exec`."""
+
+from __future__ import annotations
+
+from argparse import SUPPRESS
+
+from kidglove import KidgloveError
+from kidglove.cli import say
+from kidglove.cli.prompt import Prompt
+from kidglove.cli.relay import Relay
+from kidglove.cli.running import add_command_flags, chosen_command, report
+from kidglove.named.client import NamedSandbox
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+    from typing import Any
+
+    from kidglove import Result
+
+_USAGE = "kidglove exec NAME [--json] [-c STRING | -- COMMAND...]"
+_EXAMPLES = """examples:
+  kidglove run --name dev -c 'python3 -m http.server 8000 >/tmp/log 2>&1 &'
+  kidglove exec dev -- cat /tmp/log
+  kidglove exec dev                   an interactive shell
+
+The exit status is as for `kidglove run`."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.usage = _USAGE
+    parser.epilog = _EXAMPLES
+    add_command_flags(parser)
+    parser.add_argument("--ticket", help=SUPPRESS)  # written by `kidglove hook`
+    parser.set_defaults(parse_more=parser.parse_args)
+
+
+def main(options: Namespace) -> int:
+    # Parsing stopped at the name, and flags may stand on either side of it.
+    if not options.argv or options.argv[0] == "--":
+        raise KidgloveError(f"name the sandbox: {_USAGE}")
+    name = options.argv[0]
+    options = options.parse_more(options.argv[1:], options)
+    command = chosen_command(options)
+    box = NamedSandbox.open(name)
+    box.ticket = options.ticket
+    return run_in(box, [], command, as_json=options.json)
+
+
+def run_in(box: NamedSandbox, setup: list[str], command: str | list[str], *, as_json: bool) -> int:
+    box.approver = Prompt(box.workspace)
+    result = _run_phases(box, setup, command, capture=as_json)
+    if not (as_json or result.denials or result.limit):
+        return result.exit_code
+    from kidglove import Policy
+
+    return report(result, Policy(limits=box.facts["limits"]), as_json=as_json)
+
+
+def _run_phases(box: NamedSandbox, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
+    denials = []
+    for script in setup:
+        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
+        process.close_stdin()
+        result = process.wait()
+        denials += result.denials
+        if result.exit_code:
+            say(f"--setup failed with status {result.exit_code}, so the command was not run")
+            return result._replace(denials=denials)
+    stand_in: Any = box  # It has what Relay uses of a Sandbox.
+    result = Relay(capture=capture).run(stand_in, command)
+    while box.offer:
+        again = Relay(capture=capture).run(stand_in, command, box.offer)
+        if any(denial.kind == "command" for denial in again.denials):
+            break
+        result = again
+    return result._replace(denials=denials + result.denials)

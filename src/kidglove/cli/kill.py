@@ -1,0 +1,27 @@
+"""`kidglove kill`."""
+
+from argparse import ArgumentParser, Namespace
+
+from kidglove import KidgloveError
+from kidglove.cli import FAILED, say
+from kidglove.named.client import NamedSandbox
+
+_PATIENCE = 10.0
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("names", nargs="+", metavar="NAME", help="as listed by `kidglove ps`")
+
+
+def main(options: Namespace) -> int:
+    status = 0
+    for name in dict.fromkeys(options.names):
+        try:
+            box = NamedSandbox.open(name, _PATIENCE)
+            for denial in box.stop():
+                say(str(denial))
+            box.close()
+        except KidgloveError as error:
+            say(str(error))
+            status = FAILED
+    return status

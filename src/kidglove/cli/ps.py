@@ -1,0 +1,46 @@
+"""`kidglove ps`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from kidglove import KidgloveError
+from kidglove.cli import say
+from kidglove.named import registry
+from kidglove.named.client import NamedSandbox
+from kidglove.policy.units import format_duration
+from kidglove.text import printable
+
+_PATIENCE = 2.0
+_FIELDS = ("workspace", "sandbox", "pid", "started", "commands", "expires_in")
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON list")
+
+
+def main(options: Namespace) -> int:
+    found = list(filter(None, map(_describe, registry.names())))
+    if options.json:
+        print(json.dumps(found))
+        return 0
+    rows = [("NAME", "MODE", "COMMANDS", "EXPIRES", "WORKSPACE")]
+    for each in found:
+        expires = "-" if each["expires_in"] is None else format_duration(round(each["expires_in"]))
+        rows.append((each["name"], each["sandbox"], str(each["commands"]), expires, printable(each["workspace"])))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return 0
+
+
+def _describe(name: str) -> dict[str, Any] | None:
+    try:
+        if box := NamedSandbox.find(name, _PATIENCE):
+            box.close()
+            return {"name": name} | {field: box.facts[field] for field in _FIELDS}
+        if stale := registry.Claim.take(name):
+            stale.give_up()
+    except KidgloveError as error:
+        say(str(error))
+    return None

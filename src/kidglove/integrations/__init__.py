@@ -1,0 +1,1 @@
+"""What other agents and frameworks need in order to use kidglove."""
