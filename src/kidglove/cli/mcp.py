@@ -1,0 +1,34 @@
+"""`kidglove mcp`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from kidglove import KidgloveError
+from kidglove.cli import say
+from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
+_EXAMPLES = """An MCP client starts this, and talks to it on standard input and output:
+  claude mcp add sandbox -- kidglove mcp --ask-for-approval on-request
+  codex mcp add sandbox -- kidglove mcp -C ~/project"""
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    add_policy_flags(parser)
+
+
+def main(options: Namespace) -> int:
+    if find_spec("mcp") is None or find_spec("mcp_types") is None:  # the second came with version 2
+        raise KidgloveError("this command needs version 2 of the MCP SDK: pip install 'kidglove[mcp]'")
+    workspace, policy = workspace_and_policy(options)
+    from kidglove.mcp.server import serve
+
+    status, denials = serve(workspace, policy)
+    for denial in denials:
+        say(str(denial))
+    return status

@@ -1,0 +1,1 @@
+"""`kidglove mcp`: one sandbox's tools, served over the Model Context Protocol."""
