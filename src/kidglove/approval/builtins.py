@@ -12,9 +12,10 @@ from kidglove.approval.shell.expansions import NAME
 from kidglove.approval.shell.parser import parse, parse_arithmetic
 from kidglove.approval.shell.script import Script
 from kidglove.approval.shell.simple import DECLARERS, ArrayAssignment, Assignment
-from kidglove.approval.shell.words import GAP, Number, Numbers, Several, could_be, could_be_flag
+from kidglove.approval.shell.words import GAP, Number, Several, Variable, could_be, could_be_flag
 
 _VARIABLE = re.compile(rf"({NAME})(?:\[(?:[0-9]+|[@*])\])?")
+_PRINTF = Options("v:")
 # For each: its options, those that name a variable, and which of its operands do.
 _SETTERS = {
     "read": (Options("ersa:d:i:n:N:p:t:u:"), "a", slice(None)),
@@ -42,7 +43,7 @@ def _setter(words: list[str], script: Script) -> None:
 
 
 def _printf(words: list[str], script: Script) -> None:
-    parsed = Options("v:").read(words)
+    parsed = _PRINTF.read(words)
     _set("printf -v", parsed.values("v"), script)
     if not parsed.clear and any(GAP in word or "[" in word for word in words[1:]):
         lone = len(words) == 2 and not isinstance(words[1], Several)
@@ -67,7 +68,7 @@ def _declare(words: list[str], script: Script) -> None:
         name, equals, value = word.partition("=")
         if word.startswith(("-", "+")) or "f" in flags.lower():
             continue
-        if not isinstance(word, Assignment):
+        if not isinstance(word, Assignment) and not word.isidentifier():
             _set(builtin, [name.removesuffix("+")], script, value if equals else "")
         # For an array, a value that looks like `(...)` is read again as shell text.
         if isinstance(word, ArrayAssignment):
@@ -89,8 +90,11 @@ def _test(words: list[str], script: Script) -> None:
             script.opaque.append("`-v` evaluates a subscript in its operand")
         elif GAP in word and could_be(word, "-v") and (GAP in following or "[" in following):
             script.doubts.append("a word of the test can turn out to be `-v`, which evaluates a subscript")
-    if any(isinstance(word, Several) and not isinstance(word, Numbers) and could_be(word, "-v") for word in words):
-        script.doubts.append("an unquoted word in a test can turn out to be `-v`, which evaluates a subscript")
+    for word in words:
+        if isinstance(word, Variable):
+            script.tested.add(word.name)
+        elif isinstance(word, Several) and could_be(word, "-v"):
+            script.doubts.append("an unquoted word in a test can turn out to be `-v`, which evaluates a subscript")
 
 
 def _alias(words: list[str], script: Script) -> None:

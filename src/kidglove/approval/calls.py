@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from kidglove.approval.shell.parser import RESERVED, parse
 from kidglove.approval.shell.script import MAX_CHARACTERS, Command, Script, TooBig
 from kidglove.approval.shell.words import GAP
 from kidglove.approval.wrappers import OPENERS, Inner
+
+# No program is named like an option or an assignment. After `time`, bash may read these as just that.
+_MISPLACED = re.compile(r"-|\w+\+?=")
 
 
 class Call:
@@ -77,7 +81,8 @@ class Reading:
             parse(text, script, bash=bash)
             self._drain(parent, offset)
         finally:
-            script.commands += waiting
+            waiting += script.commands
+            script.commands = waiting
 
     def _drain(self, parent: Call | None, offset: int) -> None:
         commands = self.script.commands
@@ -88,13 +93,17 @@ class Reading:
     def _add(self, call: Call) -> None:
         script, words = self.script, call.words
         self.calls.append(call)
+        if call.assignments or call.writes:
+            script.step(sum(1 + len(each) // 1000 for each in call.assignments + call.writes))
         if not words:
             return
+        if call.parent:
+            self.wrappers.add(call.parent)
         if GAP in words[0]:
             script.opaque.append("the name of a command is only known at run time")
             return
         name = words[0].rpartition("/")[2]
-        if words[0] in RESERVED:
+        if words[0] in RESERVED or _MISPLACED.match(words[0]):
             script.opaque.append(f"`{name}` is not where bash expects it")
         elif check := CHECKS.get(words[0]):
             script.descend()
@@ -109,8 +118,7 @@ class Reading:
     def _open(self, call: Call, inner: Inner) -> None:
         script = self.script
         script.descend()
-        script.step(len(inner.words) + len(call.assignments) + 1)
-        self.wrappers.add(call)
+        script.step(len(inner.words) + 1)
         self.moves |= inner.moves
         for assignment in inner.assignments:
             name, _, value = assignment.partition("=")
@@ -118,6 +126,7 @@ class Reading:
         if inner.text is None:
             child = Call(inner.words, call.command, call, inner.offset)
             child.assignments += inner.assignments
+            child.writes += inner.writes
             self._add(child)
         else:
             if GAP in inner.text:

@@ -25,16 +25,18 @@ _LISTERS = {
     "branch": Options("arvli", _FILTERS + " all remotes verbose show-current"),
     "tag": Options("lin?", _FILTERS),
 }
-_CONFIG = Options("lz", "get get-all get-regexp list local global system show-origin show-scope name-only null bool int")
+_CONFIG = Options(
+    "lz", "get get-all get-regexp list local global system show-origin show-scope name-only null bool int"
+)
 
 
-def without_global_options(words: list[str]) -> list[str]:
-    """`git push` for `git -C dir push`. An alias given on the way could stand for anything."""
+def without_global_options(words: list[str]) -> list[list[str]]:
+    """`git push` for `git -C dir push`. An alias or an unknown option on the way could make it anything."""
     parsed = _GLOBAL.read(words)
     settings = [setting.lower().partition("=")[0] for setting in parsed.values("c", "config-env")]
     aliased = any(key.startswith(("alias.", "include", "help.autocorrect")) or GAP in key for key in settings)
-    unsure = not parsed.clear and len(parsed.operands) > 1
-    return ["git", Split(GAP)] if aliased else ["git", *[Split(GAP)] * unsure, *parsed.operands]
+    plain = ["git", *parsed.operands]
+    return [plain, ["git", Split(GAP)]] if aliased or not parsed.clear else [plain]
 
 
 def is_read_only(words: list[str]) -> bool:

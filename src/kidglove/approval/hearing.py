@@ -20,6 +20,7 @@ from kidglove.text import printable, shell_word
 _SHOWN = 200  # characters of a command in a reason
 _REMEMBERED = 2000  # longer text is remembered by its hash
 _NAMED = 3  # concerns in one reason
+_WRITE_OUT = "write the commands out plainly"
 
 Outcome = tuple[str, str, str, tuple[str, ...]]
 Concern = tuple[str, str]  # a reason to ask, and its fix
@@ -41,6 +42,7 @@ class Hearing:
         self._remembered = remembered
         self._places: Places | None = None
         self._allowed_by: dict[str, Call] = {}
+        self._grants: dict[Call, list[tuple[str, int]]] = {}
 
     def decide(self) -> Outcome:
         reading, rules = self._reading, self._rules
@@ -48,6 +50,9 @@ class Hearing:
         concerns: dict[Call | None, Concern] = {}  # None is the text as a whole
         if reading.script.opaque or (reading.script.doubts and (untrusted or rules.deny or rules.ask)):
             concerns[None] = self._opaque()
+        elif untrusted and reading.script.functions:
+            name = _quoted(min(reading.script.functions))
+            concerns[None] = f"it defines the function {name}, which changes what that name runs", _WRITE_OUT
         home = real_home() if rules.deny or rules.ask else ""
         for call in reading.calls:
             concern = None
@@ -81,7 +86,7 @@ class Hearing:
     def _opaque(self) -> Concern:
         script = self._reading.script
         why = printable((script.opaque or script.doubts)[0][:_SHOWN].replace(GAP, "..."))
-        return f"{_quoted(self._reading.text)} is opaque: {why}", "write the commands out plainly"
+        return f"{_quoted(self._reading.text)} is opaque: {why}", _WRITE_OUT
 
     def _restricted(self, call: Call, forms: list[tuple[list[str], str]], home: str) -> Concern | None:
         if rule := _first_match(self._rules.ask, forms, home):
@@ -102,47 +107,41 @@ class Hearing:
             unsafe = [each for each in call.assignments if not variables.is_harmless(each)]
         else:
             unsafe = [each for each in call.command.assignments if variables.steers(each.partition("=")[0])]
-        if words and words[0] in self._reading.script.functions:
-            return f"{_shown(call)} calls a function that the text defines", "write the function's commands out"
         passive = not words or ("/" not in name and (call.passive or is_read_only(name, words)))
         # A wrapper hands its variables and redirects on to what it runs, where they are judged.
         hands_on = call in self._reading.wrappers and name != "find"
         if passive and (hands_on or not (unsafe or call.writes)):
             return None
-        if rule := self._allowing(call, unsafe):
+        if rule := self._allowing(call):
             self._allowed_by.setdefault(rule, call)
             return self._stray_write(call)
         if unsafe:
             problem = f"sets {_quoted(unsafe[0].partition('=')[0])}, which can change what runs,"
         elif passive:
-            problem = f"writes to {_quoted(call.writes[0])}"
+            problem = f"has a redirect that can write to {_quoted(call.writes[0])},"
         else:
-            problem = "is not known to be read-only"
+            problem = "is not known to be read-only,"
         example = f" such as {_quoted(shell_word(name) + ' *')}" if name and GAP not in name and not unsafe else ""
-        return f"{_shown(call)} {problem} and no allow rule covers it", f"add a rule{example} to `allow` under [commands]"
+        return (
+            f"{_shown(call)} {problem} and no allow rule covers it",
+            f"add a rule{example} to `allow` under [commands]",
+        )
 
-    def _allowing(self, call: Call, unsafe: list[str]) -> str | None:
+    def _allowing(self, call: Call) -> str | None:
         """A rule for the call itself, or one for a wrapper that spells out the call's name too."""
+        if "*" in self._rules.allow:
+            return "*"
         reach = 0
         current: Call | None = call
         while current and self._rules.allow:
-            if current.words:
-                program = system_name(current.words[0])
-                program = os.path.normpath(program) if ".." in program else program
-                stated = [each for each in unsafe if each in current.assignments]
-                text = joined([*stated, program, *current.words[1:]])
-                for rule in self._rules.allow:
-                    matcher = granting(rule)
-                    first = matcher.parts[0]
-                    # Only a rule that names a variable or a folder covers one.
-                    named = ("/" not in program or "/" in first) and first.count("=") >= len(stated)
-                    named = named and all(f"{each.partition('=')[0]}=" in first for each in stated)
-                    spelled = current is call or matcher.whole_words > len(stated) + reach
-                    if (rule == "*" or (named and spelled)) and matcher.matches(text):
-                        return rule
+            if current not in self._grants:
+                self._grants[current] = _grants(current, self._rules.allow)
+            for rule, spelled in self._grants[current]:
+                if current is call or spelled > reach:
+                    return rule
             reach = current.offset + (reach if current.inline else 0)
             current = current.parent
-        return "*" if "*" in self._rules.allow else None
+        return None
 
     def _stray_write(self, call: Call) -> Concern | None:
         for target in call.writes:
@@ -181,10 +180,31 @@ def _forms(call: Call, home: str) -> Iterator[tuple[list[str], str]]:
     if name.startswith("git-"):
         forms.append(["git", name[4:], *arguments])
     elif name == "git" and arguments and arguments[0].startswith(("-", GAP)):
-        forms.append(git.without_global_options(forms[0]))
-    forms += [[assignment, name, *arguments] for assignment in call.assignments[:8]]
+        forms += git.without_global_options(forms[0])
+    # A rule may start with a variable. Nested texts repeat their wrapper's, which were tried there.
+    own = call.assignments if call.inline else call.command.assignments
+    forms += [[assignment, name, *arguments] for assignment in own[-8:]]
     for words in forms:
         yield words, joined(words)
+
+
+def _grants(call: Call, rules: tuple[str, ...]) -> list[tuple[str, int]]:
+    """The allow rules that match, each with how many of the call's words it spells out."""
+    if not call.words:
+        return []
+    program = system_name(call.words[0])
+    program = os.path.normpath(program) if ".." in program else program
+    unsafe = [each for each in call.assignments if not variables.is_harmless(each)]
+    found = []
+    for stated in dict.fromkeys((tuple(unsafe), call.assignments)):
+        text = joined([*stated, program, *call.words[1:]])
+        for rule in rules:
+            matcher = granting(rule)
+            # A wildcard covers neither a variable nor the folder of a program: the rule must name them.
+            spelled = matcher.whole_words - len(stated)
+            if ("/" not in program or "/" in matcher.parts[0]) and spelled >= 0 and matcher.matches(text):
+                found.append((rule, spelled))
+    return found
 
 
 def _first_match(rules: tuple[str, ...], forms: list[tuple[list[str], str]], home: str) -> str | None:

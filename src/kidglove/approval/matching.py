@@ -71,7 +71,9 @@ class Matcher:
 
     def _after(self, state: int, word: str) -> int:
         places, stars, goal = self._automaton
-        for char in word + END:
+        # To stay quick, the middle of a huge word is taken as unknown, which can only add matches.
+        text = word if len(word) < 2000 else word[:500] + GAP + word[-500:]
+        for char in text + END:
             if char != GAP:
                 state = (state & places.get(char, 0)) << 1 | state & stars
                 if not state:
@@ -102,4 +104,6 @@ def restricting(rule: str, home: str) -> Matcher:
     if end and "=" not in program:
         first = program.rpartition("/")[2] + end + arguments
     parts = [first, *rest]
-    return Matcher([part.replace(f"{END}~/", f"{END}{home}/").replace(f"{END}~{END}", END + home + END) for part in parts])
+    return Matcher(
+        [part.replace(f"{END}~/", f"{END}{home}/").replace(f"{END}~{END}", END + home + END) for part in parts]
+    )

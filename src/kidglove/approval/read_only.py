@@ -73,6 +73,13 @@ def _tar(words: list[str]) -> bool:
     return parsed.clear and bool(parsed.values("t", "list")) and not remote
 
 
+def _xxd(words: list[str]) -> bool:
+    # It reads `-ps` as one option, and takes an option after the input for the name of the output.
+    parsed = _XXD.read(words)
+    single = all(len(word) <= 2 or not word.startswith("-") or word[2:].isdigit() for word in words)
+    return single and parsed.clear and _no_output_operand(parsed)
+
+
 def _set(words: list[str]) -> bool:
     options = ("errexit", "nounset", "pipefail", "xtrace")
     return all(word in options or (word.startswith(("-", "+")) and not word[1:].strip("euxo")) for word in words[1:])
@@ -83,6 +90,7 @@ def _export(words: list[str]) -> bool:
 
 
 _AWK = Options("F:v:")
+_XXD = Options("abeipruc:g:l:s:")
 _TAR = Options("tvzjJf:", "list verbose gzip bzip2 xz file: wildcards exclude:")
 _PACKER = _only(
     "cdltvqkfn123456789",
@@ -112,18 +120,15 @@ CHECKED: dict[str, Check] = {
         merge numeric-sort random-sort reverse stable unique version-sort zero-terminated key: field-separator:""",
     ),
     "tar": _tar,
-    "tee": _only("aip", "append", lambda parsed: {"/dev/null", "/dev/stderr"}.issuperset(parsed.operands)),
+    "tee": _only("aip", "append", lambda parsed: set(parsed.operands) <= {"/dev/null"}),
     "tree": _without("oR"),
     "uniq": _only(
         "cdDiuzf:s:w:",
         "count repeated all-repeated? group? ignore-case unique zero-terminated skip-fields: skip-chars: check-chars:",
         _no_output_operand,
     ),
-    # xxd reads `-ps` as one option, and getopt would take the next word for the value of `s`.
-    "xxd": lambda words: all(len(word) == 2 or not word.startswith("-") or word[2:].isdigit() for word in words)
-    and _XXD(words),
+    "xxd": _xxd,
 }
-_XXD = _only("abeipruc:g:l:s:", "", _no_output_operand)
 
 
 def is_read_only(name: str, words: list[str]) -> bool:

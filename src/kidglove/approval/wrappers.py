@@ -20,6 +20,7 @@ class Inner:
         self.text = text
         self.bash = bash
         self.assignments: tuple[str, ...] = ()
+        self.writes: tuple[str, ...] = ()
         self.moves = False  # it runs in another folder
 
 
@@ -46,7 +47,7 @@ WRAPPERS = {
     "setsid": Wrapper("cfw", "ctty fork wait", acts=""),
     "xargs": Wrapper(
         "0rtxa:d:E:e?I:i?L:l?n:P:s:",
-        "null no-run-if-empty verbose exit arg-file: delimiter: eof? replace? max-lines? max-args: max-procs: max-chars:",
+        "null no-run-if-empty verbose exit arg-file: delimiter: eof? replace? max-lines? max-args: max-procs:",
         acts="",
     ),
     "sudo": Wrapper(
@@ -105,6 +106,8 @@ def _plain(name: str, words: list[str], stdin: str | None, script: Script) -> Op
     starts_shell = name in ("sudo", "doas") and parsed.values("s", "i", "shell", "login")
     if name == "xargs":
         inner.words = _with_input(rest or ["echo"], parsed)
+    elif name == "nohup":
+        inner.writes = ("nohup.out",)  # when its output is a terminal
     elif name == "env" and (split := parsed.values("S", "split-string")):
         script.opaque.append("`env -S` splits its text by rules of its own")
         inner.text = " ".join([*split, *rest])
@@ -217,6 +220,7 @@ def _find(_name: str, words: list[str], _stdin: str | None, script: Script) -> O
             while at < len(words) and words[at] != ";" and words[at - 1 : at + 1] != ["{}", "+"]:
                 at += 1
             if start < at:
+                script.step(len(words) // 64)
                 inner.append(_found_command(words, start, at))
                 # One that turned out to be `;` would hand the words after it back to find.
                 early = next((n for n in range(start, at) if could_be(words[n], ";")), at)
@@ -244,7 +248,7 @@ def _could_act(word: str, actions: tuple[str, ...]) -> bool:
 def _found_command(words: list[str], start: int, end: int) -> Inner:
     """Each name that find passes begins with its starting point, so it is not an option."""
     moves = words[start - 1].endswith("dir")
-    single = words[2].startswith("-") and not words[1].startswith(("-", "(", "!")) and "-files0-from" not in words[:99]
+    single = words[2].startswith("-") and not words[1].startswith(("-", "(", "!")) and "-files0-from" not in words
     name = ("./" if moves else words[1].partition(GAP)[0].rstrip("/") if single else "") + GAP
     command = [_filled(word, "{}", name) for word in words[start:end]]
     if words[end : end + 1] == ["+"]:

@@ -6,7 +6,7 @@ import re
 
 from kidglove.approval.shell.expansions import Expansions
 from kidglove.approval.shell.script import Script
-from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split
+from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split, Variable
 
 WORD_ENDS = " \t\n;&|()<>"
 _BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:#[^\n]*+)?")
@@ -85,6 +85,10 @@ class Lexer(Expansions):
         value = parts[0] if len(parts) == 1 else "".join(parts)
         if not splits:
             return value if type(value) is Number else str(value)
+        if text[start] == "$" and text[start + 1 : self.at].isidentifier() and value == GAP:
+            variable = Variable(GAP)
+            variable.name = text[start + 1 : self.at]
+            return variable
         value = self._with_patterns(value, "".join(bare))
         return Split(value) if split or (len(parts) > 1 and Numbers in map(type, parts)) else value
 
@@ -142,8 +146,9 @@ class Lexer(Expansions):
 
     def heredoc(self, *, strips_tabs: bool) -> list[str]:
         found = self.scan(_DELIMITER)
-        if not found:
+        if not found or len(found[0]) > 200:
             raise self.unreadable()
+        self.script.step(50)
         delimiter = _QUOTING.sub(r"\1\2", found[0])
         self.heredocs.append(Heredoc(delimiter, expands=delimiter == found[0], strips_tabs=strips_tabs))
         return self.heredocs[-1].body

@@ -64,6 +64,7 @@ class Parser(SimpleCommands):
     def substitution(self, text: str | None = None) -> str:
         script = self.script
         script.descend()
+        first = len(script.commands)
         if text is not None:
             parse(text, script, bash=self.bash)
             last = None
@@ -78,6 +79,8 @@ class Parser(SimpleCommands):
             self.heredocs, self.in_substitution = outer
             last = last if count == 1 else None
         script.depth -= 1
+        for command in script.commands[first:]:
+            command.fed = True
         if last and variables.prints_number(last):
             script.printers.add(last.words[0])
             return Numbers(GAP) if last.words[0] == "seq" else Number(GAP)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 MAX_CHARACTERS = 16 << 20
-MAX_STEPS = 200_000  # words, quoted pieces and expansions
+MAX_STEPS = 100_000  # words, quoted pieces and expansions
 MAX_DEPTH = 40
 
 
@@ -41,8 +41,11 @@ class Script:
         self.numbers: set[str] = set()  # variables that are given a number
         self.texts: set[str] = set()  # variables that are given anything else
         self.evaluated: set[str] = set()  # variables whose value bash reads as arithmetic
+        self.tested: set[str] = set()  # variables that stand unquoted in a test
         self.arrays: set[str] = set()
         self.printers: set[str] = set()  # programs whose output was taken to be a number
+        self.reopens_output = False  # it redirects to /dev/stdout or the like
+        self.swaps_output = False  # it points descriptor 1 or 2 at something that may be open for reading
         self.depth = 0
         self.steps = 0
 

@@ -19,7 +19,7 @@ _EASY_WORD = re.compile(
 _ASSIGNMENT = re.compile(rf"({NAME})(\+?=|\[)")
 _REDIRECT = re.compile(rf"(?:([0-9]{{1,9}}|\{{{NAME}\}})?(<<<|<<-?|<[&>]|>[>&|]|[<>](?!\())|(&>>?))")
 _DESCRIPTOR = re.compile(r"[0-9]+-?|-")
-_NOT_FILES = ("/dev/null", "/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2")
+_OUTPUTS = ("/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2")
 _SOCKETS = ("/dev/tcp/", "/dev/udp/")
 
 
@@ -120,6 +120,7 @@ class SimpleCommands(Lexer):
             body = [self.word(splits=False)]
         else:
             body = None
+            self.script.swaps_output |= operator[0] == "<" and descriptor is not None
             self._target(command, operator)
         if operator[0] == "<" if descriptor is None else not descriptor.strip("0"):
             command.stdin = body
@@ -134,6 +135,7 @@ class SimpleCommands(Lexer):
             return
         target = self.word()
         if duplicates and _DESCRIPTOR.fullmatch(target):
+            self.script.swaps_output |= target not in ("1", "2")
             return
         if operator == ">&" and any(char in target for char in f"{GAP}$`<>"):
             self.script.opaque.append("bash expands the target of `>&` twice")
@@ -144,7 +146,9 @@ class SimpleCommands(Lexer):
             known = target.partition(GAP)[0]
             if not (known.startswith(_SOCKETS) or (GAP in target and any(s.startswith(known) for s in _SOCKETS))):
                 return
-        if target not in _NOT_FILES:
+        if target in _OUTPUTS:
+            self.script.reopens_output = True
+        elif target != "/dev/null":
             add_writes(command, (target,))
 
 

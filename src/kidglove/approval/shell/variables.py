@@ -7,7 +7,7 @@ that it meets there: `x='a[$(cmd)]'; echo $((x))` runs `cmd`. So arithmetic is c
 from __future__ import annotations
 
 from kidglove.approval.shell.script import Command, Script
-from kidglove.approval.shell.words import GAP, is_numeric
+from kidglove.approval.shell.words import is_numeric
 
 
 def names(text: str) -> frozenset[str]:
@@ -16,7 +16,9 @@ def names(text: str) -> frozenset[str]:
 
 # Bash runs the value, or lets it change what a later command name means.
 _EXECUTED = names("BASH_ENV ENV PROMPT_COMMAND PS0 PS1 PS2 PS4 BASH_ALIASES BASH_CMDS SHELLOPTS BASHOPTS BASH_COMPAT")
-_INTEGERS = names("RANDOM SRANDOM SECONDS LINENO OPTIND HISTCMD BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS MAILCHECK")
+_INTEGERS = names(
+    "RANDOM SRANDOM SECONDS LINENO OPTIND HISTCMD BASHPID PPID UID EUID EPOCHSECONDS PIPESTATUS MAILCHECK"
+)
 _FILLED_BY_BASH = names("_ REPLY OPTARG MAPFILE PWD OLDPWD DIRSTACK FUNCNAME")
 # These change how output looks or what is logged, and never which program runs.
 _HARMLESS = names(
@@ -25,7 +27,9 @@ _HARMLESS = names(
     LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_NUMERIC LC_TIME"""
 )
 # Read by bash itself or commonly exported already, so that a bare assignment reaches later commands.
-_STEERING = names("HOME SHELL ENV TMPDIR EDITOR VISUAL EXECIGNORE GLOBIGNORE POSIXLY_CORRECT HISTFILE PWD OLDPWD CC CXX")
+_STEERING = names(
+    "HOME SHELL ENV TMPDIR EDITOR VISUAL EXECIGNORE GLOBIGNORE POSIXLY_CORRECT HISTFILE PWD OLDPWD CC CXX"
+)
 _STEERING_STARTS = ("LD_", "BASH", "GIT_", "XDG_", "PYTHON", "NODE_", "NPM_", "npm_", "PIP_", "PERL", "RUBY", "LESS")
 _STEERING_ENDS = ("PATH", "PAGER", "_HOME", "_PROXY", "_proxy", "FLAGS", "_OPTIONS", "_OPTS", "_CONFIG")
 
@@ -73,6 +77,10 @@ def settle(script: Script) -> None:
     """Called at the end, because in a loop an assignment reaches the arithmetic above it."""
     if suspects := script.evaluated & script.texts:
         script.opaque.append(f"arithmetic on `{min(suspects)}`, which may hold any text, can run commands")
+    if unsure := script.tested - (script.numbers - script.texts):
+        script.doubts.append(f"`${min(unsure)}` is unquoted in a test, where it can turn into `-v` and run commands")
+    if script.reopens_output and script.swaps_output:
+        script.doubts.append("/dev/stdout or /dev/stderr may stand for a file that was opened for reading")
     if shadowed := script.printers & script.functions:
         script.opaque.append(f"`{min(shadowed)}` is redefined, so its output may be any text")
 
@@ -84,5 +92,5 @@ def prints_number(command: Command) -> bool:
     if words[0] == "wc":
         return all(word in ("-l", "-c", "-w", "-m") for word in words[1:])
     if words[0] == "seq":
-        return all(is_numeric(word) and GAP not in word for word in words[1:])
+        return len(words) > 1 and words[1].isdigit()  # no option can follow an operand
     return words in (["nproc"], ["date", "+%s"], ["date", "+%s%N"], ["id", "-u"], ["id", "-g"])

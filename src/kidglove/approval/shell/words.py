@@ -24,6 +24,12 @@ class Split(Several):
     """An unquoted expansion. Its gaps may hold whole arguments of any shape."""
 
 
+class Variable(Split):
+    """An unquoted `$name`, and nothing else."""
+
+    name = ""
+
+
 def is_numeric(word: str) -> bool:
     return isinstance(word, Number | Numbers) or (word.isascii() and word.removeprefix("-").isdigit()) or not word
 
