@@ -1,0 +1,1 @@
+"""Root filesystems for sandboxes: fetching, checking, storing and finding them."""
