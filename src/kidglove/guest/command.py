@@ -99,6 +99,13 @@ class Command:
             shell = self.pid if self.running else None
             processes.kill_all(lambda: processes.of_call(self.number, shell, call))
 
+    def claim_hit(self, limit: str) -> bool:
+        """Whether that limit was hit since this was last asked. A persistent shell asks for each of its calls."""
+        if limit not in self._counters:
+            return False
+        before, self._hits_before[limit] = self._hits_before[limit], self._counters[limit]()
+        return self._hits_before[limit] > before
+
     def stop_forwarding(self, kind: int) -> None:
         """Its reader has gone, so the command should meet a broken pipe."""
         self._unwanted.add(kind)

@@ -74,9 +74,11 @@ def of_command(command: int, leader: int | None) -> list[Process]:
 def of_call(command: int, shell: int | None, call: int) -> list[Process]:
     """What a persistent shell has started for one call, without the shell or its earlier jobs."""
     found: dict[int, Process] = {}
-    mark = (FIRST_CALL_MARK + call) << 10
     for process in of_command(command, shell):
-        if process.pid != shell and (process.parent in found or _soft_limit(process.pid, resource.RLIMIT_RSS) == mark):
+        origin = ((_soft_limit(process.pid, resource.RLIMIT_RSS) or 0) >> 10) - FIRST_CALL_MARK
+        # A command may have set that limit for its own reasons. A child of the shell with no mark is not spared.
+        is_unmarked = process.parent == shell and not 0 < origin <= call
+        if process.pid != shell and (origin == call or is_unmarked or process.parent in found):
             found[process.pid] = process
     return list(found.values())
 

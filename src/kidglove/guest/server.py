@@ -154,6 +154,8 @@ def _control(command: Command, request: dict[str, Any]) -> None:
         command.kill(request["limit"])
     elif op == "interrupt":
         command.interrupt(request["call"], request["signals"])
+    elif op == "claim_hit" and not command.claim_hit(request["limit"]):
+        raise OSError(errno.ENOENT, "that limit was not hit")
     elif op == "resize":
         command.streams.resize(request["rows"], request["columns"])
     elif op == "require_line_mode" and not command.streams.is_in_line_mode():

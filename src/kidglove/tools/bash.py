@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from kidglove.api import requests
@@ -109,31 +108,32 @@ class BashTool:
         with self._lock:
             self._check_open()
             notes: list[str] = []
-            turn: Turn | None = Turn(self._sandbox, command, cwd=self._folder, access=access)
+            folder = self._shell.state.folder if self._shell else None
+            turn: Turn | None = Turn(self._sandbox, command, cwd=folder, access=access)
             while turn:
                 with turn:
                     if turn.refusal:
                         return turn.refusal
-                    result = self._take(turn, script, seconds, most, notes)
+                    shell = self._shell_for(turn, notes)
+                    folder = folder or shell.state.folder
+                    try:
+                        result = self._take(turn, shell, folder, script, seconds, most, notes)
+                    finally:
+                        if not turn.lasts:
+                            self._discard(shell)
                     turn = turn.retry(result)
                     notes += [wording.RETRIED] * bool(turn)
             return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
 
-    @property
-    def _folder(self) -> str:
-        return self._shell.state.folder if self._shell else self._sandbox.workspace
-
-    def _take(self, turn: Turn, script: bytes, seconds: float, most: int, notes: list[str]) -> Result:
-        folder = self._folder
-        with ExitStack() as afterwards:
-            shell = self._shell_for(turn, notes)
-            if not turn.lasts:
-                afterwards.callback(self._discard, shell)
-            if shell.state.folder != folder:
-                # The command was judged, and meant, for another folder.
-                notes.append(wording.folder_lost(folder, shell.state.folder))
-                return turn.finish(1, b"", None)
-            outcome = shell.run(script, seconds, most)
+    def _take(
+        self, turn: Turn, shell: Shell, folder: str, script: bytes, seconds: float, most: int, notes: list[str]
+    ) -> Result:
+        if shell.state.folder != folder:  # as after a first try that changed it
+            shell.take_over(State(folder), [])
+        if shell.state.folder != folder:  # The command was meant, and judged, for that folder alone.
+            notes.append(wording.folder_lost(folder, shell.state.folder))
+            return turn.finish(1, b"", None)
+        outcome = shell.run(script, seconds, most)
         if not turn.lasts:
             notes.append(wording.TEMPORARY if turn.is_sandboxed else wording.OUTSIDE)
         elif shell.has_ended:

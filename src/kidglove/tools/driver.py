@@ -23,6 +23,8 @@ ARGV = ("bash", "--norc", "--noprofile", "--noediting", "+H", "+o", "history", "
 INSIST = 63
 LAST_WORDS = b"kidglove-exit"
 STATUS_DIGITS = 3
+# After an interruption. Otherwise bash would announce the jobs that it killed in the next call's output.
+SETTLE_MESSAGE = b"\0\0kidglove-settle\0"
 
 # Nobody is there to page, edit or type a password.
 UNATTENDED = {
@@ -33,6 +35,7 @@ UNATTENDED = {
     "VISUAL": "false",
     "GIT_EDITOR": "true",  # which accepts the message that a merge or rebase proposes
     "GIT_TERMINAL_PROMPT": "0",
+    "VIMINIT": "autocmd VimEnter * cquit",  # Vim waits for keys even at the end of its input.
 }
 
 # Descriptor 40 brings messages, 41 takes output and 42 takes reports. A command finds /dev/null there, and bash puts
@@ -48,6 +51,7 @@ _ON_INSIST = '[[ ! ${__kidglove_running-} ]] || { builtin trap - INT; builtin ki
 _ON_EXIT = f"{{ __kidglove_tag={LAST_WORDS.decode()}{_REPORT}}} >/dev/null 2>&1"
 _READ = "IFS= TMOUT= builtin read -r -d '' -u 40"
 # `builtin eval ... && :` lets `set -e` act within the command, but not on the status that it ends with.
+# The function sets `$?` without a fork, which a sandbox full of processes would refuse.
 # The `for` catches a stray `break` or `continue`. All is on one line, from which bash numbers the command's.
 _LOOP = rf"""
 __kidglove_running=;
@@ -56,14 +60,16 @@ while {_READ} __kidglove_tag || builtin exit; do
   kidglove-run:*)
     {_READ} __kidglove_command || builtin exit;
     PROMPT_COMMAND=$__kidglove_entry;
-    builtin export -n PROMPT_COMMAND __kidglove_command;
+    builtin export -n PROMPT_COMMAND __kidglove_command __kidglove_tag;
     builtin ulimit -S -m "${{__kidglove_tag#*:}}" || builtin :;
     builtin trap {shlex.quote(_ON_INSIST)} {INSIST};
     for __kidglove_running in 1; do
-      [[ ${{__kidglove_status-0}} == 0 ]] || (builtin exit "$__kidglove_status") && builtin :;
+      __kidglove_recall() {{ builtin unset -f __kidglove_recall; builtin return "${{__kidglove_status-0}}"; }};
+      __kidglove_recall && builtin :;
       builtin eval -- "$__kidglove_command" <&43 >&41 2>&41 40<&43 41<&43 42<&43 && builtin :;
     done 43</dev/null;
     __kidglove_status=$? __kidglove_running= ;;
+  kidglove-settle) builtin jobs; __kidglove_status=130 ;;
   kidglove-report:*)
     builtin export -n __kidglove_tag __kidglove_status __kidglove_running;
     {_REPORT}
@@ -85,6 +91,7 @@ readonly __kidglove_entry __kidglove_loop
 PROMPT_COMMAND=$__kidglove_entry
 unset HISTFILE MAILCHECK
 set -m
+shopt -s execfail
 trap {shlex.quote(_ON_EXIT)} EXIT
 {_ENTRY}"""
 VARIABLES = {"PROMPT_COMMAND": _SETUP, "__kidglove_entry": _ENTRY, "__kidglove_loop": _LOOP, "HISTFILE": os.devnull}

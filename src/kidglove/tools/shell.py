@@ -50,7 +50,7 @@ class Shell:
         self._changed = threading.Condition()
         self._transcript = Transcript(capacity)
         self._writer: threading.Thread | None = None
-        self._process = turn.start(list(driver.ARGV), env=variables | driver.VARIABLES)
+        self._process = turn.start(list(driver.ARGV), cwd=self.state.folder, env=variables | driver.VARIABLES)
         self._tag = self._expect()
         threading.Thread(target=self._listen, name="kidglove-shell", daemon=True).start()
         try:
@@ -83,7 +83,8 @@ class Shell:
             output = driver.without_job_notice(output)
             return Outcome(INTERRUPTED, output, None) if self._is_cancelled else Outcome(TIMED_OUT, output, "timeout")
         if status is not None:
-            return Outcome(status, output, None)
+            ran_out = status == _KILLED and self._process._control("claim_hit", limit="memory")
+            return Outcome(status, output, "memory" if ran_out else None)
         ending = self._process.wait()
         return Outcome(ending.exit_code, output, ending.limit if ending.exit_code == _KILLED else None)
 
@@ -163,9 +164,9 @@ class Shell:
         """Let late signals and repeated reports pass, so that the next call meets neither."""
         if not self.has_ended:
             with self._changed:
-                self._transcript.expect(self._tag)
+                self._transcript.expect(self._tag)  # which drops the output that may hold such a report
                 self._tag = self._expect(own_capacity=1)
-            self._send(driver.report_message(self._tag))
+            self._send(driver.SETTLE_MESSAGE + driver.report_message(self._tag))
             if not self._wait(sum(_ATTEMPTS)):
                 self._abandon()
 
