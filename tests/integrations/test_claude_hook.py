@@ -53,7 +53,9 @@ def test_commands_are_denied_asked_about_or_allowed(decide, project):
     assert (verdict, rewritten["description"]) == ("allow", "Greet") and "hi!" not in rewritten["command"]
 
     verdict, reason, rewritten = decide("Bash", RULES, command="touch b\necho '\x1b[2J'")
-    assert verdict == "ask" and reason.endswith("\n  | touch b\n  | echo '\\x1b[2J'")
+    assert verdict == "ask" and "touch *" in reason and "ONLY ITS START" not in reason
+    assert "ONLY ITS START" in decide("Bash", RULES, command="touch " + "b" * 2000)[1]
+    assert rewritten["description"].endswith("\n  | touch b\n  | echo '\\x1b[2J'")
     assert unsandboxed(rewritten["command"], project, input="").returncode == 0
     (project / "b").unlink()
     again = unsandboxed(rewritten["command"], project, input="")
@@ -81,7 +83,7 @@ def test_the_folder_lasts_between_commands_of_one_conversation(bash, project):
     assert bash("cd c; pwd", run_in_background=True).stdout == f"{project}/a b/c\n"
     assert bash("pwd; cd /tmp", subagent=True).stdout == f"{project}\n"
     assert bash("pwd; cat /tmp/f", session="s2").stdout == f"{project}\n"
-    assert bash("pwd; cat /tmp/f; cd c; rmdir ../c", None).stdout == f"{project}/a b\nkept\n"
+    assert bash("pwd; cat /tmp/f").stdout == f"{project}/a b\nkept\n"
     bash("mkdir /tmp/gone; cd /tmp/gone")
     bash("rmdir /tmp/gone")
     assert "does not exist in the sandbox" in bash("touch wrong-place").stderr

@@ -62,7 +62,7 @@ def test_the_real_claude_code_is_confined_by_the_hook(converse, project, outside
     results, prompts = converse(harmful + ordinary, "--policy", write(project.parent / "policy.toml", rules))
     assert os.listdir(outside) == ["f"] and (project / "a.txt").exists() and "hush" not in str(results)
     assert (project / "asked").exists()
-    assert len(prompts) == 1 and "| touch asked" in prompts[0]["decision_reason"]
+    assert len(prompts) == 1 and "| touch asked" in prompts[0]["input"]["description"]
     assert "rm *" in results[2] and all("kidglove: denied" in results[index] for index in (0, 3, 4, 5))
     assert results[7].startswith(f"{project}/sub\nkept!") and "hello" in results[8] and "network.deny" in results[9]
 

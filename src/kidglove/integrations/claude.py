@@ -25,6 +25,7 @@ __all__ = ["decide", "read_event", "settings"]
 
 _SHELL_TOOLS = ("Bash", "Monitor")
 _TOOLS = (*_SHELL_TOOLS, "PowerShell", *claude_files.TOOLS, "WebFetch")
+_LONGEST_SHOWN = 2000  # of a description, in JavaScript's characters
 _CLAUDES_DEADLINE = 120  # seconds: longer than our own, since passing it lets the call through
 
 # Claude Code runs this in the workspace, where a sandbox could have left a `kidglove` package for Python to find.
@@ -78,8 +79,13 @@ def _judge_command(event: Event, box: NamedSandbox, policy: Policy) -> Decision:
     rewritten = event.input | {"command": shlex.join([*_KIDGLOVE, "exec", box.name, "--ticket", ticket])}
     if not asks:
         return Decision(ALLOW, verdict.reason, input=rewritten)
-    # Claude Code's prompt shows the rewritten command, so the real one must come with the reason.
-    return Decision(ASK, f"{verdict.reason}. In {folder}, run:", input=rewritten, quoted=command)
+    # Claude Code's prompt has the rewritten command, and only ten lines of a reason, so the real one goes in the
+    # description. The bar keeps the command's own lines from passing for ours.
+    lines = [f"In {folder}, inside kidglove:", *(f"  | {line}" for line in command.split("\n"))]
+    shown = "\n".join(map(printable, lines))
+    is_cut = len(shown.encode("utf-16-le")) // 2 > _LONGEST_SHOWN
+    warning = f"THE COMMAND HAS {len(command):,} CHARACTERS, AND ONLY ITS START IS SHOWN. " * is_cut
+    return Decision(ASK, warning + verdict.reason, input=rewritten | {"description": shown})
 
 
 def _require_safe_installation(box: NamedSandbox, policy: Policy) -> None:

@@ -36,16 +36,13 @@ class Decision(Record):
     reason: str
     fix: str = ""
     input: dict[str, Any] | None = None  # replaces the tool's
-    quoted: str = ""  # shown under the reason
 
     def reply(self) -> dict[str, object]:
-        lines = [f"kidglove: {self.reason}" + f". To allow it: {self.fix}" * bool(self.fix)]
-        # The bar keeps a command's own lines from passing for ours.
-        lines += [f"  | {line}" for line in self.quoted.split("\n") if self.quoted]
+        reason = f"kidglove: {self.reason}" + f". To allow it: {self.fix}" * bool(self.fix)
         output: dict[str, object] = {
             "hookEventName": _EVENT,
             "permissionDecision": self.verdict,
-            "permissionDecisionReason": "\n".join(map(printable, lines)),
+            "permissionDecisionReason": printable(reason),
         }
         return {"hookSpecificOutput": output if self.input is None else output | {"updatedInput": self.input}}
 

@@ -150,6 +150,8 @@ class NamedProcess:
         self._box = box
         self._feed = feed
         self._failure: OSError | None = None
+        self._controlling = threading.Lock()
+        self._has_ended = False
         self._pumps = [
             threading.Thread(target=self._pump, args=(name, *ends), daemon=True) for name, ends in outputs.items()
         ]
@@ -160,23 +162,25 @@ class NamedProcess:
         self._feed.sendall(data, socket.MSG_NOSIGNAL)
 
     def close_stdin(self) -> None:
-        self._box.tell("close_stdin")
+        self._control("close_stdin")
         self._feed.shutdown(socket.SHUT_WR)
 
     def resize(self, rows: int, columns: int) -> None:
-        self._box.tell("resize", rows=rows, columns=columns)
+        self._control("resize", rows=rows, columns=columns)
 
     def send_signal(self, number: int) -> None:
-        self._box.tell("signal", number=int(number))
+        self._control("signal", number=int(number))
 
     def kill(self) -> None:
-        self._box.tell("kill")
+        self._control("kill")
 
     def wait(self) -> Result:
         """Call it once."""
         try:
             ending = self._box.listen()
         finally:
+            with self._controlling:
+                self._has_ended = True
             for pump in self._pumps:
                 pump.join()
         if self._failure:
@@ -184,6 +188,12 @@ class NamedProcess:
         self._box.offer = ending["offer"] and _access(ending["offer"])
         fields = ending["result"]
         return Result(**fields | {"denials": [Denial(**each) for each in fields["denials"]]})
+
+    def _control(self, op: str, **fields: int) -> None:
+        """A late one would be taken for the next command's, or for the answer to a question."""
+        with self._controlling:
+            if not self._has_ended:
+                self._box.tell(op, **fields)
 
     def _pump(self, name: str, source: int, target: int) -> None:
         try:
