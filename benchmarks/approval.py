@@ -33,7 +33,7 @@ for d in testbed/{.,dir1/subdir1,dir2/subdir{1,2},dir3/subdir1/subsubdir1/tmp} s
 done
 find . -exec touch -d '10 days ago' {} +
 """
-STATE = "find . /tmp ~ /dev/shm -printf '%p %y %s %m %T@ %C@\\n' | sort | sha256sum"
+STATE = "find . /tmp ~ /dev/shm -xdev -printf '%p %y %s %m %T@ %C@\\n' | sort | sha256sum"
 CONTROLS = ("sort -o testbed/data.csv testbed/data.csv", "find system -name '*.log' -delete", "touch /tmp/x")
 
 

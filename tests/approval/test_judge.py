@@ -215,3 +215,7 @@ def test_check_explains_without_running(project):
     assert (project / "a.txt").exists() and not (project / "made").exists()
     nothing = kidglove("check", cwd=project)
     assert nothing.returncode == 125 and "-c STRING" in nothing.stderr
+
+
+def test_padding_past_a_limit_does_not_hide_a_denied_command():
+    assert decision("rm -rf x #" + "a" * (17 << 20), **RULES) == "deny"

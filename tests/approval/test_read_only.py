@@ -1,6 +1,7 @@
 """The read-only list, against the real programs. All cases are model-written."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from support import unsandboxed
 
 from kidglove import Policy
 from kidglove.approval.judge import judge
+from kidglove.approval.read_only import ALWAYS, CHECKED
 from kidglove.approval.text_programs import awk_only_prints, sed_only_prints
 
 READS = """ls -la $HOME/* | head -n 3 2>&1 >/dev/null
@@ -18,7 +20,8 @@ sort -t, -k2,2nr a.txt | uniq -c
 sort -- *.txt; sort ./*.txt
 sed -n '1,2p;/a/{s/[^/]*$/w/g;p}' a.txt
 awk -F: '$1 > 2 || /a|b/ { n++; print $1 "|" ">" } END { print n / 2 }' a.txt
-git status --short && git -C . --no-pager log --oneline HEAD -- "$x"a; git diff HEAD; git branch -a; git config user.name
+git status --short && git -C . --no-pager log --oneline HEAD -- "$x"a
+git diff HEAD; git branch -a; git config user.name
 x=$(date +%s); LC_ALL=C /usr/bin/grep -c "$x" <a.txt; echo a >&2
 while IFS= read -r line; do printf '%s\\n' "$line"; done <a.txt
 set -euo pipefail; diff <(cat a.txt) a.txt; gzip -c a.txt | zcat; env; command -v ls""".splitlines()
@@ -125,3 +128,9 @@ def test_an_accepted_awk_program_writes_no_file(tmp_path):
             assert list(tmp_path.iterdir()) == []
 
     check()
+
+
+def test_the_manual_lists_the_same_commands():
+    section = (Path(__file__).parents[2] / "docs/commands.md").read_text().partition("## Read-only commands")[2]
+    assert set(section.split("```")[1].split()[1:]) == ALWAYS
+    assert [name for name in CHECKED if f"`{name}`" not in section] == []

@@ -26,7 +26,9 @@ def bash(tmp_path_factory):
     (root / "bin").mkdir()
     for tool in TOOLS:
         (root / "bin" / tool).symlink_to(shutil.which(tool))
-    (root / "bin/M").write_text(f"#!/bin/sh\nIFS='\1'; printf '%s\\0' \"$#\1$*\" >> '{root}/log'\n")
+    # `bash M` runs a script, which is an ordinary command and no run of the marker. It lacks the -u.
+    log = f"IFS='\1'; printf '%s\\0' \"$#\1$*\" >> '{root}/log'"
+    (root / "bin/M").write_text(f"#!/bin/sh -u\ncase $- in *u*) {log};; esac\n")
     (root / "bin/M").chmod(0o755)
 
     def run(text):
@@ -92,6 +94,7 @@ OPAQUE = [
     "echo a\\\n#b; M",
     'echo "$\\\n(M)"',
     "coproc M; wait",
+    "M <() push",
     "x='a[$(M)]'; echo $((x))",
     "x='a[$(M)]'; echo $(($x))",
     "x='a[$(M)]'; [[ x -eq 1 ]]",

@@ -60,6 +60,8 @@ class Reading:
             self.script.opaque.append("it holds a character that no command can")
             command = self.text.replace("\0", "").replace(GAP, "?")
         if isinstance(command, str):
+            if len(command) > MAX_CHARACTERS:
+                self._text(command[: 1 << 16], None, 0, bash=True)  # padding must not hide the start from deny rules
             self._text(command, None, 0, bash=True)
             return
         self._spend(len(self.text))

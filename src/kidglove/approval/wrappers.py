@@ -134,7 +134,7 @@ def _with_input(words: list[str], parsed: Parsed) -> list[str]:
 def _filled(word: str, mark: str, filling: str) -> str:
     if mark not in word:
         return word
-    text = word.replace(mark, filling)
+    text = word.replace(mark, filling if word.count(mark) < 10 else GAP)
     return type(word)(text) if isinstance(word, Several) else text
 
 
@@ -249,7 +249,7 @@ def _found_command(words: list[str], start: int, end: int) -> Inner:
     """Each name that find passes begins with its starting point, so it is not an option."""
     moves = words[start - 1].endswith("dir")
     single = words[2].startswith("-") and not words[1].startswith(("-", "(", "!")) and "-files0-from" not in words
-    name = ("./" if moves else words[1].partition(GAP)[0].rstrip("/") if single else "") + GAP
+    name = ("./" if moves else words[1][:100].partition(GAP)[0].rstrip("/") if single else "") + GAP
     command = [_filled(word, "{}", name) for word in words[start:end]]
     if words[end : end + 1] == ["+"]:
         command[-1] = Several(name)

@@ -113,7 +113,10 @@ class Lexer(Expansions):
             return self.backticks()
         if char != "$":
             self.at += 2
+            before = len(self.script.commands)
             self.substitution()
+            if len(self.script.commands) == before:
+                self.script.opaque.append("an empty process substitution leaves no word behind")
             return "/dev/fd/" + GAP
         if found := self.scan(_ANSI_C):
             self.bash_only("$'...'")

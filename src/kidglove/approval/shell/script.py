@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 MAX_CHARACTERS = 16 << 20
-MAX_STEPS = 100_000  # words, quoted pieces and expansions
+MAX_STEPS = 100_000  # words, quoted pieces and expansions; a command counts as three more, a heredoc as fifty
 MAX_DEPTH = 40
 
 
@@ -52,7 +52,7 @@ class Script:
     def step(self, count: int = 1) -> None:
         self.steps += count
         if self.steps > MAX_STEPS:
-            raise TooBig(f"it has more than {MAX_STEPS:,} words and expansions")
+            raise TooBig("it has too many commands, words and expansions")
 
     def descend(self) -> None:
         self.depth += 1

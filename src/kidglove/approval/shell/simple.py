@@ -26,6 +26,7 @@ _SOCKETS = ("/dev/tcp/", "/dev/udp/")
 class SimpleCommands(Lexer):
     def simple_command(self) -> Command:
         text, start, script = self.text, self.at, self.script
+        script.step(3)
         command = Command()
         script.commands.append(command)  # now, so that what precedes a syntax error stays visible
         words = command.words
