@@ -1,0 +1,1 @@
+"""Folders in overlayfs form, and the store of snapshots that is made of them."""
