@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kidglove.api.sandbox import Sandbox
     from kidglove.approval.questions import Access, Answer, Question
     from kidglove.errors import KidgloveError, PolicyError, SandboxError
+    from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
     from kidglove.tools.bash import BashTool
 
@@ -35,6 +36,7 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxError",
+    "Snapshot",
 ]
 
 # Loaded on first use: the zygote imports this package too, and must stay small.
@@ -45,6 +47,7 @@ _MODULES = {
     "api.sandbox": ("Sandbox",),
     "approval.questions": ("Access", "Answer", "Question"),
     "errors": ("KidgloveError", "PolicyError", "SandboxError"),
+    "layers.snapshots": ("Snapshot",),
     "policy.model": ("Policy",),
     "tools.bash": ("BashTool",),
 }

@@ -45,7 +45,8 @@ def in_new_owner(program):
 
 
 def test_the_public_surface_is_exactly_this():
-    names = "AsyncProcess AsyncSandbox Denial KidgloveError Policy PolicyError Process Pty Result Sandbox SandboxError"
+    names = """Access Answer AsyncProcess AsyncSandbox BashTool Denial KidgloveError Policy PolicyError Process Pty
+        Question Result Sandbox SandboxError Snapshot"""
     assert kidglove.__all__ == names.split()
     assert [getattr(kidglove, name).__name__ for name in kidglove.__all__] == kidglove.__all__
 

@@ -23,6 +23,7 @@ WIDENING = {
     "network.setup": '"a.test"',
     "network.private": '"10.0.0.0/8"',
     "network.resolve": '{ "a.test" = "10.0.0.1" }',
+    "image": '"debian:12"',
     "commands.allow": '"make *"',
     "mcp": '{ notes = { command = ["notes-server"], tools = ["read"] } }',
     "credentials": '{ KEY = { hosts = "a.test", header = "X-Key: hunter2 {}" } }',

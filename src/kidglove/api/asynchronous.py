@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kidglove.api.job import Job
     from kidglove.api.requests import Command, Path
     from kidglove.approval.questions import Access, Answer, Approver, Question
+    from kidglove.layers.snapshots import Snapshot
 
 T = TypeVar("T")
 
@@ -140,10 +141,12 @@ class AsyncSandbox:
         workspace: Path | None = None,
         policy: Policy | None = None,
         *,
+        review: bool = False,
+        snapshot: Snapshot | str | None = None,
         keep_home: bool = False,
         approver: Approver | None = None,
     ) -> None:
-        self._make = partial(Sandbox, workspace, policy, keep_home=keep_home)
+        self._make = partial(Sandbox, workspace, policy, review=review, snapshot=snapshot, keep_home=keep_home)
         self._approver = approver
         self._started: Sandbox | None = None
 
@@ -166,12 +169,13 @@ class AsyncSandbox:
         cwd: Path | None = None,
         timeout: float | str | None = None,
         setup: bool = False,
+        user: str | int | None = None,
         access: Access | None = None,
     ) -> Result:
         box = self._box
         turn: Turn | None = await _call(lambda: Turn(box, command, cwd=cwd, access=access), Turn.close)
         while turn:
-            result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup)
+            result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             turn = (
                 await _call(partial(turn.retry, result), lambda again: again and again.close())
                 if result.denials
@@ -191,6 +195,7 @@ class AsyncSandbox:
         stdout: int | None = None,
         stderr: int | None = None,
         setup: bool = False,
+        user: str | int | None = None,
         access: Access | None = None,
     ) -> AsyncProcess:
         box = self._box
@@ -205,6 +210,7 @@ class AsyncSandbox:
             stdout=stdout,
             stderr=stderr,
             setup=setup,
+            user=user,
         )
         return AsyncProcess(await _call(launch, Process.kill))
 
@@ -216,6 +222,27 @@ class AsyncSandbox:
 
     async def write_file(self, path: Path, content: bytes | str) -> None:
         await _call(lambda: self._box.write_file(path, content))
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        return await _call(lambda: self._box.snapshot(name))
+
+    async def reset(self, snapshot: Snapshot | str | None = None) -> None:
+        await _call(lambda: self._box.reset(snapshot))
+
+    async def fork(self) -> AsyncSandbox:
+        return AsyncSandbox._around(await _call(self._box.fork, Sandbox.close))
+
+    @classmethod
+    def _around(cls, box: Sandbox) -> AsyncSandbox:
+        wrapper = cls()
+        wrapper._started = box
+        return wrapper
+
+    async def diff(self) -> bytes:
+        return await _call(self._box.diff)
+
+    async def apply(self, paths: Sequence[Path] = ()) -> list[str]:
+        return await _call(lambda: self._box.apply(paths))
 
     async def close(self) -> list[Denial]:
         return await _call(self._started.close) if self._started else []

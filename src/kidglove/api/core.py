@@ -4,55 +4,68 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 
 from kidglove.api.ledger import Ledger
 from kidglove.api.results import Denial
+from kidglove.api.sight import Sight
+from kidglove.api.state import State
 from kidglove.api.wing import Wing
 from kidglove.backends.registry import backend_for
 from kidglove.egress.client import Egress
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import environment, sessions, shares
+from kidglove.host import environment, sessions
 from kidglove.policy.layers import FULL_ACCESS, NEVER
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.api.gate import Gate
+    from kidglove.api.origin import Origin
     from kidglove.approval.questions import Approver
+    from kidglove.backends.base import Backend
     from kidglove.broker.broker import Broker
+    from kidglove.egress.injection import Secret
+    from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
 
 
 class Core:
+    """A fork names its `parent`, whose survey of the host and whose secrets it takes over."""
+
     def __init__(
-        self, workspace: str | os.PathLike[str] | None, policy: Policy, keep_home: bool, approver: Approver | None
+        self, backend: Backend, policy: Policy, origin: Origin, approver: Approver | None, parent: Core | None = None
     ) -> None:
-        self.policy = policy
-        self.limits = policy.limits.or_defaults()
-        self.egress: Egress | None = None
-        self.gate: Gate | None = None  # None where every command may run, and nobody is ever asked
-        self._broker: Broker | None = None
-        self._has_worked = False
-        self._phase = threading.Lock()  # held for as long as a setup command runs
-        self._owner = os.getpid()
-        self._session = sessions.Session()
-        self._lock = threading.RLock()
-        backend = backend_for(policy)
         if policy.mcp and not backend.has_egress:
             raise PolicyError(f"the {backend.name} back end cannot enforce mcp: use the native back end")
-        self.folder = None if workspace is None else shares.real_workspace(workspace)
-        self._named = None if workspace is None else os.path.abspath(workspace)
-        self._kept_home = sessions.kept_home(self.folder) if keep_home and self.folder and backend.isolates else None
-        self.ledger = Ledger(self.folder)
+        self.backend = backend
+        self.policy = policy
+        self.origin = origin
+        self.approver = approver
+        self.limits = policy.limits.or_defaults()
+        self.session = sessions.Session()
+        self.ledger = Ledger(origin.folder)
+        self.egress: Egress | None = None
+        self.gate: Gate | None = None  # None where every command may run, and nobody is ever asked
+        self.began_ns: int = parent.began_ns if parent else time.time_ns()
+        self._secrets: tuple[Secret, ...] = parent._secrets if parent else ()
+        self._broker: Broker | None = None
+        self._published: dict[int, int] = {}
+        self._has_worked: bool = bool(parent and parent._has_worked)
+        self._phase = threading.Lock()  # held for as long as a setup command runs
+        self._owner = os.getpid()
+        self._lock = threading.RLock()
+        self._wings: list[Wing] = []
+        self._states: list[State] = []
+        self._is_reviewing = False
+        self.changed_paths = 0  # in a pending change, once closed
         if policy.approval != NEVER or policy.commands.deny or policy.commands.ask or policy.sandbox == FULL_ACCESS:
             from kidglove.api import gate
 
             self.gate = gate.Gate(self, approver)
             policy = self.gate.with_saved_grants(policy, backend)
-        self.wing = Wing(backend, policy)  # where the next command runs
-        self._wings = [self.wing]
         try:
-            self._start(self.wing)
+            self._assemble(policy, parent)
         except OSError as error:
             self.close()
             raise SandboxError(f"the sandbox did not start: {printable(str(error))}") from None
@@ -60,40 +73,130 @@ class Core:
             self.close()
             raise
 
-    def _start(self, wing: Wing) -> None:
-        wing.prepare(self.folder, self._named, self._kept_home, self._session)
-        self.workspace = wing.spec.layout.workspace
-        if wing.policy.mcp:
+    def _assemble(self, policy: Policy, parent: Core | None) -> None:
+        origin = self.origin
+        sight = parent._wings[0].sight.share() if parent else Sight(self.backend, policy, origin, self.session)
+        self.wing = wing = Wing(self.backend, policy, sight)  # where the next command runs
+        self._wings.append(wing)
+        self.workspace = sight.layout.workspace
+        if policy.mcp:
             from kidglove.broker.broker import Broker
 
-            self._broker = Broker(wing.policy.mcp, self.ledger.log, wing.exposed)
-            wing.policy = wing.policy.merge(self._broker.policy_layer())
-        if wing.backend.has_egress:
-            hold = self.gate.hold_connection if self.gate and self.gate.can_ask else None
-            self.egress = Egress(wing.policy, self.ledger.log, wing.exposed, hold)
-            self.ledger.conceal(secret.value for secret in self.egress.secrets)
+            self._broker = Broker(policy.mcp, self.ledger.log, sight.exposed)
+            wing.policy = policy.merge(self._broker.policy_layer())
         self.ledger.conceal_variables(environment.chosen(wing.policy.env).values())
-        wing.start(self.egress, None, self.stop)
+        if origin.pending:
+            self._is_reviewing = True
+            origin.pending.begin(self.policy, self.covered_paths())
+        self._start(wing, origin.snapshot)
+        self.ledger.log.write("start", workspace=origin.folder, mode=self.policy.sandbox, backend=self.backend.name)
+
+    def _start(self, wing: Wing, snapshot: Snapshot | None) -> None:
+        self._states.append(State(self.origin, wing.sight.layout, snapshot))
+        if self.backend.has_egress:
+            hold = self.gate.hold_connection if self.gate and self.gate.can_ask else None
+            self.egress = Egress(wing.policy, self.ledger.log, wing.sight.exposed, hold, self._secrets)
+            self._secrets = self.egress.secrets
+            self.ledger.conceal(secret.value for secret in self._secrets)
+        wing.start(self, None)
         if self.egress:
             self.egress.keepers_end.close()
-        self.ledger.log.write("start", workspace=self.folder, mode=self.policy.sandbox, backend=wing.backend.name)
+
+    @property
+    def state(self) -> State:
+        return self._states[-1]
+
+    def covered_paths(self) -> list[str]:
+        survey = self._wings[0].sight.survey
+        return [*survey.masked, *survey.locks.locked] if survey else []
+
+    def snapshot(self, name: str | None) -> Snapshot:
+        with self._lock:
+            self._require_own_state()
+            frozen = []
+            try:
+                for wing in self._wings:
+                    frozen.append(wing.freeze())
+                assert self._wings[0].instance
+                return self.state.snapshot(self._wings[0].instance, name)
+            except OSError as error:
+                raise SandboxError(f"the snapshot could not be taken: {printable(str(error))}") from None
+            finally:
+                for exchange in frozen:
+                    with exchange:
+                        exchange.hang_up()
+
+    def fork(self, snapshot: Snapshot) -> Core:
+        with self._lock:
+            if self.wing.ended:
+                raise SandboxError(self.wing.ended)
+            sight = self._wings[0].sight.share()
+        try:
+            return Core(self.backend, self.policy, self.origin._replace(snapshot=snapshot), self.approver, self)
+        finally:
+            sight.release()
+
+    def reset(self, snapshot: Snapshot | None) -> None:
+        """The new guest starts while the old one is still going down."""
+        with self._lock:
+            self._require_own_state()
+            why = "the sandbox was reset"
+            old, first = self._wings, self._wings[0]
+            for wing in old:
+                wing.was_reset = True
+                wing.begin_to_stop(why)
+            if self.egress:
+                self.egress.close()
+            if self.gate:
+                self.gate.forget_grants()
+            fresh = Wing(self.backend, first.policy, first.sight.share())
+            self._wings = [fresh]
+            try:
+                self._start(fresh, snapshot)
+                for host_port, port in self._published.items():
+                    assert self.egress
+                    self.egress.publish(port, host_port)
+            except BaseException as error:
+                self.stop("it could not be reset")
+                if isinstance(error, OSError):
+                    raise SandboxError(f"the sandbox could not be reset: {printable(str(error))}") from None
+                raise
+            finally:
+                self.wing = fresh
+                for wing in old:
+                    wing.close(why)
+            self._states.pop(0).discard()
+            self.ledger.log.write("reset", snapshot=snapshot.id if snapshot else None)
+
+    def _require_own_state(self) -> None:
+        if self.wing.ended:
+            raise SandboxError(self.wing.ended)
+        if not self.backend.has_layers:
+            raise PolicyError(f"snapshots need the native back end, and cannot be had with {self.backend.name}")
+        for path in (path for wing in self._wings for path in wing.sight.written):
+            fix = (
+                "do without keep_home"
+                if path == self.origin.kept_home
+                else "use review mode: Sandbox(..., review=True)"
+            )
+            raise PolicyError(f"{printable(path)} is written directly, so no snapshot can hold or restore it: {fix}")
 
     def add_wing(self, policy: Policy) -> Wing:
         with self._lock:
             first = self._wings[0]
             if first.ended:
                 raise SandboxError(first.ended)
-            wing = Wing(backend_for(policy), policy)
-            self._wings.append(wing)
+            backend = backend_for(policy)
             try:
-                wing.prepare(self.folder, self._named, self._kept_home, self._session)
-                is_inside = wing.backend.isolates
-                wing.start(self.egress if is_inside else None, first.instance if is_inside else None, self.stop)
-            except BaseException as error:
-                self._wings.pop().close("it did not start")
-                if isinstance(error, OSError):
-                    raise SandboxError(f"the grant could not be made: {printable(str(error))}") from None
-                raise
+                wing = Wing(backend, policy, Sight(backend, policy, self.origin, self.session))
+                self._wings.append(wing)
+                try:
+                    wing.start(self, first.instance if backend.isolates else None)
+                except BaseException:
+                    self._wings.pop().close("it did not start")
+                    raise
+            except OSError as error:
+                raise SandboxError(f"the grant could not be made: {printable(str(error))}") from None
             return wing
 
     def remove_wing(self, wing: Wing) -> list[Denial]:
@@ -140,7 +243,9 @@ class Core:
             raise PolicyError("only a sandbox with a network of its own can publish a port: use the native back end")
         if self.wing.ended:
             raise SandboxError(self.wing.ended)
-        return self.egress.publish(port, host_port)
+        bound = self.egress.publish(port, host_port)
+        self._published[bound] = port
+        return bound
 
     def network_denials(self, since: float) -> list[Denial]:
         return [Denial("network", *refusal) for refusal in self.egress.refusals(since)] if self.egress else []
@@ -176,7 +281,12 @@ class Core:
                     late += wing.close(why)
                 except SandboxError as failure:
                     failures.append(failure)
-            self._session.remove()
+            while self._states:
+                self._states.pop().discard()
+            self.session.remove()
+            if self._is_reviewing and self.origin.pending:
+                self._is_reviewing = False
+                self.changed_paths = self.origin.pending.end()
             self.ledger.denials(late)
             if failures:
                 raise failures[0]

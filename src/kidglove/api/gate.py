@@ -26,6 +26,7 @@ from kidglove.approval.saved import Saved
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
 from kidglove.policy.model import Policy
+from kidglove.policy.paths import is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,23 +46,23 @@ class Gate:
         self._core = core
         self._asker = Asker(approver, core.ledger.answer)
         self.can_ask = approver is not None and core.policy.approval != NEVER
-        self._saved = saved.load(core.folder)
+        self._saved = saved.load(core.origin.folder)
         self._commands = set(self._saved.commands)
         self._hosts: set[str] = set()
-        self._choices = (ONCE, SANDBOX, ALWAYS, NO) if core.folder else (ONCE, SANDBOX, NO)
+        self._choices = (ONCE, SANDBOX, ALWAYS, NO) if core.origin.folder else (ONCE, SANDBOX, NO)
 
     def with_saved_grants(self, policy: Policy, backend: Backend) -> Policy:
         """A sandbox that was asked to be read-only, or never to ask, is no wider for what was once answered."""
         if policy.approval == NEVER or not backend.isolates:
             return policy
-        may_write = policy.sandbox != READ_ONLY
+        may_write = policy.sandbox != READ_ONLY and not self._core.origin.review
         usable = Saved(
             read=_still_there(self._saved.read),
             write=_still_there(self._saved.write) if may_write else (),
             hosts=self._saved.hosts if backend.has_egress else (),
             git=self._saved.git if may_write and backend.can_cover else (),
         )
-        return grants.widened(policy, usable, self._core.folder)
+        return grants.widened(policy, usable, self._core.origin.folder)
 
     def admit(self, command: str | list[str], cwd: str, access: Access | None) -> Loan:
         """Ask whatever must be asked, as one question. Raises Refused."""
@@ -76,6 +77,10 @@ class Gate:
             return self._ask(command, text, cwd, access or Access())
         except PolicyError as error:
             raise Refused(f"the access that it asks for cannot be granted ({error})", "ask for less") from None
+
+    def forget_grants(self) -> None:
+        self._hosts.clear()
+        self._saved = saved.load(self._core.origin.folder)
 
     def offer(self, denials: list[Denial], had: Access | None) -> Access | None:
         core = self._core
@@ -147,13 +152,16 @@ class Gate:
 
     def _lacking(self, access: Access, cwd: str) -> Saved:
         core = self._core
-        lacking = grants.wanted(access, core.wing.policy, core.folder, cwd)
-        core.wing.backend.check(grants.widened(core.wing.policy, lacking, core.folder))
+        lacking = grants.wanted(access, core.wing.policy, core.origin.folder, cwd)
+        core.wing.backend.check(grants.widened(core.wing.policy, lacking, core.origin.folder))
+        if core.origin.review and not all(is_within(path, core.workspace) for path in lacking.write):
+            raise PolicyError("review mode leaves the host's files untouched")
         return lacking._replace(hosts=tuple(host for host in lacking.hosts if host not in self._hosts))
 
     def _outside_policy(self) -> Policy:
-        if self._core.folder is None:
-            raise PolicyError("a throwaway workspace exists only inside its sandbox")
+        origin = self._core.origin
+        if origin.folder is None or origin.review or origin.image:
+            raise PolicyError("the files that it works on exist only inside the sandbox")
         try:
             return self._core.policy.merge(Policy(sandbox=FULL_ACCESS))
         except PolicyError:
@@ -166,14 +174,14 @@ class Gate:
         self._grant_hosts(wanted.hosts)
         self._hosts.update(wanted.hosts)
         self._commands.update(wanted.commands)
-        if choice == ALWAYS and self._core.folder:
-            saved.add(self._core.folder, wanted)
+        if choice == ALWAYS and self._core.origin.folder:
+            saved.add(self._core.origin.folder, wanted)
 
     def _wing_for(self, wanted: Saved) -> Wing | None:
         if not (wanted.read or wanted.write or wanted.git):
             return None
         core = self._core
-        return core.add_wing(grants.widened(core.wing.policy, wanted._replace(hosts=()), core.folder))
+        return core.add_wing(grants.widened(core.wing.policy, wanted._replace(hosts=()), core.origin.folder))
 
     def _grant_hosts(self, hosts: tuple[str, ...]) -> None:
         for host in hosts:

@@ -6,17 +6,20 @@ import weakref
 
 from kidglove.api import transfer
 from kidglove.api.core import Core
+from kidglove.api.origin import check_fit, found, origin_of
 from kidglove.api.turn import Turn
+from kidglove.backends.registry import backend_for
 from kidglove.policy.model import Policy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
     from kidglove.api.process import Process
     from kidglove.api.requests import Command, Path
     from kidglove.api.results import Denial, Pty, Result
     from kidglove.approval.questions import Access, Approver
+    from kidglove.layers.snapshots import Snapshot
 
 _LAST_PORT = 65535
 
@@ -24,7 +27,8 @@ _LAST_PORT = 65535
 class Sandbox:
     """A running sandbox. Files and background processes last until it is closed. Safe to share between threads.
 
-    Without a `workspace` it gets an empty, throwaway one. With `keep_home`, the private home is the one that
+    Without a `workspace` it gets an empty, throwaway one. With `review`, writes go to a layer and the host's files
+    stay untouched. With `snapshot`, it starts from that one's files. With `keep_home`, the private home is the one that
     `kidglove run` keeps for this workspace, rather than a fresh one. The `approver` is called with each
     Question that the policy raises; without one, every answer is no.
     """
@@ -34,17 +38,24 @@ class Sandbox:
         workspace: Path | None = None,
         policy: Policy | None = None,
         *,
+        review: bool = False,
+        snapshot: Snapshot | str | None = None,
         keep_home: bool = False,
         approver: Approver | None = None,
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
-        if keep_home and workspace is None:
-            raise ValueError("a home is kept for each workspace, so keep_home needs one")
         if approver is not None and not callable(approver):
             raise TypeError(f"approver must be a function that takes a Question, not {type(approver).__name__}")
-        self._core = Core(workspace, policy or _DEFAULT_POLICY, keep_home, approver)
-        self._closer = weakref.finalize(self, self._core.close)
+        policy = policy or _DEFAULT_POLICY
+        backend = backend_for(policy)
+        origin = origin_of(workspace, policy, backend, keep_home=keep_home, review=review, snapshot=snapshot)
+        self._adopt(Core(backend, policy, origin, approver))
+
+    def _adopt(self, core: Core) -> Sandbox:
+        self._core = core
+        self._closer = weakref.finalize(self, core.close)
+        return self
 
     @property
     def workspace(self) -> str:
@@ -60,6 +71,7 @@ class Sandbox:
         cwd: Path | None = None,
         timeout: float | str | None = None,
         setup: bool = False,
+        user: str | int | None = None,
         access: Access | None = None,
     ) -> Result:
         """Run a string with bash, or a list as it is, and wait for it. `timeout` replaces the policy's.
@@ -69,7 +81,7 @@ class Sandbox:
         """
         turn: Turn | None = Turn(self, command, cwd=cwd, access=access)
         while turn:
-            result = turn.run(stdin=stdin, env=env, timeout=timeout, setup=setup)
+            result = turn.run(stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             turn = turn.retry(result)
         return result
 
@@ -85,6 +97,7 @@ class Sandbox:
         stdout: int | None = None,
         stderr: int | None = None,
         setup: bool = False,
+        user: str | int | None = None,
         access: Access | None = None,
     ) -> Process:
         """Start a command with its input open. `merge_stderr` keeps both streams in order, as `2>&1` does.
@@ -93,7 +106,14 @@ class Sandbox:
         until the command has ended.
         """
         return Turn(self, command, cwd=cwd, access=access).launch(
-            env=env, timeout=timeout, pty=pty, merge_stderr=merge_stderr, stdout=stdout, stderr=stderr, setup=setup
+            env=env,
+            timeout=timeout,
+            pty=pty,
+            merge_stderr=merge_stderr,
+            stdout=stdout,
+            stderr=stderr,
+            setup=setup,
+            user=user,
         )
 
     def publish(self, port: int, host_port: int | None = None) -> int:
@@ -110,6 +130,40 @@ class Sandbox:
     def write_file(self, path: Path, content: bytes | str) -> None:
         """Write a file as a command could, creating the folders above it."""
         transfer.write(self._core.wing, path, content)
+
+    def snapshot(self, name: str | None = None) -> Snapshot:
+        """Copy all that has been written, with the processes held still. A named one is kept until it is removed."""
+        return self._core.snapshot(name)
+
+    def reset(self, snapshot: Snapshot | str | None = None) -> None:
+        """End every process, and go back to that snapshot's files or to those that the sandbox started with."""
+        origin = self._core.origin
+        chosen = origin.snapshot if snapshot is None else found(snapshot)
+        if chosen:
+            check_fit(chosen, origin)
+        self._core.reset(chosen)
+
+    def fork(self) -> Sandbox:
+        """A new sandbox with this one's policy and present files, but none of its processes."""
+        return self._sibling(self.snapshot())
+
+    def _sibling(self, snapshot: Snapshot) -> Sandbox:
+        return object.__new__(Sandbox)._adopt(self._core.fork(snapshot))
+
+    def diff(self) -> bytes:
+        """In review mode: what has changed in the workspace, as a patch that `git apply` takes."""
+        from kidglove.api import reviewing
+
+        return reviewing.diff(self._core)
+
+    def apply(self, paths: Sequence[Path] = ()) -> list[str]:
+        """In review mode: close the sandbox, and bring its changes, or those paths, to the host.
+
+        Returns what was left out, and why. Whatever is not applied waits for `kidglove diff`.
+        """
+        from kidglove.api import reviewing
+
+        return reviewing.apply(self._core, paths)
 
     def close(self) -> list[Denial]:
         """End every process and sweep the workspace. Returns the denials that no result has reported."""

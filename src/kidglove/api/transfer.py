@@ -19,8 +19,8 @@ MOST_READ = 1 << 30
 _PATIENCE = 120.0
 
 
-def read(wing: Wing, path: requests.Path) -> bytes:
-    return _transfer(wing, path, None)
+def read(wing: Wing, path: requests.Path, most: int | None = None) -> bytes:
+    return _transfer(wing, path, None, most)
 
 
 def write(wing: Wing, path: requests.Path, content: bytes | str) -> None:
@@ -45,11 +45,11 @@ def _disk_was_hit(wing: Wing, hits_before: int) -> bool:
     return wing.disk.hits > hits_before
 
 
-def _transfer(wing: Wing, path: requests.Path, content: bytes | None) -> bytes:
+def _transfer(wing: Wing, path: requests.Path, content: bytes | None, most: int | None = None) -> bytes:
     name = requests.encoded(path, "the path")
     wing.before_command()
     try:
-        data = _converse(wing, name, content)
+        data = _converse(wing, name, content, most or MOST_READ)
     except (Lost, protocol.ProtocolError) as error:
         raise wing.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
     finally:
@@ -61,7 +61,7 @@ def _transfer(wing: Wing, path: requests.Path, content: bytes | None) -> bytes:
     return data
 
 
-def _converse(wing: Wing, name: bytes, content: bytes | None) -> bytes:
+def _converse(wing: Wing, name: bytes, content: bytes | None, most: int) -> bytes:
     received = bytearray()
     with wing.open(
         op="read" if content is None else "write", path=name, cwd=os.fsencode(wing.spec.layout.workspace)
@@ -75,5 +75,5 @@ def _converse(wing: Wing, name: bytes, content: bytes | None) -> bytes:
                 if kind == protocol.STARTED:
                     exchange.queue(whole_input(content or b""))
                 received += payload
-                if len(received) > MOST_READ:
+                if len(received) > most:
                     raise OSError(errno.EFBIG, "over 1 GiB: stream it with start(['cat', path])", os.fsdecode(name))

@@ -98,7 +98,7 @@ class Turn:
         self, argv: list[str], *, stdout: int | None = None, stderr: int | None = None, **options: Any
     ) -> Process:
         """Start a shell that will be handed this command, and perhaps later ones. It is not judged or timed."""
-        options["cwd"] = os.path.join(self._core.workspace, options.get("cwd") or "")
+        options["cwd"] = os.path.normpath(os.path.join(self._core.workspace, options.get("cwd") or ""))
         sinks = _sinks(stdout, stderr)
         job = Job(self._core, self.place, requests.argv(argv), interactive=True, resident=True, **options)
         return Process(job, self._sandbox, sinks)

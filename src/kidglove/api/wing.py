@@ -13,100 +13,71 @@ from kidglove.api.exchange import Exchange, Lost
 from kidglove.backends.base import Spec
 from kidglove.errors import SandboxError
 from kidglove.guest import protocol
-from kidglove.host import environment, gituser, sessions, shares
-from kidglove.text import printable
-from kidglove.workspace import recovery
+from kidglove.host import environment
 from kidglove.workspace.disk import DiskWatchdog
-from kidglove.workspace.exposure import expose
-from kidglove.workspace.guard import Guard
-from kidglove.workspace.survey import Survey
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
+    from kidglove.api.core import Core
     from kidglove.api.results import Denial
+    from kidglove.api.sight import Sight
     from kidglove.backends.base import Backend, Instance
     from kidglove.egress.client import Egress
+    from kidglove.images.model import Image
     from kidglove.policy.model import Policy
-    from kidglove.workspace.findings import Quarantined
 
 _CONTROL_PATIENCE = 60.0
 _TRUST_BUNDLE = "certificates.pem"
 
 
 class Wing:
-    """`prepare` it, `start` it, and `close` it whether or not those succeeded."""
+    """It takes over one use of `sight`. `start` it, and `close` it whether or not that succeeded."""
 
-    def __init__(self, backend: Backend, policy: Policy) -> None:
+    def __init__(self, backend: Backend, policy: Policy, sight: Sight) -> None:
         self.backend = backend
         self.policy = policy
+        self.sight = sight
         self.instance: Instance | None = None
         self.disk: DiskWatchdog | None = None
         self.ended: str | None = None
+        self.was_reset = False
         self._owner = os.getpid()
-        self._journal_session = sessions.Session()
-        self._guard: Guard | None = None
-        self._survey: Survey | None = None
-        self._unreported: list[Quarantined] = []
+        self._guard = sight.guard
+        self._is_closed = False
+        self._unreported, sight.left_over = sight.left_over, []
 
-    def prepare(
-        self, workspace: str | None, named: str | None, kept_home: str | None, session: sessions.Session
-    ) -> None:
-        """`named` is the workspace as it was given, before its links were followed."""
-        backend = self.backend
-        self._session = session
-        if not backend.isolates:
-            own = (shares.Share(workspace, workspace, writable=True),) if workspace else ()
-            self.spec = Spec(self.policy, backend.lay_out(workspace, own, None, session), own)
-            return
-        exposure = expose(workspace, self.policy, can_cover=backend.can_cover, named=named)
-        layout = backend.lay_out(workspace, exposure.shares, kept_home, session)
-        if exposure.grants.shares or session.scratch_folders:
-            self._unreported += recovery.sweep([share.source for share in exposure.grants.shares])[1]
-        self._survey = Survey(exposure.rules, exposure.shares, exposure.scanned, exposure.fixed)
-        if backend.can_cover and (exposure.scanned or exposure.fixed):
-            self._guard = Guard(self._survey, self._journal_session)
-        else:
-            self._survey.take(sandbox_active=False)
-        self.spec = Spec(
-            policy=self.policy,
-            layout=layout,
-            shares=exposure.shares,
-            links=exposure.grants.links,
-            covers=self._survey.covers,
-            sockets=exposure.grants.sockets,
-            kept_home=kept_home,
-            settings=gituser.sandbox_files(dict(exposure.git_settings), layout.settings),
-        )
+    def start(self, core: Core, beside: Instance | None) -> None:
+        isolates = self.backend.isolates
+        egress, image = core.egress if isolates else None, core.origin.image
+        spec = self.sight.spec._replace(policy=self.policy, beside=beside, overlays=core.state.overlays)
+        if image:
+            from kidglove.layers.ids import subordinate_namespace
 
-    @property
-    def exposed(self) -> list[str]:
-        """The host's folders that sandboxes write to. Even a read-only workspace was writable in an earlier run."""
-        return [each.source for each in self.spec.shares if each.writable or each.path == self.spec.layout.workspace]
-
-    def start(self, egress: Egress | None, beside: Instance | None, on_failure: Callable[[str], None]) -> None:
-        spec = self.spec._replace(policy=self.policy, beside=beside)
+            spec = spec._replace(subordinate_ids=subordinate_namespace())
         if egress:
             bundle = ((_TRUST_BUNDLE, egress.trust_bundle),) if egress.trust_bundle else ()
             spec = spec._replace(wiring=egress.wiring, settings=spec.settings + bundle)
-        isolates = self.backend.isolates
-        variables = _variables(spec, egress) if isolates else environment.inherited(self.policy.env)
+        variables = _variables(spec, image, egress) if isolates else environment.inherited(self.policy.env)
+        self.spec = spec
         self.environment = requests.environment(variables)
-        self.explainer = denials.Explainer(spec, self._survey, has_own_root=self.backend.can_cover)
+        self.explainer = denials.Explainer(spec, self.sight.survey, has_own_root=self.backend.can_cover)
 
-        written = [share.source for share in spec.shares if share.writable]
-        written += self._session.scratch_folders + [spec.kept_home or ""] * bool(spec.kept_home)
-        asked, limit = self.policy.limits.disk, self.policy.limits.or_defaults().disk
-        if written and limit and (asked or isolates):
-            self.disk = DiskWatchdog(written, limit, exact=bool(asked))
+        written = [
+            *self.sight.written,
+            *core.session.scratch_folders,
+            *(f"{each.folder}/upper" for each in spec.overlays),
+        ]
+        asked = self.policy.limits.disk
+        if written and core.limits.disk and (asked or isolates):
+            self.disk = DiskWatchdog(written, core.limits.disk, exact=bool(asked))
             if asked:
                 spec = spec._replace(largest_file=asked + self.disk.largest_file)
 
         self.instance = self.backend.launch(spec, egress.keepers_end.fileno() if egress and not beside else None)
         if self._guard:
-            self._guard.start(self.instance, on_failure)
+            self._guard.attach(self.instance, spec.covers, core.stop)
         if self.disk:
             self.disk.start(self._stop_filling_the_disk)
 
@@ -154,26 +125,37 @@ class Wing:
         self._unreported += moved
         return [denials.for_quarantined(each) for each in moved]
 
-    def stop(self, why: str) -> None:
-        """End its processes. The rest waits for `close`."""
+    def freeze(self) -> Exchange:
+        """Its processes go on when the exchange is closed."""
+        exchange = self.open(op="freeze")
+        try:
+            exchange.receive(_CONTROL_PATIENCE)
+        except Lost as error:
+            with exchange:
+                raise self.explain(error) from None
+        return exchange
+
+    def begin_to_stop(self, why: str) -> None:
         self.ended = self.ended or why
         if self.disk:
             self.disk.close()
+        if self.instance:
+            if self._guard:
+                self._guard.detach(self.instance)
+            self.instance.hang_up()
+
+    def stop(self, why: str) -> None:
+        """End its processes. The rest waits for `close`."""
+        self.begin_to_stop(why)
         if self.instance:
             self.instance.close()
 
     def close(self, why: str) -> list[Denial]:
         self.stop(why)
         moved, self._unreported = self._unreported, []
-        try:
-            if self._guard:
-                moved += self._guard.close()
-            elif self._survey:
-                self._survey.close()
-        except (OSError, SandboxError) as error:
-            self._journal_session.release()  # The next start, or `gc`, tries again.
-            raise SandboxError(f"the workspace could not be swept: {printable(str(error))}") from None
-        self._journal_session.remove()
+        if not self._is_closed:
+            self._is_closed = True
+            moved += self.sight.release()
         return [denials.for_quarantined(each) for each in moved]
 
     def _stop_filling_the_disk(self) -> None:
@@ -183,9 +165,13 @@ class Wing:
             pass  # It has ended already.
 
 
-def _variables(spec: Spec, egress: Egress | None) -> dict[str, str]:
+def _variables(spec: Spec, image: Image | None, egress: Egress | None) -> dict[str, str]:
     layout, env = spec.layout, spec.policy.env
-    variables = environment.allowlisted(env, home=layout.home, temp=layout.temp)
+    variables = (
+        environment.for_image(env, image.env)
+        if image
+        else environment.allowlisted(env, home=layout.home, temp=layout.temp)
+    )
     if "gitconfig" in dict(spec.settings):
         variables.setdefault("GIT_CONFIG_SYSTEM", f"{layout.settings}/gitconfig")
     if egress:

@@ -60,6 +60,16 @@ class Layout(Record):
     settings: str  # a read-only folder holding `Spec.settings`
 
 
+class Overlay(Record):
+    """A writable layer over read-only ones, in overlayfs's `userxattr` form."""
+
+    target: str
+    folder: str  # holds `upper` and an empty `work`
+    layers: tuple[str, ...]  # topmost first
+    host_folder: str | None = None  # beneath the layers
+    personal: bool = False  # whether that is the user's own
+
+
 class Spec(Record):
     """All that is needed to start one sandbox. It holds no secret."""
 
@@ -73,11 +83,23 @@ class Spec(Record):
     settings: tuple[tuple[str, bytes], ...] = ()  # (file name, content)
     largest_file: int | None = None
     wiring: Wiring = Wiring()
+    overlays: tuple[Overlay, ...] = ()  # One at "/" takes the place of the host's system folders.
+    subordinate_ids: int | None = None  # a user namespace, which gives an ordinary user several users inside
     beside: Instance | None = None  # one whose processes, network, scratch folders and limits this one shares
 
 
 class Instance(ABC):
     """A running sandbox. Safe to use from several threads."""
+
+    has_users = False  # whether commands can run as any of several users
+    made_paths: tuple[str, ...] = ()  # what the back end itself put there, and a snapshot leaves out
+
+    def open_scratch(self, targets: Sequence[str]) -> tuple[list[int], int]:
+        """With `has_layers`: descriptors of those folders in memory, and by how much their owners are shifted."""
+        raise NotImplementedError
+
+    def hang_up(self) -> None:  # noqa: B027
+        """Let it begin to end, so that `close` has less to wait for."""
 
     @abstractmethod
     def connect(self) -> socket.socket:
@@ -96,6 +118,7 @@ class Backend(ABC):
     name: str
     isolates = True  # False: commands get the host's own home, environment and network
     can_cover = True
+    has_layers = False  # review mode, snapshots and images
     has_egress = False  # whether its commands can be led to the proxy, and nowhere else
 
     def check(self, policy: Policy) -> None:  # noqa: B027

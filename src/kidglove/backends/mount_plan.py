@@ -9,6 +9,7 @@ from kidglove.backends.launcher.plan import (
     FILE,
     HOST,
     HOST_NAME,
+    LAYERED,
     LINK,
     SCRATCH,
     SKELETON,
@@ -48,18 +49,16 @@ _FIXED = (
 def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     """Parents come before what is mounted within them."""
     layout = spec.layout
+    reviewed = {overlay.host_folder for overlay in spec.overlays if overlay.personal}
     wanted = [
         *_FIXED,
-        *(Mount(HOST, folder, folder) for folder in system.folders),
-        *(Mount(LINK, path, target) for path, target in system.links),
-        *(Mount(FILE, path, content=content) for path, content in system.account_files),
-        *(Mount(FILE, path, content=_NETWORK_FILES[path]) for path in system.network_files),
+        *(_of_image(spec) if has_image(spec) else _of_host(spec, system)),
         *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
         Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only"),
-        Mount(HOST, layout.home, spec.kept_home, writable=True, personal=True)
-        if spec.kept_home
-        else Mount(SCRATCH, layout.home, writable=True),
-        *(Mount(HOST, s.path, s.source, writable=s.writable, personal=s.personal) for s in spec.shares),
+        *(
+            Mount(LAYERED if s.source in reviewed else HOST, s.path, s.source, writable=s.writable, personal=s.personal)
+            for s in spec.shares
+        ),
         *(Mount(FILE, f"{s.path}/{name}", content=b"") for s in spec.shares for name in s.blanked),
     ]
     # The last word on a path wins, so a share replaces the scratch folder of the same name.
@@ -74,13 +73,39 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     mounts = []
     for target, mount in sorted(by_target.items()):
         outer = _enclosing(target, by_target)
-        if outer and outer.kind == HOST and outer.target != layout.home:
+        if outer and outer.kind in (HOST, LAYERED) and outer.target != layout.home:
             # Nothing is ever created in the host's folders, and its own links are there already.
             if mount.kind != LINK:
                 mounts.append(mount._replace(create=False))
         elif not (outer and outer.kind == LINK and mount.kind == LINK):
             mounts.append(mount)
     return tuple(mounts)
+
+
+def has_image(spec: Spec) -> bool:
+    return any(overlay.target == "/" for overlay in spec.overlays)
+
+
+def _of_host(spec: Spec, system: System) -> list[Mount]:
+    home = spec.layout.home
+    return [
+        *(Mount(HOST, folder, folder) for folder in system.folders),
+        *(Mount(LINK, path, target) for path, target in system.links),
+        *(Mount(FILE, path, content=content) for path, content in system.account_files),
+        *(Mount(FILE, path, content=_NETWORK_FILES[path]) for path in system.network_files),
+        Mount(HOST, home, spec.kept_home, writable=True, personal=True)
+        if spec.kept_home
+        else Mount(SCRATCH, home, writable=True),
+    ]
+
+
+def _of_image(spec: Spec) -> list[Mount]:
+    beside_root = {overlay.target for overlay in spec.overlays} - {"/", *_TEMPORARY}
+    return [
+        *(Mount(SKELETON, folder) for folder in ("/dev", "/run/kidglove")),
+        *(Mount(SCRATCH, target, writable=True) for target in beside_root),
+        *(Mount(FILE, path, content=content) for path, content in _NETWORK_FILES.items()),
+    ]
 
 
 def _enclosing(path: str, by_target: dict[str, Mount]) -> Mount | None:
@@ -99,10 +124,12 @@ def _would_swallow_writes(folder: str, by_target: dict[str, Mount], home: str) -
     return (outer.kind == SCRATCH or outer.target == home) and not is_for_tools
 
 
-def plan_rules(mounts: tuple[Mount, ...], sockets: tuple[str, ...]) -> tuple[tuple[str, int], ...]:
+def plan_rules(
+    mounts: tuple[Mount, ...], sockets: tuple[str, ...], *, writable_root: bool = False
+) -> tuple[tuple[str, int], ...]:
     """Landlock repeats what the mounts say, and keeps out sockets of the host that were not granted."""
     rules = [
-        ("/", landlock.READ),
+        ("/", landlock.WRITE if writable_root else landlock.READ),
         ("/dev", landlock.EDIT | landlock.CONTROL_DEVICE),
         ("/proc", landlock.EDIT),
     ]

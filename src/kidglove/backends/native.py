@@ -8,14 +8,15 @@ import os
 from kidglove.backends import enforcement, syscall_rules
 from kidglove.backends.base import MASK, Backend, Cover, Layout
 from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import IDMAP_STEP, SHIFTED_IDS, Plan
-from kidglove.backends.mount_plan import plan_mounts, plan_rules
+from kidglove.backends.launcher.overlays import OVERLAY_STEP
+from kidglove.backends.launcher.plan import HOST, IDMAP_STEP, SHIFTED_IDS, Plan
+from kidglove.backends.mount_plan import has_image, plan_mounts, plan_rules
 from kidglove.errors import SandboxError
 from kidglove.host import system
-from kidglove.linux import landlock
+from kidglove.linux import landlock, privileges
 from kidglove.linux.settings import read_setting
 from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.policy.places import real_home, state_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ _ROOM_FOR_PROCESSES = 64 << 20
 
 class Native(Backend):
     name = "native"
-    has_egress = True
+    has_egress = has_layers = True
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
@@ -49,7 +50,7 @@ class Native(Backend):
         shift = client.is_shifted(spec.beside) if spec.beside else can_shift_root()
         try:
             try:
-                return client.launch(plan(spec, shift=shift), socket_channel, spec.beside)
+                return client.launch(plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
             except client.LaunchError as error:
                 if error.step != IDMAP_STEP or spec.beside:
                     raise
@@ -57,6 +58,12 @@ class Native(Backend):
         except client.LaunchError as error:
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the native back end needs Linux 5.12 or later ({error.reason})") from None
+            if error.step == OVERLAY_STEP:
+                raise SandboxError(
+                    f"the sandbox did not start ({error.reason}). No other filesystem may be mounted within the"
+                    f" workspace, and {state_folder()} must be on one that can hold a layer, such as ext4, XFS or"
+                    " Btrfs: XDG_STATE_HOME moves it"
+                ) from None
             if error.denied:
                 raise SandboxError(
                     f"this host does not let kidglove use namespaces ({error.reason}). `kidglove doctor` prints"
@@ -73,20 +80,34 @@ def plan(spec: Spec, *, shift: bool) -> Plan:
     budget = enforcement.budget(limits, client.cgroups(), spec.largest_file, own_user=True)
     mounts = plan_mounts(spec, system.survey())
     covers = spec.covers
-    if is_root and not shift:
+    in_image = has_image(spec)
+    if is_root and not shift and not in_image:
         covers += tuple(Cover(MASK, path) for path in system.private_settings())
     # Version 1 forbids moving a file between folders. The mounts enforce the policy without Landlock.
     abi = landlock.abi()
-    groups = ["own network", *["as root"] * is_root, *["fixed processors"] * bool(budget.processors)]
+    has_users = in_image and (shift or spec.subordinate_ids is not None)
+    # Where root could not be shifted, its powers over files would be the real root's.
+    over_files = privileges.OVER_FILES if in_image and (shift or not is_root) else 0
+    writes_host = any(mount.kind == HOST and mount.writable for mount in mounts)
+    groups = [
+        "own network",
+        *["no setuid files"] * (is_root and (writes_host or not in_image)),
+        *["one owner"] * ((is_root or in_image) and not has_users),
+        *["fixed processors"] * bool(budget.processors),
+    ]
     return Plan(
         budget=budget,
         mounts=mounts,
         covers=covers,
         wiring=spec.wiring,
         scratch_size=min(limits.disk, max(limits.memory // 2, limits.memory - _ROOM_FOR_PROCESSES)),
+        overlays=spec.overlays,
         shift=shift,
+        subordinate=spec.subordinate_ids is not None,
+        as_root=in_image,
+        capabilities=over_files | privileges.OVER_USERS * has_users,
         landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,
-        landlock_rules=plan_rules(mounts, spec.sockets),
+        landlock_rules=plan_rules(mounts, spec.sockets, writable_root=in_image),
         seccomp=syscall_rules.program(*groups),
     )
 

@@ -79,16 +79,16 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
         Rule(("openat",), errno.EACCES, (Test(2, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
         Rule(("openat2",), errno.ENOSYS),
     ),
-    "as root": (
+    "no setuid files": (
         # A setuid file left in the workspace would hand root to every user of the host.
         Rule(("chmod", "fchmod", "creat", "mknod"), tests=(any_bit(1, stat.S_ISUID),)),
         Rule(("fchmodat", "fchmodat2", "mknodat"), tests=(any_bit(2, stat.S_ISUID),)),
         Rule(("open",), tests=(any_bit(1, os.O_CREAT | _O_TMPFILE), any_bit(2, stat.S_ISUID))),
         Rule(("openat",), tests=(any_bit(2, os.O_CREAT | _O_TMPFILE), any_bit(3, stat.S_ISUID))),
         Rule(("openat2",), errno.ENOSYS),
-        # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
-        Rule(("chown", "fchown", "lchown", "fchownat"), 0),
     ),
+    # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
+    "one owner": (Rule(("chown", "fchown", "lchown", "fchownat"), 0),),
     # The processors that a command may use are its CPU limit.
     "fixed processors": (Rule(("sched_setaffinity",), 0),),
 }

@@ -19,6 +19,7 @@ def add_policy_flags(parser: ArgumentParser) -> None:
     add("--ask-for-approval", metavar="WHEN", help="untrusted, on-request, on-failure or never (default)")
     add("--policy", metavar="FILE", help="use this instead of the project's kidglove.toml")
     add("--backend", metavar="NAME", help="native (default), or the weaker landlock")
+    add("--image", metavar="REF", help="run in this image, with a writable, throwaway root; `host` needs no download")
     add = parser.add_argument_group("access").add_argument
     add("--read", action="append", metavar="PATH", help="also let it read this")
     add("--write", action="append", metavar="PATH", help="also let it write this")
@@ -57,6 +58,7 @@ def _policy_of_flags(options: Namespace) -> Policy:
         sandbox=options.sandbox,
         approval=options.ask_for_approval,
         backend=options.backend,
+        image=options.image,
         env={
             "pass": [name for name, equals, _ in variables if not equals],
             "set": {name: value for name, equals, value in variables if equals},

@@ -14,14 +14,18 @@ from kidglove.cli.running import add_command_flags, chosen_command, published_po
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
+    from typing import Any
 
     from kidglove import Result
+
+_ANY_SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash; exec sh")  # An image may lack the host's.
 
 _EXAMPLES = """examples:
   kidglove run -- make test
   kidglove run --git commit -c 'git commit -am "Fix the parser"'
   kidglove run --read ~/datasets --memory 2G --timeout 10m -- python train.py
   kidglove run --allow-host preset:pypi -- pip install requests
+  kidglove run --review -- ./refactor.sh
   kidglove run --profile claude -- claude
   kidglove run                        an interactive shell
 
@@ -34,6 +38,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     add_command_flags(parser)
     add = parser.add_argument
+    add("--review", action="store_true", help="keep its changes in a layer, for `kidglove diff`, `apply` or `discard`")
     add("--name", metavar="NAME", help="keep the sandbox running under this name, for `kidglove exec`")
     add("--idle", metavar="TIME", help="with --name: end it after this long without a command (default: 30m)")
     add("--publish", action="append", metavar="[HOST_PORT:]PORT", help="let the host reach a server inside")
@@ -43,6 +48,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     if options.name is not None:
+        if options.review:
+            raise KidgloveError("a change cannot be reviewed while a sandbox works on it: drop --name or --review")
         from kidglove.cli import named_run
 
         return named_run.main(options)
@@ -51,14 +58,27 @@ def main(options: Namespace) -> int:
     command = chosen_command(options)
     ports = [published_ports(text) for text in options.publish or ()]
     workspace, policy = workspace_and_policy(options)
+    if policy.image:
+        from kidglove.images.store import find
+
+        find(policy.image, progress=True)
+        if options.script is None and not options.argv and isinstance(command, list):
+            command[:] = _ANY_SHELL
+    review: Any = False
+    if options.review:
+        from kidglove.review.pending import Pending
+
+        review = Pending.open(workspace)
     prompt = Prompt(workspace)
-    with Sandbox(options.workspace or workspace, policy, keep_home=True, approver=prompt) as box:
+    with Sandbox(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt) as box:
         for port, host_port in ports:
             bound = box.publish(port, host_port)
             if host_port == 0:
                 say(f"port {port} is published at 127.0.0.1:{bound}")
         result = _run_phases(box, prompt, options.setup or [], command, capture=options.json)
         result = result._replace(denials=result.denials + box.close())
+    if count := box._core.changed_paths:
+        say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
     return report(result, policy, as_json=options.json)
 
 

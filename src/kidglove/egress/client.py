@@ -39,7 +39,12 @@ class Egress:
     """
 
     def __init__(
-        self, policy: Policy, log: Log, exposed: Sequence[str], hold: Callable[[str], bool] | None = None
+        self,
+        policy: Policy,
+        log: Log,
+        exposed: Sequence[str],
+        hold: Callable[[str], bool] | None = None,
+        secrets: tuple[Secret, ...] = (),
     ) -> None:
         self._hold = hold
         self._decider: Decider | None = None
@@ -54,7 +59,7 @@ class Egress:
         self._parents: Parents | None = None
         self._inspects = may_inspect(policy.network, policy.credentials)
         self.wiring = wiring.wiring_for(policy.network)
-        self.secrets = _fetch_secrets(policy, exposed) if policy.credentials else ()
+        self.secrets = secrets or (_fetch_secrets(policy, exposed) if policy.credentials else ())
         self.trust_bundle = b""
         self._channel, self.keepers_end = wire.pair(socket.SOCK_SEQPACKET)
         try:
@@ -249,7 +254,8 @@ def _fetch_secrets(policy: Policy, exposed: Sequence[str]) -> tuple[Secret, ...]
         Secret(
             name=credential.name,
             value=fetch(credential, exposed),
-            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}".encode(),
+            # Claude Code remembers a key by its end, and would ask about a new one at every start.
+            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
             header=credential.header,
             basic_user=credential.basic_user,
             refuse_other_keys=credential.other_keys == "refuse",

@@ -56,7 +56,7 @@ class Command:
             self.streams.open(request)
             processes.mark_next_child(self.number)
             self.pid = spawner.command(
-                request["argv"], request["env"], self.streams.theirs, self.streams.their_terminal
+                request["argv"], request["env"], self.streams.theirs, self.streams.their_terminal, request["account"]
             )
         except BlockingIOError:
             self.status, self.limit = _CANNOT_RUN, "pids"

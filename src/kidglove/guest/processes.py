@@ -18,6 +18,7 @@ _RLIMIT_LOCKS = 10
 _FIRST_MARK = 1 << 40
 # A persistent shell numbers its calls in the same way, in the limit on resident memory, ignored since 2.4.30.
 FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
+_SOFT_LIMIT_COLUMN = 26
 _PAGE = resource.getpagesize()
 
 
@@ -29,6 +30,7 @@ class Process:
         self.session = int(fields[3])
         self.threads = int(fields[17])
         self.resident = int(fields[21]) * _PAGE
+        self.stopped = fields[0] in b"Tt"
         # A process whose first thread has ended shows as a zombie while the others run on.
         self.dead = fields[0] in b"ZX" and self.threads <= 1
 
@@ -91,6 +93,10 @@ def _mark(pid: int) -> int | None:
 def _soft_limit(pid: int, which: int) -> int | None:
     try:
         return resource.prlimit(pid, which)[0]
+    except PermissionError:  # It is another user's.
+        rows = read_proc(pid, "limits").splitlines()[1:]
+        soft = rows[which][_SOFT_LIMIT_COLUMN:].split()[0] if which < len(rows) else b""
+        return int(soft) if soft.isdigit() else None
     except OSError:
         return None
 

@@ -7,7 +7,7 @@ import os
 import select
 import time
 
-from kidglove.guest import files, processes, protocol
+from kidglove.guest import files, freezer, processes, protocol
 from kidglove.guest.command import NEVER, Command
 from kidglove.guest.lean import signal
 from kidglove.guest.link import Link
@@ -98,6 +98,9 @@ class Server:
             if request["op"] == "run":
                 self._run(link, request, frames[1:])
                 return
+            if request["op"] == "freeze":
+                _freeze_until_hung_up(link)
+                return
             try:
                 self._answer(link, request)
             except OSError as error:
@@ -146,6 +149,17 @@ class Server:
             self._has_children = False
         if failed and self._watchdog and self._has_children:
             self._watchdog.look()  # What it left behind may show why it failed.
+
+
+def _freeze_until_hung_up(link: Link) -> None:
+    """Nothing else is served meanwhile, so no new process starts either."""
+    stopped = freezer.freeze()
+    link.send(protocol.frame(protocol.DONE))
+    poller = select.poll()
+    poller.register(link.descriptor, select.POLLIN)
+    poller.poll()
+    freezer.thaw(stopped)
+    link.close()
 
 
 def _control(command: Command, request: dict[str, Any]) -> None:

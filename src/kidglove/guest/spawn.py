@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
+    Account = tuple[int, int, tuple[int, ...]]  # user, group, further groups
+
 _TIOCSCTTY = 0x540E
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_EXECUTABLE = 126
@@ -31,15 +33,26 @@ class Spawner:
         self._own_oom_score = b"" if oom_score is None else os.pread(oom_score, 16, 0)
         self._last_descriptor = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
-    def command(self, argv: list[bytes], env: dict[bytes, bytes], streams: list[int], terminal: int) -> int:
+    def command(
+        self,
+        argv: list[bytes],
+        env: dict[bytes, bytes],
+        streams: list[int],
+        terminal: int,
+        account: Account | None = None,
+    ) -> int:
         """Start it in the current folder and a session of its own, and return its process id."""
         if max(streams) > self._last_descriptor:
             raise OSError(errno.EMFILE, "too many commands")
-        program = _find(argv[0], env.get(b"PATH", b"/usr/bin:/bin"))
+        search_path = env.get(b"PATH", b"/usr/bin:/bin")
+        program = _find(argv[0], search_path)
+        if program is None and argv[:2] == [b"bash", b"-c"]:  # as in an image made of BusyBox
+            argv = [b"sh", *argv[1:]]
+            program = _find(argv[0], search_path)
         # Children inherit the score, so when memory runs out the kernel kills one of them and not the guest.
         self._set_oom_score(b"1000")
         try:
-            if program and terminal < 0 and not self._confine:
+            if program and terminal < 0 and not (self._confine or account):
                 try:
                     actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
                     return os.posix_spawn(
@@ -47,7 +60,7 @@ class Spawner:
                     )
                 except OSError:
                     pass  # The slower way below explains the failure, or runs a script that lacks `#!`.
-            return self.fork(lambda: _execute(program, argv, env), streams, terminal)
+            return self.fork(lambda: _execute(program, argv, env, account), streams, terminal)
         finally:
             self._set_oom_score(self._own_oom_score)
 
@@ -89,7 +102,15 @@ def _find(name: bytes, search_path: bytes) -> bytes | None:
     return None
 
 
-def _execute(program: bytes | None, argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
+def _execute(program: bytes | None, argv: list[bytes], env: dict[bytes, bytes], account: Account | None) -> NoReturn:
+    if account:
+        user, group, groups = account
+        for stream in range(3):  # so that it can open /dev/stdout
+            if not os.path.samestat(os.fstat(stream), os.stat(os.devnull)):
+                os.fchown(stream, user, -1)
+        os.setgroups(groups)
+        os.setresgid(group, group, group)
+        os.setresuid(user, user, user)  # With user 0 go all capabilities.
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
     status, reason = _NOT_FOUND, "command not found"

@@ -22,6 +22,8 @@ ALLOWED = frozenset(
         *("RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "JAVA_HOME", "GOROOT", "ASDF_DATA_DIR", "VOLTA_HOME"),
     )
 )
+_PORTABLE = ("CI", "TZ", "TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
+_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -32,6 +34,13 @@ def allowlisted(env: Env, *, home: str, temp: str) -> dict[str, str]:
     if home != real_home() and os.path.isdir(f"{real_home()}/.rustup"):
         variables.setdefault("RUSTUP_HOME", f"{real_home()}/.rustup")
     return variables | chosen(env)
+
+
+def for_image(env: Env, own: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """The host's paths and locales mean nothing in an image."""
+    variables = {name: os.environ[name] for name in _PORTABLE if name in os.environ}
+    variables |= {"PATH": _IMAGE_PATH, "LANG": "C.UTF-8", "HOME": "/root", "USER": "root", "LOGNAME": "root"}
+    return variables | dict(own) | {"KIDGLOVE": "1"} | chosen(env)
 
 
 def chosen(env: Env) -> dict[str, str]:

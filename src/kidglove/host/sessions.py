@@ -29,6 +29,10 @@ class Session:
             self._claim(folder)  # fails if another process took it for abandoned in that instant
         return self._folder
 
+    @property
+    def exists(self) -> bool:
+        return self._folder is not None
+
     def scratch(self, name: str) -> str:
         path = f"{self.folder}/{name}"
         if path not in self.scratch_folders:

@@ -20,6 +20,7 @@ _MOVE_MOUNT_BOTH_BY_FD = 0x4 | 0x40
 _FSCONFIG_SET_STRING = 1
 _FSCONFIG_CMD_CREATE = 6
 _FS_CLOEXEC = 0x1
+_MS_INERT = 0x2 | 0x4  # nosuid, nodev
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
 _MNT_DETACH = 0x2
@@ -57,6 +58,15 @@ def create(filesystem: str, attributes: int, **options: object) -> int:
         return syscall("fsmount", context, _FS_CLOEXEC, attributes)
     finally:
         os.close(context)
+
+
+def overlay(lowers: list[int], top: int, target: int) -> None:
+    """`top` holds `upper` and `work`. The newer calls take only 256 bytes of layers before Linux 6.8."""
+    layers = ":".join(f"/proc/self/fd/{lower}" for lower in lowers)
+    upper = f"upperdir=/proc/self/fd/{top}/upper,workdir=/proc/self/fd/{top}/work"
+    # `volatile`: unmounting would otherwise wait until the host's whole filesystem is written out.
+    options = f"lowerdir={layers},{upper},userxattr,volatile,index=off,metacopy=off"
+    syscall("mount", b"overlay", f"/proc/self/fd/{target}".encode(), b"overlay", _MS_INERT, options.encode())
 
 
 def restrict(tree: int, attributes: int, *, recursive: bool = True, owners: int | None = None) -> None:

@@ -32,13 +32,13 @@ def enter(namespace: int) -> None:
     syscall("setns", namespace, 0)
 
 
-def unshare_as_self(kinds: int) -> None:
+def unshare_as_self(kinds: int, *, as_root: bool = False) -> None:
     """Unshare along with a user namespace in which only this process's own user and group exist."""
     user, group = os.geteuid(), os.getegid()
     unshare(USER | kinds)
     write_setting("/proc/self/setgroups", "deny")
-    write_setting("/proc/self/uid_map", f"{user} {user} 1")
-    write_setting("/proc/self/gid_map", f"{group} {group} 1")
+    write_setting("/proc/self/uid_map", f"{0 if as_root else user} {user} 1")
+    write_setting("/proc/self/gid_map", f"{0 if as_root else group} {group} 1")
 
 
 def create_user_namespace(user_map: str, group_map: str) -> int:

@@ -14,10 +14,15 @@ _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_HEADER = words(0x20080522)  # version 3, this process
 _SIGKILL = 9
 
+OVER_FILES = 1 << 1 | 1 << 3  # DAC_OVERRIDE, FOWNER
+OVER_USERS = 1 << 0 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 7  # CHOWN, FSETID, KILL, SETGID, SETUID
 
-def drop_all() -> None:
-    """Hold no capability, and never gain one, not even by running a setuid program or as user 0."""
+
+def drop_all(*, but: int = 0) -> None:
+    """Hold no other capability, and never gain one, not even by running a setuid program or as user 0."""
     for capability in range(64):
+        if but >> capability & 1:
+            continue
         try:
             syscall("prctl", _PR_CAPBSET_DROP, capability)
         except OSError as error:
@@ -26,7 +31,7 @@ def drop_all() -> None:
                 raise
             break
     syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1)
-    syscall("capset", _CAPABILITY_HEADER, bytes(24))
+    syscall("capset", _CAPABILITY_HEADER, but.to_bytes(4, "little") * 2 + bytes(16))
 
 
 def create_files_as(owner: int) -> None:

@@ -26,6 +26,7 @@ class Layer(Record):
     sandbox: str | None = None
     approval: str | None = None
     backend: str | None = None
+    image: str | None = None
     env: Env = Env()
     filesystem: Filesystem = Filesystem()
     limits: Limits = Limits()
@@ -42,6 +43,7 @@ def overlay(earlier: Layer, later: Layer) -> Layer:
         sandbox=later.sandbox or earlier.sandbox,
         approval=later.approval or earlier.approval,
         backend=later.backend or earlier.backend,
+        image=later.image or earlier.image,
         env=_overlay_env(earlier.env, later.env),
         filesystem=_overlay_filesystem(earlier.filesystem, later.filesystem),
         limits=later.limits._over(earlier.limits),
@@ -86,6 +88,7 @@ def _mode_conflict(layer: Layer) -> str | None:
             **{f"network.{key}": value for key, value in layer.network._asdict().items()},
             "credentials": layer.credentials,
             "mcp": layer.mcp,
+            "image": layer.image,
         }
     else:
         return None

@@ -67,6 +67,10 @@ class Policy(Record):
         return self._layer.backend or DEFAULT_BACKEND
 
     @property
+    def image(self) -> str | None:
+        return self._layer.image
+
+    @property
     def env(self) -> Env:
         return self._layer.env
 

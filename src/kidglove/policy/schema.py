@@ -29,7 +29,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "backend": choice(
             "native", "landlock", planned=("process", "container", "gvisor", "microvm", "seatbelt", "wasm")
         ),
-        "image": not_supported,
+        "image": values.image_name,
         "isolation": not_supported,
         "credentials": credential_values.credentials,
         "mcp": mcp_values.servers,

@@ -120,6 +120,13 @@ def file_name(text: str, _origin: Origin) -> str:
     return name
 
 
+def image_name(value: object, _origin: Origin) -> str:
+    name = string(value).strip()
+    if not name or not (name.isascii() and name.isprintable()) or " " in name:
+        raise ValueError('expected the name of an image, such as "debian:12", or "host"')
+    return name
+
+
 def variable_glob(text: str, _origin: Origin) -> str:
     _check_variable_name(text, forbidden="?[")
     return text

@@ -24,6 +24,8 @@ def widenings(base: Layer, layer: Layer) -> list[str]:
         lines.append(f"sandbox: {layer.sandbox} instead of {mode}")
     if layer.backend and layer.backend != backend:
         lines.append(f"backend: {layer.backend} instead of {backend}")
+    if layer.image and layer.image != base.image:
+        lines.append(f"image: {layer.image}")
     approval = base.approval or DEFAULT_APPROVAL
     if layer.approval and _leniency(layer.approval) > _leniency(approval):
         lines.append(f"approval: {layer.approval} instead of {approval}")

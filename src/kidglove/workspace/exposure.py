@@ -33,7 +33,9 @@ class Exposure(Record):
     git_settings: tuple[tuple[str, str], ...]
 
 
-def expose(workspace: str | None, policy: Policy, *, can_cover: bool, named: str | None = None) -> Exposure:
+def expose(
+    workspace: str | None, policy: Policy, *, can_cover: bool, named: str | None = None, with_tools: bool = True
+) -> Exposure:
     """`named` is the workspace as the user gave it, before its links were followed."""
     grants = shares.resolve(workspace, policy, named)
     if grants.read_only and not can_cover:
@@ -48,7 +50,8 @@ def expose(workspace: str | None, policy: Policy, *, can_cover: bool, named: str
         if pattern := rules.hides(share.source):
             raise PolicyError(f"{printable(share.source)} is granted, but {pattern} hides it: drop one of the two")
 
-    tools = tuple(share for share in toolchains.find(grants.shares) if not rules.hides(share.source))
+    found = toolchains.find(grants.shares) if with_tools else ()
+    tools = tuple(share for share in found if not rules.hides(share.source))
     visible = grants.shares + tools
     outside = repos.outside_git_folder(workspace) if workspace else None
     if outside and not rules.hides(outside):

@@ -12,7 +12,7 @@ import select
 import threading
 import time
 
-from kidglove.errors import KidgloveError
+from kidglove.errors import KidgloveError, SandboxError
 from kidglove.workspace import recovery
 from kidglove.workspace.watch import Watch
 
@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kidglove.backends.base import Instance
+    from kidglove.backends.base import Cover, Instance
     from kidglove.host.sessions import Session
     from kidglove.workspace.findings import Quarantined
     from kidglove.workspace.survey import Survey
@@ -30,11 +30,15 @@ _FIRST_EXTENSION = 0.1
 
 
 class Guard:
-    def __init__(self, survey: Survey, session: Session) -> None:
+    """Unless the folders are `is_written` by commands, every change is the host's, and sandboxes can share a guard."""
+
+    def __init__(self, survey: Survey, session: Session, *, is_written: bool = True) -> None:
+        self._is_written = is_written
         self.survey = survey
         self._journal = recovery.Journal(session)
         self._lock = threading.RLock()
-        self._instance: Instance | None = None
+        self._instances: dict[Instance, Callable[[str], None]] = {}
+        self._failure: str | None = None
         self._commands = 0
         self._has_run = False
         self._left_processes = False  # since the sandbox was last at rest
@@ -49,11 +53,20 @@ class Guard:
             self._watch.close()
             raise
 
-    def start(self, instance: Instance, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` must stop the sandbox."""
-        self._instance, self._on_failure = instance, on_failure
-        self._wake = os.eventfd(0)
-        threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
+    def attach(self, instance: Instance, covers: tuple[Cover, ...], on_failure: Callable[[str], None]) -> None:
+        """`covers` are those that it was launched with. `on_failure` must stop it."""
+        with self._lock:
+            if self._failure:
+                raise SandboxError(self._failure)
+            self._instances[instance] = on_failure
+            if covers != self.survey.covers:
+                instance.cover(self.survey.covers)
+            if self._wake < 0:
+                self._wake = os.eventfd(0)
+                threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
+
+    def detach(self, instance: Instance) -> None:
+        self._instances.pop(instance, None)
 
     def before_command(self) -> None:
         with self._lock:
@@ -79,7 +92,7 @@ class Guard:
         with self._lock:
             if self._closed:
                 return []
-            self._instance = None
+            self._instances.clear()
             try:
                 if self._sandbox_active:
                     self._commands = 1
@@ -94,12 +107,12 @@ class Guard:
 
     @property
     def _sandbox_active(self) -> bool:
-        return self._commands > 0 or self._lingering
+        return self._is_written and (self._commands > 0 or self._lingering)
 
     def _settle(self) -> None:
         # The versions of the sandbox's own files must be noted, so that a later change shows as the host's.
         self._catch_up(thorough=True, force=self.survey.masks.has_seen_sandbox_files)
-        if self._commands == 1:
+        if self._commands == 1 and self._is_written:
             self.survey.locks.quarantined += self.survey.vet_new_repositories()
 
     def _catch_up(self, *, thorough: bool, force: bool = False) -> None:
@@ -114,12 +127,16 @@ class Guard:
         for _ in range(3):
             began_ns = time.time_ns()
             survey.take(sandbox_active=self._sandbox_active)
-            if self._instance:
-                self._instance.cover(survey.covers)
+            for instance in list(self._instances):
+                try:
+                    instance.cover(survey.covers)
+                except SandboxError as error:
+                    self._stop(instance, _failure(error))
             noted = (path for index in survey.indexes for path, _ in index.entries())
             if not self._watch.focus((*survey.masked, *survey.locks.locked, *survey.locks.reserved, *noted), began_ns):
                 break
-        self._journal.note(survey)
+        if self._is_written:
+            self._journal.note(survey)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         if self._closed:
@@ -128,10 +145,13 @@ class Guard:
             work()
         except Exception as error:
             # Whatever went wrong, a secret may now lie open.
-            cause = str(error) if isinstance(error, KidgloveError | OSError) else repr(error)
-            instance, self._instance = self._instance, None
-            if instance:
-                self._on_failure(f"its masks and locks could not be kept in place ({cause})")
+            self._failure = _failure(error)
+            for instance in list(self._instances):
+                self._stop(instance, self._failure)
+
+    def _stop(self, instance: Instance, reason: str) -> None:
+        if on_failure := self._instances.pop(instance, None):
+            on_failure(reason)
 
     def _run(self) -> None:
         poller = select.poll()
@@ -155,3 +175,8 @@ class Guard:
             self._catch_up(thorough=False, force=self._watch.extend())
         else:
             self._catch_up(thorough=self._sandbox_active)
+
+
+def _failure(error: Exception) -> str:
+    cause = str(error) if isinstance(error, KidgloveError | OSError) else repr(error)
+    return f"its masks and locks could not be kept in place ({cause})"

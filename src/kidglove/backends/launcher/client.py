@@ -9,13 +9,24 @@ import resource
 
 from kidglove.backends.base import Instance
 from kidglove.backends.launcher import wire
-from kidglove.backends.launcher.plan import COVER, LEND, LENT_NAMESPACES, NAMESPACE_STEP, Failure, decode, encode
+from kidglove.backends.launcher.plan import (
+    COVER,
+    LEND,
+    LENT_NAMESPACES,
+    NAMESPACE_STEP,
+    SCRATCH_ONLY,
+    SHIFTED_IDS,
+    Failure,
+    decode,
+    encode,
+    scratch_name,
+)
 from kidglove.backends.launcher.source import zygote
 from kidglove.errors import SandboxError
 from kidglove.guest.lean import socket
 from kidglove.guest.protocol import MAX_PAYLOAD
 from kidglove.linux import cgroups as linux_cgroups
-from kidglove.linux import numbers
+from kidglove.linux import numbers, privileges
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -65,17 +76,21 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
         return _cgroups[0]
 
 
-def launch(plan: Plan, socket_channel: int | None = None, beside: Instance | None = None) -> Instance:
+def launch(
+    plan: Plan, socket_channel: int | None = None, beside: Instance | None = None, users: int | None = None
+) -> Instance:
     if numbers.MACHINE not in numbers.AUDIT_ARCH:
         raise SandboxError(f"kidglove runs on x86-64 and aarch64, and this is {numbers.MACHINE}")
     control, keepers_end = wire.pair()
     door, guests_end = wire.pair(socket.SOCK_SEQPACKET)
-    instance = _Launched(control, door, plan.shift)
+    instance = _Launched(control, door, plan)
     lent: list[int] = []
     try:
         if isinstance(beside, _Launched):
             name, lent = beside.lend()
             plan = plan._replace(joins=name)
+        elif users is not None:
+            lent = [os.dup(users)]
         _keep_descriptors_spare(door.fileno())
         try:
             extra = () if socket_channel is None else (socket_channel,)
@@ -105,8 +120,10 @@ def _keep_descriptors_spare(newest: int) -> None:
 
 
 class _Launched(Instance):
-    def __init__(self, control: socket.socket, door: socket.socket, is_shifted: bool) -> None:
-        self.is_shifted = is_shifted
+    def __init__(self, control: socket.socket, door: socket.socket, plan: Plan) -> None:
+        self.is_shifted = plan.shift
+        self.has_users = bool(plan.capabilities & privileges.OVER_USERS)
+        self.made_paths = tuple(mount.target for mount in plan.mounts if mount.create)
         self._control = control
         self._door = door
         self._control_lock = _thread.allocate_lock()
@@ -142,6 +159,18 @@ class _Launched(Instance):
     def cover(self, covers: Sequence[Cover]) -> None:
         self._ask(COVER, tuple(covers))
 
+    def open_scratch(self, targets: Sequence[str]) -> tuple[list[int], int]:
+        descriptors = self._ask(SCRATCH_ONLY, tuple(map(scratch_name, targets)), descriptors=len(targets))[1]
+        return descriptors, SHIFTED_IDS.start if self.is_shifted else 0
+
+    def hang_up(self) -> None:
+        with self._control_lock:
+            try:
+                # Unlike closing, this is heard even if a forked child of ours holds a copy of the socket.
+                self._control.shutdown(socket.SHUT_WR)
+            except OSError:
+                pass
+
     def lend(self) -> tuple[str, list[int]]:
         return self._ask(LEND, None, descriptors=len(LENT_NAMESPACES) + 1)
 
@@ -157,10 +186,9 @@ class _Launched(Instance):
                 raise SandboxError("the sandbox is no longer running") from None
 
     def close(self) -> None:
+        self.hang_up()
         with self._control_lock:
             try:
-                # Unlike closing, this is heard even if a forked child of ours holds a copy of the socket.
-                self._control.shutdown(socket.SHUT_WR)
                 self._control.recv(1)
             except OSError:
                 pass

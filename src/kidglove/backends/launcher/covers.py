@@ -8,7 +8,6 @@ import stat
 
 from kidglove.backends.base import LOCK, MASK, PIN
 from kidglove.backends.launcher.plan import step
-from kidglove.backends.launcher.rootfs import attach
 from kidglove.linux import mounts
 
 TYPE_CHECKING = False
@@ -94,6 +93,6 @@ class Covers:
         """
         if share not in self._shadows:
             shadow = mounts.clone(tree)
-            attach(shadow, mounts.open_beneath(self._root.props, self._root.new_prop(None, 0o700)))
+            self._root.park(shadow)
             self._shadows[share] = shadow
         return self._shadows[share]

@@ -14,30 +14,36 @@ from kidglove.linux import namespaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.launcher.plan import Mount
+    from kidglove.backends.launcher.plan import Plan
 
 
 class Shift:
-    """Must be made before the PID namespace, whose first process has to be the guest."""
-
-    def __init__(self, mounts: tuple[Mount, ...]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._namespaces: dict[tuple[int, int], int] = {}
         self._by_source: dict[str, int] = {}
         with step(IDMAP_STEP):
             self.user_namespace = self._translating(0, 0)
-        for mount in mounts:
-            if mount.personal:
-                with step(f"mounting {mount.target}"):
-                    status = os.stat(mount.source)
-                    self._by_source[mount.source] = self._translating(status.st_uid, status.st_gid)
+        personal = [mount.source for mount in plan.mounts if mount.personal]
+        personal += [each.host_folder for each in plan.overlays if each.personal and each.host_folder]
+        for source in personal:
+            with step(f"mounting {source}"):
+                status = os.stat(source)
+                self._by_source[source] = self._translating(status.st_uid, status.st_gid)
 
-    def owners(self, mount: Mount) -> int | None:
-        return self._by_source[mount.source] if mount.personal else None
+    def owners(self, source: str | None) -> int:
+        """For one of the user's folders, or with None for kidglove's own."""
+        return self.user_namespace if source is None else self._by_source[source]
 
     def _translating(self, user: int, group: int) -> int:
         if (user, group) not in self._namespaces:
             self._namespaces[user, group] = namespaces.create_user_namespace(id_map(user), id_map(group))
         return self._namespaces[user, group]
+
+
+def beneath_subordinate_ids() -> int:
+    """A user namespace with the same ids as this process's, but no say over the namespaces made in this one."""
+    same = f"0 0 1\n1 1 {len(SHIFTED_IDS) - 1}\n"
+    return namespaces.create_user_namespace(same, same)
 
 
 def id_map(owner: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import stat
+import sys
 
 from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import encode, failure_of, step
@@ -48,14 +49,15 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
     if root:
         with step("creating the cgroup namespace"):
             namespaces.unshare(namespaces.CGROUP)
+        sys.meta_path.clear()  # From here on, an import would run whatever an image has at that path.
         root.enter()
     with step("giving up privileges"):
         oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         if root:
-            _become_ordinary(root)
+            _become_ordinary(root, is_hosts_root=os.geteuid() == 0 and not plan.capabilities)
             privileges.die_with_parent()
         privileges.refuse_tracing()
-        _apply_rlimits(plan.budget, keeper_counts=not plan.shift)
+        _apply_rlimits(plan.budget, keeper_counts=not (plan.shift or plan.subordinate))
         kept = [door, oom_score, *(counter.descriptor for counter in groups.counters.values())]
         _close_all_but(kept)
         confine = _confinement(plan) if plan.seccomp else None
@@ -83,13 +85,13 @@ def _outlast_careless_kills() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def _become_ordinary(root: Root) -> None:
-    if root.shift:
+def _become_ordinary(root: Root, *, is_hosts_root: bool) -> None:
+    if root.user_namespace is not None:
         os.setgroups([])
-        namespaces.enter(root.shift.user_namespace)
+        namespaces.enter(root.user_namespace)
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
-    elif os.geteuid() == 0:
+    elif is_hosts_root:
         _cover_kernel_files()
 
 
@@ -137,7 +139,7 @@ def _confinement(plan: Plan) -> Callable[[], None]:
             os.close(handle)
 
     def confine() -> None:
-        privileges.drop_all()
+        privileges.drop_all(but=plan.capabilities)
         if ruleset:
             ruleset.enforce()
         seccomp.install(plan.seccomp)

@@ -8,12 +8,13 @@ import time
 
 from kidglove.backends.launcher import inside, wire
 from kidglove.backends.launcher.covers import Covers
-from kidglove.backends.launcher.identity import Shift
+from kidglove.backends.launcher.identity import Shift, beneath_subordinate_ids
 from kidglove.backends.launcher.plan import (
     COVER,
     HOST_NAME,
     LENT_NAMESPACES,
     NAMESPACE_STEP,
+    SCRATCH_ONLY,
     Plan,
     decode,
     encode,
@@ -34,7 +35,7 @@ _NAMESPACES = namespaces.MOUNT | namespaces.PID | namespaces.NETWORK | namespace
 def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel: int | None = None) -> None:
     control = socket.socket(fileno=control_end)
     plan: Plan = decode(wire.receive(control))
-    lent = wire.receive_descriptors(control, len(LENT_NAMESPACES) + 1) if plan.joins else []
+    lent = wire.receive_descriptors(control, len(LENT_NAMESPACES) + 1) if plan.joins or plan.subordinate else []
     groups = cgroups.Groups(owner_pid, borrowed=plan.joins)
     guest = 0
     try:
@@ -43,8 +44,8 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
                 groups.limit(parent, amount)
         root = services = sockets = None
         if plan.mounts:
-            root = _join_namespaces(plan, lent) if plan.joins else _enter_namespaces(plan)
-            root.build(plan.mounts)
+            root = _join_namespaces(plan, lent) if plan.joins else _enter_namespaces(plan, lent)
+            root.build()
             services = _Services(root, groups)
             services.covers.apply(plan.covers)
             if socket_channel is not None:
@@ -67,13 +68,15 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
         control.close()
 
 
-def _enter_namespaces(plan: Plan) -> Root:
+def _enter_namespaces(plan: Plan, lent: list[int]) -> Root:
     with step(NAMESPACE_STEP):
-        shift = Shift(plan.mounts) if plan.shift else None
-        if shift:
-            namespaces.unshare(_NAMESPACES)
+        if plan.subordinate:
+            namespaces.enter(lent[0])
+        shift, guests_users = _identity(plan)
+        if guests_users is None:
+            namespaces.unshare_as_self(_NAMESPACES, as_root=plan.as_root)
         else:
-            namespaces.unshare_as_self(_NAMESPACES)
+            namespaces.unshare(_NAMESPACES)
         mounts.stop_propagation()
         namespaces.bring_up_loopback()
         socket.sethostname(HOST_NAME)
@@ -81,19 +84,29 @@ def _enter_namespaces(plan: Plan) -> Root:
             write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0)
         except OSError:
             pass  # Only a convenience, and some containers mount /proc/sys read-only.
-        return Root(plan.scratch_size, shift)
+        return Root(plan, shift, guests_users)
 
 
 def _join_namespaces(plan: Plan, lent: list[int]) -> Root:
     """Only the mounts are its own."""
     with step(NAMESPACE_STEP):
         user, *others, scratch = lent
-        shift = Shift(plan.mounts) if plan.shift else None
-        for namespace in others if shift else (user, *others):
+        if not plan.shift:
+            namespaces.enter(user)
+        shift, guests_users = _identity(plan)
+        for namespace in others:
             namespaces.enter(namespace)
         namespaces.unshare(namespaces.MOUNT)
         mounts.stop_propagation()
-        return Root(plan.scratch_size, shift, scratch)
+        return Root(plan, shift, guests_users, scratch)
+
+
+def _identity(plan: Plan) -> tuple[Shift | None, int | None]:
+    """Call before there is a PID namespace, whose first process has to be the guest."""
+    if plan.shift:
+        shift = Shift(plan)
+        return shift, shift.user_namespace
+    return None, beneath_subordinate_ids() if plan.subordinate else None
 
 
 class _Services:
@@ -111,6 +124,9 @@ class _Services:
         try:
             if op == COVER:
                 self.covers.apply(argument)
+            elif op == SCRATCH_ONLY:
+                with step("opening the scratch folders"):
+                    lent = [mounts.open_beneath(self._root.scratch, name) for name in argument]
             else:
                 with step("lending the namespaces"):
                     lent = [os.open(name, os.O_RDONLY, dir_fd=self._namespaces) for name in LENT_NAMESPACES]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 
-from kidglove.backends.base import Cover, Port, Wiring
+from kidglove.backends.base import Cover, Overlay, Port, Wiring
 from kidglove.linux.cgroups import Parent
 from kidglove.record import Record
 
@@ -22,11 +22,19 @@ NAMESPACE_STEP = "creating namespaces"
 # What an owner can ask of a running keeper.
 COVER = "cover"
 LEND = "lend"  # descriptors of these namespaces, and then of the scratch filesystem
+SCRATCH_ONLY = "scratch"  # descriptors of the named folders in that filesystem
 LENT_NAMESPACES = ("user", "net", "ipc", "uts", "pid_for_children")
+
+
+def scratch_name(target: str) -> str:
+    """Of its folder in the scratch filesystem. It follows from the target, so that a borrower finds the same one."""
+    return target.replace("%", "%%").replace("/", "%")[-255:]
+
 
 HOST = "host"  # a file or folder of the host
 DEVICE = "device"  # a device of the host
-SCRATCH = "scratch"  # an empty folder in memory, which counts against the disk limit
+SCRATCH = "scratch"  # an empty folder in memory, or the overlay of the same target
+LAYERED = "layered"  # a folder of the host, beneath the overlay of the same target
 SKELETON = "skeleton"  # a read-only folder that holds nothing but other mounts
 FILE = "file"  # a read-only file with the given content
 LINK = "link"  # a symbolic link to `source`
@@ -58,7 +66,11 @@ class Plan(Record):
     covers: tuple[Cover, ...] = ()
     wiring: Wiring = Wiring()
     scratch_size: int = 0
+    overlays: tuple[Overlay, ...] = ()
     shift: bool = False
+    subordinate: bool = False  # The descriptor of a user namespace with subordinate ids follows the plan.
+    as_root: bool = False  # Commands are user 0, whoever the owner is.
+    capabilities: int = 0  # which they keep, within their user namespace
     landlock_abi: int = 0  # 0: no Landlock
     landlock_rules: tuple[tuple[str, int], ...] = ()
     seccomp: bytes = b""  # none: no confinement at all
@@ -96,7 +108,7 @@ def failure_of(error: Exception) -> Failure:
 
 
 _RECORDS: dict[str, type[Record]] = {
-    kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Port, Wiring, Parent, Failure)
+    kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Overlay, Port, Wiring, Parent, Failure)
 }
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import stat
 
+from kidglove.backends.launcher import overlays
 from kidglove.backends.launcher.plan import (
     DEVICE,
     FILE,
     HOST,
     IDMAP_STEP,
+    LAYERED,
     LINK,
     NAMESPACE_STEP,
     SCRATCH,
     SHIFTED_IDS,
     SKELETON,
+    scratch_name,
     step,
 )
 from kidglove.linux import mounts, privileges
@@ -23,7 +26,7 @@ from kidglove.linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.launcher.identity import Shift
-    from kidglove.backends.launcher.plan import Mount
+    from kidglove.backends.launcher.plan import Mount, Plan
 
 _INERT = NO_SETUID | NO_DEVICES
 _ENTRY = os.O_PATH | os.O_NOFOLLOW
@@ -31,14 +34,21 @@ _PAGE = 4096
 
 
 class Root:
-    """A sandbox's root, an empty read-only tmpfs with everything else mounted on it.
+    """A sandbox's root, an empty read-only tmpfs or an image, with everything else mounted on it.
 
     The keeper's own mounts hang under /proc, where the real procfs then covers them for good: `props`, with the
     files and folders that stand in for others, and the one tmpfs that all scratch folders are cut from.
+    An overlay is mounted on its scratch folder, and so goes wherever that folder does.
     """
 
-    def __init__(self, scratch_size: int, shift: Shift | None, lent_scratch: int | None = None) -> None:
+    def __init__(
+        self, plan: Plan, shift: Shift | None, user_namespace: int | None, lent_scratch: int | None = None
+    ) -> None:
         self.shift = shift
+        self.user_namespace = user_namespace  # for the guest to enter, if the keeper's will not do
+        self._plan = plan
+        self._is_lent = lent_scratch is not None
+        scratch_size = plan.scratch_size
         self.trees: dict[str, int] = {}  # the host's files and folders, by target
         self._skeletons: list[int] = []
         self._serial = 0
@@ -52,13 +62,34 @@ class Root:
         self.scratch = lent_scratch or mounts.create("tmpfs", _INERT, mode="700", size=scratch_size, nr_inodes=inodes)
         attach(self.scratch, self._make_target("/proc/scratch", folder=True))
 
-    def build(self, plan: tuple[Mount, ...]) -> None:
-        for mount in plan:
+    def build(self) -> None:
+        for overlay in () if self._is_lent else self._plan.overlays:
+            owners = self.shift.owners(overlay.host_folder if overlay.personal else None) if self.shift else None
+            target = mounts.open_beneath(self.scratch, self._scratch_folder(overlay.target))
+            overlays.mount(overlay, target, owners, self.park)
+            os.close(target)
+        self._skeletons.append(self.descriptor)
+        if any(overlay.target == "/" for overlay in self._plan.overlays):
+            with step("mounting the image"):
+                self._move_into_image()
+        for mount in self._plan.mounts:
             with step(f"mounting {mount.target}"):
                 self._add(mount)
         with step("sealing the root"):
-            for tree in (self.descriptor, *self._skeletons):
+            for tree in self._skeletons:
                 mounts.restrict(tree, READ_ONLY, recursive=False)
+
+    def park(self, tree: int) -> None:
+        """Attach a tree where no command can reach it."""
+        attach(tree, mounts.open_beneath(self.props, self.new_prop(None, 0o700)))
+
+    def _move_into_image(self) -> None:
+        image = mounts.clone(self.scratch, scratch_name("/"))
+        attach(image, self._make_target("/image", folder=True))
+        self.descriptor = image
+        attach(mounts.create("tmpfs", _INERT, mode="700"), self._make_target("/proc", folder=True))
+        for name, tree in (("props", self.props), ("scratch", self.scratch)):
+            attach(tree, self._make_target(f"/proc/{name}", folder=True))
 
     def enter(self) -> None:
         """Called by the guest, since a procfs shows the PID namespace of whoever creates it."""
@@ -81,8 +112,7 @@ class Root:
         return name
 
     def _scratch_folder(self, target: str) -> str:
-        """Named after its target, so that a root on a lent filesystem finds the same one."""
-        name = target.replace("%", "%%").replace("/", "%")[-255:]
+        name = scratch_name(target)
         try:
             os.mkdir(name, dir_fd=self.scratch)
         except FileExistsError:
@@ -100,7 +130,7 @@ class Root:
         else:
             target = mounts.open_beneath(self.descriptor, mount.target[1:])
         attach(tree, target)
-        if mount.kind == HOST:
+        if mount.kind in (HOST, LAYERED):
             self.trees[mount.target] = tree
         elif mount.kind == SKELETON:
             self._skeletons.append(tree)
@@ -116,8 +146,8 @@ class Root:
             mounts.restrict(tree, access | (NO_SETUID | NO_EXEC if mount.kind == DEVICE else _INERT))
             if self.shift and mount.personal:
                 with step(IDMAP_STEP):
-                    mounts.restrict(tree, 0, owners=self.shift.owners(mount))
-        elif mount.kind == SCRATCH:
+                    mounts.restrict(tree, 0, owners=self.shift.owners(mount.source))
+        elif mount.kind in (SCRATCH, LAYERED):
             tree = mounts.clone(self.scratch, self._scratch_folder(mount.target))
             mounts.restrict(tree, access)
         elif mount.kind == SKELETON:

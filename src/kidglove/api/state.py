@@ -1,0 +1,111 @@
+"""A sandbox's writable state, as parts: the workspace, the home, temporary folders, an image's root.
+
+A part that starts empty is a folder in memory. Any other is an overlay, whose writable layer is on disk.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.backends.base import Overlay
+from kidglove.host import sessions
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.api.origin import Origin
+    from kidglove.backends.base import Instance, Layout
+    from kidglove.layers.snapshots import Snapshot
+
+WORKSPACE = "workspace"
+_TEMPORARY = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm"}
+
+
+class State:
+    def __init__(self, origin: Origin, layout: Layout, snapshot: Snapshot | None) -> None:
+        self._origin = origin
+        self._snapshot = snapshot  # Holding it keeps its layers.
+        self._session = sessions.Session()
+        self._targets = {WORKSPACE: layout.workspace, **_TEMPORARY}
+        bases: dict[str, tuple[tuple[str, ...], str | None]] = {}
+        if origin.review:
+            bases[WORKSPACE] = (), origin.folder
+        if origin.image:
+            from kidglove.images.model import part_name
+
+            for each in origin.image.mounts:
+                self._targets[part_name(each.target)] = each.target
+                bases[part_name(each.target)] = each.layers, each.host_folder
+        else:
+            self._targets["home"] = layout.home
+        self._overlays: dict[str, Overlay] = {}
+        try:
+            for part, target in self._targets.items():
+                layers, host_folder = bases.get(part, ((), None))
+                layers = (snapshot._layers(part) if snapshot else ()) + layers
+                if layers or host_folder:
+                    personal = part == WORKSPACE and origin.review
+                    self._overlays[part] = Overlay(target, self._writable_layer(part), layers, host_folder, personal)
+        except BaseException:
+            self.discard()
+            raise
+        self.overlays = tuple(self._overlays.values())
+
+    def _writable_layer(self, part: str) -> str:
+        """The overlay's top folder gets its mode and owner from this one."""
+        origin = self._origin
+        if part == WORKSPACE and origin.pending:
+            folder = origin.pending.folder
+            _remove(f"{folder}/work")
+        else:
+            folder = f"{self._session.folder}/{part}"
+            os.mkdir(folder)
+            os.mkdir(f"{folder}/upper")
+            os.chmod(f"{folder}/upper", 0o1777 if part in _TEMPORARY else 0o755)
+        os.mkdir(f"{folder}/work")
+        if part == WORKSPACE and origin.folder:
+            status = os.stat(origin.folder)
+            if not origin.pending:
+                os.chmod(f"{folder}/upper", stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
+            for name in ("upper", "work") if os.geteuid() == 0 else ():
+                os.chown(f"{folder}/{name}", status.st_uid, status.st_gid)
+        return folder
+
+    def snapshot(self, instance: Instance, name: str | None) -> Snapshot:
+        """The sandbox's processes must be frozen."""
+        from kidglove.layers import snapshots
+
+        sources: dict[str, snapshots.Source] = {}
+        origin = self._origin
+        in_memory = {part: target for part, target in self._targets.items() if part not in self._overlays}
+        try:
+            descriptors, owner_shift = instance.open_scratch(list(in_memory.values()))
+            for (part, target), descriptor in zip(in_memory.items(), descriptors, strict=True):
+                sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance))
+            for part, overlay in self._overlays.items():
+                descriptor = os.open(f"{overlay.folder}/upper", os.O_PATH | os.O_NOFOLLOW)
+                sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance))
+            image = origin.image.id if origin.image else None
+            return snapshots.take(sources, self._snapshot, workspace=origin.folder, image=image, name=name)
+        finally:
+            for source in sources.values():
+                os.close(source.descriptor)
+
+    def discard(self) -> None:
+        """Call once the overlays are no longer in use."""
+        if self._session.exists:
+            _remove(self._session.folder)
+            self._session.release()
+
+
+def _mounted_in(folder: str, instance: Instance) -> frozenset[str]:
+    prefix = folder.rstrip("/") + "/"
+    return frozenset(path[len(prefix) :] for path in instance.made_paths if path.startswith(prefix) and path != prefix)
+
+
+def _remove(folder: str) -> None:
+    sessions.remove_tree(folder)
+    if os.path.lexists(folder):  # It holds files of other users inside.
+        from kidglove.layers import privileged
+
+        privileged.remove(folder)
