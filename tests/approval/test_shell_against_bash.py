@@ -7,11 +7,13 @@ import re
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kidglove import approval
 from kidglove.approval.calls import Reading
 from kidglove.approval.matching import Matcher, joined
 
@@ -245,3 +247,10 @@ def test_bash_runs_no_command_that_the_parser_lacks(bash):
 @given(st.lists(st.sampled_from([*NOISE, *WORDS, *FORMS, "\0", "\ud800", "é"])).map("".join) | st.text())
 def test_any_text_is_read_without_an_exception(text):
     assert Reading(text).text == text
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Python before 3.11.5 matches those wrongly, which hid the substitutions in heredocs."""
+    files = list(Path(approval.__file__).parent.rglob("*.py"))
+    code = [line for file in files for line in file.read_text().splitlines() if not line.startswith("#")]
+    assert code and [line for line in code if re.search(r"(?<!\\)\)[*+?]\+", line)] == []

@@ -9,18 +9,19 @@ from kidglove.approval.shell import variables
 from kidglove.approval.shell.script import Script, Unreadable
 from kidglove.approval.shell.words import GAP, Number, Numbers, Split
 
+# Groups repeat as (?>(?:...)*), never as (?:...)*+, which Python before 3.11.5 matches wrongly.
 NAME = r"[A-Za-z_][A-Za-z0-9_]*+"
 _PARAMETER = re.compile(rf"{NAME}|[0-9@*#?$!-]")
 _BRACED = re.compile(rf"([#!](?!\}}))?({NAME}|[0-9]+|[@*#?$!-])")
 _OPERATOR = re.compile(r":?[-=?+]|##?|%%?|/[/#%]?|\^\^?|,,?")
-_OPERAND_TEXT = re.compile(r"(?:[^}$`'\"\\<>]++|\\[^\n]|[<>](?![(\\]))*+")
-_INERT_QUOTES = re.compile(r"'[^'\"$`\\}]*+'|\$'(?:\\[nrt])++'")
-_QUOTED_TEXT = re.compile(r'(?:[^"$`\\]++|\\.)*+', re.S)
-_HEREDOC_TEXT = re.compile(r"(?:[^$`\\]++|\\.?|\$(?=[ \t\n\"']))*+", re.S)
+_OPERAND_TEXT = re.compile(r"(?>(?:[^}$`'\"\\<>]++|\\[^\n]|[<>](?![(\\]))*)")
+_INERT_QUOTES = re.compile(r"'[^'\"$`\\}]*+'|\$'(?>(?:\\[nrt])+)'")
+_QUOTED_TEXT = re.compile(r'(?>(?:[^"$`\\]++|\\.){0,1000})', re.S)
+_HEREDOC_TEXT = re.compile(r"(?>(?:[^$`\\]++|\\.?|\$(?=[ \t\n\"'])){0,1000})", re.S)
 _QUOTED_ESCAPE = re.compile(r'\\(?:\n|([$`"\\]))')
 _ESCAPE = re.compile(r"\\(?:\n|([$`\\]))")
-_BACKTICKS = re.compile(r"`((?:[^`\\]++|\\.)*+)`", re.S)
-_ARITHMETIC = re.compile(rf"(?:[-+*/%<>=!~&|^?:,; \t\n]++|[0-9][0-9A-Za-z_#@]*+)*+({NAME})?")
+_BACKTICKS = re.compile(r"`((?>(?:[^`\\]++|\\.)*))`", re.S)
+_ARITHMETIC = re.compile(rf"(?>(?:[-+*/%<>=!~&|^?:,; \t\n]++|[0-9][0-9A-Za-z_#@]*+)*)({NAME})?")
 _ASSIGNS = re.compile(r"[ \t]*=(?!=)")
 _SIMPLE_REFERENCE = re.compile(rf"\$(?:({NAME})|\{{({NAME})(?::?-[0-9]+)?\}}|\{{({NAME})(?=\[[\w$]+\]\}}))", re.A)
 _NUMBER = Number(GAP)
@@ -71,6 +72,8 @@ class Expansions(ABC):
             self.script.step()
             if (found := self.scan(plain)) and (piece := found[0]):
                 parts.append(escape.sub(r"\1", piece) if "\\" in piece else piece)
+                if len(piece) >= 1000:  # the pattern stops now and then, to bound its memory
+                    continue
             char = self.text[self.at : self.at + 1]
             if char == "$":
                 parts.append(self.dollar(quoted=True))

@@ -9,18 +9,18 @@ from kidglove.approval.shell.script import Script
 from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split, Variable
 
 WORD_ENDS = " \t\n;&|()<>"
-_BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:#[^\n]*+)?")
-_CUT_OPERATOR = re.compile(r"[<>&|(;](?:\\\n)++[-<>&|(;]")
+_BLANKS = re.compile(r"(?>(?:[ \t]++|\\\n)*)(?:#[^\n]*+)?")
+_CUT_OPERATOR = re.compile(r"[<>&|(;](?>(?:\\\n)+)[-<>&|(;]")
 _BARE = re.compile(r"[^ \t\n;&|()<>'\"\\$`]++")
-_ANSI_C = re.compile(r"\$'((?:[^'\\]++|\\.)*+)'", re.S)
+_ANSI_C = re.compile(r"\$'((?>(?:[^'\\]++|\\.)*))'", re.S)
 _ANSI_ESCAPE = re.compile(r"\\(x[0-9A-Fa-f]{1,2}|[0-7]{1,3}|.)", re.S)
 _ANSI_LETTERS = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
 _NUMBER_RANGE = re.compile(r"\{-?[0-9]+\.\.-?[0-9]+(?:\.\.[0-9]+)?\}")
 _MIXED_RANGE = re.compile(r"\{(?:[A-Z]\.\.[a-z]|[a-z]\.\.[A-Z])")
 _OTHER_TILDE = re.compile(r"~[^/]+")
-_DELIMITER = re.compile(r"""(?:[\w.,:+=@%/!-]++|'[^'\n\\]*+'|"[^"\n\\$`]*+"|\\\w)++(?=[ \t\n;&|)]|[<>](?!\()|\Z)""")
+_DELIMITER = re.compile(r"""(?>(?:[\w.,:+=@%/!-]++|'[^'\n\\]*+'|"[^"\n\\$`]*+"|\\\w)+)(?=[ \t\n;&|)]|[<>](?!\()|\Z)""")
 _QUOTING = re.compile(r"""'([^']*)'|"([^"]*)"|\\""")
-_JOINED_LINE = re.compile(r"(?:[^\\\n]++|\\.?)*+", re.S)
+_JOINED_LINE = re.compile(r"(?>(?:[^\\\n]++|\\.?)*)", re.S)
 _CONTINUATION = re.compile(r"(\\\\)|\\\n")
 
 
