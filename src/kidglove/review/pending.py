@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import time
 
-from kidglove.review import store, terms
+from kidglove.review import store, terms, upkeep
 from kidglove.review.store import Shelf
 from kidglove.workspace.exposure import expose
 
@@ -31,18 +30,13 @@ class Pending:
     def open(cls, workspace: str, *, fresh: bool = False) -> Pending:
         """The folder's latest pending change, or a new one."""
         with Shelf.of(workspace) as shelf:
-            if os.listdir(shelf.applies):
-                from kidglove.review import upkeep
-
-                upkeep.recover(shelf)
+            upkeep.recover(shelf)
             ids = [] if fresh else shelf.ids()
             id = ids[-1] if ids else store.new_id()
             if not ids:
                 shelf.create(id, terms.initial(shelf.workspace))
             shelf.require(id)
             if ids:
-                from kidglove.review import upkeep
-
                 upkeep.settle(shelf, id, keep_empty=True)  # The last run may have been killed before its `end`.
             return cls(shelf, id, shelf.locks.pop())
 
@@ -63,8 +57,6 @@ class Pending:
     def end(self) -> int:
         """Call once no process is left. Returns how many paths differ; if none does, the change is dropped."""
         if self._lock is not None:
-            from kidglove.review import upkeep
-
             with self._shelf as shelf:
                 shelf.locks.append(self._lock)
                 self._lock = None

@@ -1,19 +1,100 @@
-"""Bringing a shelf up to date."""
+"""Bringing a shelf up to date, and keeping it small. The caller has entered it."""
 
 from __future__ import annotations
 
 import os
+import time
 
-from kidglove.review import store
-from kidglove.review.store import Shelf
+from kidglove.host import sessions
+from kidglove.review import rights, store
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.review.store import Shelf
+
+MOST_APPLIES = 10
+MOST_BYTES = 1 << 30  # for all but the latest apply
+LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 
 
 def recover(shelf: Shelf) -> None:
-    """Nothing applies a change yet, so nothing can have been interrupted."""
+    """Finish or roll back what was interrupted. No sandbox can have that change, as each comes through here."""
+    if any(not name.endswith((".done", ".kept")) for name in os.listdir(shelf.applies)):
+        rights.call(conclude, shelf)
+
+
+def conclude(shelf: Shelf) -> None:
+    from kidglove.review import applying, journal, reverting
+
+    for each in journal.journals(shelf.applies):
+        if each.state == journal.PREPARING:
+            store.drop(each.folder)
+        elif each.state == journal.APPLYING:
+            reverting.roll_back(shelf, each.load())
+        elif each.state == journal.APPLIED:
+            applying.finish(shelf, each.load())
+        elif each.state == journal.UNDOING:
+            reverting.finish_undo(shelf, each.load())
+    _remove_dropped(shelf.applies)
 
 
 def settle(shelf: Shelf, id: str, *, keep_empty: bool = False) -> int:
-    count = len(os.listdir(f"{shelf.change(id)}/upper"))
+    """Count the paths that differ in a change that the caller has claimed."""
+    count = rights.call(_settle, shelf, id)
     if not count and not keep_empty:
-        store.drop(shelf.change(id))
+        discard(shelf, id)
     return count
+
+
+def _settle(shelf: Shelf, id: str) -> int:
+    names = os.listdir(f"{shelf.change(id)}/upper")
+    if not names and not os.path.exists(f"{shelf.change(id)}/baseline.json"):
+        return 0
+    if not os.path.isdir(shelf.workspace):
+        return len(names)
+    from kidglove.review import baseline
+
+    return baseline.settle(shelf.change(id))
+
+
+def discard(shelf: Shelf, id: str) -> None:
+    store.drop(shelf.change(id))
+    rights.call(_sweep, shelf)
+
+
+def trim(shelf: Shelf) -> int:
+    """Forget the applies that are too many, too large or too old, and count them."""
+    from kidglove.review import journal
+
+    count = size = 0
+    for age, each in enumerate(reversed(journal.journals(shelf.applies))):
+        if each.state not in (journal.DONE, journal.KEPT):
+            continue
+        size += sum(entry.stat().st_blocks * 512 for entry in os.scandir(each.folder)) if age else 0
+        if age >= MOST_APPLIES or size > MOST_BYTES or time.time_ns() - int(each.time_ns) > LONGEST_KEPT_NS:
+            store.drop(each.folder)
+            count += 1
+    rights.call(_sweep, shelf)
+    return count
+
+
+def _sweep(shelf: Shelf) -> None:
+    """Whatever has no change.json was cut short while it was being made or dropped."""
+    for name in os.listdir(shelf.changes):
+        folder = shelf.change(name)
+        if store.is_id(name) and os.path.exists(f"{folder}/change.json"):
+            _remove_dropped(folder)
+        else:
+            _remove(folder)
+
+
+def _remove_dropped(folder: str) -> None:
+    for name in os.listdir(folder):
+        if name.endswith(".dropped"):
+            _remove(f"{folder}/{name}")
+
+
+def _remove(folder: str) -> None:
+    sessions.remove_tree(folder)
+    if os.path.exists(folder) and os.geteuid() != 0 and not rights.are_borrowed():
+        raise PermissionError(folder)  # It holds files of the sandbox's other users.

@@ -1,0 +1,29 @@
+"""`kidglove apply`."""
+
+from argparse import ArgumentParser, Namespace
+
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.review import actions, store
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.usage = "kidglove apply [-C DIR] [ID] [PATH...]"
+    parser.epilog = "Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID."
+    parser.add_argument("words", nargs="*", metavar="PATH", help="apply only this, relative to the workspace")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+
+
+def main(options: Namespace) -> int:
+    paths = list(options.words)
+    id = paths.pop(0) if paths and store.is_id(paths[0].lower()) else None
+    done = actions.apply_and_report(chosen_workspace(options.workspace), id, paths)
+    for line in done.left_out:
+        say(f"left out {line}")
+    if done.count:
+        say(f"applied {done.count:,} path{'s' * (done.count != 1)} of {done.id}; `kidglove undo` reverts that")
+    else:
+        say("there was nothing to apply")
+    if done.is_still_pending:
+        say(f"the rest of {done.id} is still pending; `kidglove discard` drops it")
+    return 0

@@ -1,0 +1,37 @@
+"""`kidglove diff`."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.review import actions, display
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "When piped, the output is a patch that `git apply` takes."
+    parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the folder's latest)")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    parser.add_argument("--stat", action="store_true", help="one line for each path")
+
+
+def main(options: Namespace) -> int:
+    is_patch = not options.stat and not os.isatty(1)
+    found = actions.difference(chosen_workspace(options.workspace), options.id, binary=is_patch)
+    out = sys.stdout.buffer
+    if is_patch:
+        out.writelines(part for _, part, _ in found.sections)
+    else:
+        colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        lines = (
+            display.stat_lines(found.sections) if options.stat else display.patch_lines(found.sections, colour=colour)
+        )
+        out.writelines(f"{line}\n".encode(sys.stdout.encoding, "backslashreplace") for line in lines)
+    out.flush()
+    for path, part, summary in found.sections:
+        if is_patch and not part:
+            say(f"a patch cannot express {path!r}: {summary}")
+    for line in found.left_out:
+        say(f"left out {line}")
+    return 0

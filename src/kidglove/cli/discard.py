@@ -1,0 +1,17 @@
+"""`kidglove discard`."""
+
+from argparse import ArgumentParser, Namespace
+
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.review import actions
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the folder's latest)")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+
+
+def main(options: Namespace) -> int:
+    say(f"discarded {actions.discard(chosen_workspace(options.workspace), options.id)}")
+    return 0

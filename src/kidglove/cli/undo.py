@@ -1,0 +1,18 @@
+"""`kidglove undo`."""
+
+from argparse import ArgumentParser, Namespace
+
+from kidglove.cli import say
+from kidglove.cli.project import chosen_workspace
+from kidglove.review import actions
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the one applied last)")
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+
+
+def main(options: Namespace) -> int:
+    id = actions.undo(chosen_workspace(options.workspace), options.id)
+    say(f"reverted the last apply of {id}, which is pending again")
+    return 0
