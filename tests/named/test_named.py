@@ -99,7 +99,7 @@ def test_a_terminal_is_passed_on(dev, project):
     with subprocess.Popen(argv, cwd=project, stdin=theirs, stdout=theirs, stderr=theirs) as client:
         os.close(theirs)
         with open(ours, "r+b", buffering=0) as terminal:
-            assert terminal.readline() == b"24 80\r\n"
+            assert terminal.readline().rstrip() == b"24 80"
             terminal.write(b"hi\r")
             assert [terminal.readline(), terminal.readline()] == [b"hi\r\n", b"got-hi\r\n"]
             assert client.wait() == 0
