@@ -97,6 +97,7 @@ OPAQUE = [
     'echo "$\\\n(M)"',
     "coproc M; wait",
     "M <() push",
+    'M "${x:-"{a,b}"}"',
     "x='a[$(M)]'; echo $((x))",
     "x='a[$(M)]'; echo $(($x))",
     "x='a[$(M)]'; [[ x -eq 1 ]]",

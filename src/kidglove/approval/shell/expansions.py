@@ -34,6 +34,7 @@ class Expansions(ABC):
         self.text = text
         self.at = 0
         self.script = script
+        self.nested_quotes = 0  # how often double quotes were met within double quotes
         self.bash = bash  # false for `sh`, which may be a shell that reads bash's own syntax differently
 
     @abstractmethod
@@ -91,6 +92,7 @@ class Expansions(ABC):
         found = self.scan(_BACKTICKS)
         if not found:
             raise self.unreadable("a backtick is never closed")
+        self.nested_quotes += escape is not _ESCAPE and '"' in found[1]
         if escape is None and '\\"' in found[1]:
             self.script.opaque.append("an escaped quote in backticks can be read in two ways")
         return self.substitution((escape or _ESCAPE).sub(r"\1", found[1]))
@@ -156,6 +158,7 @@ class Expansions(ABC):
                 continue
             if self.take('"'):
                 several |= type(self.double_quoted()) is Split
+                self.nested_quotes += quoted
                 inside = self.text[start : self.at]
                 if quoted and ("\\" in inside or inside.endswith('$"')):
                     self.script.opaque.append("quotes within a quoted `${...}` can be read in two ways")

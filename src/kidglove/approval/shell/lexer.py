@@ -66,7 +66,7 @@ class Lexer(Expansions):
         text, start = self.text, self.at
         parts: list[str] = []
         bare: list[str] = []  # the same, with whatever is quoted blanked out
-        split = False
+        split, nested = False, self.nested_quotes
         while True:
             self.script.step()
             if found := self.scan(_BARE):
@@ -85,6 +85,8 @@ class Lexer(Expansions):
         value = parts[0] if len(parts) == 1 else "".join(parts)
         if not splits:
             return value if type(value) is Number else str(value)
+        if self.nested_quotes > nested and "{" in text[start : self.at].replace("${", ""):
+            self.script.opaque.append("brace expansion takes nested quotes for no quotes")
         if text[start] == "$" and text[start + 1 : self.at].isidentifier() and value == GAP:
             variable = Variable(GAP)
             variable.name = text[start + 1 : self.at]
