@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+KIDGLOVE_PEERS ?= .peers
 
 .PHONY: demo test lint bench peers
 
@@ -32,5 +33,5 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 # The agents that the tests run, and the rivals of `make bench`.
 # srt also needs the system's bubblewrap, socat and ripgrep.
 peers:
-	npm install --prefix .peers --silent --save-exact \
+	npm install --prefix $(KIDGLOVE_PEERS) --silent --save-exact \
 		@anthropic-ai/claude-code@2.1.358 @anthropic-ai/sandbox-runtime@0.0.78 @openai/codex@0.177.3

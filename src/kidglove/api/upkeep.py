@@ -18,11 +18,18 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     """Remove what killed owners left, and caches. Returns counts by kind, and what the sweep had to report."""
     from kidglove.api.denials import for_quarantined
     from kidglove.backends.launcher import client
+    from kidglove.host.sessions import abandoned
+    from kidglove.images import store as images
+    from kidglove.layers import privileged, snapshots
     from kidglove.linux import cgroups
     from kidglove.policy.places import state_folder
+    from kidglove.review import actions
     from kidglove.workspace import recovery
 
     sessions, moved = recovery.sweep()
+    for session in abandoned():
+        if not recovery.has_journal(session):
+            privileged.remove(session.folder)  # A layer with files of other users inside.
     groups = cgroups.remove_abandoned(client.find_cgroups())
     indexes = os.listdir(state_folder("index"))
     for name in indexes:
@@ -31,4 +38,6 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
         except FileNotFoundError:
             pass
     counts = {"abandoned sandboxes": sessions, "cgroups": groups, "cached scans": len(indexes)}
+    counts |= {"snapshots": snapshots.collect(), "reviews": actions.collect()}
+    counts["image layers"] = images.collect(snapshots.images_in_use())
     return counts, [str(for_quarantined(each)) for each in moved]

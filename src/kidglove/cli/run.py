@@ -30,7 +30,7 @@ _EXAMPLES = """examples:
   kidglove run                        an interactive shell
 
 exit status: the command's own; 128+N for signal N; 124 on timeout; 125 if kidglove
-fails; 126 if the command cannot be executed; 127 if it is not found."""
+fails; 126 if the command is refused or cannot be executed; 127 if it is not found."""
 
 
 def configure(parser: ArgumentParser) -> None:

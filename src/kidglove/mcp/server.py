@@ -66,7 +66,6 @@ class Tools:
         self._definitions = Definitions(policy)
         self._box = box
         self._bash = BashTool(box)
-        self._shell_was_ended = False
         self._files = Files(box)
         self.server: Server[Any] = Server(
             "kidglove",
@@ -85,7 +84,7 @@ class Tools:
                 call = self._elicitation.resume(params)
             else:
                 arguments = self._definitions.parse(params.name, params.arguments or {})
-                turn, interrupt = ("shell", self._end_shell) if isinstance(arguments, Run) else ("files", None)
+                turn, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
                 call = await self._calls.start(turn, lambda call: self._perform(call, arguments), interrupt)
         except KidgloveError as error:
             return _result(str(error), failed=True)
@@ -96,7 +95,7 @@ class Tools:
         try:
             match arguments:
                 case Run():
-                    text, failed = self._run(call, arguments)
+                    text, failed = self._run(arguments)
                 case Read():
                     text = self._files.read(arguments.path, arguments.offset, arguments.limit)
                 case Write():
@@ -107,16 +106,9 @@ class Tools:
             text, failed = str(error), True
         return _result("\n".join([text, *dict.fromkeys(call.remarks)]), failed=failed)
 
-    def _run(self, call: Call, run: Run) -> tuple[str, bool]:
-        if self._shell_was_ended:
-            self._shell_was_ended, self._bash = False, BashTool(self._box)
-            call.remarks.append("This is a new shell: the last one and its jobs ended when a call was cancelled.")
+    def _run(self, run: Run) -> tuple[str, bool]:
         result = self._bash.run(run.command, timeout=run.timeout, access=_access(run))
         return self._bash.describe(result), result.exit_code != 0
-
-    def _end_shell(self) -> None:
-        self._bash.close()
-        self._shell_was_ended = True
 
 
 def _access(run: Run) -> Access | None:

@@ -68,6 +68,10 @@ def sweep(near: Sequence[str] | None = None) -> tuple[int, list[Quarantined]]:
     return cleared, found
 
 
+def has_journal(session: sessions.Session) -> bool:
+    return os.path.exists(f"{session.folder}/{_FILE}")
+
+
 def _read(path: str) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _PATIENCE = 120.0
 _SPARE_DESCRIPTORS = 256
+_UNHEARD = Failure("reaching the launcher", 0, "it ended without a word")
 
 _cgroups: list[dict[str, linux_cgroups.Parent]] = []
 _cgroups_lock = _thread.allocate_lock()
@@ -79,6 +80,16 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
 def launch(
     plan: Plan, socket_channel: int | None = None, beside: Instance | None = None, users: int | None = None
 ) -> Instance:
+    """`users` is a user namespace with subordinate ids."""
+    try:
+        return _launch(plan, socket_channel, beside, users)
+    except LaunchError as error:
+        if error.step != _UNHEARD.step:
+            raise
+    return _launch(plan, socket_channel, beside, users)  # A zygote that was just killed takes a request with it.
+
+
+def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, users: int | None) -> Instance:
     if numbers.MACHINE not in numbers.AUDIT_ARCH:
         raise SandboxError(f"kidglove runs on x86-64 and aarch64, and this is {numbers.MACHINE}")
     control, keepers_end = wire.pair()
@@ -139,7 +150,7 @@ class _Launched(Instance):
             answer = self._door.recv(1 << 16)
         except OSError:
             answer = b""
-        failure = decode(answer) if answer else Failure("starting", 0, "the launcher ended without a word")
+        failure = decode(answer) if answer else _UNHEARD
         if failure:
             raise LaunchError(failure)
 
