@@ -7,7 +7,7 @@ from kidglove.record import Record
 from kidglove.text import printable
 
 DOCKER_HUB = "docker.io"
-_HUB_ALIASES = (DOCKER_HUB, "index.docker.io", "registry-1.docker.io")
+HUB_ALIASES = (DOCKER_HUB, "index.docker.io", "registry-1.docker.io")
 _HEX = frozenset("0123456789abcdef")
 _LOWER = frozenset("abcdefghijklmnopqrstuvwxyz0123456789")
 _IN_PATH = _LOWER | frozenset("._-")
@@ -51,7 +51,7 @@ def parse(text: str) -> Reference:
     repository, registry = repository.lower(), registry.lower()
     if not all(part and set(part) <= _IN_PATH and {part[0], part[-1]} <= _LOWER for part in repository.split("/")):
         raise refuse("each part of it has letters and digits, with '.', '_' or '-' between them")
-    if registry in _HUB_ALIASES:
+    if registry in HUB_ALIASES:
         registry, repository = DOCKER_HUB, repository if "/" in repository else f"library/{repository}"
     return Reference(registry, repository, digest.lower() or tag or "latest")
 

@@ -6,7 +6,7 @@ import _thread
 import os
 
 from kidglove.backends.launcher import interpreter, wire
-from kidglove.errors import KidgloveError
+from kidglove.errors import KidgloveError, SandboxError
 from kidglove.text import printable, shell_word
 
 _NEEDED = 65535
@@ -51,6 +51,8 @@ def _made_once() -> int | str:
                 _outcome = _create()
             except KidgloveError as error:
                 _outcome = str(error)
+            except OSError as error:  # It may pass, so it is not remembered.
+                raise SandboxError(f"cannot set up this user's subordinate ids: {printable(str(error))}") from None
         return _outcome
 
 

@@ -1,0 +1,99 @@
+"""Removing images, and then whatever only they needed."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from kidglove.errors import KidgloveError
+from kidglove.images import shelf, store, trees
+from kidglove.images.workshop import locked, new_draft_path
+from kidglove.layers.snapshots import images_in_use
+
+
+def remove(ref: str) -> None:
+    """A name goes alone if its image has others. An id takes all its names with it."""
+    names = shelf.names()
+    if store.is_id(ref):
+        image_id = store.full_id(ref)
+        going = [name for name in names if names[name] == image_id]
+    elif (name := store.canonical(ref)) in names:
+        image_id, going = names[name], [name]
+    else:
+        raise KidgloveError(f"no image is named {name}: see `kidglove image ls`")
+    is_last = list(names.values()).count(image_id) == len(going)
+    if is_last and image_id in images_in_use():
+        raise KidgloveError(f"a snapshot needs the image {ref}: remove the snapshot first")
+    with _unless_held(image_id) as is_free:
+        if is_last and not is_free:
+            raise KidgloveError(f"a running process uses the image {ref}: end it first")
+        for name in going:
+            shelf.drop_name(name)
+    collect_unused()
+
+
+def collect_unused() -> None:
+    collect(set(images_in_use()))
+
+
+def collect(keep: set[str]) -> int:
+    removed = 0
+    with locked(shelf.folder("drafts"), fcntl.LOCK_SH):
+        for image_id in set(shelf.ids()) - _wanted(keep):
+            with _unless_held(image_id) as is_free:
+                # Only a holder names an image, so the names cannot come to include this one now.
+                if is_free and image_id not in shelf.names().values():
+                    try:
+                        os.rename(f"{shelf.folder('images')}/{image_id}", doomed := new_draft_path())
+                    except FileNotFoundError:
+                        continue
+                    trees.remove([doomed])
+                    removed += 1
+    try:
+        with locked(shelf.folder("drafts"), fcntl.LOCK_EX | fcntl.LOCK_NB):
+            _sweep()
+    except BlockingIOError:
+        pass  # Something is being added, and may need any of it.
+    return removed
+
+
+def _wanted(keep: set[str]) -> set[str]:
+    """With the images that they were built on, which are the next build's cache."""
+    wanted, pending = set(), [*keep, *shelf.names().values()]
+    while pending:
+        if (image_id := pending.pop()) not in wanted:
+            wanted.add(image_id)
+            if (stored := shelf.read(image_id)) and stored.parent:
+                pending.append(stored.parent)
+    return wanted
+
+
+def _sweep() -> None:
+    images = filter(None, map(shelf.read, shelf.ids()))
+    needed = {digest.removeprefix("sha256:") for image in images for digest in image.layers}
+    for name in set(os.listdir(shelf.folder("layers"))) - needed:
+        os.rename(f"{shelf.folder('layers')}/{name}", new_draft_path())  # Half removed, it must not look like a layer.
+    for kind in ("downloads", "locks"):
+        for path in _paths_in(kind):
+            os.unlink(path)
+    trees.remove(_paths_in("drafts"))
+
+
+def _paths_in(kind: str) -> list[str]:
+    return [entry.path for entry in os.scandir(shelf.folder(kind))]
+
+
+@contextmanager
+def _unless_held(image_id: str) -> Iterator[bool]:
+    with ExitStack() as stack:
+        is_free = True
+        try:
+            path = f"{shelf.folder('images')}/{image_id}/{shelf.DESCRIPTION}"
+            stack.enter_context(locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            is_free = False
+        except FileNotFoundError:
+            pass
+        yield is_free

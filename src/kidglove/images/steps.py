@@ -1,0 +1,32 @@
+"""Images that are another image plus one command."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from kidglove.host.sessions import name_for
+from kidglove.images import shelf, trees
+from kidglove.images.model import part_name
+from kidglove.images.shelf import Stored
+from kidglove.images.workshop import Workshop
+from kidglove.layers import snapshots
+
+
+def step_key(base: Stored, command: str) -> str:
+    return name_for(json.dumps([base.id, command]))
+
+
+def cached(key: str) -> Stored | None:
+    matches = (stored for stored in map(shelf.read, shelf.ids()) if stored and stored.step == key)
+    return next(filter(None, (shelf.hold(stored.id) for stored in matches)), None)
+
+
+def keep(workshop: Workshop, base: Stored, key: str, snapshot: snapshots.Snapshot) -> Stored:
+    """Only the image's own folders are taken: not the workspace, nor /tmp."""
+    draft = workshop.draft()
+    for number, target in enumerate(base.targets):
+        layers = [*snapshot._layers(part_name(target)), base.layer(target)]
+        trees.flatten(layers, f"{draft}/{number}", is_lowest=target == "/")
+    # The same command can give other files another time, so the id is not the key.
+    return workshop.publish(draft, base._replace(id=os.urandom(32).hex(), parent=base.id, step=key))
