@@ -10,7 +10,9 @@ from kidglove.version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.api.async_pool import AsyncPool
     from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox
+    from kidglove.api.pool import Pool
     from kidglove.api.process import Process
     from kidglove.api.results import Denial, Pty, Result
     from kidglove.api.sandbox import Sandbox
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Access",
     "Answer",
+    "AsyncPool",
     "AsyncProcess",
     "AsyncSandbox",
     "BashTool",
@@ -30,6 +33,7 @@ __all__ = [
     "KidgloveError",
     "Policy",
     "PolicyError",
+    "Pool",
     "Process",
     "Pty",
     "Question",
@@ -41,7 +45,9 @@ __all__ = [
 
 # Loaded on first use: the zygote imports this package too, and must stay small.
 _MODULES = {
+    "api.async_pool": ("AsyncPool",),
     "api.asynchronous": ("AsyncProcess", "AsyncSandbox"),
+    "api.pool": ("Pool",),
     "api.process": ("Process",),
     "api.results": ("Denial", "Pty", "Result"),
     "api.sandbox": ("Sandbox",),
