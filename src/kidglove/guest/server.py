@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from kidglove.guest.renames import Renames
     from kidglove.guest.spawn import Spawner
     from kidglove.guest.watchdog import Watchdog
 
@@ -37,13 +38,16 @@ class Server:
         spawner: Spawner,
         counters: dict[str, Callable[[], int]],
         watchdog: Watchdog | None,
+        renames: Renames | None = None,
     ) -> None:
         self._door = door
         self._accept = accept
         self._spawner = spawner
         self._counters = counters
         self._watchdog = watchdog
+        self._renames = renames
         self._arrivals: list[Link] = []
+        self._freezes: list[Link] = []  # They wait while a folder is being rebuilt.
         self._commands: list[Command] = []
         self._has_children = False
 
@@ -56,6 +60,8 @@ class Server:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         while True:
             ready = self._wait(child_ended)
+            if self._renames and self._renames.descriptor in ready:
+                self._renames.hear()
             if self._door in ready:
                 stream = self._accept()
                 if stream is None:
@@ -68,6 +74,8 @@ class Server:
             if child_ended in ready:
                 os.read(child_ended, 4096)
                 self._reap()
+            while self._freezes and not self._rebuilder():
+                _freeze_until_hung_up(self._freezes.pop(0))
             now = time.monotonic()
             if self._watchdog and self._has_children and now >= self._watchdog.due:
                 self._watchdog.look()
@@ -81,6 +89,8 @@ class Server:
         poller = select.poll()
         for descriptor in (self._door, child_ended, *(link.descriptor for link in self._arrivals)):
             poller.register(descriptor, select.POLLIN)
+        if self._renames and not self._freezes:
+            poller.register(self._renames.descriptor, select.POLLIN)
         due = self._watchdog.due if self._watchdog and self._has_children else NEVER
         for command in self._commands:
             for descriptor, events in command.interests().items():
@@ -99,7 +109,7 @@ class Server:
                 self._run(link, request, frames[1:])
                 return
             if request["op"] == "freeze":
-                _freeze_until_hung_up(link)
+                self._freezes.append(link)
                 return
             try:
                 self._answer(link, request)
@@ -129,17 +139,24 @@ class Server:
             for command in self._commands:
                 if command.running:
                     command.limit = request["limit"]
-            processes.kill_all(processes.descendants)
+            processes.kill_all(lambda: [each for each in processes.descendants() if each.pid != self._rebuilder()])
         elif named := next((each for each in self._commands if each.number == request.get("command")), None):
             _control(named, request)
         elif op == "kill" and self._has_children:  # The command is over, but its daemons may not be.
             processes.kill_all(lambda: processes.of_command(request["command"], leader=None))
         link.send(protocol.frame(protocol.DONE))
 
+    def _rebuilder(self) -> int:
+        return self._renames.worker if self._renames else 0
+
     def _reap(self) -> None:
         failed = False
+        if self._renames:
+            self._renames.attend_to_worker()
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if self._renames:
+                    self._renames.child_ended(ended[0])
                 code = os.waitstatus_to_exitcode(ended[1])
                 for command in self._commands:
                     if command.running and command.pid == ended[0]:

@@ -17,6 +17,7 @@ _RETURN = 0x06
 
 _KILL_PROCESS = 0x80000000
 _FAIL = 0x00050000
+_NOTIFY = 0x7FC00000
 _ALLOW = 0x7FFF0000
 _SET_MODE_FILTER = 1
 
@@ -41,11 +42,15 @@ class Test(Record):
 
 
 class Rule(Record):
-    """The calls fail with `error` where every test holds. With 0 they report success and do nothing."""
+    """The calls fail with `error` where every test holds. With 0 they report success and do nothing.
+
+    With `notify` they wait for the filter's listener instead.
+    """
 
     calls: tuple[str, ...]
     error: int = errno.EPERM
     tests: tuple[Test, ...] = ()
+    notify: bool = False
 
 
 def any_bit(argument: int, bits: int) -> Test:
@@ -72,14 +77,14 @@ def compile_rules(rules: tuple[Rule, ...], machine: str = numbers.MACHINE) -> by
     return b"".join([*program, _instruction(_RETURN, _ALLOW)])
 
 
-def install(program: bytes) -> None:
-    """The caller must already have given up gaining privileges."""
+def install(program: bytes, flags: int = 0) -> int:
+    """The caller must already have given up gaining privileges. Returns the listener, if `flags` ask for one."""
     buffer = ctypes.create_string_buffer(program, len(program))
-    syscall("seccomp", _SET_MODE_FILTER, 0, words(len(program) // 8, ctypes.addressof(buffer)))
+    return syscall("seccomp", _SET_MODE_FILTER, flags, words(len(program) // 8, ctypes.addressof(buffer)))
 
 
 def _compile_tests(rule: Rule) -> list[bytes]:
-    body = [_instruction(_RETURN, _FAIL | rule.error)]
+    body = [_instruction(_RETURN, _NOTIFY if rule.notify else _FAIL | rule.error)]
     for test in reversed(rule.tests):
         load = [
             _instruction(_LOAD, _ARGUMENTS + 8 * test.argument + 4 * test.high),

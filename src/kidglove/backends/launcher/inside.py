@@ -10,7 +10,7 @@ import sys
 from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import encode, failure_of, step
 from kidglove.backends.launcher.rootfs import attach
-from kidglove.guest import processes
+from kidglove.guest import processes, renames
 from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
@@ -75,7 +75,10 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
         counters = {"memory": watchdog.memory_hits, "pids": watchdog.pids_hits} | counters
     if root:
         counters["disk"] = _scratch_is_full
-    return Server(door, _acceptor(door), Spawner(confine, oom_score), counters, watchdog)
+    spawner = Spawner(confine, oom_score)
+    layered = [overlay.target for overlay in plan.overlays]
+    listener = renames.listen(layered, spawner) if layered and plan.seccomp else None
+    return Server(door, _acceptor(door), spawner, counters, watchdog, listener)
 
 
 def _outlast_careless_kills() -> None:
