@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 from support import IS_ROOT, KIDGLOVE, eventually, kidglove, processes_with, require, unsandboxed, write
@@ -100,6 +101,7 @@ def test_a_terminal_is_passed_on(dev, project):
         os.close(theirs)
         with open(ours, "r+b", buffering=0) as terminal:
             assert terminal.readline().rstrip() == b"24 80"
+            eventually(lambda: not termios.tcgetattr(terminal)[3] & termios.ECHO)  # the client has gone raw
             terminal.write(b"hi\r")
             assert [terminal.readline(), terminal.readline()] == [b"hi\r\n", b"got-hi\r\n"]
             assert client.wait() == 0

@@ -33,7 +33,7 @@ LIST, SEARCH = "list", "search"  # the names, or the contents, of everything ben
 def refusal(box: Sandbox, path: str, use: str) -> Denial | None:
     """`path` is absolute, and the host's."""
     wing = box._core.wing
-    survey = wing._survey
+    survey = wing.sight.survey
     if survey is None:  # danger-full-access
         return None
     real, links = follow(path)
