@@ -81,19 +81,19 @@ class Snapshot:
     @classmethod
     def load(cls, archive_path: str | os.PathLike[str], name: str | None = None) -> Snapshot:
         """Import what `export` wrote. A cut-off or altered file is refused."""
-        from kidglove.layers import archive
+        from kidglove.layers.archive import load
 
         store = Store()
         _check_free(store, name)
         with Draft(store) as draft:
-            return _published(draft, archive.load(os.fspath(archive_path), draft), name)
+            return _published(draft, load(os.fspath(archive_path), draft), name)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write it to one file, without the workspace or image that lies beneath it."""
-        from kidglove.layers import archive
+        from kidglove.layers.archive import export
 
         self._check()
-        archive.export(os.fspath(path), self._manifest, {part: self._layers(part) for part in self._parts})
+        export(os.fspath(path), self._manifest, {part: self._layers(part) for part in self._parts})
 
     def save(self, name: str) -> None:
         """Give it a name, in place of any that it has, so that it stays until it is removed."""
