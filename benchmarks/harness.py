@@ -10,6 +10,7 @@ from pathlib import Path
 
 KIDGLOVE = str(Path(sys.executable).with_name("kidglove"))
 GB = 10**9
+BWRAP = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"]
 SRT_SETTINGS = {
     "network": {"allowedDomains": [], "deniedDomains": []},
     "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
@@ -17,17 +18,21 @@ SRT_SETTINGS = {
 
 
 def medians(rounds, **rivals):
+    return {name: statistics.median(times) for name, times in samples(rounds, **rivals).items()}
+
+
+def samples(rounds, *, warm_up=2, **rivals):
     """Seconds for each. A rival may return a function that tidies up, which is not timed."""
-    samples = {name: [] for name in rivals}
-    for turn in range(rounds + 2):
+    took = {name: [] for name in rivals}
+    for turn in range(warm_up + rounds):
         for name, work in rivals.items():
             started = time.perf_counter()
             tidy = work()
-            if turn >= 2:  # the first two warm the caches
-                samples[name].append(time.perf_counter() - started)
+            if turn >= warm_up:
+                took[name].append(time.perf_counter() - started)
             if callable(tidy):
                 tidy()
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return took
 
 
 def command(argv, **options):
@@ -54,7 +59,7 @@ def field(pid, file, key):
         words = Path(f"/proc/{pid}/{file}").read_text().split()
     except (FileNotFoundError, ProcessLookupError):
         return 0
-    return int(words[words.index(key) + 1])
+    return int(words[words.index(key) + 1]) if key in words else 0
 
 
 def descendants():
@@ -63,6 +68,11 @@ def descendants():
     for pid in tree:
         tree += [child for child, parent in parents.items() if parent == pid]
     return tree[1:]
+
+
+def tree_memory():
+    """Bytes, of this process and all beneath it, with shared pages counted once."""
+    return sum(field(pid, "smaps_rollup", "Pss:") for pid in (os.getpid(), *descendants())) * 1024
 
 
 def ms(seconds):

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import egress
 import sandbox
+import state
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *egress.MEASURES)}
+    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *state.MEASURES, *egress.MEASURES)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")
     user = "root" if os.geteuid() == 0 else "an ordinary user"

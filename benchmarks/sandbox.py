@@ -7,17 +7,18 @@ import subprocess
 import time
 
 from harness import (
+    BWRAP,
     GB,
     KIDGLOVE,
     SRT_SETTINGS,
     command,
-    descendants,
     field,
     find_peer,
     medians,
     ms,
     not_run,
     report,
+    tree_memory,
     workspace,
 )
 
@@ -37,7 +38,7 @@ def first_result(scratch):
         return lambda: (box.close(), time.sleep(0.02))  # lets the kernel release the namespaces
 
     def bwrap():
-        command(["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev", "true"])()
+        command(BWRAP)()
         return lambda: time.sleep(0.02)
 
     took = medians(100, ours=ours, bwrap=bwrap)
@@ -84,10 +85,10 @@ def large_workspace(scratch):
 
 
 def idle_memory(scratch):
-    before = process_tree_memory()
+    before = tree_memory()
     boxes = [Sandbox() for _ in range(500)]
     assert all(box.run(["true"]).exit_code == 0 for box in boxes)
-    each = (process_tree_memory() - before) / len(boxes) / 2**20
+    each = (tree_memory() - before) / len(boxes) / 2**20
     for box in boxes:
         box.close()
     report("an idle sandbox, 500 alive (PSS)", f"{each:.2f} MiB", "3 MiB", each / 3, at_most=1)
@@ -112,11 +113,6 @@ def peak_memory(argv, folder):
     with subprocess.Popen(["sh", "-c", script, KIDGLOVE, *argv], cwd=folder, **pipes) as process:
         process.stderr.readline()
         return field(process.pid, "status", "VmHWM:") / 1024
-
-
-def process_tree_memory():
-    """Bytes, of this process and all beneath it, with shared pages counted once."""
-    return sum(field(pid, "smaps_rollup", "Pss:") for pid in (os.getpid(), *descendants())) * 1024
 
 
 MEASURES = (first_result, further_command, whole_process, large_workspace, idle_memory, throughput)

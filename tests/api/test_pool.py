@@ -185,7 +185,7 @@ def test_no_secret_or_hidden_file_is_copied(project, home):
     write(project / ".env", f"TOKEN={TOKEN}\n")
     write(project / "private" / "notes", TOKEN)
     on_host(f"git remote add origin https://dev:{TOKEN}@example.test/r.git", project)
-    search = f"grep -rls {TOKEN}"
+    search = f"grep -rls '[g]{TOKEN[1:]}'"  # The command itself goes to the audit log.
     assert len(on_host(f"{search} .", project).split()) == 3
     # The grant shows the real folder as well, where the pattern must still apply.
     policy = Policy(filesystem={"hide": ["private/**"], "read": [str(project.parent)]})
