@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import time
 from pathlib import Path
 
 from egress.clients import DIRECT, SECRET, curl, lingering, python, reasons, script, succeeded
@@ -97,6 +99,24 @@ def test_slow_clients_are_hung_up_on(own_proxy, online, plain, secure):
             print(len([rest(link) for link in links]))
     """
     assert python(box, code, plain.url(), secure.at()) == "9\n"
+
+
+def test_a_tunnel_may_idle_only_until_one_side_has_ended(own_proxy, online):
+    own_proxy(streams={"HALF_CLOSED": 0.3})
+    code = """
+        link = tunnel(sys.argv[1])
+        link.sendall(link.recv(1))
+        link.shutdown(socket.SHUT_WR)
+        print(rest(link))
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"ok.test:{listener.getsockname()[1]}"
+        client = online(address).start(script(code, address), timeout=30)
+        with listener.accept()[0] as silent:
+            time.sleep(0.4)
+            silent.sendall(b"x")
+            assert [silent.recv(1), silent.recv(1)] == [b"x", b""]
+            assert succeeded(client.wait()) == "b''\n"
 
 
 def test_huge_streams_and_a_reader_that_stops_take_bounded_memory(own_proxy, online, plain):

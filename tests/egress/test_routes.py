@@ -46,6 +46,11 @@ def test_an_empty_allowlist_allows_nothing(online, plain, audit):
     assert plain.accepted == 0
 
 
+def test_a_host_that_is_both_looked_up_and_asked_for_is_reported_once(online):
+    result = online().run("getent hosts ok.test other.test; curl -s https://ok.test/")
+    assert sorted(denial.target for denial in result.denials) == ["ok.test:443", "other.test"]
+
+
 def test_odd_names_are_refused_before_any_rule(online, plain):
     box = online(plain.at(), plain.at("127.0.0.1"))
     odd = ["ok.test%00", "a@ok.test", "ok..test", "127.1", "0x7f.0.0.1", "2130706433", "[::1%lo]"]

@@ -84,7 +84,10 @@ class Checkpoint:
 
     def refusals(self, since: float) -> list[tuple[str, str, str]]:
         since, self._reported_until = min(since, self._reported_until), time.monotonic()
-        return [key for key, when in self._refusals.items() if when >= since]
+        found = [key for key, when in self._refusals.items() if when >= since]
+        # Some clients look a name up besides asking the proxy for it. The connection's refusal says more.
+        dialled = {target.rpartition(":")[0] for target, _, _ in found}
+        return [key for key in found if key[0] not in dialled]
 
     def record(self, event: str, **fields: object) -> None:
         now = time.monotonic()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kidglove.egress import socks, tls_hello
 from kidglove.egress.destination import Destination, Malformed, Unreachable
 from kidglove.egress.refusal import Refusal
-from kidglove.egress.streams import PATIENCE, Stream, Tls, drain, pump, read_message, together
+from kidglove.egress.streams import PATIENCE, Stream, Tls, Tunnel, drain, read_message, together
 from kidglove.egress.web import Conversation
 from kidglove.egress.wiring import PROXY
 from kidglove.policy.hosts import is_address
@@ -99,7 +99,7 @@ async def _carry(
         await confirm()
         is_confirmed = True
         if server:
-            await together(pump(server, client), _upload(checkpoint, admission, destination, client, server))
+            await _pass_unread(checkpoint, admission, destination, client, server)
         else:
             await _read_requests(passage, client, destination)
     except (Refusal, Unreachable) as problem:
@@ -111,18 +111,22 @@ async def _carry(
     return None
 
 
-async def _upload(
+async def _pass_unread(
     checkpoint: Checkpoint, admission: Admission, destination: Destination, client: Stream, server: Stream
 ) -> None:
     def charged(data: bytes) -> bytes:
         checkpoint.charge(admission, len(data))
         return data
 
-    # Only the first byte may take its time: a database's client says nothing until it has a query.
-    if first := await client.read():
-        client.unread(first)
-        await _tls_name(client, destination)
-    await pump(client, server, charged if admission.budgets else None)
+    async def upload() -> None:
+        # Only the first byte may take its time: a database's client says nothing until it has a query.
+        if first := await client.read():
+            client.unread(first)
+            await _tls_name(client, destination)
+        await tunnel.pump(client, server, charged if admission.budgets else None)
+
+    tunnel = Tunnel()
+    await together(tunnel.pump(server, client), upload())
 
 
 async def _read_requests(passage: Passage, client: Stream, destination: Destination) -> None:

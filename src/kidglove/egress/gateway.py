@@ -17,7 +17,7 @@ from kidglove.egress.holding import Holding
 from kidglove.egress.inside import Inside
 from kidglove.egress.names import Names
 from kidglove.egress.passage import Passage
-from kidglove.egress.streams import Plain, Stream, Tasks, end, pump, readable, together
+from kidglove.egress.streams import Plain, Stream, Tasks, Tunnel, end, readable, together
 from kidglove.egress.wiring import PROXY, RESOLVER, loopback_listeners
 from kidglove.errors import SandboxError
 
@@ -168,8 +168,9 @@ class Gateway:
                 server = await connect_socket(connection, address, port)
             except OSError:
                 continue
+            tunnel = Tunnel()
             try:
-                return await together(pump(visitor, server), pump(server, visitor))
+                return await together(tunnel.pump(visitor, server), tunnel.pump(server, visitor))
             finally:
                 server.close()
         return None

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 CHUNK = 1 << 17
 PATIENCE = 30.0  # for each handshake, and for a request's head
+HALF_CLOSED = 120.0
 _LINGER = 2.0
 
 
@@ -169,11 +170,33 @@ async def read_message(stream: Stream, parse: Callable[[bytes], tuple[T, int] | 
     return parsed[0]
 
 
-async def pump(source: Stream, sink: Stream, convert: Callable[[bytes], bytes] | None = None) -> None:
-    while data := await source.read():
-        if data := convert(data) if convert else data:
-            await sink.write(data)
-    sink.end_writing()
+class Tunnel:
+    """The two directions of one connection.
+
+    A side that has hung up cannot be told from one that has only finished writing. So once either direction has ended,
+    the other ends after a long silence.
+    """
+
+    def __init__(self) -> None:
+        self._patience: float | None = None
+        self._reads: set[asyncio.Timeout] = set()
+
+    async def pump(self, source: Stream, sink: Stream, convert: Callable[[bytes], bytes] | None = None) -> None:
+        while data := await self._read(source):
+            if data := convert(data) if convert else data:
+                await sink.write(data)
+        sink.end_writing()
+        self._patience = HALF_CLOSED
+        for limit in self._reads:
+            limit.reschedule(asyncio.get_running_loop().time() + HALF_CLOSED)
+
+    async def _read(self, source: Stream) -> bytes:
+        async with asyncio.timeout(self._patience) as limit:
+            self._reads.add(limit)
+            try:
+                return await source.read()
+            finally:
+                self._reads.remove(limit)
 
 
 async def drain(stream: Stream) -> None:

@@ -16,7 +16,7 @@ from kidglove.egress.peer import MAX_HEAD, Peer
 from kidglove.egress.refusal import Refusal
 from kidglove.egress.responses import NoAnswer, relay_response
 from kidglove.egress.scrub import forms
-from kidglove.egress.streams import PATIENCE, Stream, drain, pump, together
+from kidglove.egress.streams import PATIENCE, Stream, Tunnel, drain, together
 from kidglove.egress.websocket import FrameScrubber
 from kidglove.policy.hosts import is_loopback
 
@@ -177,11 +177,11 @@ class Conversation:
                 self._checkpoint.charge(admission, len(data))
                 return data
 
-            near, far = self._client.hand_over(), server.hand_over()
+            near, far, tunnel = self._client.hand_over(), server.hand_over(), Tunnel()
             try:
                 await together(
-                    pump(far, near, FrameScrubber(replacements).feed if replacements else None),
-                    pump(near, far, charged),
+                    tunnel.pump(far, near, FrameScrubber(replacements).feed if replacements else None),
+                    tunnel.pump(near, far, charged),
                 )
             except ValueError:
                 raise ConnectionAbortedError from None
