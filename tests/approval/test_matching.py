@@ -35,6 +35,13 @@ def test_a_rule_that_could_never_match_is_refused(rule):
         Policy(commands={"deny": [rule]})
 
 
+@pytest.mark.parametrize("char", "\N{NO-BREAK SPACE}\N{EM SPACE}\N{IDEOGRAPHIC SPACE}\N{ZERO WIDTH SPACE}\f")
+def test_a_character_that_cannot_be_seen_must_be_quoted(char):
+    with pytest.raises(PolicyError, match=f"U\\+{ord(char):04X}"):
+        Policy(commands={"deny": [f"git{char}push *"]})
+    assert granting(f"cat 'é{char}b' é").matches(joined(["cat", f"é{char}b", "é"]))
+
+
 RULES = st.lists(st.text("ab*", min_size=1, max_size=3), min_size=1, max_size=4)
 WORDS = st.lists(st.text("ab", max_size=3), min_size=1, max_size=4)
 

@@ -64,6 +64,11 @@ def _words(text: str) -> list[list[str]]:
                 f"a rule matches one simple command, so an unquoted {char!r} would never match: "
                 "write a rule for each command and leave out redirects, or quote the character"
             )
+        elif not char.isprintable():
+            raise ValueError(
+                f"it holds U+{ord(char):04X}, which is invisible or only looks like a space, so it would never match: "
+                "retype the rule, or quote the character"
+            )
         else:
             word[-1] += char
     if quote:
