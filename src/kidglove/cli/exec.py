@@ -5,10 +5,9 @@ from __future__ import annotations
 from argparse import SUPPRESS
 
 from kidglove import KidgloveError
-from kidglove.cli import say
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
-from kidglove.cli.running import add_command_flags, chosen_command, report
+from kidglove.cli.running import add_command_flags, chosen_command, report, run_phases
 from kidglove.named.client import NamedSandbox
 
 TYPE_CHECKING = False
@@ -49,7 +48,7 @@ def main(options: Namespace) -> int:
 
 def run_in(box: NamedSandbox, setup: list[str], command: str | list[str], *, as_json: bool) -> int:
     box.approver = Prompt(box.workspace)
-    result = _run_phases(box, setup, command, capture=as_json)
+    result = run_phases(box, setup, lambda: _run_and_offer(box, command, capture=as_json))
     if not (as_json or result.denials or result.limit):
         return result.exit_code
     from kidglove import Policy
@@ -57,16 +56,7 @@ def run_in(box: NamedSandbox, setup: list[str], command: str | list[str], *, as_
     return report(result, Policy(limits=box.facts["limits"]), as_json=as_json)
 
 
-def _run_phases(box: NamedSandbox, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
-    denials = []
-    for script in setup:
-        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
-        process.close_stdin()
-        result = process.wait()
-        denials += result.denials
-        if result.exit_code:
-            say(f"--setup failed with status {result.exit_code}, so the command was not run")
-            return result._replace(denials=denials)
+def _run_and_offer(box: NamedSandbox, command: str | list[str], *, capture: bool) -> Result:
     stand_in: Any = box  # It has what Relay uses of a Sandbox.
     result = Relay(capture=capture).run(stand_in, command)
     while box.offer:
@@ -74,4 +64,4 @@ def _run_phases(box: NamedSandbox, setup: list[str], command: str | list[str], *
         if any(denial.kind == "command" for denial in again.denials):
             break
         result = again
-    return result._replace(denials=denials + result.denials)
+    return result

@@ -9,7 +9,7 @@ from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
-from kidglove.cli.running import add_command_flags, chosen_command, published_ports, report
+from kidglove.cli.running import add_command_flags, chosen_command, published_ports, report, run_phases
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,26 +75,13 @@ def main(options: Namespace) -> int:
             bound = box.publish(port, host_port)
             if host_port == 0:
                 say(f"port {port} is published at 127.0.0.1:{bound}")
-        result = _run_phases(box, prompt, options.setup or [], command, capture=options.json)
+        result = run_phases(
+            box, options.setup or [], lambda: _run_and_offer(box, prompt, command, capture=options.json)
+        )
         result = result._replace(denials=result.denials + box.close())
     if count := box._core.changed_paths:
         say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
     return report(result, policy, as_json=options.json)
-
-
-def _run_phases(box: Sandbox, prompt: Prompt, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
-    denials = []
-    for script in setup:
-        # Standard input and output are the command's alone.
-        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
-        process.close_stdin()
-        result = process.wait()
-        denials += result.denials
-        if result.exit_code:
-            say(f"--setup failed with status {result.exit_code}, so the command was not run")
-            return result._replace(denials=denials)
-    result = _run_and_offer(box, prompt, command, capture=capture)
-    return result._replace(denials=denials + result.denials)
 
 
 def _run_and_offer(box: Sandbox, prompt: Prompt, command: str | list[str], *, capture: bool) -> Result:

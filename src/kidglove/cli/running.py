@@ -14,8 +14,10 @@ from kidglove.policy.units import format_duration, format_size
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
+    from collections.abc import Callable
 
-    from kidglove import Policy, Result
+    from kidglove import Policy, Result, Sandbox
+    from kidglove.named.client import NamedSandbox
 
 
 def add_command_flags(parser: ArgumentParser) -> None:
@@ -43,6 +45,21 @@ def published_ports(text: str) -> tuple[int, int]:
     if len(numbers) > 2 or numbers[-1] == 0 or not all(0 <= number <= 65535 for number in numbers):
         raise KidgloveError(f"--publish {text}: write PORT or HOST_PORT:PORT, from 1 to 65535")
     return numbers[-1], numbers[0]
+
+
+def run_phases(box: Sandbox | NamedSandbox, setup: list[str], run_command: Callable[[], Result]) -> Result:
+    denials = []
+    for script in setup:
+        # Standard input and output are the command's alone.
+        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
+        process.close_stdin()
+        result = process.wait()
+        denials += result.denials
+        if result.exit_code:
+            say(f"--setup failed with status {result.exit_code}, so the command was not run")
+            return result._replace(denials=denials)
+    result = run_command()
+    return result._replace(denials=denials + result.denials)
 
 
 def report(result: Result, policy: Policy, *, as_json: bool) -> int:

@@ -8,12 +8,12 @@ from kidglove.errors import PolicyError
 from kidglove.importers import claude, codex, codex_rules, commands, paths, srt
 from kidglove.importers.draft import Draft, Site
 from kidglove.importers.evaluation import evaluate
-from kidglove.importers.reading import Table, parse_json, read_file, text_of, top_table
+from kidglove.importers.reading import Table, parse_json, read_file, top_table
 from kidglove.importers.writing import render
 from kidglove.policy.files import MAX_FILE_BYTES
 from kidglove.policy.layers import FULL_ACCESS, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
-from kidglove.policy.toml import parse_toml
+from kidglove.policy.toml import parse_toml, text_of
 from kidglove.record import Record
 from kidglove.text import printable
 

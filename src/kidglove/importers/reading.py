@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from kidglove.importers.secrets import shown
 from kidglove.policy.files import MAX_FILE_BYTES
 from kidglove.policy.spelling import fold
-from kidglove.policy.toml import _decode
+from kidglove.policy.toml import text_of
 from kidglove.policy.values import MAX_ENTRIES, kind_of, string
 
 MAX_DEPTH = 64
@@ -24,10 +24,6 @@ def read_file(path: str) -> bytes:
     if len(content) > MAX_FILE_BYTES:
         raise ValueError("it is larger than 1 MiB")
     return content
-
-
-def text_of(content: bytes) -> str:
-    return _decode(content).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(content: bytes) -> object:

@@ -13,7 +13,7 @@ _TOO_DEEP = "tables or lists are nested too deeply"
 
 def parse_toml(content: bytes) -> dict[str, object]:
     """Raise ValueError with the place of a fault, but not its line's text, which may hold a secret."""
-    text = _decode(content).replace("\r\n", "\n").replace("\r", "\n")
+    text = text_of(content)
     if _DEEP_KEY.search(text):
         raise ValueError(_TOO_DEEP)
     try:
@@ -24,7 +24,8 @@ def parse_toml(content: bytes) -> dict[str, object]:
         raise ValueError(f"not valid TOML: {excerpt(str(problem))}{_hint(str(problem), text)}") from None
 
 
-def _decode(content: bytes) -> str:
+def text_of(content: bytes) -> str:
+    """Without a byte order mark, and with LF line endings. Raises ValueError."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -33,7 +34,7 @@ def _decode(content: bytes) -> str:
         raise ValueError(f"line {line} is not valid text: save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL characters: save the file as UTF-8")
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _hint(message: str, text: str) -> str:
