@@ -1,11 +1,12 @@
 import json
+import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import write
 
-from kidglove import Policy, PolicyError
+from kidglove import Access, Policy, PolicyError
 from kidglove.broker.conceal import Concealer
 from kidglove.broker.launch import plan
 
@@ -90,3 +91,20 @@ def test_a_value_is_concealed_wherever_it_stands(middle, around):
 def test_numbers_are_concealed_and_switches_are_not():
     conceal = Concealer({"PIN": "48151623", "DEBUG": "1", "READ_ONLY": "true"})
     assert conceal([48151623, 1, True, None, "1 true"]) == ["concealed_PIN", 1, True, None, "1 true"]
+
+
+def test_no_answer_grants_writing_to_what_a_server_starts_from(sandbox, project, tmp_path, monkeypatch):
+    server, script, helper, other = (program(tmp_path / name / "file") for name in ("a", "b", "c", "other"))
+    monkeypatch.setenv("PATH", f"{helper.parent}:{os.environ['PATH']}")
+    asked = []
+    box = sandbox(
+        project,
+        approval="on-request",
+        approver=lambda question: asked.append(question) or True,
+        mcp={"s": {"command": [str(server), str(script)], "tools": []}},
+    )
+    for path in (server, script.parent, helper.parent):
+        result = box.run(["true"], access=Access(write=[str(path)]))
+        assert result.exit_code == 126 and "mcp.s runs outside the sandbox" in result.denials[0].reason
+    assert not asked
+    assert box.run(["touch", other], access=Access(read=[str(server)], write=[str(other.parent)])).exit_code == 0

@@ -20,6 +20,7 @@ from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.api.accounts import Account
     from kidglove.api.gate import Gate
     from kidglove.api.origin import Origin
     from kidglove.approval.questions import Approver
@@ -47,9 +48,8 @@ class Core:
         self.ledger = Ledger(origin.folder)
         self.egress: Egress | None = None
         self.gate: Gate | None = None  # None where every command may run, and nobody is ever asked
-        self.began_ns: int = parent.began_ns if parent else time.time_ns()
         self._secrets: tuple[Secret, ...] = parent._secrets if parent else ()
-        self._broker: Broker | None = None
+        self.broker: Broker | None = None
         self._published: dict[int, int] = {}
         self._has_worked: bool = bool(parent and parent._has_worked)
         self._phase = threading.Lock()  # held for as long as a setup command runs
@@ -82,8 +82,8 @@ class Core:
         if policy.mcp:
             from kidglove.broker.broker import Broker
 
-            self._broker = Broker(policy.mcp, self.ledger.log, sight.exposed)
-            wing.policy = policy.merge(self._broker.policy_layer())
+            self.broker = Broker(policy.mcp, self.ledger.log, sight.exposed)
+            wing.policy = policy.merge(self.broker.policy_layer())
         self.ledger.conceal_variables(environment.chosen(wing.policy.env).values())
         if origin.pending:
             self._is_reviewing = True
@@ -105,6 +105,14 @@ class Core:
     @property
     def state(self) -> State:
         return self._states[-1]
+
+    def account(self, user: str | int | None) -> Account | None:
+        """Who a command or a file call is to act as. None is the guest's own user."""
+        if user is None and not (self.origin.image and self.origin.image.user):
+            return None
+        from kidglove.api import accounts
+
+        return accounts.chosen(self.wing, self.origin, user)
 
     def covered_paths(self) -> list[str]:
         survey = self._wings[0].sight.survey
@@ -272,7 +280,7 @@ class Core:
             why = "the sandbox is closed"
             self._stop(why)
             refused = self.network_denials(float("inf"))
-            for part in (self.egress, self._broker):
+            for part in (self.egress, self.broker):
                 if part:
                     part.close()
             late, failures = [], []
@@ -283,6 +291,7 @@ class Core:
                     failures.append(failure)
             while self._states:
                 self._states.pop().discard()
+            self.origin = self.origin._replace(snapshot=None)  # An unnamed one can now be cleared away.
             self.session.remove()
             if self._is_reviewing and self.origin.pending:
                 self._is_reviewing = False

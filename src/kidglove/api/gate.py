@@ -156,6 +156,8 @@ class Gate:
         core.wing.backend.check(grants.widened(core.wing.policy, lacking, core.origin.folder))
         if core.origin.review and not all(is_within(path, core.workspace) for path in lacking.write):
             raise PolicyError("review mode leaves the host's files untouched")
+        if core.broker and lacking.write:
+            core.broker.check_grant(lacking.write)
         return lacking._replace(hosts=tuple(host for host in lacking.hosts if host not in self._hosts))
 
     def _outside_policy(self) -> Policy:

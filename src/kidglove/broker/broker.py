@@ -37,13 +37,13 @@ class Broker:
             raise PolicyError(f"mcp: {problem}") from None
         if find_spec("mcp") is None:
             raise PolicyError("the policy's [mcp] servers need the MCP SDK: pip install 'kidglove[mcp]'")
-        launches = tuple(launch.plan(server, exposed) for server in self._servers)
+        self._launches = tuple(launch.plan(server, exposed) for server in self._servers)
         self._token = os.urandom(24).hex()
         try:
             with ExitStack() as stack:
                 listener = _listen(stack)
                 self._port: int = listener.getsockname()[1]
-                _start_warden(stack, listener, Settings(launches, self._token, log, os.getpid()))
+                _start_warden(stack, listener, Settings(self._launches, self._token, log, os.getpid()))
                 self._parts = stack.pop_all()
         except OSError as error:
             raise SandboxError(f"the broker for the policy's [mcp] servers did not start: {error.strerror}") from None
@@ -53,6 +53,10 @@ class Broker:
         place = f"{_ADDRESS}:{self._port}"
         urls = {server.variable: f"http://{place}{url_path(self._token, server.name)}" for server in self._servers}
         return Policy(network={"allow": [place]}, env={"set": urls})
+
+    def check_grant(self, written: Sequence[str]) -> None:
+        for each in self._launches:
+            launch.check_unaffected(each, written)
 
     def close(self) -> None:
         """Returns once every server, and all that it started, has ended."""

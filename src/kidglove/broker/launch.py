@@ -43,6 +43,19 @@ def plan(server: McpServer, exposed: Sequence[str]) -> Launch:
     return Launch(server, (program, *server.command[1:]), environment)
 
 
+def check_unaffected(launch: Launch, written: Sequence[str]) -> None:
+    """Refuse a later grant to write there. A server can start again at any time, just as it was planned."""
+    name, *arguments = launch.argv
+    try:
+        _program(name, "", written)
+        for text in (*arguments, *launch.environment.values()):
+            _check_names_none(text, written, "")
+    except ValueError:
+        raise PolicyError(
+            f"mcp.{launch.server.name} runs outside the sandbox, and its command, PATH, home or variables lead there"
+        ) from None
+
+
 def _environment(server: McpServer, exposed: Sequence[str]) -> dict[str, str]:
     variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     for name in server.env:
