@@ -26,6 +26,13 @@ def test_a_denied_command_is_not_run_and_the_shell_carries_on(tool, project):
     assert bash.run("echo $x").stdout == "1\n" and not (project / "made").exists()
 
 
+def test_an_interruption_before_the_command_starts_keeps_it_from_starting(tool, project):
+    bash = tool(approval="on-request", commands={"ask": ["touch *"]}, approver=lambda _: bash.interrupt() or True)
+    assert bash.run("touch ran").exit_code == 130 and not (project / "ran").exists()
+    bash.interrupt()
+    assert bash.run("echo next").stdout == "next\n"
+
+
 def test_the_model_hears_the_persons_no(tool, outside):
     bash = tool(approval="on-request", approver=answering("no"))
     result = bash.run(f"echo new > {outside}/f", access=Access(write=[str(outside)]))

@@ -15,7 +15,6 @@ from kidglove.approval.questions import Answer, Question
 Work = Callable[["Call"], types.CallToolResult]
 
 UNANSWERED = "The user did not answer."
-_BETWEEN_INTERRUPTIONS = 0.25
 
 
 class Asking:
@@ -41,7 +40,7 @@ class Call:
         self._lock = threading.Lock()
         self._asked: list[Asking] = []
         self._is_over = False
-        self._has_returned = threading.Event()
+        self.cancelled = threading.Event()
 
     def ask(self, question: Question) -> Answer | None:
         """Blocks. For any thread but the loop's."""
@@ -63,8 +62,10 @@ class Call:
         return None if self.outcome.done() else asking
 
     def cancel(self) -> None:
+        """On the loop, where the next call cannot begin meanwhile and be interrupted in its place."""
+        self.cancelled.set()
         if self._refuse_questions() and self._interrupt:
-            threading.Thread(target=self._keep_interrupting, args=(self._interrupt,), daemon=True).start()
+            self._interrupt()
 
     def perform(self, work: Work) -> None:
         try:
@@ -72,8 +73,7 @@ class Call:
         except Exception as error:
             outcome = error
         self._refuse_questions()
-        self._has_returned.set()
-        with self._lock, suppress(RuntimeError):  # The loop ends when the client goes.
+        with suppress(RuntimeError):  # The loop ends when the client goes.
             self._loop.call_soon_threadsafe(self._finish, outcome)
 
     def _finish(self, outcome: types.CallToolResult | Exception) -> None:
@@ -90,13 +90,6 @@ class Call:
         for asking in self._asked:
             asking.settle(UNANSWERED)
         return was_open
-
-    def _keep_interrupting(self, interrupt: Callable[[], None]) -> None:
-        """A call that was only waiting for an answer ends by itself. Another may not have begun its command yet."""
-        while not self._has_returned.wait(_BETWEEN_INTERRUPTIONS):
-            with self._lock:  # which holds the outcome back, so that this cannot reach the next call
-                if not self._has_returned.is_set():
-                    interrupt()
 
 
 class Calls:

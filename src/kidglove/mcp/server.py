@@ -95,7 +95,7 @@ class Tools:
         try:
             match arguments:
                 case Run():
-                    text, failed = self._run(arguments)
+                    text, failed = self._run(call, arguments)
                 case Read():
                     text = self._files.read(arguments.path, arguments.offset, arguments.limit)
                 case Write():
@@ -106,8 +106,8 @@ class Tools:
             text, failed = str(error), True
         return _result("\n".join([text, *dict.fromkeys(call.remarks)]), failed=failed)
 
-    def _run(self, run: Run) -> tuple[str, bool]:
-        result = self._bash.run(run.command, timeout=run.timeout, access=_access(run))
+    def _run(self, call: Call, run: Run) -> tuple[str, bool]:
+        result = self._bash._run(run.command, run.timeout, _access(run), interruption=call.cancelled)
         return self._bash.describe(result), result.exit_code != 0
 
 

@@ -41,6 +41,7 @@ class BashTool:
         self._lock = threading.Lock()
         self._shell: Shell | None = None
         self._started: list[Shell] = []  # One that was replaced may still have jobs.
+        self._interruption = threading.Event()  # of the call whose turn it is, or last was
         self._is_closed = False
 
     def run(self, command: str, *, timeout: float | str | None = None, access: Access | None = None) -> Result:
@@ -48,12 +49,13 @@ class BashTool:
 
         A timeout ends the command's processes, and keeps the shell and its earlier jobs.
         """
-        return self._run(command, timeout, access, self._max_output)
+        return self._run(command, timeout, access)
 
     def interrupt(self) -> None:
         """End the command that another thread is running, as a timeout would, with the exit code 130."""
+        self._interruption.set()
         for shell in self._started:
-            shell.cancel()
+            shell.wake()
 
     def restart(self) -> None:
         """End the shell and its jobs. The next command starts afresh in the workspace."""
@@ -98,7 +100,15 @@ class BashTool:
             raise ValueError("timeout: it must be more than zero")
         return min(seconds, self._ceiling)
 
-    def _run(self, command: str, timeout: float | str | None, access: Access | None, most: int) -> Result:
+    def _run(
+        self,
+        command: str,
+        timeout: float | str | None,
+        access: Access | None,
+        most: int | None = None,
+        interruption: threading.Event | None = None,
+    ) -> Result:
+        """A caller that sets its own `interruption` before it calls `interrupt` cannot be too early."""
         if not isinstance(command, str):
             raise TypeError(f"the command must be a string, not {type(command).__name__}")
         script = requests.encoded(command, "the command")
@@ -107,6 +117,7 @@ class BashTool:
         seconds = self._timeout if timeout is None else self._seconds(timeout)
         with self._lock:
             self._check_open()
+            self._interruption = interruption or threading.Event()
             notes: list[str] = []
             folder = self._shell.state.folder if self._shell else None
             turn: Turn | None = Turn(self._sandbox, command, cwd=folder, access=access)
@@ -117,11 +128,11 @@ class BashTool:
                     shell = self._shell_for(turn, notes)
                     folder = folder or shell.state.folder
                     try:
-                        result = self._take(turn, shell, folder, script, seconds, most, notes)
+                        result = self._take(turn, shell, folder, script, seconds, most or self._max_output, notes)
                     finally:
                         if not turn.lasts:
                             self._discard(shell)
-                    turn = turn.retry(result)
+                    turn = None if self._interruption.is_set() else turn.retry(result)
                     notes += [wording.RETRIED] * bool(turn)
             return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
 
@@ -133,7 +144,7 @@ class BashTool:
         if shell.state.folder != folder:  # The command was meant, and judged, for that folder alone.
             notes.append(wording.folder_lost(folder, shell.state.folder))
             return turn.finish(1, b"", None)
-        outcome = shell.run(script, seconds, most)
+        outcome = shell.run(script, seconds, most, is_cancelled=self._interruption.is_set)
         if not turn.lasts:
             notes.append(wording.TEMPORARY if turn.is_sandboxed else wording.OUTSIDE)
         elif shell.has_ended:

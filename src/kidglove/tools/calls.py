@@ -88,7 +88,7 @@ def _shell_call(tool: BashTool, call: object) -> dict[str, Any]:
 
 def _shell_command(tool: BashTool, command: str, timeout: float | None, most: int | None) -> dict[str, Any]:
     try:
-        result = tool._run(command, timeout, None, most or tool._max_output)
+        result = tool._run(command, timeout, None, most)
     except ValueError as error:
         return _failed(error)
     outcome = {"type": "timeout"} if result.limit == "timeout" else {"type": "exit", "exit_code": result.exit_code}

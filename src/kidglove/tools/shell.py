@@ -1,4 +1,4 @@
-"""One persistent bash, as its owner talks to it. One thread uses it at a time, though any may `cancel` or `kill`."""
+"""One persistent bash, as its owner talks to it. One thread uses it at a time, though any may `wake` or `kill`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from kidglove.tools.driver import State
 from kidglove.tools.transcript import Transcript
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from kidglove.api.turn import Turn
 
 TIMED_OUT = 124
@@ -46,7 +48,6 @@ class Shell:
         names = (*map(os.fsdecode, self.place.environment), *variables)
         self.first_names = [name for name in names if name.isidentifier()]
         self._calls = 0
-        self._is_cancelled = False
         self._changed = threading.Condition()
         self._transcript = Transcript(capacity)
         self._writer: threading.Thread | None = None
@@ -62,13 +63,22 @@ class Shell:
             self.kill()
             raise
 
-    def run(self, command: bytes, seconds: float, most: int, *, own_capacity: int | None = None) -> Outcome:
+    def run(
+        self,
+        command: bytes,
+        seconds: float,
+        most: int,
+        *,
+        own_capacity: int | None = None,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> Outcome:
+        if is_cancelled():
+            return Outcome(INTERRUPTED, b"", None)
         self._calls += 1
-        self._is_cancelled = False
         self._tag = self._expect(own_capacity)
         try:
             self._send(driver.run_message(self._calls, command) + driver.report_message(self._tag))
-            is_late = not self._wait(seconds, cancellable=own_capacity is None)
+            is_late = not self._wait(seconds, is_cancelled)
         except BaseException:  # such as KeyboardInterrupt
             with suppress(SandboxError):
                 self._interrupt()
@@ -81,7 +91,7 @@ class Shell:
         if is_late:
             self._settle()
             output = driver.without_job_notice(output)
-            return Outcome(INTERRUPTED, output, None) if self._is_cancelled else Outcome(TIMED_OUT, output, "timeout")
+            return Outcome(INTERRUPTED, output, None) if is_cancelled() else Outcome(TIMED_OUT, output, "timeout")
         if status is not None:
             ran_out = status == _KILLED and self._process._control("claim_hit", limit="memory")
             return Outcome(status, output, "memory" if ran_out else None)
@@ -99,10 +109,9 @@ class Shell:
     def take_over(self, state: State, first_names: list[str]) -> None:
         self.run(driver.restoring(state, first_names), _PATIENCE, 1, own_capacity=1)
 
-    def cancel(self) -> None:
-        """Make a `run` that is under way end as if its time were up."""
+    def wake(self) -> None:
+        """Have a `run` that is under way look again at whether it is cancelled."""
         with self._changed:
-            self._is_cancelled = True
             self._changed.notify_all()
 
     def kill(self) -> None:
@@ -132,7 +141,7 @@ class Shell:
         with suppress(BrokenPipeError):  # The listener will find that the shell has ended.
             self._process.write(message)
 
-    def _wait(self, seconds: float, *, cancellable: bool = False) -> bool:
+    def _wait(self, seconds: float, is_cancelled: Callable[[], bool] = lambda: False) -> bool:
         """True once the shell has reported, or ended."""
         deadline = time.monotonic() + seconds
         with self._changed:
@@ -144,7 +153,7 @@ class Shell:
                     self.state = state if state.folder.startswith("/") else state._replace(folder=self.state.folder)
                 if state or self.has_ended:
                     return True
-                if (left := deadline - time.monotonic()) <= 0 or (cancellable and self._is_cancelled):
+                if (left := deadline - time.monotonic()) <= 0 or is_cancelled():
                     return False
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
 
