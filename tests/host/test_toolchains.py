@@ -75,3 +75,14 @@ def test_pyenv_does_not_try_to_rewrite_its_shims_after_pip(sandbox, project, hom
     monkeypatch.setenv("PATH", f"{home}/.pyenv/shims:{os.environ['PATH']}")
     assert sandbox(project).run("pip install").exit_code == 0
     on_host("pip install; test -e ~/.pyenv/shims/new", project)
+
+
+def test_a_folder_of_npm_programs_brings_its_packages_and_no_more(sandbox, project, home, monkeypatch):
+    packages = home / "tools/node_modules"
+    write(packages / "tool/cli", "#!/bin/sh\ncat ~/tools/node_modules/dependency/index ~/tools/notes\n").chmod(0o755)
+    write(packages / "dependency/index", "works")
+    write(home / "tools/notes", SECRET)
+    on_host("mkdir .bin; ln -s ../tool/cli .bin/tool", packages)
+    monkeypatch.setenv("PATH", f"{packages}/.bin:{os.environ['PATH']}")
+    assert on_host("tool", project) == "works" + SECRET
+    assert sandbox(project).run("tool").stdout == "works"

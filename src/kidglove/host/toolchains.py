@@ -137,6 +137,8 @@ class _Search:
 
     def _plain_prefix(self, programs: str) -> list[str]:
         prefix, name = os.path.split(programs)
+        if programs.endswith("/node_modules/.bin"):
+            return [prefix]
         if name not in ("bin", "sbin") or prefix == self._home:
             return [programs]
         return [programs, *(f"{prefix}/{sibling}" for sibling in _BESIDE_BIN)]
