@@ -4,11 +4,11 @@ from kidglove.errors import PolicyError
 from kidglove.policy.model import Policy
 from kidglove.policy.schema import SCHEMA
 from kidglove.policy.trust import revoke, trust
-from kidglove.policy.values import not_supported
 
 WIDENING = {
     "sandbox": '"danger-full-access"',
     "backend": '"landlock"',
+    "devices": '["/dev/dri"]',
     "env.pass": '"*"',
     "env.set": '{ A = "hunter2" }',
     "filesystem.read": '"~"',
@@ -29,6 +29,7 @@ WIDENING = {
     "credentials": '{ KEY = { hosts = "a.test", header = "X-Key: hunter2 {}" } }',
 }
 HARMLESS_BY_DEFAULT = {
+    "isolation": '"own-kernel"',
     "version": "1",
     "approval": '"never"',
     "filesystem.hide": '"a"',
@@ -48,12 +49,7 @@ def assert_untrusted(project_file, message="kidglove trust"):
 
 
 def test_every_key_has_been_judged():
-    keys = {
-        f"{table}.{key}".lstrip(".")
-        for table, readers in SCHEMA.items()
-        for key, reader in readers.items()
-        if reader is not not_supported
-    }
+    keys = {f"{table}.{key}".lstrip(".") for table, readers in SCHEMA.items() for key in readers}
     assert keys == {*WIDENING, *HARMLESS_BY_DEFAULT}
 
 

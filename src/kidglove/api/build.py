@@ -55,6 +55,7 @@ def _for_step(policy: Policy, image_id: str) -> Policy:
     return Policy._of(
         Layer(
             backend=stated.backend,
+            isolation=stated.isolation,
             image=image_id,
             filesystem=Filesystem(hide=stated.filesystem.hide),
             limits=stated.limits,

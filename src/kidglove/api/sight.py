@@ -6,7 +6,7 @@ import threading
 
 from kidglove.backends.base import Spec
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import gituser, sessions, shares
+from kidglove.host import devices, gituser, sessions, shares
 from kidglove.text import printable
 from kidglove.workspace import recovery
 from kidglove.workspace.exposure import expose
@@ -80,6 +80,7 @@ class Sight:
             shares=exposure.shares,
             links=exposure.grants.links,
             sockets=exposure.grants.sockets,
+            devices=devices.find(policy.devices),
             kept_home=origin.kept_home,
             settings=gituser.sandbox_files(dict(exposure.git_settings), layout.settings),
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+from kidglove.backends import features
+from kidglove.errors import PolicyError
 from kidglove.record import Record
 
 TYPE_CHECKING = False
@@ -79,12 +81,14 @@ class Spec(Record):
     links: tuple[tuple[str, str], ...] = ()  # (path, target): other names by which shares were asked for
     covers: tuple[Cover, ...] = ()
     sockets: tuple[str, ...] = ()  # sockets of the host, within the shares, that may be connected to
+    devices: tuple[tuple[str, str], ...] = ()  # (path, the host's device)
     kept_home: str | None = None  # a host folder to serve as the home, instead of a throwaway one
     settings: tuple[tuple[str, bytes], ...] = ()  # (file name, content)
     largest_file: int | None = None
     wiring: Wiring = Wiring()
     overlays: tuple[Overlay, ...] = ()  # One at "/" takes the place of the host's system folders.
     subordinate_ids: int | None = None  # a user namespace, which gives an ordinary user several users inside
+    memory: str | None = None  # a folder that `Instance.save_memory` filled, whose processes go on in this one
     beside: Instance | None = None  # one whose processes, network, scratch folders and limits this one shares
 
 
@@ -97,6 +101,10 @@ class Instance(ABC):
     def open_scratch(self, targets: Sequence[str]) -> tuple[list[int], int]:
         """With `has_layers`: descriptors of those folders in memory, and by how much their owners are shifted."""
         raise NotImplementedError
+
+    def save_memory(self, folder: str) -> bool:
+        """Write the state of its frozen processes into that empty folder. False if it keeps only files."""
+        return False
 
     def hang_up(self) -> None:  # noqa: B027
         """Let it begin to end, so that `close` has less to wait for."""
@@ -121,8 +129,22 @@ class Backend(ABC):
     has_layers = False  # review mode, snapshots and images
     has_egress = False  # whether its commands can be led to the proxy, and nowhere else
 
-    def check(self, policy: Policy) -> None:  # noqa: B027
+    kernel = "shared"  # or "own", or "none" where there is no boundary to speak of
+    is_verified = True  # False: it cannot be run where kidglove is tested, and so tests itself on first use
+    enforces: frozenset[str] = frozenset()  # words of features.py
+
+    def why_unusable(self) -> str | None:
+        """What this host lacks, and how to get it."""
+        return None
+
+    def check(self, policy: Policy) -> None:
         """Raise PolicyError, naming the key, for any part of the policy that would not be enforced."""
+        for key, feature in features.asked_for(policy):
+            if feature not in self.enforces:
+                raise PolicyError(
+                    f"the {self.name} back end cannot enforce {key}: remove that, or use another back end."
+                    " `kidglove doctor` lists what each enforces"
+                )
 
     @abstractmethod
     def lay_out(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends import enforcement, syscall_rules
+from kidglove.backends import enforcement, features, syscall_rules
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import Plan
@@ -32,6 +32,7 @@ _SHARED_MEMORY = landlock.EDIT | landlock.MAKE_FILE | landlock.REMOVE_FILE
 class Landlock(Backend):
     name = "landlock"
     can_cover = False
+    enforces = features.LIMITS | {"files", "offline", "grants"}
 
     def check(self, policy: Policy) -> None:
         if not landlock.abi():
@@ -60,6 +61,7 @@ class Landlock(Backend):
                     f"the landlock back end cannot enforce filesystem.{key}, since it cannot mask or lock a path"
                     " within a granted folder. Remove the key, or use the native back end"
                 )
+        super().check(policy)
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session

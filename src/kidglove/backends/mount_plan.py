@@ -52,6 +52,7 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     reviewed = {overlay.host_folder for overlay in spec.overlays if overlay.personal}
     wanted = [
         *_FIXED,
+        *(Mount(DEVICE, path, source) for path, source in spec.devices),
         *(_of_image(spec) if has_image(spec) else _of_host(spec, system)),
         *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
         Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from kidglove.backends import enforcement, syscall_rules
+from kidglove.backends import enforcement, features, syscall_rules
 from kidglove.backends.base import MASK, Backend, Cover, Layout
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.overlays import OVERLAY_STEP
@@ -35,6 +35,7 @@ _ROOM_FOR_PROCESSES = 64 << 20
 class Native(Backend):
     name = "native"
     has_egress = has_layers = True
+    enforces = frozenset(features.FEATURES) - {"checkpoints"}
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends import enforcement
+from kidglove.backends import enforcement, features
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import Plan
@@ -23,6 +23,8 @@ class Unconfined(Backend):
     name = "danger-full-access"
     isolates = False
     can_cover = False
+    kernel = "none"
+    enforces = features.LIMITS
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session

@@ -18,12 +18,13 @@ def add_policy_flags(parser: ArgumentParser) -> None:
     add("--sandbox", metavar="MODE", help="read-only, workspace-write (default) or danger-full-access")
     add("--ask-for-approval", metavar="WHEN", help="untrusted, on-request, on-failure or never (default)")
     add("--policy", metavar="FILE", help="use this instead of the project's kidglove.toml")
-    add("--backend", metavar="NAME", help="native (default), or the weaker landlock")
+    add("--backend", metavar="NAME", help="native (default), or another that `kidglove doctor` lists")
     add("--image", metavar="REF", help="run in this image, with a writable, throwaway root; `host` needs no download")
     add = parser.add_argument_group("access").add_argument
     add("--read", action="append", metavar="PATH", help="also let it read this")
     add("--write", action="append", metavar="PATH", help="also let it write this")
     add("--hide", action="append", metavar="PATH", help="make this path or pattern unreadable")
+    add("--device", action="append", metavar="PATH", help="let it use this device, such as /dev/dri")
     add("--git", metavar="MODE", help="read-only (default), or commit")
     add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
     add("--allow-host", action="append", metavar="HOST[:PORT]", help="also *.DOMAIN, a CIDR block or preset:NAME")
@@ -59,6 +60,7 @@ def _policy_of_flags(options: Namespace) -> Policy:
         approval=options.ask_for_approval,
         backend=options.backend,
         image=options.image,
+        devices=options.device,
         env={
             "pass": [name for name, equals, _ in variables if not equals],
             "set": {name: value for name, equals, value in variables if equals},

@@ -106,7 +106,8 @@ def _spawn(name: str, descriptors: dict[int, int]) -> None:
 
 def _digest(policy: Policy) -> str:
     """It is kept in memory only. Stating a default changes nothing; a passed variable's new value does."""
-    stated = policy._layer._replace(sandbox=policy.sandbox, approval=policy.approval, backend=policy.backend)
+    backend = policy._layer.backend if policy.isolation else policy.backend
+    stated = policy._layer._replace(sandbox=policy.sandbox, approval=policy.approval, backend=backend)
     passed = tuple(os.environ.get(name) for name in policy.env.passed)
     return blake2b(ascii(_in_full((stated, passed))).encode(), digest_size=16).hexdigest()
 

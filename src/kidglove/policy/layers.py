@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from kidglove.errors import PolicyError
 from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
 READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS = "read-only", "workspace-write", "danger-full-access"
 MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
 UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
-DEFAULT_MODE, DEFAULT_APPROVAL, DEFAULT_BACKEND = WORKSPACE_WRITE, NEVER, "native"
+ISOLATIONS = ("shared-kernel", "own-kernel")  # from weakest to strongest
+DEFAULT_MODE, DEFAULT_APPROVAL = WORKSPACE_WRITE, NEVER
+DEFAULT_BACKEND = "seatbelt" if sys.platform == "darwin" else "native"
 
 
 class Layer(Record):
@@ -26,7 +30,9 @@ class Layer(Record):
     sandbox: str | None = None
     approval: str | None = None
     backend: str | None = None
+    isolation: str | None = None
     image: str | None = None
+    devices: tuple[str, ...] = ()
     env: Env = Env()
     filesystem: Filesystem = Filesystem()
     limits: Limits = Limits()
@@ -43,7 +49,10 @@ def overlay(earlier: Layer, later: Layer) -> Layer:
         sandbox=later.sandbox or earlier.sandbox,
         approval=later.approval or earlier.approval,
         backend=later.backend or earlier.backend,
+        # A minimum is a denial, so no later source lowers it.
+        isolation=max(filter(None, (earlier.isolation, later.isolation)), key=ISOLATIONS.index, default=None),
         image=later.image or earlier.image,
+        devices=_union(earlier.devices, later.devices),
         env=_overlay_env(earlier.env, later.env),
         filesystem=_overlay_filesystem(earlier.filesystem, later.filesystem),
         limits=later.limits._over(earlier.limits),
@@ -89,6 +98,8 @@ def _mode_conflict(layer: Layer) -> str | None:
             "credentials": layer.credentials,
             "mcp": layer.mcp,
             "image": layer.image,
+            "isolation": layer.isolation,
+            "devices": layer.devices,
         }
     else:
         return None
@@ -110,7 +121,8 @@ def _without_moot_grants(layer: Layer, later_mode: str | None) -> Layer:
         denials = Filesystem(hide=files.hide, protect=files.protect)
         network = Network(deny=layer.network.deny)
         env = Env(set=layer.env.set)
-        return layer._replace(backend=None, env=env, filesystem=denials, network=network, credentials=(), mcp=())
+        without_grants = layer._replace(backend=None, devices=(), credentials=(), mcp=())
+        return without_grants._replace(env=env, filesystem=denials, network=network)
     return layer
 
 

@@ -67,6 +67,14 @@ class Policy(Record):
         return self._layer.backend or DEFAULT_BACKEND
 
     @property
+    def isolation(self) -> str | None:
+        return self._layer.isolation
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self._layer.devices
+
+    @property
     def image(self) -> str | None:
         return self._layer.image
 

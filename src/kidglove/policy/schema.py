@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from kidglove.errors import PolicyError
 from kidglove.policy import command_patterns, credential_values, mcp_values, network_values, values
-from kidglove.policy.layers import APPROVALS, MODES, Layer, conflict_in
+from kidglove.policy.layers import APPROVALS, ISOLATIONS, MODES, Layer, conflict_in
 from kidglove.policy.network import Network
 from kidglove.policy.paths import current_folder
 from kidglove.policy.sections import Commands, Env, Filesystem, Limits
 from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.policy.units import parse_duration, parse_size
-from kidglove.policy.values import Origin, bounded, choice, list_of, not_supported
+from kidglove.policy.values import Origin, bounded, choice, list_of
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -26,11 +26,10 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "version": lambda _value, _origin: None,  # checked before all the others
         "sandbox": choice(*MODES),
         "approval": choice(*APPROVALS),
-        "backend": choice(
-            "native", "landlock", planned=("process", "container", "gvisor", "microvm", "seatbelt", "wasm")
-        ),
+        "backend": values.backend_name,
         "image": values.image_name,
-        "isolation": not_supported,
+        "isolation": choice(*ISOLATIONS),
+        "devices": list_of(values.device),
         "credentials": credential_values.credentials,
         "mcp": mcp_values.servers,
     },

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 MAX_ENTRIES = 10_000
 MAX_PATH_BYTES = 4095  # the kernel's PATH_MAX, less the final NUL
 MAX_VARIABLE_BYTES = 128 * 1024 - 2  # the kernel's MAX_ARG_STRLEN, less the "=" and the final NUL
-NOT_SUPPORTED = "this version of kidglove does not support"
 
 
 class Origin(Record):
@@ -30,7 +29,7 @@ class Origin(Record):
     pattern_anchor: str | None = None  # anchors hide and protect; None is the workspace
 
 
-def choice(*supported: str, planned: tuple[str, ...] = ()) -> Reader:
+def choice(*supported: str) -> Reader:
     options = " or ".join(f'"{option}"' for option in supported)
 
     def read(value: object, _origin: Origin) -> str:
@@ -38,8 +37,6 @@ def choice(*supported: str, planned: tuple[str, ...] = ()) -> Reader:
             raise ValueError(f"expected {options}, not {kind_of(value)}")
         if fold(value) in supported:
             return fold(value)
-        if fold(value) in planned:
-            raise ValueError(f'{NOT_SUPPORTED} "{fold(value)}": use {options}')
         guess = nearest(value, supported)
         hint = f'; did you mean "{guess}"?' if guess else ""
         raise ValueError(f'expected {options}, not "{excerpt(value)}"{hint}')
@@ -73,10 +70,32 @@ def list_of(read_entry: Callable[[str, Origin], object]) -> Reader:
     return read
 
 
-def not_supported(value: object, _origin: Origin) -> None:
-    """Running without a part of the policy would fail open. An empty part asks for nothing."""
-    if value not in ([], (), {}):
-        raise ValueError(f"{NOT_SUPPORTED} this setting: remove it")
+_rung = choice("native", "landlock", "process", "container", "gvisor", "microvm", "seatbelt", "wasm")
+_machine = choice("pc", "firecracker")
+
+
+def backend_name(value: object, origin: Origin) -> str:
+    rung, colon, flavour = value.partition(":") if isinstance(value, str) else (value, "", "")
+    name = _rung(rung, origin)
+    if not colon:
+        return str(name)
+    if name == "microvm":
+        return f"{name}:{_machine(flavour, origin)}"
+    # Only a name, to be looked up among installed programs: a path could lead into the workspace.
+    is_name = flavour.isascii() and flavour[:1].isalnum() and all(each.isalnum() or each in "-_." for each in flavour)
+    if name != "container" or not is_name:
+        raise ValueError(
+            f'"{excerpt(str(value))}": after a colon comes the name of a program, as in "container:crun", or a'
+            ' machine, as in "microvm:pc"'
+        )
+    return f"{name}:{flavour.lower()}"
+
+
+def device(text: str, _origin: Origin) -> str:
+    name = os.path.normpath(text)
+    if not name.startswith("/dev/") or has_wildcards(name) or "\0" in name:
+        raise ValueError(f'expected a device or a folder of them, such as "/dev/dri", not "{excerpt(text)}"')
+    return name
 
 
 def number(value: object) -> float:

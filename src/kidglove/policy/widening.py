@@ -26,6 +26,7 @@ def widenings(base: Layer, layer: Layer) -> list[str]:
         lines.append(f"backend: {layer.backend} instead of {backend}")
     if layer.image and layer.image != base.image:
         lines.append(f"image: {layer.image}")
+    lines += [f"devices: {path}" for path in _added(base.devices, layer.devices)]
     approval = base.approval or DEFAULT_APPROVAL
     if layer.approval and _leniency(layer.approval) > _leniency(approval):
         lines.append(f"approval: {layer.approval} instead of {approval}")

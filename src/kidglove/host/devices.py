@@ -1,0 +1,36 @@
+"""The device files behind a policy's `devices`."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.errors import PolicyError
+from kidglove.text import printable
+
+# By major number. Any of these would open the host's memory, the user's terminals or a whole disk.
+_NEVER = {1: "memory", 4: "a terminal", 5: "a terminal", 7: "a console's screen", 21: "a raw disk", 136: "a terminal"}
+_HARMLESS_MEMORY = (3, 5, 7, 8, 9)  # null, zero, full, random, urandom
+
+
+def find(stated: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    """(path inside, path on the host) of each. A folder stands for the devices directly in it."""
+    found = {}
+    for path in stated:
+        try:
+            entries = [f"{path}/{name}" for name in sorted(os.listdir(path))] if os.path.isdir(path) else [path]
+            statuses = {entry: os.stat(entry) for entry in entries if not os.path.isdir(entry)}
+        except OSError as error:
+            raise PolicyError(f"devices: {printable(path)}: {error.strerror}. Name one that this host has") from None
+        for entry, status in statuses.items():
+            if why := _why_not(status):
+                raise PolicyError(f"devices: {printable(entry)} is {why}, which no sandbox is given: remove it")
+            found[entry] = os.path.realpath(entry)
+    return tuple(found.items())
+
+
+def _why_not(status: os.stat_result) -> str | None:
+    if not stat.S_ISCHR(status.st_mode):
+        return "a raw disk" if stat.S_ISBLK(status.st_mode) else "not a device"
+    major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+    return None if major == 1 and minor in _HARMLESS_MEMORY else _NEVER.get(major)
