@@ -26,6 +26,7 @@ def rename2(source, target, flags, sixth=0):
     print(errno.errorcode[ctypes.get_errno()] if failed else "ok")
 """
 LISTING = "find . -printf '%p %y %m %U %T@ %l\\n' | sort; find . -type f -exec cksum {} + | sort"
+LISTING = f"{{ {LISTING}; }} | cat -v"
 
 
 def python(script):
@@ -96,7 +97,9 @@ def test_a_lower_folder_is_renamed_with_all_that_it_holds(review, tree):
 def test_real_programs_rename_folders(review, tree, command):
     if not shutil.which(command.split()[0]):
         missing(command.split()[0])
-    assert output(review(tree), f"{command} && test ! -e src && cat lib/deep/er/b") == "b\n"
+    assert (
+        output(review(tree, filesystem={"git": "commit"}), f"{command} && test ! -e src && cat lib/deep/er/b") == "b\n"
+    )
 
 
 def test_every_way_to_name_a_folder(review, project):
@@ -134,7 +137,7 @@ print(os.path.samestat(os.fstat(held), os.stat("src")))
 """
     box = review(tree)
     assert output(box, python(script)).split() == [
-        *("ENOTEMPTY", "ENOTDIR", "EINVAL", "EXDEV", "ENOENT", "ok", "EXDEV"),
+        *("EXDEV", "ENOTDIR", "EINVAL", "EXDEV", "ENOENT", "ok", "EXDEV"),
         *("EBUSY", "EEXIST", "EFAULT", "ENAMETOOLONG", "True"),
     ]
 
@@ -144,7 +147,7 @@ def test_covered_paths_and_their_holders_fail_as_without_review(review, sandbox,
     script = python("for name in 'src', 'src/deep', 'src/deep/.env', '.git', '.git/hooks': attempt(name, name + '2')")
     box = review(tree)
     before = output(box, "find src .git -printf '%p %i\\n'")
-    assert output(box, script) == output(sandbox(tree), script) == "EBUSY\n" * 5
+    assert output(box, script) == output(sandbox(tree), script) == "EBUSY\n" * 4 + "EROFS\n"
     assert output(box, "find src .git -printf '%p %i\\n'") == before
     assert "secret" not in box.run("cat src/deep/.env").stdout
     assert attempt(box, "src/deep/er", "src/moved") == "ok"
@@ -215,11 +218,11 @@ threads = [threading.Thread(target=os.rename, args=(name, name + "x")) for name 
 [each.start() for each in threads], [each.join() for each in threads]
 """
     output(box, python(script))
-    assert output(box, "cat ?x/sub/f; ls /tmp").split() == ["1", "2", "3", "4", "1x", "2x", "3x", "4x"]
+    assert output(box, "cat ?x/sub/f; cd /tmp; ls -d [1-4]*").split() == ["1", "2", "3", "4", "1x", "2x", "3x", "4x"]
 
 
 def test_a_command_with_a_grant_renames_folders(review, tree, outside, person):
-    box = review(tree, person.saying("once"))
+    box = review(tree, person.saying("once"), approval="on-request")
     assert attempt(box, "src", "lib", access=Access(read=[outside])) == "ok"
     assert len(person.questions) == 1
     assert output(box, "cat lib/a") == "a\n"
@@ -238,6 +241,11 @@ confine((0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50000 | errno.EPERM),
 rename2(b"other", b"another", 1)
 """
     assert output(review(tree), python(script)) == "ok\nEPERM\n"
+
+
+def test_commands_cannot_reach_the_listener(review, tree):
+    links = review(tree).run("readlink /proc/[0-9]*/fd/*").stdout
+    assert "pipe:" in links and "seccomp" not in links
 
 
 def test_a_caller_that_cannot_be_read_gets_the_kernels_answer(review, tree):

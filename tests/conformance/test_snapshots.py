@@ -78,7 +78,7 @@ def test_a_plain_reset_goes_back_to_the_snapshot_that_it_started_from(start):
 def test_reset_ends_every_process_and_a_snapshot_ends_none(start):
     marker = f"1000.{int.from_bytes(os.urandom(4))}"
     box = start()
-    box.spawn(f"setsid sleep {marker} & trap '' TERM HUP; while :; do echo >> /tmp/ticks; sleep 0.01; done")
+    box.start(f"setsid sleep {marker} & trap '' TERM HUP; while :; do echo >> /tmp/ticks; sleep 0.01; done")
     eventually(lambda: processes_with(f"sleep\0{marker}"))
     snapshot = box.snapshot()
     ticks = out(box, "cat /tmp/ticks | wc -l")
@@ -92,7 +92,7 @@ def test_reset_ends_every_process_and_a_snapshot_ends_none(start):
 def test_a_snapshot_is_of_one_moment(start):
     box = start()
     out(box, "mkdir many; touch many/{1..300}; echo 0 | tee a > /tmp/z")
-    box.spawn("for ((n = 1; ; n++)); do echo $n >> a; echo $n >> /tmp/z; done")
+    box.start("for ((n = 1; ; n++)); do echo $n >> a; echo $n >> /tmp/z; done")
     eventually(lambda: int(out(box, "wc -l < a")) > 10)
     box.reset(box.snapshot())
     first, second = map(int, out(box, "wc -l < a; wc -l < /tmp/z").split())

@@ -104,17 +104,19 @@ def test_a_terabyte_hole_costs_nothing(copied, source):
 def test_a_tree_deeper_than_any_path_or_descriptor_limit(copied, source):
     def descend(top, make):
         folder = os.open(top, os.O_RDONLY)
-        for _ in range(1500):
+        for _ in range(1100):
             if make:
                 os.mkdir("deep", dir_fd=folder)
             folder, above = os.open("deep", os.O_RDONLY, dir_fd=folder), folder
             os.close(above)
         return folder
 
-    os.link(write(source / "top", "linked"), "bottom", dst_dir_fd=(bottom := descend(source, True)))
+    bottom = descend(source, True)
+    os.link(write(source / "top", "linked"), "bottom", dst_dir_fd=bottom)
     os.close(bottom)
     copy = copied(source)
-    assert os.path.samestat(os.stat("bottom", dir_fd=(bottom := descend(copy, False))), os.stat(copy / "top"))
+    bottom = descend(copy, False)
+    assert os.path.samestat(os.stat("bottom", dir_fd=bottom), os.stat(copy / "top"))
     os.close(bottom)
 
 

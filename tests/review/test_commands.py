@@ -117,7 +117,7 @@ OPERATIONS = [
 operations = st.builds(lambda form, *at: form.format(*map(shlex.quote, at)), st.sampled_from(OPERATIONS), paths, paths)
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 15)), suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(operations, min_size=4, max_size=12), min_size=1, max_size=2))
 def test_random_operations_give_the_same_tree_as_doing_them_directly(work, picture, runs):
     require("native")

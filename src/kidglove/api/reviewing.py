@@ -1,16 +1,14 @@
-"""Turning a running sandbox's layers into a pending change, which is what `diff` and `apply` work on."""
+"""`diff` and `apply` for a running sandbox, by way of a snapshot of its layers."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kidglove.api.state import WORKSPACE
 from kidglove.errors import PolicyError
-from kidglove.layers.snapshots import flatten
-from kidglove.review import actions
-from kidglove.review.pending import Pending
+from kidglove.review import actions, adopting, terms
 
 if TYPE_CHECKING:
     from kidglove.api.core import Core
@@ -18,32 +16,27 @@ if TYPE_CHECKING:
 
 
 def diff(core: Core) -> bytes:
-    workspace, change = _set_down(core)
-    if change is None:
-        return b""
-    try:
-        return actions.patch(workspace, change)
-    finally:
-        actions.discard(workspace, change)
+    workspace = _reviewed(core)
+    return adopting.patch(core.snapshot(None), _terms(core, workspace))
 
 
 def apply(core: Core, paths: Sequence[Path]) -> list[str]:
-    chosen = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
-    workspace, change = _set_down(core)
+    workspace = _reviewed(core)
+    chosen = actions.within(workspace, [paths] if isinstance(paths, str | os.PathLike) else paths)
+    snapshot, state = core.snapshot(None), core.state
+    stages = [(snapshot, state.began_ns)]
+    if state.start and state.start._layers(WORKSPACE):
+        stages.insert(0, (state.start, state.start._since_ns))
+    change = adopting.keep(stages, _terms(core, workspace))
     core.close()  # Changing a folder beneath a mounted layer is undefined.
-    return actions.apply(workspace, change, chosen) if change else []
+    return actions.apply(workspace, change, [path or "." for path in chosen]) if change else []
 
 
-def _set_down(core: Core) -> tuple[str, str | None]:
-    """The workspace, and the id of the change unless it is empty."""
-    workspace = core.origin.folder
-    if not (workspace and core.origin.review):
+def _reviewed(core: Core) -> str:
+    if not (core.origin.folder and core.origin.review):
         raise PolicyError("only review mode keeps changes apart from the host's files: Sandbox(workspace, review=True)")
-    snapshot = core.snapshot(None)
-    pending = Pending.open(workspace, fresh=True)
-    try:
-        pending.begin(core.policy, core.covered_paths(), core.began_ns)
-        flatten(snapshot, WORKSPACE, f"{pending.folder}/upper")
-    finally:
-        count = pending.end()
-    return workspace, pending.id if count else None
+    return core.origin.folder
+
+
+def _terms(core: Core, workspace: str) -> dict[str, Any]:
+    return terms.extended(terms.initial(workspace), core.policy, core.covered_paths())

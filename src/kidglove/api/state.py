@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
 from kidglove.backends.base import Overlay
 from kidglove.host import sessions
@@ -24,9 +25,12 @@ _TEMPORARY = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm"}
 class State:
     def __init__(self, origin: Origin, layout: Layout, snapshot: Snapshot | None) -> None:
         self._origin = origin
-        self._snapshot = snapshot  # Holding it keeps its layers.
+        self.start = snapshot  # Holding it keeps its layers.
+        self.began_ns = time.time_ns()
         self._session = sessions.Session()
         self._targets = {WORKSPACE: layout.workspace, **_TEMPORARY}
+        if layout.workspace_is_in_image:
+            del self._targets[WORKSPACE]
         bases: dict[str, tuple[tuple[str, ...], str | None]] = {}
         if origin.review:
             bases[WORKSPACE] = (), origin.folder
@@ -61,7 +65,10 @@ class State:
             folder = f"{self._session.folder}/{part}"
             os.mkdir(folder)
             os.mkdir(f"{folder}/upper")
-            os.chmod(f"{folder}/upper", 0o1777 if part in _TEMPORARY else 0o755)
+            mode = 0o1777 if part in _TEMPORARY else 0o755
+            if self.start and (layers := self.start._layers(part)):
+                mode = stat.S_IMODE(os.stat(layers[0]).st_mode) | stat.S_IRWXU
+            os.chmod(f"{folder}/upper", mode)
         os.mkdir(f"{folder}/work")
         if part == WORKSPACE and origin.folder:
             status = os.stat(origin.folder)
@@ -86,7 +93,10 @@ class State:
                 descriptor = os.open(f"{overlay.folder}/upper", os.O_PATH | os.O_NOFOLLOW)
                 sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance))
             image = origin.image.id if origin.image else None
-            return snapshots.take(sources, self._snapshot, workspace=origin.folder, image=image, name=name)
+            since_ns = self.start._since_ns if self.start and self.start._layers(WORKSPACE) else self.began_ns
+            return snapshots.take(
+                sources, self.start, workspace=origin.folder, image=image, name=name, since_ns=since_ns
+            )
         finally:
             for source in sources.values():
                 os.close(source.descriptor)

@@ -34,4 +34,6 @@ def main(options: Namespace) -> int:
             say(f"a patch cannot express {path!r}: {summary}")
     for line in found.left_out:
         say(f"left out {line}")
+    if found.is_cut_off:
+        say("the machine went down before this change was saved, so its files may be incomplete")
     return 0

@@ -34,12 +34,12 @@ _TURN = b"\0kidglove-rebuilding"
 _PATIENCE = 30.0
 
 
-def prepare(source: bytes, target: bytes, flags: int, is_wanted: Callable[[], bool]) -> None:
+def prepare(source: bytes, target: bytes, flags: int, heard: float, is_wanted: Callable[[], bool]) -> None:
     """Rebuild what stands in the way of this rename, unless it would fail anyway."""
     ends = [(os.open(os.path.dirname(path), _HANDLE), os.path.basename(path)) for path in (source, target)]
     if {b".", b".."} & {name for _, name in ends} or len({mount_table.mount_of(parent) for parent, _ in ends}) > 1:
         return
-    turn = _take_turn()
+    turn = _take_turn(heard + _PATIENCE, is_wanted)
     places = [mount_table.place_of(*end) for end in ends]
     if places[0].holds(places[1]) or places[1].holds(places[0]) or not _has_room(*ends[1], flags):
         return
@@ -51,16 +51,18 @@ def prepare(source: bytes, target: bytes, flags: int, is_wanted: Callable[[], bo
     turn.close()
 
 
-def _take_turn() -> socket.socket:
-    """Guests that share a sandbox share its abstract sockets, whose names are freed when the holder ends."""
+def _take_turn(deadline: float, is_wanted: Callable[[], bool]) -> socket.socket:
+    """Guests that share a sandbox share its abstract sockets, whose names are freed when the holder ends.
+
+    A command can take the name too. So the deadline counts from the call, and a queue of calls waits only once.
+    """
     turn = socket.socket(socket.AF_UNIX)
-    deadline = time.monotonic() + _PATIENCE
     while True:
         try:
             turn.bind(_TURN)
             return turn
         except OSError as error:
-            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline or not is_wanted():
                 raise
         time.sleep(0.005)
 
@@ -224,6 +226,17 @@ def _move(name: bytes, source: int, target: int) -> None:
         _rename(source, name, target, name, NO_REPLACE)
     except FileNotFoundError:
         pass  # It was removed meanwhile.
+    except PermissionError:  # Only a writable folder can be given another parent.
+        folder = os.open(name, _FOLDER, dir_fd=source)
+        mode = os.fstat(folder).st_mode
+        try:
+            os.chmod(folder, mode | stat.S_IWUSR)
+            try:
+                _rename(source, name, target, name, NO_REPLACE)
+            finally:
+                os.chmod(folder, mode)
+        finally:
+            os.close(folder)
 
 
 def _set_times(folder: int, wanted: os.stat_result) -> None:

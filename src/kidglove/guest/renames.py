@@ -97,10 +97,15 @@ class Renames:
     def _work(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         call = self._queue[0]
+
+        def is_wanted() -> bool:
+            return notifications.is_waiting(0, call)  # This child has the listener as descriptor 0.
+
         try:
-            if _credentials(call.thread) == _credentials("self"):
-                source, target = self._path(call, 0), self._path(call, 1)
-                rebuilding.prepare(source, target, _flags(call), lambda: notifications.is_waiting(0, call))
+            source, target = self._path(call, 0), self._path(call, 1)
+            # Only while the call still waits is its thread's id sure not to have passed to another.
+            if _credentials(call.thread) == _credentials("self") and is_wanted():
+                rebuilding.prepare(source, target, _flags(call), call.heard, is_wanted)
         except OSError:
             pass  # The caller learns of it from its own call.
 

@@ -174,6 +174,8 @@ class _Copy:
             file = making.create_file(folder, entry.name)
             try:
                 self._size += _copy_data(entry, file)
+                if entry.came_from_beneath():
+                    making.give_origin(file)  # By this, `apply` notices that the host's file has vanished.
                 making.describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
                 os.utime(file, ns=_times(entry))
             finally:

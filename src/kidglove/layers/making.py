@@ -6,11 +6,7 @@ import errno
 import os
 import stat
 
-from kidglove.layers.walk import OPAQUE
-
-# Overlayfs lists the whiteouts of a folder that exists in one layer only, unless that folder has an origin.
-# An empty one means "unknown", and points nowhere.
-_ORIGIN = "user.overlay.origin"
+from kidglove.layers.walk import OPAQUE, ORIGIN
 
 
 def create_file(folder: int, name: str) -> int:
@@ -25,7 +21,13 @@ def write_at(file: int, data: bytes, offset: int) -> None:
 
 def make_whiteout(folder: int, name: str) -> None:
     os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
-    os.setxattr(folder, _ORIGIN, b"")
+    # Overlayfs lists the whiteouts of a folder that exists in one layer only, unless that folder has an origin.
+    give_origin(folder)
+
+
+def give_origin(opened: int) -> None:
+    """An empty one means "unknown", and points nowhere."""
+    os.setxattr(opened, ORIGIN, b"")
 
 
 def make_opaque(folder: int) -> None:

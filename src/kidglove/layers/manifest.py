@@ -25,6 +25,7 @@ class Manifest(Record):
     needs_workspace: bool
     image: str | None
     parts: dict[str, tuple[Layer, ...]]  # topmost first
+    since_ns: int = 0  # Its changes were made to the workspace as it was then, or later. 0 if that is not known.
 
     @property
     def layers(self) -> list[Layer]:

@@ -39,6 +39,7 @@ class Snapshot:
         self._name, self._checked = name, checked
         self._workspace, self._image = manifest.workspace, manifest.image
         self._needs_workspace = manifest.needs_workspace
+        self._since_ns = manifest.since_ns
         self._parts = tuple(manifest.parts)
 
     @property
@@ -149,6 +150,7 @@ def take(
     workspace: str | None,
     image: str | None,
     name: str | None = None,
+    since_ns: int = 0,
 ) -> Snapshot:
     """The parent's layers, with a copy of each source that is not empty on top."""
     store = parent._store if parent else Store()
@@ -164,7 +166,7 @@ def take(
             entries, size = privileged.call(copying.copy, tree, manner, descriptors=[source.descriptor])
             if entries:
                 parts[part] = draft.shortened((Layer(layer, entries, size), *parts.get(part, ())))
-        return _published(draft, Manifest(time.time(), workspace, False, image, parts), name, parent)
+        return _published(draft, Manifest(time.time(), workspace, False, image, parts, since_ns), name, parent)
 
 
 def import_folder(folder: str, masks: dict[str, bytes | None]) -> Snapshot:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 OVERLAY_ATTRIBUTES = "user.overlay."
 OPAQUE = "user.overlay.opaque"
+ORIGIN = "user.overlay.origin"
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 DEEPEST = 20_000
 _HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
@@ -28,12 +29,13 @@ _WITHIN_MOUNT = words(_HANDLE, 0, 1)  # struct open_how, with RESOLVE_NO_XDEV
 class Entry:
     """Valid until the walk goes on. Set `skip` on a folder to pass over what is in it."""
 
-    __slots__ = ("handle", "name", "opaque", "parent", "skip", "status")
+    __slots__ = ("handle", "lowest", "name", "opaque", "parent", "skip", "status")
 
     def __init__(self, parent: int, name: str, handle: int) -> None:
         self.parent, self.name, self.handle = parent, name, handle
         self.status = os.fstat(handle)
         self.opaque = self.skip = False
+        self.lowest = parent  # the folder in the lowest layer that has this name
 
     @property
     def kind(self) -> int:
@@ -49,6 +51,14 @@ class Entry:
 
     def target(self) -> str:
         return os.readlink("", dir_fd=self.handle)
+
+    def came_from_beneath(self) -> bool:
+        """Whether the kernel copied this file up from what lies beneath all the layers."""
+        path = f"/proc/self/fd/{self.lowest}/{self.name}"
+        try:
+            return ORIGIN in os.listxattr(path, follow_symlinks=False) and stat.S_ISREG(os.lstat(path).st_mode)
+        except OSError:
+            return False
 
     def attributes(self) -> dict[str, bytes]:
         if self.kind not in (stat.S_IFREG, stat.S_IFDIR):
@@ -135,6 +145,7 @@ def walk(layers: Sequence[int], *, cross_mounts: bool = True) -> Generator[Entry
                 _look_up(name, holders, found, cross_mounts)
                 if not found or (covered and found[0].whiteout):
                     continue
+                found[0].lowest = holders[-1].folder
                 yield found[0]
                 if found[0].kind == stat.S_IFDIR and not found[0].skip:
                     if len(levels) > DEEPEST:

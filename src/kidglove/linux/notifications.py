@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import time
 
 from kidglove.linux import seccomp
 from kidglove.linux.syscall import syscall, words
@@ -23,6 +24,7 @@ class Call:
     """A struct seccomp_notif. `thread` is the caller's id."""
 
     def __init__(self, raw: bytearray) -> None:
+        self.heard = time.monotonic()
         self.id = bytes(raw[:8])
         self.thread = int.from_bytes(raw[8:12], "little")
         self.number = int.from_bytes(raw[16:20], "little")

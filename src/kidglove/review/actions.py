@@ -11,7 +11,7 @@ from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.record import Record
-from kidglove.review import applying, journal, patches, reverting, rights, store, upkeep
+from kidglove.review import applying, flushing, journal, patches, reverting, rights, store, upkeep
 from kidglove.review.store import Shelf
 from kidglove.text import printable
 
@@ -20,6 +20,11 @@ class Difference(Record):
     id: str
     sections: list[patches.Section]
     left_out: list[str]
+    is_cut_off: bool
+
+    @property
+    def patch(self) -> bytes:
+        return b"".join(part for _, part, _ in self.sections)
 
 
 class Applied(Record):
@@ -32,14 +37,17 @@ class Applied(Record):
 def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
     """It works while a sandbox has the change, and then shows that moment."""
     with _shelf(workspace) as shelf:
-        id = shelf.find(id)
-        sections, left_out = rights.call(_sections, shelf, id, binary)
-        return Difference(id, sections, [printable(line) for line in left_out])
+        return compare(shelf, shelf.find(id), binary=binary)
+
+
+def compare(shelf: Shelf, id: str, *, binary: bool) -> Difference:
+    sections, left_out = rights.call(_sections, shelf, id, binary)
+    return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(shelf.change(id)))
 
 
 def patch(workspace: str, id: str | None) -> bytes:
     """For `git apply`."""
-    return b"".join(part for _, part, _ in difference(workspace, id, binary=True).sections)
+    return difference(workspace, id, binary=True).patch
 
 
 def apply(workspace: str, id: str | None, paths: Sequence[str] = ()) -> list[str]:
@@ -51,9 +59,10 @@ def apply_and_report(workspace: str, id: str | None, paths: Sequence[str] = ()) 
     if isinstance(paths, str):
         raise KidgloveError(f"paths must be a list: write [{paths!r}]")
     with _shelf(workspace) as shelf:
-        inside = [_relative(os.fspath(path), os.fspath(workspace)) for path in paths]
+        inside = within(workspace, paths)
         id = shelf.find(id)
         shelf.require(id)
+        upkeep.require_whole(shelf, id)
         try:
             count, left_out = rights.call(_apply, shelf, id, inside)
         except OSError as error:
@@ -89,6 +98,7 @@ def undo(workspace: str, id: str | None = None) -> str:
             raise KidgloveError(f"there is no apply{which} to undo in {printable(shelf.workspace)}")
         if done[-1].id in shelf.ids():
             shelf.require(done[-1].id)
+            upkeep.require_whole(shelf, done[-1].id)
         rights.call(_begin_undo, shelf, done[-1].folder)
         upkeep.recover(shelf)
         return done[-1].id
@@ -129,6 +139,11 @@ def _shelf(workspace: str) -> Iterator[Shelf]:
     with Shelf.of(workspace) as shelf:
         upkeep.recover(shelf)
         yield shelf
+
+
+def within(workspace: str, paths: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Each one relative to the workspace. One that lies outside is refused."""
+    return [_relative(os.fsdecode(path), os.fspath(workspace)) for path in paths]
 
 
 def _relative(path: str, workspace: str) -> str:

@@ -7,7 +7,7 @@ import stat
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
-from kidglove.review import baseline, nodes, store
+from kidglove.review import baseline, flushing, nodes, store
 from kidglove.review.compare import SET_ID, Comparison, Pair, left_out
 from kidglove.review.journal import APPLIED, APPLYING, DONE, Journal, Step
 from kidglove.review.tree import Tree, folders_above, is_folder, parent_of
@@ -37,8 +37,10 @@ def apply(shelf: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
         if not pairs:
             return 0, left_out(chosen)
         journal = _prepare(Journal.start(shelf.applies, id), comparison, pairs)
+        flushing.flush_all(journal.folder)
         journal.advance(APPLYING)
         _write(journal, comparison, pairs)
+        flushing.flush(comparison.host, (pair.path for pair in pairs))
     journal.advance(APPLIED)
     return len(pairs), left_out(chosen)
 

@@ -9,7 +9,7 @@ import os
 import time
 
 from kidglove.record import Record
-from kidglove.review import nodes, store
+from kidglove.review import flushing, nodes, store
 from kidglove.review.nodes import Node
 from kidglove.review.tree import Tree, join, parent_of
 
@@ -53,6 +53,7 @@ class Journal:
     def advance(self, state: str) -> None:
         os.rename(self.folder, f"{self._stem}.{state}")
         self.folder, self.state = f"{self._stem}.{state}", state
+        flushing.flush_names(os.path.dirname(self.folder))
 
     def save(self) -> None:
         steps = [[s.path, s.before and s.before._asdict(), s.after and s.after._asdict()] for s in self.steps]

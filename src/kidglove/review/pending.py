@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 
-from kidglove.review import store, terms, upkeep
+from kidglove.review import flushing, store, terms, upkeep
 from kidglove.review.store import Shelf
-from kidglove.workspace.exposure import expose
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ class Pending:
         self.folder = shelf.change(id)
         self._shelf = shelf
         self._lock: int | None = lock
-        self._has_begun = False
         self._count = 0
 
     @classmethod
@@ -37,22 +35,15 @@ class Pending:
                 shelf.create(id, terms.initial(shelf.workspace))
             shelf.require(id)
             if ids:
+                upkeep.require_whole(shelf, id)
                 upkeep.settle(shelf, id, keep_empty=True)  # The last run may have been killed before its `end`.
             return cls(shelf, id, shelf.locks.pop())
 
-    def begin(self, policy: Policy, covered: Collection[str], since_ns: int | None = None) -> None:
-        """Call before the mount. `covered` are the host paths that are masked or locked.
-
-        Calling it again adds to them, and keeps the earlier time.
-        """
+    def begin(self, policy: Policy, covered: Collection[str]) -> None:
+        """Call before the mount. `covered` are the host paths that are masked or locked."""
         path = f"{self.folder}/change.json"
-        stored = store.load(path)
-        since_ns = time.time_ns() if since_ns is None else since_ns
-        if self._has_begun:
-            since_ns = min(since_ns, stored["since_ns"])
-        rules = expose(self._shelf.workspace, policy, can_cover=True).rules
-        store.save(path, terms.extended(stored, rules, covered) | {"since_ns": since_ns})
-        self._has_begun = True
+        flushing.mark(self.folder)
+        store.save(path, terms.extended(store.load(path), policy, covered) | {"since_ns": time.time_ns()})
 
     def end(self) -> int:
         """Call once no process is left. Returns how many paths differ; if none does, the change is dropped."""

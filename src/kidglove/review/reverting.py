@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from kidglove.errors import KidgloveError
-from kidglove.review import baseline, nodes, store
+from kidglove.review import baseline, flushing, nodes, store
 from kidglove.review.applying import listed
 from kidglove.review.journal import KEPT, UNDOING, Journal, Step
 from kidglove.review.tree import Tree, folders_above, is_folder, join, parent_of
@@ -42,6 +42,8 @@ def finish_undo(shelf: Shelf, journal: Journal) -> None:
         for step in journal.steps:
             if _shows_host(change, parent_of(step.path), shows_host) and nodes.is_at(host, step.path, step.after):
                 _copy_up(host, change, step.path)
+    flushing.flush_all(folder)
+    flushing.flush_names(shelf.changes)
     roll_back(shelf, journal)
 
 
@@ -63,6 +65,7 @@ def roll_back(shelf: Shelf, journal: Journal) -> None:
             if status and is_folder(status) and status.st_mtime_ns != times[1]:
                 with suppress(PermissionError):  # Another user's folder may be writable, but its times are not.
                     nodes.set_times(host, path, times)
+        flushing.flush(host, (step.path for step in journal.steps))
     if journal.id in shelf.ids():
         baseline.settle(shelf.change(journal.id), [step.path for step in restored])
     if len(restored) == len(journal.steps):

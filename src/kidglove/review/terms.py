@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from kidglove.workspace.exposure import expose
 from kidglove.workspace.rules import PROTECTED
 
 TYPE_CHECKING = False
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Collection
     from typing import Any
 
-    from kidglove.workspace.rules import Rules
+    from kidglove.policy.model import Policy
 
 
 def initial(workspace: str) -> dict[str, Any]:
@@ -23,8 +24,9 @@ def initial(workspace: str) -> dict[str, Any]:
     }
 
 
-def extended(terms: dict[str, Any], rules: Rules, covered: Collection[str]) -> dict[str, Any]:
+def extended(terms: dict[str, Any], policy: Policy, covered: Collection[str]) -> dict[str, Any]:
     """What any run hid or covered stays so. Only the latest run's grants lift anything."""
+    rules = expose(terms["workspace"], policy, can_cover=True).rules
     patterns = {
         key: sorted({*map(tuple, terms[key]), *((pattern.anchor, pattern.glob) for pattern in stated)})
         for key, stated in (("protect", rules.protect), ("hide", rules.hide))

@@ -49,11 +49,14 @@ class Tree:
             return None
 
     def names(self, path: str) -> list[str]:
-        folder = self._open(path, os.O_RDONLY | os.O_DIRECTORY)
+        folder = self.open_folder(path)
         try:
             return os.listdir(folder)
         finally:
             os.close(folder)
+
+    def open_folder(self, path: str) -> int:
+        return self._open(path, os.O_RDONLY | os.O_DIRECTORY)
 
     def is_opaque(self, path: str) -> bool:
         return self.attributes(path).get("user.overlay.opaque") == b"y"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 
+from kidglove.errors import KidgloveError
 from kidglove.host import sessions
-from kidglove.review import rights, store
+from kidglove.review import flushing, rights, store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +44,18 @@ def settle(shelf: Shelf, id: str, *, keep_empty: bool = False) -> int:
     count = rights.call(_settle, shelf, id)
     if not count and not keep_empty:
         discard(shelf, id)
+    elif count:
+        flushing.secure(shelf.change(id))
     return count
+
+
+def require_whole(shelf: Shelf, id: str) -> None:
+    if flushing.is_cut_off(shelf.change(id)):
+        raise KidgloveError(
+            f"the machine went down before the pending change {id} was saved, so its files may be incomplete: "
+            "take what you need from `kidglove diff`, then `kidglove discard` it"
+        )
+    flushing.secure(shelf.change(id))  # what a killed run left
 
 
 def _settle(shelf: Shelf, id: str) -> int:
@@ -59,7 +71,7 @@ def _settle(shelf: Shelf, id: str) -> int:
 
 def discard(shelf: Shelf, id: str) -> None:
     store.drop(shelf.change(id))
-    rights.call(_sweep, shelf)
+    sweep(shelf)
 
 
 def trim(shelf: Shelf) -> int:
@@ -74,8 +86,12 @@ def trim(shelf: Shelf) -> int:
         if age >= MOST_APPLIES or size > MOST_BYTES or time.time_ns() - int(each.time_ns) > LONGEST_KEPT_NS:
             store.drop(each.folder)
             count += 1
-    rights.call(_sweep, shelf)
+    sweep(shelf)
     return count
+
+
+def sweep(shelf: Shelf) -> None:
+    rights.call(_sweep, shelf)
 
 
 def _sweep(shelf: Shelf) -> None:
