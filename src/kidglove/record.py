@@ -15,37 +15,47 @@ else:
         return lambda cls: cls
 
 
+_ABSENT = object()
+
+
 @dataclass_transform(frozen_default=True)
 class Record:
     """Subclasses list their fields as annotations, with immutable defaults, as in a frozen dataclass."""
 
     _fields: ClassVar[tuple[str, ...]] = ()
+    _defaults: ClassVar[dict[str, object]] = {}  # of every field, in order
+    _required: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         own = tuple(name for name in cls.__annotations__ if not name.startswith("_"))
-        cls._fields = cls._fields + own
+        cls._defaults = {name: getattr(cls, name, _ABSENT) for name in cls._fields + own}
+        cls._fields = tuple(cls._defaults)
+        cls._required = tuple(name for name, value in cls._defaults.items() if value is _ABSENT)
 
     def __init__(self, *values: object, **named: object) -> None:
-        cls = type(self)
-        given = dict(zip(cls._fields, values, strict=False), **named)
-        if len(given) != len(values) + len(named):
-            raise TypeError(f"{cls.__name__} got too many or repeated values")
-        for name in cls._fields:
-            if name in given:
-                self.__dict__[name] = given.pop(name)
-            elif hasattr(cls, name):
-                self.__dict__[name] = getattr(cls, name)
-            else:
-                raise TypeError(f"{cls.__name__} needs {name}")
-        if given:
-            raise TypeError(f"{cls.__name__} has no field {next(iter(given))}")
+        state, fields = self.__dict__, self._fields
+        state.update(self._defaults)
+        state.update(zip(fields, values))  # noqa: B905 - a keyword would double the cost of this line
+        if len(values) > len(fields) or (values and named and not named.keys().isdisjoint(fields[: len(values)])):
+            raise TypeError(f"{type(self).__name__} got too many or repeated values")
+        if named:
+            self._take(named)
+        for name in self._required:
+            if state[name] is _ABSENT:
+                raise TypeError(f"{type(self).__name__} needs {name}")
+
+    def _take(self, named: dict[str, object]) -> None:
+        if not named.keys() <= self._defaults.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(named.keys() - self._defaults.keys())}")
+        self.__dict__.update(named)
 
     def _asdict(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self._fields}
 
     def _replace(self, **changes: object) -> Self:
         copy = object.__new__(type(self))
-        Record.__init__(copy, **(self._asdict() | changes))
+        copy.__dict__.update(self._asdict())
+        copy._take(changes)
         return copy
 
     def __setattr__(self, name: str, value: object) -> None:

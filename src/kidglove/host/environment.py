@@ -29,7 +29,7 @@ _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 def allowlisted(env: Env, *, home: str, temp: str) -> dict[str, str]:
     user = system.user_name()
-    variables = {"PATH": _DEFAULT_PATH} | {name: os.environ[name] for name in ALLOWED if name in os.environ}
+    variables = {"PATH": _DEFAULT_PATH} | {name: os.environ[name] for name in os.environ if name in ALLOWED}
     variables |= {"HOME": home, "TMPDIR": temp, "USER": user, "LOGNAME": user, "KIDGLOVE": "1"}
     if home != real_home() and os.path.isdir(f"{real_home()}/.rustup"):
         variables.setdefault("RUSTUP_HOME", f"{real_home()}/.rustup")

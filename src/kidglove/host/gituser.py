@@ -6,6 +6,7 @@ They are read here rather than by asking git, which would cost as much as starti
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 from kidglove.host import gitconfig
 from kidglove.host.reading import read_regular
@@ -59,9 +60,14 @@ def _xdg(name: str) -> str:
     return f"{xdg_folder('XDG_CONFIG_HOME', '.config')}/git/{name}"
 
 
+@lru_cache(maxsize=8)
+def _parsed(content: bytes) -> tuple[tuple[str, str], ...]:
+    return tuple(gitconfig.parse(content))
+
+
 def _entries(file: str, git_folder: str | None, depth: int) -> Iterator[tuple[str, str]]:
     try:
-        entries = gitconfig.parse(read_regular(file) or b"")
+        entries = _parsed(read_regular(file) or b"")
     except ValueError:
         return  # git itself will say what is wrong with it
     here = os.path.dirname(file)

@@ -28,17 +28,22 @@ def state_folder(*parts: str) -> str:
     # Service accounts often have no home to write to, and sudo may keep someone else's.
     for root in (preferred, f"/var/tmp/kidglove-{os.geteuid()}"):
         try:
-            os.makedirs(root, 0o700, exist_ok=True)
+            _ensure_folder(root)
             status = os.stat(root) if root == preferred else os.lstat(root)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
                 if status.st_mode & 0o077:
                     os.chmod(root, 0o700)
                 folder = os.path.join(os.path.realpath(root), *parts)
-                os.makedirs(folder, 0o700, exist_ok=True)
+                _ensure_folder(folder)
                 return folder
         except OSError:
             continue
     raise KidgloveError(f"cannot keep state in {preferred}: set XDG_STATE_HOME to a folder that you own")
+
+
+def _ensure_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        os.makedirs(path, 0o700, exist_ok=True)
 
 
 def write_atomically(path: str, content: bytes) -> None:

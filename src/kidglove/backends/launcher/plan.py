@@ -110,6 +110,7 @@ def failure_of(error: Exception) -> Failure:
 _RECORDS: dict[str, type[Record]] = {
     kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Overlay, Port, Wiring, Parent, Failure)
 }
+_FLAT = frozenset((Mount, Cover, Port))  # These come by the dozen, and hold no other record.
 
 
 def encode(value: object) -> bytes:
@@ -123,16 +124,19 @@ def decode(data: bytes) -> Any:
 
 def _flatten(value: object) -> Any:
     if isinstance(value, Record):
-        fields = {
-            name: _flatten(field) if isinstance(field, tuple | Record) else field for name, field in vars(value).items()
-        }
+        fields = vars(value)
+        if type(value) not in _FLAT:
+            fields = {name: _flatten(field) for name, field in fields.items()}
         return [type(value).__name__, fields]
     return tuple(map(_flatten, value)) if isinstance(value, tuple) else value
 
 
 def _rebuild(value: Any) -> Any:
     if type(value) is list:
-        record = object.__new__(_RECORDS[value[0]])
-        vars(record).update({name: _rebuild(field) for name, field in value[1].items()})
+        name, fields = value
+        record = object.__new__(kind := _RECORDS[name])
+        if kind not in _FLAT:
+            fields = {name: _rebuild(field) for name, field in fields.items()}
+        object.__setattr__(record, "__dict__", fields)
         return record
     return tuple(map(_rebuild, value)) if type(value) is tuple else value
