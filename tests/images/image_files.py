@@ -1,4 +1,4 @@
-"""Images made by hand: layers, manifests, and the archives that hold them."""
+"""Images for tests: layers, manifests, and the archives that hold them."""
 
 import functools
 import gzip
@@ -77,27 +77,6 @@ def busybox():
         entry("home/app/", mode=0o700, owner=1000),
         entry("home/app/notes", b"mine", mode=0o600, owner=1000),
     )
-
-
-def debian():
-    """The path of a root filesystem's archive, made once from the machine's own apt sources."""
-    cache = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or Path(__file__).parents[2] / "build" / "test-cache")
-    lines = Path("/etc/os-release").read_text().splitlines()
-    suite = next((line.partition("=")[2] for line in lines if line.startswith("VERSION_CODENAME=")), "unknown")
-    archive = cache / f"debian-{suite}.tar"
-    if not archive.exists():
-        candidates = map(Path, ("/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list"))
-        sources = next((path for path in candidates if path.exists()), None) or missing("apt has no sources")
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = cache / f"draft-{os.getpid()}.tar"
-        argv = [program("mmdebstrap"), "--quiet", "--variant=apt", "--include=adduser", suite, draft, sources]
-        path = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
-        made = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=os.environ | path)
-        if made.returncode:
-            missing(f"mmdebstrap failed: {made.stderr[-500:]}")
-        draft.chmod(0o644)
-        draft.rename(archive)
-    return archive
 
 
 class Made:

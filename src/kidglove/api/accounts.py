@@ -1,12 +1,23 @@
-"""Finding a user in a sandbox's own /etc/passwd and /etc/group. Pure: the files are the sandbox's, and untrusted."""
+"""Finding a user in a sandbox's own /etc/passwd and /etc/group. The files are the sandbox's, and untrusted."""
 
 from __future__ import annotations
 
-from kidglove.errors import SandboxError
+import os
+
+from kidglove.api import transfer
+from kidglove.errors import PolicyError, SandboxError
+from kidglove.layers.ids import why_one_user
 from kidglove.record import Record
 from kidglove.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.api.origin import Origin
+    from kidglove.api.wing import Wing
+
 _IDS = 65536  # as many as a sandbox has
+_LARGEST_FILE = 16 << 20
+_ROOT = ("root", "0", "root:root", "0:0")
 
 
 class Account(Record):
@@ -16,23 +27,70 @@ class Account(Record):
     groups: tuple[int, ...] = ()
     home: str = "/"
 
+    @property
+    def ids(self) -> tuple[int, int, tuple[int, ...]]:
+        return self.user, self.group, self.groups
 
-def find(wanted: str | int, passwd: bytes, group: bytes) -> Account:
-    """By name or number. As in Docker, a number needs no entry."""
-    if isinstance(wanted, bool) or not isinstance(wanted, str | int):
-        raise TypeError(f"user must be a name or a number, not {type(wanted).__name__}")
-    number = _number(str(wanted))
-    for fields in _rows(passwd, 7):
-        user, own_group = _number(fields[2]), _number(fields[3])
-        if user is not None and own_group is not None and (fields[0] == wanted or user == number):
-            member_of = (_number(row[2]) for row in _rows(group, 4) if fields[0] in row[3].split(","))
-            groups = {own_group, *(each for each in member_of if each is not None)}
-            return Account(fields[0], user, own_group, tuple(sorted(groups)), fields[5] or "/")
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+
+
+def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None:
+    """None is root. Without `user` it is the image's own, unless there is a workspace, which only root could write."""
+    if isinstance(user, bool) or not isinstance(user, str | int | None):
+        raise TypeError(f"user must be a name or a number, not {type(user).__name__}")
+    if origin.image is None:
+        raise PolicyError('only an image has users of its own: image = "host" needs no download')
+    if wing.ended:
+        raise SandboxError(wing.ended)
+    has_users = wing.instance and wing.instance.has_users
+    if user is None:
+        user = origin.image.user if has_users and origin.folder is None else 0
+    if str(user) in _ROOT:
+        return None
+    if not has_users:
+        why = "the owners of its files cannot be translated here" if os.geteuid() == 0 else why_one_user()
+        raise SandboxError(f"this sandbox can have only one user: {why}")
+    return find(str(user), _content(wing, "/etc/passwd"), _content(wing, "/etc/group"))
+
+
+def find(wanted: str, passwd: bytes, group: bytes) -> Account:
+    """USER or USER:GROUP, each by name or number. As in Docker, a number needs no entry."""
+    user_name, _, group_name = wanted.partition(":")
+    groups = _rows(group, 4)
+    account = _user(user_name, _rows(passwd, 7), groups)
+    if not group_name:
+        return account
+    number = _number(next((row[2] for row in groups if row[0] == group_name), group_name))
     if number is None:
-        raise SandboxError(
-            printable(f"the sandbox has no user {wanted}: add one with `adduser`, or give an id below {_IDS}")
-        )
+        raise _no_such("group", group_name)
+    return account._replace(group=number, groups=(number,))
+
+
+def _user(wanted: str, users: list[list[str]], groups: list[list[str]]) -> Account:
+    number = _number(wanted)
+    for name, _, user_field, group_field, _, home, _ in users:
+        user, own_group = _number(user_field), _number(group_field)
+        if name and user is not None and own_group is not None and (name == wanted or user == number):
+            member_of = (_number(row[2]) for row in groups if name in row[3].split(","))
+            every = {own_group, *(each for each in member_of if each is not None)}
+            return Account(name, user, own_group, tuple(sorted(every)), home or "/")
+    if number is None:
+        raise _no_such("user", wanted)
     return Account(str(number), number, number)
+
+
+def _no_such(kind: str, name: str) -> SandboxError:
+    shown = printable(name[:100])
+    return SandboxError(f'the sandbox has no {kind} "{shown}": add one with `add{kind}`, or give an id below {_IDS}')
+
+
+def _content(wing: Wing, path: str) -> bytes:
+    try:
+        return transfer.read(wing, path, most=_LARGEST_FILE)
+    except OSError:
+        return b""
 
 
 def _rows(content: bytes, width: int) -> list[list[str]]:

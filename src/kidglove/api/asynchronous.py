@@ -217,11 +217,11 @@ class AsyncSandbox:
     async def publish(self, port: int, host_port: int | None = None) -> int:
         return await _call(lambda: self._box.publish(port, host_port))
 
-    async def read_file(self, path: Path) -> bytes:
-        return await _call(lambda: self._box.read_file(path))
+    async def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
+        return await _call(lambda: self._box.read_file(path, user=user))
 
-    async def write_file(self, path: Path, content: bytes | str) -> None:
-        await _call(lambda: self._box.write_file(path, content))
+    async def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
+        await _call(lambda: self._box.write_file(path, content, user=user))
 
     async def snapshot(self, name: str | None = None) -> Snapshot:
         return await _call(lambda: self._box.snapshot(name))

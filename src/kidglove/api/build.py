@@ -39,7 +39,7 @@ def build(
                 continue
             tell(f"{step}: {command}")
             with Sandbox(policy=_for_step(policy, image.id)) as box:
-                process = box.start(command, cwd="/", user="root", setup=True, merge_stderr=True, stdout=output)
+                process = box.start(command, cwd=image.workdir or "/", user="root", setup=True, merge_stderr=True, stdout=output)
                 process.close_stdin()
                 result = process.wait()
                 if result.exit_code or result.limit:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import time
 
 from kidglove.api.ledger import Ledger
 from kidglove.api.results import Denial

@@ -12,7 +12,7 @@ from kidglove.api.capture import Capture
 from kidglove.api.exchange import Lost, error_from, whole_input
 from kidglove.api.results import Result
 from kidglove.api.symptoms import Excerpt
-from kidglove.errors import PolicyError, SandboxError
+from kidglove.errors import SandboxError
 from kidglove.guest import protocol
 from kidglove.guest.lean import signal
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
 _GUEST_GRACE = 30.0
-_LARGEST_ACCOUNT_FILE = 16 << 20
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)  # the last is for terminals
 
@@ -58,6 +57,7 @@ class Job:
         self.wing = wing
         self.number = next_number()
         self.started = False
+        self.pid = 0  # inside, by the guest's own account
         self.ending: tuple[int, str | None, bool] | None = None
         self._cwd = cwd
         self._on_end = on_end
@@ -68,14 +68,15 @@ class Job:
         self._timeout = requests.seconds(timeout, None if resident else core.limits.timeout)
         given = None if stdin is None else requests.data(stdin)
         folder = requests.encoded(self._cwd, "cwd")
-        account, own_variables = (None, {}) if user is None else _as_user(wing, user)
+        account = core.account(user) if wing.backend.isolates or user is not None else None
+        own_variables = requests.environment(account.variables) if account else {}
         request = {
             "op": "run",
             "command": self.number,
             "argv": self._argv,
             "env": wing.environment | own_variables | {b"PWD": folder} | (requests.environment(env) if env else {}),
             "cwd": folder,
-            "account": account,
+            "account": account.ids if account else None,
             "timeout": self._timeout,
             "has_input": interactive or given is not None,
             "announce": interactive,
@@ -111,6 +112,8 @@ class Job:
                 if kind in self._excerpts:
                     self._excerpts[kind].add(payload)
                     output.append((kind, payload))
+                elif kind == protocol.STARTED:
+                    self.pid = int.from_bytes(payload[:4], "little")
                 elif kind == protocol.EXITED:
                     self.ending = protocol.parse_exited(payload)
                 elif kind == protocol.FAILED:
@@ -166,28 +169,6 @@ class Job:
         result = Result(status, stdout, stderr, duration, limit, denials)
         self.core.ledger.result(self.number, result, refused)
         return result
-
-
-def _as_user(wing: Wing, user: str | int) -> tuple[tuple[int, int, tuple[int, ...]] | None, dict[bytes, bytes]]:
-    from kidglove.api import accounts, transfer
-    from kidglove.layers.ids import why_one_user
-
-    def content(path: str) -> bytes:
-        try:
-            return transfer.read(wing, path, most=_LARGEST_ACCOUNT_FILE)
-        except OSError:
-            return b""
-
-    if not any(overlay.target == "/" for overlay in wing.spec.overlays):
-        raise PolicyError('only an image has users of its own: image = "host" needs no download')
-    if user in ("root", "0", 0):
-        return None, {}
-    if not (wing.instance and wing.instance.has_users):
-        why = "the owners of its files cannot be translated here" if os.geteuid() == 0 else why_one_user()
-        raise SandboxError(f"this sandbox can have only one user: {why}")
-    found = accounts.find(user, content("/etc/passwd"), content("/etc/group"))
-    variables = requests.environment({"HOME": found.home, "USER": found.name, "LOGNAME": found.name})
-    return (found.user, found.group, found.groups), variables
 
 
 def limit_from_evidence(wing: Wing, disk_hits_before: int, status: int, complaints: bytes) -> str | None:

@@ -123,13 +123,13 @@ class Sandbox:
             raise ValueError(f"a port is a whole number from 1 to {_LAST_PORT}")
         return self._core.publish(port, host_port)
 
-    def read_file(self, path: Path) -> bytes:
+    def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
         """Read a file as a command would see it. A relative path starts at the workspace."""
-        return transfer.read(self._core.wing, path)
+        return transfer.read(self._core.wing, path, account=self._core.account(user))
 
-    def write_file(self, path: Path, content: bytes | str) -> None:
+    def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
         """Write a file as a command could, creating the folders above it."""
-        transfer.write(self._core.wing, path, content)
+        transfer.write(self._core.wing, path, content, account=self._core.account(user))
 
     def snapshot(self, name: str | None = None) -> Snapshot:
         """Copy all that has been written, with the processes held still. A named one is kept until it is removed."""

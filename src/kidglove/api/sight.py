@@ -74,9 +74,13 @@ class Sight:
             self.guard = Guard(self.survey, self._journal_session, is_written=is_written)
         else:
             self.survey.take(sandbox_active=False)
+        if origin.image:
+            layout = layout._replace(home="/root")
+            if origin.image.workdir and not workspace and policy.sandbox != "read-only":
+                layout = layout._replace(workspace=origin.image.workdir, workspace_is_in_image=True)
         return Spec(
             policy=policy,
-            layout=layout._replace(home="/root") if origin.image else layout,
+            layout=layout,
             shares=exposure.shares,
             links=exposure.grants.links,
             sockets=exposure.grants.sockets,

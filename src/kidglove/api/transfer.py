@@ -12,6 +12,7 @@ from kidglove.guest import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.api.accounts import Account
     from kidglove.api.wing import Wing
 
 MOST_READ = 1 << 30
@@ -19,25 +20,25 @@ MOST_READ = 1 << 30
 _PATIENCE = 120.0
 
 
-def read(wing: Wing, path: requests.Path, most: int | None = None) -> bytes:
-    return _transfer(wing, path, None, most)
+def read(wing: Wing, path: requests.Path, most: int | None = None, *, account: Account | None = None) -> bytes:
+    return _transfer(wing, path, None, account, most)
 
 
-def write(wing: Wing, path: requests.Path, content: bytes | str) -> None:
+def write(wing: Wing, path: requests.Path, content: bytes | str, *, account: Account | None = None) -> None:
     hits = wing.disk.hits if wing.disk else 0
     try:
-        _transfer(wing, path, requests.data(content))
+        _transfer(wing, path, requests.data(content), account)
     except SandboxError:  # The disk watchdog may have cut it off.
-        if wing.ended or not _disk_was_hit(wing, hits):
+        if wing.ended or not disk_was_hit(wing, hits):
             raise
     except OSError:
-        _disk_was_hit(wing, hits)
+        disk_was_hit(wing, hits)
         raise
-    if _disk_was_hit(wing, hits):
+    if disk_was_hit(wing, hits):
         raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
 
 
-def _disk_was_hit(wing: Wing, hits_before: int) -> bool:
+def disk_was_hit(wing: Wing, hits_before: int) -> bool:
     """Measuring now keeps the next command from being killed for what this write did."""
     if wing.disk is None:
         return False
@@ -45,11 +46,13 @@ def _disk_was_hit(wing: Wing, hits_before: int) -> bool:
     return wing.disk.hits > hits_before
 
 
-def _transfer(wing: Wing, path: requests.Path, content: bytes | None, most: int | None = None) -> bytes:
+def _transfer(
+    wing: Wing, path: requests.Path, content: bytes | None, account: Account | None, most: int | None = None
+) -> bytes:
     name = requests.encoded(path, "the path")
     wing.before_command()
     try:
-        data = _converse(wing, name, content, most or MOST_READ)
+        data = _converse(wing, name, content, account, most or MOST_READ)
     except (Lost, protocol.ProtocolError) as error:
         raise wing.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
     finally:
@@ -61,10 +64,13 @@ def _transfer(wing: Wing, path: requests.Path, content: bytes | None, most: int 
     return data
 
 
-def _converse(wing: Wing, name: bytes, content: bytes | None, most: int) -> bytes:
+def _converse(wing: Wing, name: bytes, content: bytes | None, account: Account | None, most: int) -> bytes:
     received = bytearray()
     with wing.open(
-        op="read" if content is None else "write", path=name, cwd=os.fsencode(wing.spec.layout.workspace)
+        op="read" if content is None else "write",
+        path=name,
+        cwd=os.fsencode(wing.spec.layout.workspace),
+        account=account.ids if account else None,
     ) as exchange:
         while True:
             for kind, payload in exchange.receive(_PATIENCE):

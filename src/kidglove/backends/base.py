@@ -60,6 +60,7 @@ class Layout(Record):
     home: str
     temp: str
     settings: str  # a read-only folder holding `Spec.settings`
+    workspace_is_in_image: bool = False  # it is the image's WORKDIR, and nothing is mounted on it
 
 
 class Overlay(Record):

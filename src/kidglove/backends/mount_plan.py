@@ -50,12 +50,13 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     """Parents come before what is mounted within them."""
     layout = spec.layout
     reviewed = {overlay.host_folder for overlay in spec.overlays if overlay.personal}
+    empty_workspace = Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only")
     wanted = [
         *_FIXED,
         *(Mount(DEVICE, path, source) for path, source in spec.devices),
         *(_of_image(spec) if has_image(spec) else _of_host(spec, system)),
         *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
-        Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only"),
+        *([] if layout.workspace_is_in_image else [empty_workspace]),
         *(
             Mount(LAYERED if s.source in reviewed else HOST, s.path, s.source, writable=s.writable, personal=s.personal)
             for s in spec.shares

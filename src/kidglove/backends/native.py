@@ -93,6 +93,7 @@ def plan(spec: Spec, *, shift: bool) -> Plan:
     groups = [
         "own network",
         *["no setuid files"] * (is_root and (writes_host or not in_image)),
+        *["no setgid files"] * (is_root and writes_host and has_users),
         *["one owner"] * ((is_root or in_image) and not has_users),
         *["fixed processors"] * bool(budget.processors),
     ]

@@ -57,6 +57,16 @@ def _only_families(*families: int, error: int) -> Rule:
     return Rule(("socket",), error, (Test(0, families, negate=True),))
 
 
+def _no_files_with(bit: int) -> tuple[Rule, ...]:
+    return (
+        Rule(("chmod", "fchmod", "creat", "mknod"), tests=(any_bit(1, bit),)),
+        Rule(("fchmodat", "fchmodat2", "mknodat"), tests=(any_bit(2, bit),)),
+        Rule(("open",), tests=(any_bit(1, os.O_CREAT | _O_TMPFILE), any_bit(2, bit))),
+        Rule(("openat",), tests=(any_bit(2, os.O_CREAT | _O_TMPFILE), any_bit(3, bit))),
+        Rule(("openat2",), errno.ENOSYS),
+    )
+
+
 GROUPS: dict[str, tuple[Rule, ...]] = {
     # Some families, vsock above all, pass through a network namespace.
     "own network": (_only_families(_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK, error=errno.EAFNOSUPPORT),),
@@ -79,14 +89,10 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
         Rule(("openat",), errno.EACCES, (Test(2, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
         Rule(("openat2",), errno.ENOSYS),
     ),
-    "no setuid files": (
-        # A setuid file left in the workspace would hand root to every user of the host.
-        Rule(("chmod", "fchmod", "creat", "mknod"), tests=(any_bit(1, stat.S_ISUID),)),
-        Rule(("fchmodat", "fchmodat2", "mknodat"), tests=(any_bit(2, stat.S_ISUID),)),
-        Rule(("open",), tests=(any_bit(1, os.O_CREAT | _O_TMPFILE), any_bit(2, stat.S_ISUID))),
-        Rule(("openat",), tests=(any_bit(2, os.O_CREAT | _O_TMPFILE), any_bit(3, stat.S_ISUID))),
-        Rule(("openat2",), errno.ENOSYS),
-    ),
+    # A setuid file left in the workspace would hand root to every user of the host.
+    "no setuid files": _no_files_with(stat.S_ISUID),
+    # And a setgid one would hand them any group, where a command can choose a file's group.
+    "no setgid files": _no_files_with(stat.S_ISGID),
     # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
     "one owner": (Rule(("chown", "fchown", "lchown", "fchownat"), 0),),
     # The processors that a command may use are its CPU limit.

@@ -10,7 +10,7 @@ import errno
 import os
 import stat
 
-from kidglove.guest import protocol
+from kidglove.guest import protocol, spawn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,30 +24,32 @@ def serve(request: dict[str, Any]) -> None:
     with open(1, "wb", closefd=False) as replies:
         try:
             os.chdir(request["cwd"])
+            if account := request.get("account"):
+                spawn.become(account)
             if request["op"] == "read":
-                with open(_open_regular(request["path"], os.O_RDONLY), "rb", buffering=0) as source:
+                with open(open_regular(request["path"], os.O_RDONLY), "rb", buffering=0) as source:
                     while data := source.read(_CHUNK):
                         replies.write(protocol.frame(protocol.STDOUT, data))
             else:
-                target = _create(request["path"])
+                target = create(request["path"])
                 replies.write(protocol.frame(protocol.STARTED))
                 replies.flush()
-                _receive_into(target)
+                receive_into(target)
             replies.write(protocol.frame(protocol.DONE))
         except OSError as error:
             replies.write(protocol.failed(error))
 
 
-def _create(path: bytes) -> int:
+def create(path: bytes) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
-        return _open_regular(path, flags)
+        return open_regular(path, flags)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
-        return _open_regular(path, flags)
+        return open_regular(path, flags)
 
 
-def _open_regular(path: bytes, flags: int) -> int:
+def open_regular(path: bytes, flags: int) -> int:
     # A FIFO or a device could keep the caller waiting for ever.
     try:
         descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
@@ -61,7 +63,7 @@ def _open_regular(path: bytes, flags: int) -> int:
     return descriptor
 
 
-def _receive_into(descriptor: int) -> None:
+def receive_into(descriptor: int) -> None:
     decoder = protocol.Decoder()
     with open(descriptor, "wb") as target:
         while data := os.read(0, _CHUNK):

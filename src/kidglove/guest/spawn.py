@@ -102,15 +102,19 @@ def _find(name: bytes, search_path: bytes) -> bytes | None:
     return None
 
 
+def become(account: Account) -> None:
+    user, group, groups = account
+    os.setgroups(groups)
+    os.setresgid(group, group, group)
+    os.setresuid(user, user, user)  # With user 0 go all capabilities.
+
+
 def _execute(program: bytes | None, argv: list[bytes], env: dict[bytes, bytes], account: Account | None) -> NoReturn:
     if account:
-        user, group, groups = account
         for stream in range(3):  # so that it can open /dev/stdout
             if not os.path.samestat(os.fstat(stream), os.stat(os.devnull)):
-                os.fchown(stream, user, -1)
-        os.setgroups(groups)
-        os.setresgid(group, group, group)
-        os.setresuid(user, user, user)  # With user 0 go all capabilities.
+                os.fchown(stream, account[0], -1)
+        become(account)
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)
     status, reason = _NOT_FOUND, "command not found"

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import stat
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from kidglove.errors import KidgloveError
@@ -34,6 +35,8 @@ _EMPTY = {
 _LINKS = {"var/run": "../run", "var/lock": "../run/lock"}
 _LARGEST_SETTINGS = 16 << 20
 _MOST_MOUNTS = 128
+# One large program, such as /usr/lib/NAME, can hold most of a host's folders. Its deepest ones stay read-only.
+_TREE_DEPTH, _MOST_FOLDERS = 3, 1000
 _MOST_COPIED = 4 << 30
 _OPEN_TO_ALL = stat.S_IROTH | stat.S_IXOTH
 _PROXY_LOGIN = re.compile(r"""(proxy["']?[ \t=:]{1,8}["']?)[^\s"'@/:]{1,256}:[^\s"'@/]{1,256}@""", re.IGNORECASE)
@@ -49,6 +52,7 @@ class HostCopy:
         self._root = f"{folder}/0"
         self._copied = 0
         self.targets = ["/"]
+        self.opened: list[str] = []  # the host's folders that have a skeleton
 
     def make(self, *, one_id: bool) -> None:
         _make_folder(self._root)
@@ -68,6 +72,10 @@ class HostCopy:
             # apt would download as the user _apt, who cannot exist.
             _write(f"{self._root}/etc/apt/apt.conf.d/00kidglove", b'APT::Sandbox::User "root";\n', 0o644)
 
+    @property
+    def size(self) -> int:
+        return self._copied
+
     def _overlay(self, path: str) -> None:
         mode = self._public_mode(path)
         if not stat.S_ISDIR(mode):
@@ -83,12 +91,15 @@ class HostCopy:
             raise KidgloveError(f"the host has too many mounts near {path} for the `host` image: use another image")
         layer = f"{self._folder}/{len(self.targets)}"
         self.targets.append(path)
-        pending = [path]
+        pending, made = deque([path]), Counter[str]()
         while pending:
-            folder = pending.pop()
-            if stat.S_ISDIR(self._public_mode(folder)):
+            folder = pending.popleft()
+            tree = "/".join(folder.split("/", _TREE_DEPTH + 1)[: _TREE_DEPTH + 1])
+            if made[tree] < _MOST_FOLDERS and stat.S_ISDIR(self._public_mode(folder)):
+                made[tree] += 1
+                self.opened.append(folder)
                 _make_folder(layer + folder.removeprefix(path))
-                pending += self._children(folder, only_folders=True)
+                pending += sorted(self._children(folder, only_folders=True))
 
     def _copy_tree(self, top: str, *, scrub: bool) -> None:
         pending = [top]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import stat
+import time
 
 from kidglove.host.sessions import name_for
 from kidglove.images import shelf
@@ -18,7 +20,36 @@ PACKAGE_DATABASES = (
     "/lib/apk/db/installed",
     "/run/current-system",
 )
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TAKEN_FROM = ("/usr/", "/opt/", "/etc/", "/bin/", "/sbin/", "/lib", "/nix/", "/gnu/", "/var/lib/", "/var/cache/")
+OPENED = "opened"  # a file beside the layers, which lists the host's folders that have a skeleton
+_OPEN_TO_ALL = stat.S_IROTH | stat.S_IXOTH
+_SECONDS_BETWEEN_CHECKS = 5
+
+_checked: dict[str, float] = {}
+
+
+def is_outdated(stored: shelf.Stored) -> bool:
+    return bool(stored.host) and (stored.host != stamp() or opens_a_closed_folder(stored))
+
+
+def opens_a_closed_folder(stored: shelf.Stored) -> bool:
+    """A skeleton's mode counts in place of the host's. Only root's overlay could then look where others cannot."""
+    now = time.monotonic()
+    if not stored.host or os.geteuid() != 0 or now < _checked.get(stored.id, 0):
+        return False
+    try:
+        with open(f"{stored.folder}/{OPENED}", "rb") as file:
+            folders = file.read().split(b"\0")
+    except FileNotFoundError:
+        return True
+    for folder in folders:
+        try:
+            if os.lstat(folder).st_mode & _OPEN_TO_ALL != _OPEN_TO_ALL:
+                return True
+        except OSError:
+            continue
+    _checked[stored.id] = now + _SECONDS_BETWEEN_CHECKS
+    return False
 
 
 def stamp() -> str:
@@ -42,13 +73,15 @@ def make(*, progress: bool, instead_of: str | None) -> shelf.Stored:
     with Progress(progress) as display, Workshop() as workshop, workshop.alone(HOST):
         current, now = shelf.named(HOST), stamp()
         stored = shelf.hold(current) if current and current != instead_of else None  # another process was quicker
-        if stored is None or stored.host != now:
+        if stored is None or is_outdated(stored):
             display.say("copying the host's settings and package lists")
             draft = workshop.draft()
             copy = HostCopy(draft, _mount_points(), _hidden())
             copy.make(one_id=ownership() == ONE_ID)
-            description = shelf.Stored(os.urandom(32).hex(), tuple(copy.targets), (("PATH", _PATH),), host=now)
-            stored = workshop.publish(draft, description)
+            with open(f"{draft}/{OPENED}", "xb") as file:
+                file.write(os.fsencode("\0".join(copy.opened)))
+            description = shelf.Stored(os.urandom(32).hex(), tuple(copy.targets), host=now)
+            stored = workshop.publish(draft, description, size=copy.size)
             shelf.set_name(HOST, stored.id)
     if instead_of:
         removal.collect_unused()
@@ -59,7 +92,8 @@ def _hidden() -> list[str]:
     """These may lie beneath /opt or /usr. A home that is one of the system's own folders is nobody's."""
     home = os.path.realpath(real_home())
     is_personal = home.count("/") > 1 and home not in ("/usr/sbin", "/usr/bin", "/usr/games")
-    return [state_folder(), os.path.realpath(config_folder()), *([home] if is_personal else [])]
+    paths = [state_folder(), os.path.realpath(config_folder()), *([home] if is_personal else [])]
+    return [path for path in paths if path.startswith(_TAKEN_FROM)]
 
 
 def _mount_points() -> list[str]:

@@ -43,8 +43,12 @@ class Stored(Record):
     size: int = 0
     created: int = 0  # in nanoseconds
 
+    @property
+    def folder(self) -> str:
+        return f"{folder('images')}/{self.id}"
+
     def layer(self, target: str) -> str:
-        return f"{folder('images')}/{self.id}/{self.targets.index(target)}"
+        return f"{self.folder}/{self.targets.index(target)}"
 
     def image(self) -> Image:
         mounts = (Mounted(target, (self.layer(target),), None if target == "/" else target) for target in self.targets)

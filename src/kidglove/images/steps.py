@@ -7,6 +7,7 @@ import os
 
 from kidglove.host.sessions import name_for
 from kidglove.images import shelf, trees
+from kidglove.images.host_image import OPENED
 from kidglove.images.model import part_name
 from kidglove.images.shelf import Stored
 from kidglove.images.workshop import Workshop
@@ -28,5 +29,7 @@ def keep(workshop: Workshop, base: Stored, key: str, snapshot: snapshots.Snapsho
     for number, target in enumerate(base.targets):
         layers = [*snapshot._layers(part_name(target)), base.layer(target)]
         trees.flatten(layers, f"{draft}/{number}", is_lowest=target == "/")
+    if base.host:
+        os.link(f"{base.folder}/{OPENED}", f"{draft}/{OPENED}")
     # The same command can give other files another time, so the id is not the key.
     return workshop.publish(draft, base._replace(id=os.urandom(32).hex(), parent=base.id, step=key))

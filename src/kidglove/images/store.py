@@ -21,18 +21,21 @@ def find(ref: str, *, progress: bool) -> Image:
 
 def obtain(ref: str, *, progress: bool) -> Stored:
     if is_id(ref):
-        if stored := shelf.hold(full_id(ref)):
-            return stored
-        raise _no_such(ref)
+        stored = shelf.hold(full_id(ref))
+        if stored is None:
+            raise _no_such(ref)
+        if host_image.opens_a_closed_folder(stored):
+            raise KidgloveError(f"the image {ref} would show a folder that the host has closed since: start from `host`")
+        return stored
     name = canonical(ref)
     image_id = shelf.named(name)
     stored = shelf.hold(image_id) if image_id else None
-    if stored and not is_outdated(stored):
+    if stored and not host_image.is_outdated(stored):
         return stored
     if name == HOST:
         return host_image.make(progress=progress, instead_of=image_id)
     if stored:
-        raise KidgloveError(f"{name} was built on `host`, whose packages have changed since: build it again")
+        raise KidgloveError(f"{name} was built on `host`, and the host has changed since: build it again")
     if image_id:
         raise KidgloveError(f"the image {name} is damaged: pull, import or build it again")
     return pull(name, progress=progress)
@@ -54,10 +57,6 @@ def collect(keep: set[str]) -> int:
     from kidglove.images import removal
 
     return removal.collect(keep)
-
-
-def is_outdated(stored: Stored) -> bool:
-    return bool(stored.host) and stored.host != host_image.stamp()
 
 
 def canonical(ref: str) -> str:

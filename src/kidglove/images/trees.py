@@ -5,24 +5,30 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from kidglove.layers import copying, privileged
+from kidglove.images import compression
+from kidglove.layers import copying, extract, privileged
 from kidglove.layers.walk import FOLDER, Entry, walk
+
+_MOST_FILES = 2_000_000  # in one layer
 
 
 def unpack(archive: str, tree: str, most: int) -> str:
     """Make `tree` a layer in overlayfs form. Returns the digest of the archive's plain bytes."""
-    from kidglove.images import unpacking
-
     os.mkdir(tree)
-    return privileged.call(unpacking.unpack, archive, tree, most)
+    return privileged.call(_unpack, archive, tree, most)
 
 
 def flatten(layers: list[str], tree: str, *, is_lowest: bool) -> None:
     """Make `tree` of hard links to what the layers, topmost first, add up to."""
     os.mkdir(tree)
     privileged.call(_flatten, layers, tree, is_lowest)
+
+
+def make_folder(tree: str, path: str, mode: int) -> None:
+    """If it is missing. `path` is absolute and normalised."""
+    privileged.call(_make_folder, tree, path, mode)
 
 
 def size(folder: str) -> int:
@@ -32,6 +38,27 @@ def size(folder: str) -> int:
 def remove(folders: list[str]) -> None:
     for folder in folders:
         privileged.remove(folder)
+
+
+def _unpack(archive: str, tree: str, most: int) -> str:
+    with open(archive, "rb") as packed, compression.Expanded(packed, most) as plain:
+        extract.extract(plain, tree, whiteouts=extract.oci_whiteouts, allowance=extract.Allowance(most, _MOST_FILES))
+        return plain.finish()
+
+
+def _make_folder(tree: str, path: str, mode: int) -> None:
+    folder = os.open(tree, FOLDER)
+    try:
+        for name in path[1:].split("/"):
+            with suppress(FileExistsError):
+                os.mkdir(name, dir_fd=folder)
+                os.chmod(name, mode, dir_fd=folder)
+            parent, folder = folder, os.open(name, FOLDER, dir_fd=folder)
+            os.close(parent)
+    except OSError:
+        pass  # A link, most likely, which only a command inside may follow.
+    finally:
+        os.close(folder)
 
 
 def _flatten(layers: list[str], tree: str, is_lowest: bool) -> None:

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kidglove.errors import KidgloveError
+from kidglove.host.system import is_special
 from kidglove.images import shelf, trees
 from kidglove.images.manifests import Configuration, mismatch
 from kidglove.images.shelf import Stored
+from kidglove.policy.paths import is_within
 
 
 @contextmanager
@@ -74,11 +76,13 @@ class Workshop:
             draft = self.draft()
             layers = [f"{layer_folder(digest)}/tree" for digest in reversed(configuration.layers)]
             trees.flatten(layers, f"{draft}/0", is_lowest=True)
-            return self.publish(draft, Stored(**configuration._asdict()))
+            if workdir := _workdir(configuration):
+                trees.make_folder(f"{draft}/0", workdir, 0o777 if configuration.user else 0o755)
+            return self.publish(draft, Stored(**configuration._asdict())._replace(workdir=workdir))
 
-    def publish(self, draft: str, description: Stored) -> Stored:
+    def publish(self, draft: str, description: Stored, *, size: int = 0) -> Stored:
         """Make the draft an image, and hold it."""
-        description = description._replace(size=trees.size(draft), created=time.time_ns())
+        description = description._replace(size=size or trees.size(draft), created=time.time_ns())
         with open(f"{draft}/{shelf.DESCRIPTION}", "x") as file:
             json.dump({"version": shelf.VERSION} | description._asdict(), file)
         place = f"{shelf.folder('images')}/{description.id}"
@@ -90,6 +94,14 @@ class Workshop:
         if stored is None:
             raise KidgloveError(f"{place} was removed as soon as it was made: try again")
         return stored
+
+
+def _workdir(configuration: Configuration) -> str:
+    """A sandbox mounts over some folders. And an image's own user could not write to the usual, empty workspace."""
+    path = os.path.normpath("/" + configuration.workdir.lstrip("/"))
+    if is_special(path) or any(is_within(path, folder) for folder in ("/tmp", "/var/tmp", "/dev")):
+        return "/workspace" if configuration.user else ""
+    return path
 
 
 def layer_folder(digest: str) -> str:

@@ -55,6 +55,7 @@ class Root:
         if shift:
             privileges.create_files_as(SHIFTED_IDS.start)
         self.descriptor = mounts.create("tmpfs", _INERT, mode="755")
+        self._base = self.descriptor
         attach(self.descriptor, mounts.open_exact("/"))
         self.props = mounts.create("tmpfs", _INERT, mode="700")
         attach(self.props, self._make_target("/proc/props", folder=True))
@@ -96,6 +97,9 @@ class Root:
         with step(NAMESPACE_STEP):
             processes = mounts.create("proc", _INERT | NO_EXEC)
             attach(processes, mounts.open_beneath(self.descriptor, "proc"))
+            # In one step, `_base` would be dropped in place of the host's root beneath it, and "/.." would lead there.
+            if self._base != self.descriptor:
+                mounts.switch_root(self._base)
             mounts.switch_root(self.descriptor)
 
     def new_prop(self, content: bytes | None, mode: int) -> str:

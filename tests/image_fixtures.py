@@ -1,0 +1,94 @@
+"""Images to run in. `busybox_image`, `debian_image` and `host_image` each give a name for `Policy(image=...)`.
+
+They share one state folder, so that each image is made once in a run.
+"""
+
+import fcntl
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from images.image_files import busybox, program
+from support import missing
+
+from kidglove.images import shelf, store
+from kidglove.images.importing import import_archive
+from kidglove.layers import privileged
+
+_LEFT_OUT = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
+
+
+def imported(name, archive):
+    """Put the archive at this path in the current store, unless the name is there. Returns the name."""
+    if not shelf.named(store.new_name(name)):
+        with open(archive, "rb") as file:
+            import_archive(store.new_name(name), file, progress=False)
+    return name
+
+
+@pytest.fixture(scope="session")
+def busybox_archive(tmp_path_factory):
+    """A root filesystem with neither Python nor bash. Its users are root and app."""
+    path = tmp_path_factory.mktemp("busybox") / "busybox.tar"
+    path.write_bytes(busybox())
+    return path
+
+
+@pytest.fixture(scope="session")
+def debian_archive():
+    """Debian's smallest root filesystem with apt and adduser, made from the packages of the machine's own release."""
+    cache = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or Path(__file__).parents[1] / "build" / "test-cache")
+    cache.mkdir(parents=True, exist_ok=True)
+    archive = cache / "debian.tar"
+    with open(cache / "debian.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not archive.exists():
+            _bootstrap(cache / "debian-draft.tar").rename(archive)
+    return archive
+
+
+def _bootstrap(archive):
+    release = dict(line.partition("=")[::2] for line in Path("/etc/os-release").read_text().splitlines())
+    sources = [path for path in ("/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list") if Path(path).exists()]
+    if release["ID"] != "debian" or not sources:
+        missing("a Debian host with apt sources")
+    argv = [program("mmdebstrap"), "--quiet", "--variant=apt", "--include=adduser", *_LEFT_OUT]
+    made = subprocess.run(
+        [*argv, release["VERSION_CODENAME"], archive, sources[0]],
+        input="",
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+    )
+    if made.returncode:
+        missing(f"mmdebstrap failed: {made.stderr[-500:]}")
+    archive.chmod(0o644)
+    return archive
+
+
+@pytest.fixture(scope="session")
+def _shared_state(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("state")
+    yield folder
+    privileged.remove(str(folder))
+
+
+@pytest.fixture
+def image_store(_shared_state, home, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(_shared_state))
+
+
+@pytest.fixture
+def busybox_image(image_store, busybox_archive):
+    return imported("test-busybox", busybox_archive)
+
+
+@pytest.fixture
+def debian_image(image_store, debian_archive):
+    return imported("test-debian", debian_archive)
+
+
+@pytest.fixture
+def host_image(image_store):
+    return "host"
