@@ -81,6 +81,12 @@ def test_an_archive_cannot_choose_a_host_folder(snap, source, tmp_path):
             Snapshot.load(envelope(tmp_path / "file", about))
 
 
+def test_export_through_a_link_keeps_the_link(snap, source, tmp_path):
+    (tmp_path / "link").symlink_to(write(tmp_path / "file", "old"))
+    snap(source).export(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and Snapshot.load(tmp_path / "file").size == 0
+
+
 def test_export_leaves_no_partial_file_and_can_write_to_a_pipe(snap, source, tmp_path):
     snapshot = snap(write(source / "f", "content").parent)
     for wrong in (tmp_path / "absent" / "file", source):

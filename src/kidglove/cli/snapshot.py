@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import FAILED, say
+from kidglove.layers.manifest import is_word
 from kidglove.layers.snapshots import Snapshot, remove_named
 from kidglove.layers.store import Store
 from kidglove.policy.units import format_size
@@ -18,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
 
     export = actions.add_parser("export", help="write a snapshot to a file")
     export.add_argument("name", metavar="NAME")
-    export.add_argument("file", metavar="FILE")
+    export.add_argument("file", metavar="FILE", help="/dev/stdout for a pipe")
     export.set_defaults(action=_export)
 
     load = actions.add_parser("import", help="store the snapshot that is in a file")
@@ -62,7 +63,9 @@ def _export(options: Namespace) -> int:
 
 
 def _import(options: Namespace) -> int:
-    name = options.name if options.name is not None else os.path.splitext(os.path.basename(options.file))[0]
+    name = options.name
+    if name is None and not is_word(name := os.path.splitext(os.path.basename(options.file))[0]):
+        raise KidgloveError(f"'{printable(name)}' cannot name a snapshot: give it another with --name NAME")
     say(f"imported {Snapshot.load(options.file, name).name}")
     return 0
 

@@ -39,14 +39,15 @@ def export(path: str, manifest: Manifest, parts: dict[str, tuple[str, ...]]) -> 
         "parts": list(parts),
     }
     direct = os.path.exists(path) and not os.path.isfile(path)
-    draft = path if direct else os.path.join(os.path.dirname(path), f".snapshot-{os.urandom(6).hex()}.draft")
+    real = os.path.realpath(path)  # Otherwise a link, such as /dev/stdout, would itself be replaced.
+    draft = path if direct else os.path.join(os.path.dirname(real), f".snapshot-{os.urandom(6).hex()}.draft")
     try:
         file = os.open(draft, os.O_WRONLY | (0 if direct else os.O_CREAT | os.O_EXCL), 0o600)
         try:
             privileged.call(_write, json.dumps(about).encode(), list(parts.values()), descriptors=[file])
             if not direct:
                 os.fsync(file)
-                os.replace(draft, path)
+                os.replace(draft, real)
         finally:
             os.close(file)
             if not direct and os.path.lexists(draft):

@@ -87,14 +87,14 @@ class Snapshot:
         store = Store()
         _check_free(store, name)
         with Draft(store) as draft:
-            return _published(draft, load(os.fspath(archive_path), draft), name)
+            return _published(draft, load(os.fsdecode(archive_path), draft), name)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write it to one file, without the workspace or image that lies beneath it."""
         from kidglove.layers.archive import export
 
         self._check()
-        export(os.fspath(path), self._manifest, {part: self._layers(part) for part in self._parts})
+        export(os.fsdecode(path), self._manifest, {part: self._layers(part) for part in self._parts})
 
     def save(self, name: str) -> None:
         """Give it a name, in place of any that it has, so that it stays until it is removed."""

@@ -72,12 +72,25 @@ class Shelf:
     def find(self, id: str | None) -> str:
         ids = self.ids()
         if not ids:
-            raise KidgloveError(
-                f"no change is pending in {printable(self.workspace)}: make one with `kidglove run --review`"
-            )
+            fix = "make one with `kidglove run --review`"
+            if above := self._pending_above():
+                fix = f"there is one in {printable(above)}, so run this there, or name that folder with -C"
+            raise KidgloveError(f"no change is pending in {printable(self.workspace)}: {fix}")
+        if id is not None and not is_id(id.lower()):
+            raise KidgloveError(f"'{printable(id)}' is not the ID of a change, and only `apply` takes paths")
         if id is not None and id.lower() not in ids:
-            raise KidgloveError(f"no change {printable(id)} is pending in this folder. These are: {', '.join(ids)}")
+            raise KidgloveError(f"no change {id} is pending here, only {', '.join(ids)}. For a path, write ./{id}")
         return ids[-1] if id is None else id.lower()
+
+    def _pending_above(self) -> str | None:
+        folder = self.workspace
+        while folder != (folder := os.path.dirname(folder)):
+            try:
+                if Shelf.of(folder).ids():
+                    return folder
+            except FileNotFoundError:
+                continue
+        return None
 
     def create(self, id: str, terms: dict[str, Any]) -> None:
         """It counts as a change once change.json is there."""
