@@ -217,7 +217,9 @@ def test_closed_sandboxes_let_go_of_their_snapshots(backend, home):
     with Sandbox() as box:
         box.write_file("f", "content")
         with box.fork() as fork:
-            fork.reset(pickle.loads(pickle.dumps(fork.snapshot())))
+            original = fork.snapshot()
+            fork.reset(pickle.loads(pickle.dumps(original)))
+            del original
     eventually(lambda: not os.listdir(home / ".local/state/kidglove/snapshots/1/layers"))
 
 

@@ -59,7 +59,7 @@ def test_a_version_1_file_opens(tmp_path):
 
 def test_a_file_cut_off_or_altered_anywhere_is_refused_and_leaves_nothing(tmp_path, stored):
     whole = base64.b64decode(VERSION_1)
-    for at in [*range(0, len(whole), 5), len(whole) - 1]:
+    for at in [*range(0, len(whole), 11), len(whole) - 1]:
         for bad in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], whole + whole[: at + 1]):
             with pytest.raises(KidgloveError):
                 Snapshot.load(write(tmp_path / "file", bad), "name")

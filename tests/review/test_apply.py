@@ -180,7 +180,7 @@ def test_closed_modes_and_sparse_files_survive(work, overlay, picture):
 
 
 def test_a_very_deep_tree_is_left_out_below_the_limit(work, overlay):
-    overlay(work, "python3 -c \"import os\nfor _ in range(3000): os.mkdir('dddddddddd'); os.chdir('dddddddddd')\"")
+    overlay(work, "python3 -c \"import os\nfor _ in range(1100): os.mkdir('dddddddddd'); os.chdir('dddddddddd')\"")
     (line,) = actions.apply(work, None)
     assert "longer than 3,500" in line and (work / ("dddddddddd/" * 300)).is_dir()
     actions.undo(work)

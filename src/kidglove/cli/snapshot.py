@@ -63,8 +63,8 @@ def _export(options: Namespace) -> int:
 
 
 def _import(options: Namespace) -> int:
-    name = options.name
-    if name is None and not is_word(name := os.path.splitext(os.path.basename(options.file))[0]):
+    name = options.name if options.name is not None else os.path.splitext(os.path.basename(options.file))[0]
+    if options.name is None and not is_word(name):
         raise KidgloveError(f"'{printable(name)}' cannot name a snapshot: give it another with --name NAME")
     say(f"imported {Snapshot.load(options.file, name).name}")
     return 0
