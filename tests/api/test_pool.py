@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,21 +36,16 @@ def output(pool, command):
     return result.stdout
 
 
-def children(pid):
-    """Those that are alive."""
-    found = set()
-    for entry in Path("/proc").glob("[0-9]*"):
-        try:
-            state, parent = (entry / "stat").read_text().rpartition(")")[2].split()[:2]
-        except OSError:
-            continue
-        if int(parent) == pid and state != "Z":
-            found.add(int(entry.name))
-    return found
-
-
 def guests():
-    return {guest for keeper in children(zygote.start()) for guest in children(keeper)}
+    """This process's living ones: its zygote's grandchildren that lead a PID namespace."""
+    parents, leaders = {}, []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            status = dict(line.partition(":")[::2] for line in (entry / "status").read_text().splitlines())
+            parents[int(entry.name)] = int(status["PPid"])
+            if status["NSpid"].endswith("\t1") and "zombie" not in status["State"]:
+                leaders.append(int(entry.name))
+    return {leader for leader in leaders if parents.get(parents[leader]) == zygote.start()}
 
 
 def queue_up(threads, pool, work):
@@ -275,7 +271,7 @@ def test_a_snapshot_on_a_live_folder_is_refused(project):
 def test_a_lasting_failure_reaches_callers_and_the_pool_recovers(outside):
     with Pool(policy=Policy(filesystem={"write": [str(outside)]}), size=0, max_size=2) as pool:
         moved = outside.rename(outside.with_name("moved"))
-        with pytest.raises(PolicyError, match="cannot start a sandbox.*does not exist"):
+        with pytest.raises(PolicyError, match=r"cannot start a sandbox.*does not exist"):
             pool.claim(20)
         moved.rename(outside)
         assert output(pool, f"cat {outside}/f") == "keep"

@@ -24,12 +24,33 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 
 
+_made_ahead: dict[int, int] = {}  # kind: descriptor, in the order of entering
+
+
+def make_network_ahead(*, with_user: bool) -> None:
+    """Spare the next `unshare` its slowest part, if it asks for a network and agrees on the user namespace."""
+    names = {USER: "user", NETWORK: "net"} if with_user else {NETWORK: "net"}
+    with _Holder(sum(names)) as holder:
+        _made_ahead.update({kind: os.open(f"{holder}/ns/{name}", os.O_RDONLY) for kind, name in names.items()})
+
+
 def unshare(kinds: int) -> None:
+    if kinds & (USER | NETWORK) == sum(_made_ahead):
+        for kind, namespace in _made_ahead.items():
+            syscall("setns", namespace, kind)
+            kinds &= ~kind
+    _drop_those_made_ahead()
     syscall("unshare", kinds)
 
 
 def enter(namespace: int) -> None:
+    _drop_those_made_ahead()  # They would have the wrong owner.
     syscall("setns", namespace, 0)
+
+
+def _drop_those_made_ahead() -> None:
+    while _made_ahead:
+        os.close(_made_ahead.popitem()[1])
 
 
 def unshare_as_self(kinds: int, *, as_root: bool = False) -> None:
@@ -43,17 +64,26 @@ def unshare_as_self(kinds: int, *, as_root: bool = False) -> None:
 
 def create_user_namespace(user_map: str, group_map: str) -> int:
     """Return a descriptor of a new user namespace. Needs root."""
-    # A namespace can only be born with a process. This one shares our memory, to spare a fork, and only waits.
-    stack = ctypes.create_string_buffer(1 << 14)
-    top = ctypes.c_void_p((ctypes.addressof(stack) + len(stack)) & ~0xF)
-    holder = checked("clone", libc.clone(libc.pause, top, _CLONE_VM | USER | _SIGCHLD, None))
-    try:
-        write_setting(f"/proc/{holder}/uid_map", user_map)
-        write_setting(f"/proc/{holder}/gid_map", group_map)
-        return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
-    finally:
-        os.kill(holder, _SIGKILL)
-        os.waitpid(holder, 0)
+    with _Holder(USER) as holder:
+        write_setting(f"{holder}/uid_map", user_map)
+        write_setting(f"{holder}/gid_map", group_map)
+        return os.open(f"{holder}/ns/user", os.O_RDONLY)
+
+
+class _Holder:
+    """A namespace can only be born with a process. This one shares our memory, to spare a fork, and only waits."""
+
+    def __init__(self, kinds: int) -> None:
+        self._stack = ctypes.create_string_buffer(1 << 14)
+        top = ctypes.c_void_p((ctypes.addressof(self._stack) + len(self._stack)) & ~0xF)
+        self._pid = checked("clone", libc.clone(libc.pause, top, _CLONE_VM | kinds | _SIGCHLD, None))
+
+    def __enter__(self) -> str:
+        return f"/proc/{self._pid}"
+
+    def __exit__(self, *_: object) -> None:
+        os.kill(self._pid, _SIGKILL)
+        os.waitpid(self._pid, 0)
 
 
 def bring_up_loopback() -> None:

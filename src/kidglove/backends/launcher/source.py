@@ -22,6 +22,7 @@ class Child:
         self._lock = _thread.allocate_lock()
         self._channel: socket.socket | None = None
         self._pid = 0
+        self._has_launched = False
         os.register_at_fork(after_in_child=self._after_fork)
 
     def start(self) -> int:
@@ -40,13 +41,22 @@ class Child:
 
     def close_slowly(self, descriptor: int) -> None:
         """The last close of an inotify instance waits for the kernel for some 10 ms. Let the zygote do that."""
+        self._send_if_running(descriptor)
+        os.close(descriptor)
+
+    def expect_more(self) -> None:
+        """Call after a launch. From the second on, the zygote keeps a spare keeper."""
+        if self._has_launched:
+            self._send_if_running()
+        self._has_launched = True
+
+    def _send_if_running(self, *descriptors: int) -> None:
         with self._lock:
             try:
                 if self._channel:
-                    wire.send_descriptors(self._channel, descriptor)
+                    wire.send_descriptors(self._channel, *descriptors)
             except OSError:
                 pass
-        os.close(descriptor)
 
     def _running(self) -> socket.socket:
         if self._channel is None:

@@ -6,8 +6,12 @@ import gc
 import os
 import select
 
-from kidglove.backends.launcher import keeper, wire
+from kidglove.backends.launcher import keeper, spare, wire
 from kidglove.guest.lean import signal, socket
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _IDLE = 0.02
 _MOST_UNWANTED = 4
@@ -25,34 +29,76 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # a collection in a child would copy every page that it shares with us
 
-    unwanted: list[int] = []
-    while owner not in (ready := select.select([requests.fileno(), owner], [], [], _IDLE if unwanted else None)[0]):
-        # Not at once, or the owner's copy might still be the last, nor while it waits for a sandbox.
-        if not ready or len(unwanted) > _MOST_UNWANTED:
-            os.close(unwanted.pop(0))
-            continue
-        try:
-            descriptors = wire.receive_descriptors(requests, 3)
-        except EOFError:
-            break
-        if len(descriptors) >= 2:
-            _fork_keeper(descriptors, [requests.fileno(), *unwanted], owner, owner_pid)
-        else:
-            unwanted += descriptors
+    _Zygote(requests, owner, owner_pid).serve()
     os._exit(0)
 
 
-def _fork_keeper(sockets: list[int], not_its: list[int], owner: int, owner_pid: int) -> None:
-    try:
-        if os.fork() == 0:
-            try:
-                for descriptor in not_its:
-                    os.close(descriptor)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                keeper.main(owner, owner_pid, *sockets)
-            finally:
-                os._exit(0)
-    except OSError:
-        pass  # Closing the sockets tells the owner.
-    for descriptor in sockets:
-        os.close(descriptor)
+class _Zygote:
+    """A request is a keeper's sockets, or one descriptor to close, or with none the wish for a spare keeper."""
+
+    def __init__(self, requests: socket.socket, owner: int, owner_pid: int) -> None:
+        self._requests = requests
+        self._owner = owner
+        self._owner_pid = owner_pid
+        self._unwanted: list[int] = []
+        self._spare: socket.socket | None = None
+        self._lacks_spare = False
+
+    def serve(self) -> None:
+        while True:
+            has_chores = self._unwanted or self._lacks_spare
+            ready = select.select([self._requests.fileno(), self._owner], [], [], _IDLE if has_chores else None)[0]
+            if self._owner in ready:
+                return
+            # Chores wait for a lull, so as not to delay a sandbox. Until then the owner's copy might also be the last.
+            if not ready and self._lacks_spare:
+                self._fork_spare()
+            elif not ready or len(self._unwanted) > _MOST_UNWANTED:
+                os.close(self._unwanted.pop(0))
+            else:
+                try:
+                    self._answer(wire.receive_descriptors(self._requests, spare.SOCKETS))
+                except EOFError:
+                    return
+
+    def _answer(self, descriptors: list[int]) -> None:
+        if not descriptors:
+            self._lacks_spare = self._spare is None
+        elif len(descriptors) == 1:
+            self._unwanted += descriptors
+        else:
+            if not self._use_spare(descriptors):
+                self._fork_keeper(lambda: descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _use_spare(self, sockets: list[int]) -> bool:
+        if self._spare is None or len(sockets) != spare.SOCKETS:
+            return False
+        channel, self._spare = self._spare, None
+        return spare.hand_over(channel, sockets)
+
+    def _fork_spare(self) -> None:
+        self._lacks_spare = False
+        try:
+            self._spare, theirs = wire.pair(socket.SOCK_SEQPACKET)
+        except OSError:
+            return
+        self._fork_keeper(lambda: spare.await_request(theirs))
+        theirs.close()
+
+    def _fork_keeper(self, its_sockets: Callable[[], list[int]]) -> None:
+        try:
+            if os.fork():
+                return
+        except OSError:
+            return  # Closing the sockets tells the owner.
+        try:
+            for descriptor in (self._requests.fileno(), *self._unwanted):
+                os.close(descriptor)
+            if self._spare:
+                self._spare.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            keeper.main(self._owner, self._owner_pid, *its_sockets())
+        finally:
+            os._exit(0)
