@@ -223,8 +223,8 @@ class AsyncSandbox:
     async def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
         await _call(lambda: self._box.write_file(path, content, user=user))
 
-    async def snapshot(self, name: str | None = None) -> Snapshot:
-        return await _call(lambda: self._box.snapshot(name))
+    async def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
+        return await _call(lambda: self._box.snapshot(name, memory=memory))
 
     async def reset(self, snapshot: Snapshot | str | None = None) -> None:
         await _call(lambda: self._box.reset(snapshot))

@@ -38,6 +38,10 @@ class Core:
     ) -> None:
         if policy.mcp and not backend.has_egress:
             raise PolicyError(f"the {backend.name} back end cannot enforce mcp: use the native back end")
+        if not backend.is_verified:
+            from kidglove.api import self_test
+
+            self_test.ensure(backend, policy, Core)
         self.backend = backend
         self.policy = policy
         self.origin = origin
@@ -117,15 +121,17 @@ class Core:
         survey = self._wings[0].sight.survey
         return [*survey.masked, *survey.locks.locked] if survey else []
 
-    def snapshot(self, name: str | None) -> Snapshot:
+    def snapshot(self, name: str | None, *, memory: bool = False) -> Snapshot:
         with self._lock:
             self._require_own_state()
+            if memory and "checkpoints" not in self.backend.enforces:
+                raise PolicyError(f"the {self.backend.name} back end keeps only files: gvisor and microvm keep memory")
             frozen = []
             try:
                 for wing in self._wings:
                     frozen.append(wing.freeze())
                 assert self._wings[0].instance
-                return self.state.snapshot(self._wings[0].instance, name)
+                return self.state.snapshot(self._wings[0].instance, name, memory=memory)
             except OSError as error:
                 raise SandboxError(f"the snapshot could not be taken: {printable(str(error))}") from None
             finally:
@@ -172,7 +178,9 @@ class Core:
                 self.wing = fresh
                 for wing in old:
                     wing.close(why)
-            self._states.pop(0).discard()
+            while len(self._states) > 2:  # The last reset's leftovers are waited for, so that none pile up.
+                self._states.pop(0).discard()
+            self._states[0].begin_to_discard()
             self.ledger.log.write("reset", snapshot=snapshot.id if snapshot else None)
 
     def _require_own_state(self) -> None:
@@ -246,7 +254,7 @@ class Core:
                 self._has_worked = True
 
     def publish(self, port: int, host_port: int) -> int:
-        if self.egress is None:
+        if self.egress is None or not self.backend.can_publish:
             raise PolicyError("only a sandbox with a network of its own can publish a port: use the native back end")
         if self.wing.ended:
             raise SandboxError(self.wing.ended)

@@ -69,7 +69,7 @@ class Job:
         given = None if stdin is None else requests.data(stdin)
         folder = requests.encoded(self._cwd, "cwd")
         account = core.account(user) if wing.backend.isolates or user is not None else None
-        own_variables = requests.environment(account.variables) if account else {}
+        own_variables = requests.environment(account.variables(core, is_default=user is None)) if account else {}
         request = {
             "op": "run",
             "command": self.number,
@@ -172,6 +172,8 @@ class Job:
 
 
 def limit_from_evidence(wing: Wing, disk_hits_before: int, status: int, complaints: bytes) -> str | None:
+    if status and wing.instance and not wing.ended and (hit := wing.instance.limit_hit()):
+        return hit
     disk = wing.disk
     if disk:
         disk.check()

@@ -131,9 +131,12 @@ class Sandbox:
         """Write a file as a command could, creating the folders above it."""
         transfer.write(self._core.wing, path, content, account=self._core.account(user))
 
-    def snapshot(self, name: str | None = None) -> Snapshot:
-        """Copy all that has been written, with the processes held still. A named one is kept until it is removed."""
-        return self._core.snapshot(name)
+    def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
+        """Copy all that has been written, with the processes held still. A named one is kept until it is removed.
+
+        With `memory`, on gvisor or microvm, the processes go on in every sandbox that starts from it.
+        """
+        return self._core.snapshot(name, memory=memory)
 
     def reset(self, snapshot: Snapshot | str | None = None) -> None:
         """End every process, and go back to that snapshot's files or to those that the sandbox started with."""

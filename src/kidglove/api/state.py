@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import os
 import stat
+import threading
 import time
 
 from kidglove.backends.base import Overlay
+from kidglove.backends.launcher.plan import MEMORY
+from kidglove.errors import KidgloveError
 from kidglove.host import sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.api.origin import Origin
-    from kidglove.backends.base import Instance, Layout
+    from kidglove.backends.base import Instance, Layout, Spec
     from kidglove.layers.snapshots import Snapshot
 
 WORKSPACE = "workspace"
@@ -28,6 +31,7 @@ class State:
         self.start = snapshot  # Holding it keeps its layers.
         self.began_ns = time.time_ns()
         self._session = sessions.Session()
+        self._discarding = threading.RLock()  # A finalizer may close the sandbox on the thread that holds it.
         self._targets = {WORKSPACE: layout.workspace, **_TEMPORARY}
         if layout.workspace_is_in_image:
             del self._targets[WORKSPACE]
@@ -78,7 +82,15 @@ class State:
                 os.chown(f"{folder}/{name}", status.st_uid, status.st_gid)
         return folder
 
-    def snapshot(self, instance: Instance, name: str | None) -> Snapshot:
+    def with_memory(self, spec: Spec, backend: str) -> Spec:
+        """For a back end with checkpoints. Another's memory means nothing to it, so it gets only the files."""
+        self._exchange = f"{self._session.folder}/exchange"
+        os.mkdir(self._exchange)
+        self._memory_part = f"memory-{backend.replace(':', '-')}"
+        saved = self.start._layers(self._memory_part) if self.start else ()
+        return spec._replace(exchange=self._exchange, memory=saved[0] if saved else None)
+
+    def snapshot(self, instance: Instance, name: str | None, *, memory: bool = False) -> Snapshot:
         """The sandbox's processes must be frozen."""
         from kidglove.layers import snapshots
 
@@ -86,6 +98,8 @@ class State:
         origin = self._origin
         in_memory = {part: target for part, target in self._targets.items() if part not in self._overlays}
         try:
+            if memory and (saved := instance.save_memory()):
+                sources[self._memory_part] = snapshots.Source(os.open(saved, os.O_PATH | os.O_NOFOLLOW), 0, frozenset())
             descriptors, owner_shift = instance.open_scratch(list(in_memory.values()))
             for (part, target), descriptor in zip(in_memory.items(), descriptors, strict=True):
                 sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance))
@@ -100,12 +114,31 @@ class State:
         finally:
             for source in sources.values():
                 os.close(source.descriptor)
+            if memory:
+                _remove(f"{self._exchange}/{MEMORY}")
+
+    def begin_to_discard(self) -> None:
+        """In the background. `discard` must follow, and does or reports whatever this could not."""
+
+        def attempt() -> None:
+            try:
+                self.discard()
+            except (KidgloveError, OSError):
+                pass
+
+        self.start = None
+        if self._session.exists:
+            try:
+                threading.Thread(target=attempt, name="kidglove-discard").start()
+            except RuntimeError:
+                pass  # No more threads can be had.
 
     def discard(self) -> None:
         """Call once the overlays are no longer in use."""
-        if self._session.exists:
-            _remove(self._session.folder)
-            self._session.release()
+        with self._discarding:
+            if self._session.exists:
+                _remove(self._session.folder)
+                self._session.release()
 
 
 def _mounted_in(folder: str, instance: Instance) -> frozenset[str]:

@@ -52,10 +52,12 @@ class Wing:
         isolates = self.backend.isolates
         egress, image = core.egress if isolates else None, core.origin.image
         spec = self.sight.spec._replace(policy=self.policy, beside=beside, overlays=core.state.overlays)
-        if image:
+        if image or self.backend.wants_ids:
             from kidglove.layers.ids import subordinate_namespace
 
             spec = spec._replace(subordinate_ids=subordinate_namespace())
+        if "checkpoints" in self.backend.enforces and not beside:
+            spec = core.state.with_memory(spec, self.backend.name)
         if egress:
             bundle = ((_TRUST_BUNDLE, egress.trust_bundle),) if egress.trust_bundle else ()
             spec = spec._replace(wiring=egress.wiring, settings=spec.settings + bundle)
@@ -90,6 +92,8 @@ class Wing:
         if self.ended or self.instance is None:
             raise SandboxError(self.ended)
         try:
+            if request["op"] == "run":
+                self.instance.prepare(request["argv"])
             exchange = Exchange(self.instance.connect())
         except OSError as error:
             raise SandboxError(f"cannot reach the sandbox: {error.strerror}") from None
@@ -108,7 +112,8 @@ class Wing:
                 raise self.explain(error) from None
 
     def explain(self, error: Lost) -> SandboxError:
-        return SandboxError(self.ended or str(error))
+        why = None if self.ended or not self.instance else self.instance.last_words()
+        return SandboxError(self.ended or (f"{error} ({why})" if why else str(error)))
 
     def before_command(self) -> None:
         if self._guard:

@@ -89,6 +89,7 @@ class Spec(Record):
     wiring: Wiring = Wiring()
     overlays: tuple[Overlay, ...] = ()  # One at "/" takes the place of the host's system folders.
     subordinate_ids: int | None = None  # a user namespace, which gives an ordinary user several users inside
+    exchange: str | None = None  # with checkpoints: an empty folder, in which memory is saved
     memory: str | None = None  # a folder that `Instance.save_memory` filled, whose processes go on in this one
     beside: Instance | None = None  # one whose processes, network, scratch folders and limits this one shares
 
@@ -103,9 +104,20 @@ class Instance(ABC):
         """With `has_layers`: descriptors of those folders in memory, and by how much their owners are shifted."""
         raise NotImplementedError
 
-    def save_memory(self, folder: str) -> bool:
-        """Write the state of its frozen processes into that empty folder. False if it keeps only files."""
-        return False
+    def save_memory(self) -> str | None:
+        """A folder in `Spec.exchange` with the state of its frozen processes, or None if there is none to keep."""
+        return None
+
+    def last_words(self) -> str | None:
+        """Why it ended by itself, if that is known."""
+        return None
+
+    def limit_hit(self) -> str | None:
+        """A limit that the guest cannot see, if one was hit since this was last asked."""
+        return None
+
+    def prepare(self, argv: Sequence[bytes]) -> None:  # noqa: B027
+        """Do what this command needs done once, and what its timeout should not count."""
 
     def hang_up(self) -> None:  # noqa: B027
         """Let it begin to end, so that `close` has less to wait for."""
@@ -129,10 +141,13 @@ class Backend(ABC):
     can_cover = True
     has_layers = False  # review mode, snapshots and images
     has_egress = False  # whether its commands can be led to the proxy, and nowhere else
+    can_publish = True  # with `has_egress`: whether they can listen on a loopback of their own
 
     kernel = "shared"  # or "own", or "none" where there is no boundary to speak of
+    wants_ids = False  # whether an ordinary user's subordinate ids are of use even without an image
     is_verified = True  # False: it cannot be run where kidglove is tested, and so tests itself on first use
     enforces: frozenset[str] = frozenset()  # words of features.py
+    warning: str | None = None  # what the command line says each time that it is used
 
     def why_unusable(self) -> str | None:
         """What this host lacks, and how to get it."""

@@ -47,18 +47,21 @@ class Native(Backend):
             home = _SPARE_HOME
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
+    def plan(self, spec: Spec, *, shift: bool) -> Plan:
+        return plan(spec, shift=shift)
+
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         shift = client.is_shifted(spec.beside) if spec.beside else can_shift_root()
         try:
             try:
-                return client.launch(plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
+                return client.launch(self.plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
             except client.LaunchError as error:
                 if error.step != IDMAP_STEP or spec.beside:
                     raise
-                return client.launch(plan(spec, shift=False), socket_channel)
+                return client.launch(self.plan(spec, shift=False), socket_channel)
         except client.LaunchError as error:
             if error.code == errno.ENOSYS:
-                raise SandboxError(f"the native back end needs Linux 5.12 or later ({error.reason})") from None
+                raise SandboxError(f"the {self.name} back end needs Linux 5.12 or later ({error.reason})") from None
             if error.step == OVERLAY_STEP:
                 raise SandboxError(
                     f"the sandbox did not start ({error.reason}). No other filesystem may be mounted within the"
@@ -73,7 +76,7 @@ class Native(Backend):
             raise
 
 
-def plan(spec: Spec, *, shift: bool) -> Plan:
+def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     """With `shift`, root's commands run as an id that owns nothing on the host but the user's shares."""
     limits = spec.policy.limits.or_defaults()
     assert limits.memory and limits.disk
@@ -94,7 +97,7 @@ def plan(spec: Spec, *, shift: bool) -> Plan:
         "own network",
         *["no setuid files"] * (is_root and (writes_host or not in_image)),
         *["no setgid files"] * (is_root and writes_host and has_users),
-        *["one owner"] * ((is_root or in_image) and not has_users),
+        *["one owner"] * ((is_root or in_image or as_root) and not has_users),
         *["fixed processors"] * bool(budget.processors),
     ]
     return Plan(

@@ -68,7 +68,7 @@ class Command:
         if request["timeout"] is not None:
             self.deadline = time.monotonic() + request["timeout"]
         if request["announce"]:
-            self.link.send(protocol.frame(protocol.STARTED))
+            self.link.send(protocol.frame(protocol.STARTED, max(self.pid, 0).to_bytes(4, "little")))
 
     @property
     def running(self) -> bool:
@@ -157,7 +157,7 @@ class Command:
         if self.link.descriptor >= 0 and (self.link.lost or (self._reported and not self.link.congested)):
             # From here on output is read and dropped, so that a daemon does not die of a broken pipe.
             self.link.close()
-            if self.running:
+            if self.running and self.number >= 0:
                 self.kill()
 
     def _feed(self) -> None:

@@ -6,7 +6,8 @@ import os
 import resource
 import time
 
-from kidglove.guest.lean import signal
+from kidglove.guest import groups
+from kidglove.guest.lean import IS_LINUX, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,11 +16,19 @@ if TYPE_CHECKING:
 # A daemon leaves its parent, group and session behind, but keeps its resource limits. Linux has ignored this
 # one since 2.4.25, so its value is free to say which command a process came from.
 _RLIMIT_LOCKS = 10
-_FIRST_MARK = 1 << 40
 # A persistent shell numbers its calls in the same way, in the limit on resident memory, ignored since 2.4.30.
 FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
 _SOFT_LIMIT_COLUMN = 26
+_NOTHING_KNOWN = b") R" + b" 0" * 50
 _PAGE = resource.getpagesize()
+
+
+class _Marks:
+    limit = _RLIMIT_LOCKS
+    first = 1 << 40
+
+
+marks = _Marks()
 
 
 class Process:
@@ -28,6 +37,7 @@ class Process:
         self.pid = pid
         self.parent = int(fields[1])
         self.session = int(fields[3])
+        self.ticks = sum(map(int, fields[11:15]))  # with those of the children that it has reaped
         self.threads = int(fields[17])
         self.resident = int(fields[21]) * _PAGE
         self.stopped = fields[0] in b"Tt"
@@ -37,6 +47,8 @@ class Process:
 
 def descendants() -> list[Process]:
     """Parents come before their children."""
+    if not IS_LINUX:
+        return [Process(target, _NOTHING_KNOWN) for target in groups.targets()]
     children: dict[int, list[Process]] = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and (stat := read_proc(name, "stat")):
@@ -46,6 +58,13 @@ def descendants() -> list[Process]:
     for process in found:
         found.extend(children.pop(process.pid, []))
     return found
+
+
+def usage() -> tuple[int, int]:
+    """The processor time of all commands so far, in hundredths of a second, and the bytes that they have resident."""
+    running, own = descendants(), os.times()
+    ended = round(100 * (own.children_user + own.children_system))
+    return ended + sum(each.ticks for each in running), sum(each.resident for each in running)
 
 
 def read_proc(pid: int | str, name: str) -> bytes:
@@ -61,11 +80,18 @@ def read_proc(pid: int | str, name: str) -> bytes:
 
 
 def mark_next_child(command: int) -> None:
-    if resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(_RLIMIT_LOCKS, (_FIRST_MARK + command, resource.RLIM_INFINITY))
+    if IS_LINUX and resource.getrlimit(marks.limit)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(marks.limit, (marks.first + command, resource.RLIM_INFINITY))
+
+
+def renew_marks() -> None:
+    """A new owner numbers its commands afresh, and must not be taken to mean those of the last."""
+    marks.first += 1 << 40
 
 
 def of_command(command: int, leader: int | None) -> list[Process]:
+    if not IS_LINUX:
+        return [Process(target, _NOTHING_KNOWN) for target in groups.targets(command)]
     found: dict[int, Process] = {}
     for process in descendants():
         if process.session == leader or process.parent in found or _mark(process.pid) == command:
@@ -86,8 +112,8 @@ def of_call(command: int, shell: int | None, call: int) -> list[Process]:
 
 
 def _mark(pid: int) -> int | None:
-    limit = _soft_limit(pid, _RLIMIT_LOCKS)
-    return None if limit is None else limit - _FIRST_MARK
+    limit = _soft_limit(pid, marks.limit)
+    return None if limit is None else limit - marks.first
 
 
 def _soft_limit(pid: int, which: int) -> int | None:
@@ -111,6 +137,10 @@ def send_signal(pid: int, number: int) -> bool:
 
 def kill_all(find: Callable[[], list[Process]]) -> None:
     """Stop them all first: while a fork bomb runs, each one killed makes room for another."""
+    if not IS_LINUX:  # A whole group dies at once.
+        for process in find():
+            send_signal(process.pid, signal.SIGKILL)
+        return
     stopped: set[int] = set()
     while fresh := {process.pid for process in find() if not process.dead} - stopped:
         for pid in fresh:

@@ -7,9 +7,9 @@ import os
 import select
 import time
 
-from kidglove.guest import files, freezer, processes, protocol
+from kidglove.guest import entries, files, freezer, groups, processes, protocol
 from kidglove.guest.command import NEVER, Command
-from kidglove.guest.lean import signal
+from kidglove.guest.lean import IS_LINUX, pipe_without_waits, signal
 from kidglove.guest.link import Link
 from kidglove.linux import privileges
 
@@ -52,10 +52,10 @@ class Server:
         self._has_children = False
 
     def serve(self) -> None:
-        if os.getpid() != 1:
+        if IS_LINUX and os.getpid() != 1:
             # A daemon would otherwise pass to a process above us, out of reach of timeouts and the watchdog.
             privileges.adopt_orphans()
-        child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        child_ended, wake = pipe_without_waits()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         while True:
@@ -84,6 +84,12 @@ class Server:
                 if command.finished:
                     command.streams.close()
                     self._commands.remove(command)
+
+    def disown_commands(self) -> None:
+        """This is a copy, restored from memory. What was running goes on, though its owner is not here."""
+        for command in self._commands:
+            command.number = -1
+        processes.renew_marks()
 
     def _wait(self, child_ended: int) -> dict[int, int]:
         poller = select.poll()
@@ -124,6 +130,8 @@ class Server:
                 other.shared_the_sandbox = command.shared_the_sandbox = True
         self._commands.append(command)
         command.start(request, self._spawner)
+        if command.running and not IS_LINUX:
+            groups.started(command.pid, command.number)
         command.take(first_input)
         if self._watchdog and not self._has_children:
             self._watchdog.wake()
@@ -131,9 +139,13 @@ class Server:
 
     def _answer(self, link: Link, request: dict[str, Any]) -> None:
         op = request["op"]
-        if op in ("read", "write"):
+        if op in ("read", "write", "entries"):
+            serve = entries.serve if op == "entries" else files.serve
             processes.mark_next_child(0)
-            self._spawner.fork(lambda: files.serve(request), [link.descriptor, link.descriptor, 2])
+            self._spawner.fork(lambda: serve(request), [link.descriptor, link.descriptor, 2])
+            return
+        if op == "usage":
+            link.send(protocol.usage(*processes.usage()))
             return
         if op == "kill_all":
             for command in self._commands:
@@ -157,13 +169,14 @@ class Server:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if self._renames:
                     self._renames.child_ended(ended[0])
+                groups.reaped(ended[0])
                 code = os.waitstatus_to_exitcode(ended[1])
                 for command in self._commands:
                     if command.running and command.pid == ended[0]:
                         command.exited(code if code >= 0 else 128 - code)
                         failed |= code != 0
         except ChildProcessError:
-            self._has_children = False
+            self._has_children = bool(groups.targets())  # Only on Linux do orphans become ours.
         if failed and self._watchdog and self._has_children:
             self._watchdog.look()  # What it left behind may show why it failed.
 

@@ -155,7 +155,8 @@ def take(
     """The parent's layers, with a copy of each source that is not empty on top."""
     store = parent._store if parent else Store()
     _check_free(store, name)
-    parts = dict(parent._chains()) if parent else {}
+    inherited = dict(parent._chains()) if parent else {}
+    parts = {part: chain for part, chain in inherited.items() if not part.startswith("memory-")}  # It is never layered.
     with Draft(store) as draft:
         for part, source in sources.items():
             if _is_plainly_empty(source.descriptor):

@@ -23,12 +23,14 @@ _FS_CLOEXEC = 0x1
 _MS_INERT = 0x2 | 0x4  # nosuid, nodev
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
+_MS_SLAVE = 0x80000
+_MS_SHARED = 0x100000
 _MNT_DETACH = 0x2
 _RESOLVE_NO_SYMLINKS = 0x4
 _RESOLVE_BENEATH = 0x8
 _STATX_ATTR_MOUNT_ROOT = 0x2000
 
-_HANDLE = os.O_PATH | os.O_CLOEXEC
+_HANDLE = getattr(os, "O_PATH", 0) | os.O_CLOEXEC  # macOS lacks it, and must be able to import this
 
 
 def open_exact(path: str) -> int:
@@ -74,6 +76,19 @@ def restrict(tree: int, attributes: int, *, recursive: bool = True, owners: int 
     attributes |= 0 if owners is None else _IDMAP
     flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
     syscall("mount_setattr", tree, b"", flags, words(attributes, 0, _MS_PRIVATE, owners or 0), 32)
+
+
+def share(tree: int) -> None:
+    """What is later mounted in this tree also appears in its followers."""
+    syscall("mount_setattr", tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, words(0, 0, _MS_SHARED, 0), 32)
+
+
+def follow(copy: int) -> None:
+    syscall("mount_setattr", copy, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, words(0, 0, _MS_SLAVE, 0), 32)
+
+
+def drop_top_of_root() -> None:
+    syscall("umount2", b"/", _MNT_DETACH)
 
 
 def make_writable(tree: int) -> None:

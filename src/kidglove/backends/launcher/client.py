@@ -6,13 +6,16 @@ import _thread
 import errno
 import os
 import resource
+import select
 
 from kidglove.backends.base import Instance
 from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import (
     COVER,
+    HITS,
     LEND,
     LENT_NAMESPACES,
+    MEMORY,
     NAMESPACE_STEP,
     SCRATCH_ONLY,
     SHIFTED_IDS,
@@ -110,6 +113,8 @@ def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, use
             keepers_end.close()
             guests_end.close()
         instance.start(plan, lent)
+        if socket_channel is not None:
+            zygote.expect_more()
     except BaseException:
         instance.close()
         raise
@@ -135,6 +140,8 @@ class _Launched(Instance):
         self.is_shifted = plan.shift
         self.has_users = bool(plan.capabilities & privileges.OVER_USERS)
         self.made_paths = tuple(mount.target for mount in plan.mounts if mount.create)
+        self._runtime = plan.runtime
+        self._hits: dict[str, int] = {}
         self._control = control
         self._door = door
         self._control_lock = _thread.allocate_lock()
@@ -173,6 +180,42 @@ class _Launched(Instance):
     def open_scratch(self, targets: Sequence[str]) -> tuple[list[int], int]:
         descriptors = self._ask(SCRATCH_ONLY, tuple(map(scratch_name, targets)), descriptors=len(targets))[1]
         return descriptors, SHIFTED_IDS.start if self.is_shifted else 0
+
+    def save_memory(self) -> str | None:
+        assert self._runtime and self._runtime.exchange
+        if self._runtime.why_no_save:
+            raise SandboxError(f"only files can be kept here: {self._runtime.why_no_save}")
+        folder = f"{self._runtime.exchange}/{MEMORY}"
+        os.mkdir(folder)
+        ours, theirs = wire.pair()
+        try:
+            with self._door_lock:
+                wire.send_descriptors(self._door, theirs.fileno(), theirs.fileno())
+            theirs.close()
+            answer = decode(wire.receive(ours))
+        except (OSError, EOFError):
+            raise SandboxError("the sandbox is no longer running") from None
+        finally:
+            ours.close()
+            theirs.close()
+        if isinstance(answer, Failure):
+            raise SandboxError(printable(f"the snapshot failed, and the sandbox has ended ({answer.reason})"))
+        return folder if answer else None
+
+    def last_words(self) -> str | None:
+        with self._door_lock:
+            try:
+                if self._runtime and select.select([self._door], [], [], 0)[0] and (said := self._door.recv(1 << 16)):
+                    return LaunchError(decode(said)).reason
+            except (OSError, ValueError):
+                pass
+        return None
+
+    def limit_hit(self) -> str | None:
+        if self._runtime is None:
+            return None
+        before, self._hits = self._hits, dict(self._ask(HITS, None)[0])
+        return next((name for name, count in self._hits.items() if count > before.get(name, 0)), None)
 
     def hang_up(self) -> None:
         with self._control_lock:

@@ -51,6 +51,7 @@ class Covers:
             cover_tree = self._make(cover, target)
             if cover_tree is not None:
                 try:
+                    self._root.set_apart(cover_tree)
                     mounts.attach(cover_tree, target)
                 finally:
                     os.close(cover_tree)

@@ -23,7 +23,9 @@ class Shift:
         self._by_source: dict[str, int] = {}
         with step(IDMAP_STEP):
             self.user_namespace = self._translating(0, 0)
-        personal = [mount.source for mount in plan.mounts if mount.personal]
+        personal = [
+            mount.source for mount in plan.mounts + (plan.runtime.stage if plan.runtime else ()) if mount.personal
+        ]
         personal += [each.host_folder for each in plan.overlays if each.personal and each.host_folder]
         for source in personal:
             with step(f"mounting {source}"):

@@ -10,12 +10,12 @@ import sys
 from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import encode, failure_of, step
 from kidglove.backends.launcher.rootfs import attach
-from kidglove.guest import processes, renames
+from kidglove.guest import confinement, processes, renames
 from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
-from kidglove.linux import landlock, mounts, namespaces, privileges, seccomp
+from kidglove.linux import mounts, namespaces, privileges
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
         privileges.refuse_tracing()
         _apply_rlimits(plan.budget, keeper_counts=not (plan.shift or plan.subordinate))
         kept = [door, oom_score, *(counter.descriptor for counter in groups.counters.values())]
-        _close_all_but(kept)
+        confinement.close_all_but(kept)
         confine = _confinement(plan) if plan.seccomp else None
         if root and confine:
             # As PID 1 the guest is safe from signals, so it confines itself once and commands inherit that.
@@ -74,7 +74,7 @@ def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server
         watchdog = Watchdog(plan.budget.watched_memory, plan.budget.watched_pids)
         counters = {"memory": watchdog.memory_hits, "pids": watchdog.pids_hits} | counters
     if root:
-        counters["disk"] = _scratch_is_full
+        counters["disk"] = confinement.scratch_is_full
     spawner = Spawner(confine, oom_score)
     layered = [overlay.target for overlay in plan.overlays]
     listener = renames.listen(layered, spawner) if layered and plan.seccomp else None
@@ -110,49 +110,20 @@ def _cover_kernel_files() -> None:
 
 
 def _apply_rlimits(budget: Budget, *, keeper_counts: bool) -> None:
-    tasks = budget.user_tasks and budget.user_tasks + 1 + keeper_counts
-    for kind, value in ((resource.RLIMIT_NPROC, tasks), (resource.RLIMIT_FSIZE, budget.largest_file)):
-        hard = resource.getrlimit(kind)[1]
-        if value and (hard == resource.RLIM_INFINITY or value < hard):
-            resource.setrlimit(kind, (value, value))
+    confinement.lower_limit(resource.RLIMIT_NPROC, budget.user_tasks and budget.user_tasks + 1 + keeper_counts)
+    confinement.lower_limit(resource.RLIMIT_FSIZE, budget.largest_file)
     if budget.processors:
         os.sched_setaffinity(0, budget.processors)
 
 
-def _close_all_but(kept: list[int]) -> None:
-    """A descriptor ignores mounts, and the keeper's lead to the host."""
-    first = 3
-    for descriptor in sorted(kept):
-        os.closerange(first, descriptor)
-        first = descriptor + 1
-    os.closerange(first, 2**31 - 1)
-
-
 def _confinement(plan: Plan) -> Callable[[], None]:
-    """The rules' paths are opened now, before any command can have changed where they lead."""
     # Scopes would keep a joined guest's commands from the sandbox's other processes. The namespaces still hold.
-    ruleset = landlock.Ruleset(plan.landlock_abi, scoped=not plan.joins) if plan.landlock_abi else None
-    if ruleset:
-        for path, rights in plan.landlock_rules:
-            try:
-                handle = mounts.open_exact(path)
-            except (FileNotFoundError, PermissionError):
-                continue  # and so stays denied
-            ruleset.allow(handle, rights)
-            os.close(handle)
-
-    def confine() -> None:
-        privileges.drop_all(but=plan.capabilities)
-        if ruleset:
-            ruleset.enforce()
-        seccomp.install(plan.seccomp)
-
-    return confine
-
-
-def _scratch_is_full() -> int:
-    room = os.statvfs("/dev/shm")
-    return room.f_bavail == 0 or room.f_favail == 0
+    rules = (
+        confinement.ruleset(plan.landlock_abi, plan.landlock_rules, mounts.open_exact, scoped=not plan.joins)
+        if plan.landlock_abi
+        else None
+    )
+    return lambda: confinement.confine(plan.capabilities, rules, plan.seccomp)
 
 
 def _acceptor(door: int) -> Callable[[], int | None]:

@@ -11,6 +11,7 @@ from kidglove.backends.launcher.covers import Covers
 from kidglove.backends.launcher.identity import Shift, beneath_subordinate_ids
 from kidglove.backends.launcher.plan import (
     COVER,
+    HITS,
     HOST_NAME,
     LENT_NAMESPACES,
     NAMESPACE_STEP,
@@ -48,14 +49,23 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
             root.build()
             services = _Services(root, groups)
             services.covers.apply(plan.covers)
-            if socket_channel is not None:
+            if plan.runtime:
+                with step("sharing the view"):
+                    mounts.share(root.descriptor)
+            elif socket_channel is not None:
                 sockets = Sockets(socket_channel, plan.wiring)
         else:
             privileges.adopt_orphans()
         with step("starting the guest"):
             guest = os.fork()
+        if guest == 0 and root and plan.runtime:
+            from kidglove.backends.launcher import bridge
+
+            bridge.main(plan, door, groups, root, socket_channel)
         if guest == 0:
             inside.main(plan, door, groups, root)
+        if plan.runtime and socket_channel is not None:
+            os.close(socket_channel)
         os.close(door)
         door = -1
         _serve(control, services, sockets, os.pidfd_open(guest), owner)
@@ -121,6 +131,9 @@ class _Services:
     def answer(self, control: socket.socket) -> bool:
         op, argument = decode(wire.receive(control))
         lent = []
+        if op == HITS:
+            wire.send(control, encode(tuple((name, count()) for name, count in self._groups.counters.items())))
+            return True
         try:
             if op == COVER:
                 self.covers.apply(argument)

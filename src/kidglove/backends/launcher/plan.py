@@ -23,6 +23,7 @@ NAMESPACE_STEP = "creating namespaces"
 COVER = "cover"
 LEND = "lend"  # descriptors of these namespaces, and then of the scratch filesystem
 SCRATCH_ONLY = "scratch"  # descriptors of the named folders in that filesystem
+HITS = "hits"  # how often each cgroup's limit has been hit
 LENT_NAMESPACES = ("user", "net", "ipc", "uts", "pid_for_children")
 
 
@@ -60,6 +61,29 @@ class Budget(Record):
     largest_file: int | None = None
 
 
+# Folders of a runtime's stage.
+VIEW = "/view"  # the sandbox's files
+EXCHANGE = "/exchange"  # `Runtime.exchange`
+SAVED = "/saved"  # `Spec.memory`
+MEMORY = "memory"  # the folder within the exchange that `Runtime.save` fills
+
+
+class Runtime(Record):
+    """A program that runs the guest, and joins its own standard input and output to the guest's."""
+
+    name: str
+    argv: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...] = (("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),)
+    stage: tuple[Mount, ...] = ()  # all that it sees
+    seccomp: bytes = b""  # for the runtime, where `Plan.seccomp` is for commands
+    settings: tuple[tuple[str, object], ...] = ()  # further ones for the guest
+    patience: float = 60.0  # for the guest to answer
+    exchange: str | None = None  # a host folder that it may write. What it leaves there is untrusted.
+    save: tuple[str, ...] = ()  # a command that saves its memory
+    why_no_save: str | None = None
+    resume: tuple[str, ...] = ()  # what takes its place, if saving ends it
+
+
 class Plan(Record):
     budget: Budget
     mounts: tuple[Mount, ...] = ()  # none: no namespaces
@@ -74,6 +98,7 @@ class Plan(Record):
     landlock_abi: int = 0  # 0: no Landlock
     landlock_rules: tuple[tuple[str, int], ...] = ()
     seccomp: bytes = b""  # none: no confinement at all
+    runtime: Runtime | None = None
     joins: str = ""  # the cgroups' name of the sandbox whose lent descriptors follow the plan
 
 
@@ -108,7 +133,7 @@ def failure_of(error: Exception) -> Failure:
 
 
 _RECORDS: dict[str, type[Record]] = {
-    kind.__name__: kind for kind in (Mount, Budget, Plan, Cover, Overlay, Port, Wiring, Parent, Failure)
+    kind.__name__: kind for kind in (Mount, Budget, Runtime, Plan, Cover, Overlay, Port, Wiring, Parent, Failure)
 }
 _FLAT = frozenset((Mount, Cover, Port))  # These come by the dozen, and hold no other record.
 

@@ -80,8 +80,14 @@ class Root:
             for tree in self._skeletons:
                 mounts.restrict(tree, READ_ONLY, recursive=False)
 
+    def set_apart(self, tree: int) -> None:
+        """A runtime's view is shared, so a copy of a part of it would pass its own mounts back."""
+        if self._plan.runtime:
+            mounts.restrict(tree, 0)
+
     def park(self, tree: int) -> None:
         """Attach a tree where no command can reach it."""
+        self.set_apart(tree)
         attach(tree, mounts.open_beneath(self.props, self.new_prop(None, 0o700)))
 
     def _move_into_image(self) -> None:

@@ -69,8 +69,12 @@ class Sockets:
         except OSError:
             channel.send(b".")
             return
+        self.asked_for(port)
         wire.send_descriptors(channel, made.fileno())
         made.close()
+
+    def asked_for(self, port: Port) -> None:
+        """Called before the proxy gets it."""
 
 
 def _open(port: Port) -> socket.socket:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import IS_LINUX, NO_SIGNAL, socket
 
 _INT = 4
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 
 
 def pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    if kind == socket.SOCK_SEQPACKET and not IS_LINUX:
+        kind = socket.SOCK_STREAM  # macOS lacks the other. This does for single bytes, and for one message at a time.
     ends = socket.socketpair(socket.AF_UNIX, kind)
     for end in ends:
         end.settimeout(None)  # whatever default the application has set
@@ -15,7 +18,7 @@ def pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
 
 
 def send(channel: socket.socket, message: bytes) -> None:
-    channel.sendall(len(message).to_bytes(_INT, "little") + message, socket.MSG_NOSIGNAL)
+    channel.sendall(len(message).to_bytes(_INT, "little") + message, NO_SIGNAL)
 
 
 def receive(channel: socket.socket) -> bytes:
@@ -38,13 +41,13 @@ def _exactly(channel: socket.socket, size: int) -> bytes:
 
 def send_descriptors(channel: socket.socket, *descriptors: int) -> None:
     packed = b"".join([descriptor.to_bytes(_INT, "little") for descriptor in descriptors])
-    channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], socket.MSG_NOSIGNAL)
+    channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], NO_SIGNAL)
 
 
 def receive_descriptors(channel: socket.socket, most: int) -> list[int]:
     """Fewer than were sent if this process has no room for them. Raises EOFError once the sender has gone."""
     try:
-        data, extras, _, _ = channel.recvmsg(1, socket.CMSG_LEN(most * _INT), socket.MSG_CMSG_CLOEXEC)
+        data, extras, _, _ = channel.recvmsg(1, socket.CMSG_LEN(most * _INT), _CLOSE_ON_EXEC)
     except ConnectionError:
         raise EOFError from None
     if not data:

@@ -1,0 +1,1 @@
+"""The `container` back end: an OCI runtime, Docker or Podman."""

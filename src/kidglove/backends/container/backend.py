@@ -1,0 +1,45 @@
+"""The guest as the first process of an OCI container."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.backends.launcher.plan import HOST, Mount, Runtime
+from kidglove.backends.nested import oci
+from kidglove.backends.nested.backend import Nested, installed
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Spec
+    from kidglove.backends.launcher.plan import Plan
+
+_USUAL_RUNTIMES = ("runc", "crun")
+_CGROUPS = "/sys/fs/cgroup"
+# The keeper has made the cgroups.
+_FLAGS = {"runc": ("--rootless", "true"), "crun": ("--cgroup-manager", "disabled")}
+
+
+class Container(Nested):
+    enforces = Nested.enforces | {"devices"}
+
+    def __init__(self, flavour: str | None) -> None:
+        self.name = f"container:{flavour}" if flavour else "container"
+        self._runtime = flavour or next(filter(installed, _USUAL_RUNTIMES), _USUAL_RUNTIMES[0])
+        self.is_verified = self._runtime == "runc"
+
+    def why_unusable(self) -> str | None:
+        if installed(self._runtime):
+            return None
+        return f"install {self._runtime} in /usr/bin or /usr/local/bin, as with `apt install {self._runtime}`"
+
+    def runtime(self, spec: Spec, plan: Plan) -> Runtime:
+        program = installed(self._runtime)
+        assert program
+        flags = ("--root", oci.STATE, *_FLAGS.get(self._runtime, ()))
+        cgroups = [Mount(HOST, _CGROUPS, _CGROUPS)] * os.path.isdir(_CGROUPS)  # read-only: runc insists on a look
+        return Runtime(
+            name=self._runtime,
+            argv=(program, *flags, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
+            stage=(oci.bundle(plan, self.guest(), ["/dev"], shares_kernel=True), *cgroups),
+            settings=(("layered", tuple(each.target for each in plan.overlays)),),
+        )

@@ -1,0 +1,68 @@
+"""The guest under gVisor, whose own kernel answers every system call."""
+
+from __future__ import annotations
+
+import resource
+
+from kidglove.backends.launcher.plan import EXCHANGE, HOST, LAYERED, MEMORY, SAVED, SCRATCH, Runtime
+from kidglove.backends.mount_plan import has_image
+from kidglove.backends.nested import oci
+from kidglove.backends.nested.backend import Nested, installed
+from kidglove.errors import SandboxError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Spec
+    from kidglove.backends.launcher.plan import Plan
+
+_NEEDS_IDS = "runsc keeps memory only for root, or for a user with `newuidmap` and a range in /etc/subuid"
+
+
+class Gvisor(Nested):
+    name = "gvisor"
+    kernel = "own"
+    enforces = Nested.enforces | {"checkpoints"}
+    wants_ids = True
+    own_memory = 256 << 20
+    own_tasks = 256
+    host_tasks_per_task = 4
+
+    def why_unusable(self) -> str | None:
+        return (
+            None if installed("runsc") else "install runsc in /usr/bin or /usr/local/bin, as with `apt install runsc`"
+        )
+
+    def plan(self, spec: Spec, *, shift: bool) -> Plan:
+        return super().plan(spec, shift=shift)._replace(landlock_rules=())
+
+    def runtime(self, spec: Spec, plan: Plan) -> Runtime:
+        program = installed("runsc")
+        assert program
+        runsc = (program, "--root", oci.STATE, "--network=none", "--ignore-cgroups")
+        # gVisor caches its root as if nobody else changed it, and asks again each time for any other mount.
+        changing = [
+            each.target
+            for each in plan.mounts
+            if each.kind in (SCRATCH, LAYERED) or (each.kind == HOST and each.personal)
+        ]
+        runsc += ("--file-access=shared",) * has_image(spec)
+
+        # With one user id it runs only as `--rootless`, and then restores nothing.
+        has_ids = plan.shift or plan.subordinate
+        if spec.memory and not has_ids:
+            raise SandboxError(f"the snapshot's processes cannot be restored: {_NEEDS_IDS}")
+        runsc += ("--rootless",) * (not has_ids)
+
+        def restore(folder: str) -> tuple[str, ...]:
+            return *runsc, "restore", "--image-path", folder, "--bundle", oci.BUNDLE, oci.CONTAINER
+
+        return Runtime(
+            name="runsc",
+            argv=restore(SAVED) if spec.memory else (*runsc, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
+            stage=(oci.bundle(plan, self.guest(), changing, shares_kernel=False),),
+            settings=(("marking_limit", resource.RLIMIT_MEMLOCK),),  # It cannot set the usual one.
+            exchange=spec.exchange,
+            save=(*runsc, "checkpoint", "--image-path", f"{EXCHANGE}/{MEMORY}", oci.CONTAINER),
+            why_no_save=None if has_ids else _NEEDS_IDS,
+            resume=restore(f"{EXCHANGE}/{MEMORY}"),  # Saving ends it.
+        )

@@ -1,0 +1,123 @@
+"""A runtime inside a native sandbox's namespaces.
+
+The keeper builds the same view of files, the same closed network and the same cgroups as for `native`. A subclass
+only says how its runtime is started on that view. launcher/bridge.py does the rest.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+
+from kidglove.backends import enforcement, features, native
+from kidglove.backends.launcher import client
+from kidglove.backends.launcher.plan import (
+    DEVICE,
+    EXCHANGE,
+    FILE,
+    HOST,
+    LINK,
+    SAVED,
+    SCRATCH,
+    SKELETON,
+    VIEW,
+    Budget,
+    Mount,
+    Plan,
+    Runtime,
+)
+from kidglove.backends.mount_plan import DEVICES, has_image
+from kidglove.backends.nested import payload
+from kidglove.backends.syscall_rules import GROUPS
+from kidglove.errors import PolicyError, SandboxError
+from kidglove.host import system
+from kidglove.linux import privileges, seccomp
+from kidglove.policy.paths import is_within
+from kidglove.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Instance, Spec
+
+# Only a program that the system's owner installed may be a runtime: PATH can lead into a workspace.
+_PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/local/sbin", "/usr/bin", "/usr/sbin", "/bin", "/sbin", "/opt/kata/bin")
+_NOT_ON_STAGE = ("/etc", "/var")
+_SETTINGS_ON_STAGE = ("/etc/ld.so.cache", "/etc/alternatives")
+
+
+class Nested(native.Native):
+    enforces = frozenset(features.FEATURES) - {"checkpoints", "grants", "devices"}
+    # What the runtime itself may use, on top of the policy's limits.
+    own_memory = 64 << 20
+    own_tasks = 64
+    host_tasks_per_task = 1
+
+    @abstractmethod
+    def runtime(self, spec: Spec, plan: Plan) -> Runtime:
+        """Its `stage` lists only what it adds to `stage_for`."""
+
+    def guest(self) -> payload.Payload:
+        return payload.payload()
+
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        if reason := self.why_unusable():
+            raise SandboxError(f"the {self.name} back end cannot run here: {reason}")
+        if spec.beside:
+            raise PolicyError(f"the {self.name} back end cannot grant a path while it runs: name it in the policy")
+        if spec.sockets and self.kernel == "own":
+            raise PolicyError(
+                f"the {self.name} back end has its own kernel, so it cannot reach the host's socket"
+                f" {printable(spec.sockets[0])}: remove that grant, or use the native back end"
+            )
+        return super().launch(spec, socket_channel)
+
+    def plan(self, spec: Spec, *, shift: bool) -> Plan:
+        plan = native.plan(spec, shift=shift, as_root=True)
+        added = [Mount(HOST, payload.FOLDER, self.guest().folder)]
+        if has_image(spec):  # The guest's loader would obey it, before anything is confined.
+            added.append(Mount(FILE, "/etc/ld.so.preload"))
+        plan = plan._replace(mounts=plan.mounts + tuple(added), budget=self._budget(spec))
+        runtime = self.runtime(spec, plan)
+        # Root's files keep their owner on the host, so not even a runtime that was taken over may make them setuid.
+        no_setuid = seccomp.compile_rules(GROUPS["no setuid files"]) if os.geteuid() == 0 else b""
+        stage = stage_for(spec, runtime.exchange) + runtime.stage
+        return plan._replace(runtime=runtime._replace(stage=stage, seccomp=no_setuid))
+
+    def _budget(self, spec: Spec) -> Budget:
+        """The guest's watchdog holds commands to the limits. Cgroups hold them and the runtime to a little more."""
+        stated, limits, cgroups = spec.policy.limits, spec.policy.limits.or_defaults(), client.cgroups()
+        assert limits.memory and limits.pids
+        tasks = min(limits.pids * self.host_tasks_per_task + self.own_tasks, (1 << 22) - 1)
+        with_runtime = limits._replace(memory=limits.memory + self.own_memory, pids=tasks)
+        return enforcement.budget(with_runtime, cgroups, spec.largest_file, own_user=True)._replace(
+            watched_memory=stated.memory if "memory" in cgroups else limits.memory,
+            watched_pids=stated.pids if "pids" in cgroups else limits.pids,
+        )
+
+
+def stage_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
+    host = system.survey()
+    return (
+        *(Mount(HOST, each, each) for each in host.folders if not any(is_within(each, top) for top in _NOT_ON_STAGE)),
+        *(Mount(HOST, each, os.path.realpath(each)) for each in _SETTINGS_ON_STAGE if os.path.exists(each)),
+        *(Mount(LINK, path, target) for path, target in host.links),
+        *(Mount(DEVICE, path, path) for path in DEVICES),
+        Mount(SCRATCH, "/tmp", writable=True),
+        Mount(SKELETON, VIEW),
+        *([Mount(HOST, EXCHANGE, exchange, writable=True, personal=True)] if exchange else []),
+        *([Mount(HOST, SAVED, spec.memory, personal=True)] if spec.memory else []),
+    )
+
+
+def installed(program: str) -> str | None:
+    """Its real path, if it is in the system's folders."""
+    for folder in _PROGRAM_FOLDERS:
+        if os.access(path := f"{folder}/{program}", os.X_OK) and os.path.isfile(path):
+            return os.path.realpath(path)
+    return None
+
+
+def starting_capabilities(plan: Plan) -> list[str]:
+    """The guest needs these to wire its network and to give them all up, which it does before any command."""
+    kept = [name for number, name in enumerate(privileges.NAMES) if plan.capabilities >> number & 1]
+    return [f"CAP_{name}" for name in (*kept, "NET_ADMIN", "NET_BIND_SERVICE", "SETPCAP")]

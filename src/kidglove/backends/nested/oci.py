@@ -1,0 +1,58 @@
+"""The OCI bundle that runc, crun, runsc and their like are given. Pure."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from kidglove.backends.launcher.plan import FILE, HOST_NAME, VIEW, Mount
+from kidglove.backends.nested.backend import starting_capabilities
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from kidglove.backends.launcher.plan import Plan
+    from kidglove.backends.nested.payload import Payload
+
+BUNDLE = "/bundle"
+STATE = "/tmp/state"
+CONTAINER = "kidglove"  # Each runtime has a state folder of its own, so one name does.
+_NO_LIMIT = 2**64 - 1
+_OF_THE_KERNEL = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs")
+_TELLING = ("/proc/kcore", "/proc/keys", "/proc/timer_list", "/proc/acpi", "/proc/scsi", "/proc/kmsg")
+
+
+def bundle(plan: Plan, guest: Payload, rebound: Iterable[str], *, shares_kernel: bool) -> Mount:
+    """The root is the sandbox's view, read-only but for what the policy says. `rebound` become mounts of their own.
+
+    The guest installs the seccomp filter and Landlock, and the keeper's cgroups hold the limits.
+    """
+    capabilities = starting_capabilities(plan)
+    linux: dict[str, object] = {
+        "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
+        "rootfsPropagation": "rslave",  # so that later covers arrive
+    }
+    if shares_kernel:
+        linux |= {"sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}, "readonlyPaths": _OF_THE_KERNEL}
+        linux["maskedPaths"] = [path for path in _TELLING if os.path.exists(path)]
+    configuration = {
+        "ociVersion": "1.0.2",
+        "hostname": HOST_NAME,
+        "root": {"path": VIEW},
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "nodev", "noexec"]},
+            *({"destination": path, "type": "bind", "source": VIEW + path, "options": ["rbind"]} for path in rebound),
+        ],
+        "process": {
+            "args": guest.argv(),
+            "env": [f"{name}={value}" for name, value in (guest.environment() | {"HOME": "/"}).items()],
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "rlimits": [] if shares_kernel else [{"type": "RLIMIT_MEMLOCK", "soft": _NO_LIMIT, "hard": _NO_LIMIT}],
+            "noNewPrivileges": True,
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
+        "linux": linux,
+    }
+    return Mount(FILE, f"{BUNDLE}/config.json", content=json.dumps(configuration).encode())
