@@ -107,6 +107,7 @@ def test_credentials(home):
         ({"from_env": "sk-hunter2"}, "not its value"),
         ({"from_env": "A", "from_command": "echo hunter2"}, "keep one"),
         ({"from_command": []}, "empty"),
+        ({"from_command": "echo\N{NO-BREAK SPACE}hunter2"}, "no-break space"),
         *(({"header": text}, "one {}") for text in ("A: hunter2", "A: {}{}", "A B: {}", "A: {}\r\nB: c", ": {}")),
         ({"header": "A: Bearer\N{NO-BREAK SPACE}{}"}, "only ASCII"),
         ({"header": "Host: {}"}, "another header"),

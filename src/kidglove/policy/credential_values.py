@@ -87,6 +87,8 @@ def _command(value: object, _origin: Origin) -> tuple[str, ...]:
     words = tuple(values.string(word) for word in ([value] if isinstance(value, str) else value))
     if not words or not words[0].strip():
         raise ValueError("the command is empty: give one that prints the value")
+    if isinstance(value, str) and "\N{NO-BREAK SPACE}" in value:
+        raise ValueError("the command has a no-break space, which a shell takes for a letter: retype it")
     return ("/bin/sh", "-c", *words) if isinstance(value, str) else words
 
 
