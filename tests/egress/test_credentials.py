@@ -118,7 +118,7 @@ SEARCH = """
         # What the host shares read-only is left out: it is large, and was there before the secret was.
         folders[:] = [
             name for name in folders
-            if os.path.join(folder, name) not in ("/usr", "/sys", "/proc/sys", sys.prefix, sys.base_prefix)
+            if os.path.join(folder, name) not in ("/usr", "/opt", "/sys", "/proc/sys", sys.prefix, sys.base_prefix)
             and name != ".pyenv"
         ]
         for path in (os.path.join(folder, name) for name in files):

@@ -81,6 +81,7 @@ def test_imported_rules_decide_as_codex_does(imported, codex, tmp_path):
     chance = random.Random(1)
     cases = [shlex.split(line) for line in lines]
     cases += [[chance.choice(["git", "npm", "make", "tox"]), *chance.choices(words, k=2)] for _ in range(80)]
+    cases = [argv for argv in cases if argv[:2] != ["git", "--force"]]  # the next test has this
     # With no rule matched, the approval mode decides: the two policies then differ.
     meaning = {("ask", "allow"): None, **{(ours, ours): theirs for theirs, ours in OURS.items()}}
     theirs = [answer.get("decision") for answer in codex([(RULES, argv) for argv in cases])]
@@ -94,6 +95,9 @@ def test_we_are_stricter_where_codex_does_not_see_the_command(imported, codex):
     lines = ["env npm publish", "timeout 5 npm publish", "/usr/bin/npm publish", "bash -lc 'npm publish > x'"]
     assert codex([(RULES, shlex.split(line)) for line in lines]) == [{"matchedRules": []}] * len(lines)
     assert {result.decides(line) for line in lines} == {"deny"}
+    lines = ["git -C dir push", "git --force run"]
+    assert [answer["decision"] for answer in codex([(RULES, line.split()) for line in lines])] == ["allow"] * 2
+    assert {result.decides(line) for line in lines} == {"ask"}
 
 
 def test_codex_refuses_the_same_files(codex):

@@ -53,6 +53,15 @@ async def connected(project, approval, mode, person=None):
         yield client
 
 
+@asynccontextmanager
+async def in_process(project, approval, mode, person):
+    """Spares a start of the SDK, where the transport is beside the point."""
+    calls, policy = Calls(), Policy(approval=approval)
+    with Sandbox(project, policy, approver=calls.approve) as box:
+        async with Client(Tools(box, policy, calls).server, mode=mode, elicitation_callback=person) as client:
+            yield client
+
+
 async def succeeds(client, tool, **arguments):
     result = await client.call_tool(tool, arguments)
     assert not result.is_error, result.content
@@ -199,18 +208,16 @@ def test_an_answer_counts_once_and_only_for_its_own_call(project):
 
 def test_a_question_that_the_client_abandons_does_not_hold_up_the_next_call(project, monkeypatch):
     monkeypatch.setattr(elicitation, "PATIENCE_WHILE_OTHERS_WAIT", 0)
-    calls, policy = Calls(), Policy(approval="untrusted")
 
-    async def scenario(box):
-        async with Client(Tools(box, policy, calls).server, elicitation_callback=Person()) as client:
+    async def scenario():
+        async with in_process(project, "untrusted", "2026-07-28", Person()) as client:
             question = await client.session.call_tool("run", {"command": "touch b"}, allow_input_required=True)
             assert "hello" in await succeeds(client, "run", command="cat a.txt")
             yes = dict.fromkeys(question.input_requests, accepted(choice="once"))
             late = {"input_responses": yes, "request_state": question.request_state}
             assert (await client.session.call_tool("run", {"command": "touch b"}, **late)).is_error
 
-    with Sandbox(project, policy, approver=calls.approve) as box:
-        asyncio.run(scenario(box))
+    asyncio.run(scenario())
     assert not (project / "b").exists()
 
 
@@ -223,7 +230,7 @@ def test_a_connection_is_held_while_the_person_decides(project, outside, mode):
     person.replies = ["once"]
 
     async def scenario(port):
-        async with connected(project, "on-request", mode, person) as client:
+        async with in_process(project, "on-request", mode, person) as client:
             command = f"curl -sS --noproxy '' http://127.0.0.1:{port}/f"
             assert "keep" in await succeeds(client, "run", command=command)
             assert f"127.0.0.1:{port}" in person.asked[0]

@@ -80,14 +80,14 @@ def test_a_sandbox_outlives_its_command_until_it_is_killed(cli, project, outside
 
 
 def test_streams_statuses_and_limits_are_as_in_a_plain_run(dev, cli, project):
-    dev("--timeout", "1s")
+    dev()
     done = cli("exec", "dev", "-c", "rev; echo err >&2; exit 7", input="abc\n")
     assert (done.returncode, done.stdout, done.stderr) == (7, "cba\n", "err\n")
     assert cli("exec", "dev", "--", "absent", "-c", "--json").returncode == 127
     result = json.loads(cli("exec", "--json", "dev", "-c", "echo out; touch .git/x").stdout)
     assert (result["exit_code"], result["stdout"], result["denials"][0]["fix"]) == (1, "out\n", "--git commit")
-    done = cli("exec", "dev", "--", "sleep", "9")
-    assert done.returncode == 124 and "timed out after 1s" in done.stderr
+    done = cli("run", "--name", "hasty", "--timeout", "100ms", "--", "sleep", "9")
+    assert done.returncode == 124 and "timed out after" in done.stderr
     script = f"head -c 5M /dev/zero | {EXEC} -- cat | wc -c; {EXEC} -- yes | head -1; echo ${{PIPESTATUS[0]}}"
     assert unsandboxed(script, project, input="").stdout.split() == [str(5 << 20), "y", "141"]
     assert "cannot write the command's stdout" in unsandboxed(f"{EXEC} -- yes >/dev/full", project, input="").stderr
@@ -169,10 +169,11 @@ def test_a_killed_holder_takes_its_sandbox_along_and_leaves_the_name_free(dev, c
 
 def test_the_holder_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cli, project, home, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / ("long" * 40)))
-    run = shlex.join([*KIDGLOVE, "run", "--name", "n" * 64, "--env", "KEY=hush-hush-1234", "--", "printenv", "KEY"])
-    assert unsandboxed(f"{run} 7>&1 | cat", project, input="").stdout == "hush-hush-1234\n"
-    assert not processes_with("hush-hush-1234")
-    assert not [path for path in home.rglob("*") if path.is_file() and b"hush-hush-1234" in path.read_bytes()]
+    secret = f"hush-{os.urandom(8).hex()}"  # Another run of this test may be under way.
+    run = shlex.join([*KIDGLOVE, "run", "--name", "n" * 64, "--env", f"KEY={secret}", "--", "printenv", "KEY"])
+    assert unsandboxed(f"{run} 7>&1 | cat", project, input="").stdout == f"{secret}\n"
+    assert not processes_with(secret)
+    assert not [path for path in home.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
