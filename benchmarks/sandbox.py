@@ -1,5 +1,6 @@
 """Starting sandboxes and running commands, with the default policy."""
 
+import compileall
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ from harness import (
     workspace,
 )
 
+import kidglove
 from kidglove import Sandbox
 
 CODEX_CONFIG = "check_for_update_on_startup = false\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
@@ -55,6 +57,7 @@ def further_command(scratch):
 
 
 def whole_process(scratch):
+    compileall.compile_dir(os.path.dirname(kidglove.__file__), quiet=2)  # as pip does, but not for a checkout
     folder = workspace(scratch, "empty")
     (scratch / "srt.json").write_text(json.dumps(SRT_SETTINGS))
     (workspace(scratch, "codex") / "config.toml").write_text(CODEX_CONFIG)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from kidglove.api.core import Core
 
 _ROUNDS = 1.0  # seconds between looks for dead members
+_MOST_LOOKS = 50  # in one round
 _MOST_WORKERS = 8
 _CLOSED = "the pool is closed"
 
@@ -49,6 +51,7 @@ class Stock:
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._is_closed = False
         self._next_round = 0.0
+        self._looked_at = 0
         self._waiting: dict[Ticket, None] = {}  # oldest first
         self._withdrawn: deque[Ticket] = deque()
         # Every sandbox is in just one of these six, and together they never exceed the upper bound.
@@ -191,7 +194,10 @@ class Stock:
             return None
         if now >= self._next_round:
             self._next_round = now + _ROUNDS
-            return partial(self._weed, list(self.ready))
+            # A look wakes the guest, so a large pool takes several rounds. Each claim has a look of its own.
+            first = self._looked_at if self._looked_at < len(self.ready) else 0
+            self._looked_at = first + _MOST_LOOKS
+            return partial(self._weed, list(islice(self.ready, first, self._looked_at)))
         if useful < self.demand.wanted and useful + self._closing < self.demand.most and now >= self._backoff.until:
             self._starting += 1
             return partial(self._start, self._template)
