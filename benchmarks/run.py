@@ -8,11 +8,12 @@ from pathlib import Path
 
 import egress
 import sandbox
+import wasm
 import state
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *state.MEASURES, *egress.MEASURES)}
+    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *state.MEASURES, *egress.MEASURES, *wasm.MEASURES)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")
     user = "root" if os.geteuid() == 0 else "an ordinary user"

@@ -95,7 +95,7 @@ class Explainer:
         """The proxy reports what it refuses. A connection made straight to an unlisted address never gets there."""
         host = next(iter(symptom.names), None)
         if not self._has_own_root:
-            return Denial("network", host or "the network", "the landlock back end has no network", "--backend native")
+            return Denial("network", host or "the network", "this back end has no network", "--backend native")
         if symptom.kind == UNRESOLVED or (host and not host.replace(".", "").replace(":", "").isdigit()):
             return None
         fix = f"--allow-host {shell_word(host)}" if host else "name it with --allow-host"

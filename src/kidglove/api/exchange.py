@@ -7,7 +7,7 @@ import select
 
 from kidglove.errors import SandboxError
 from kidglove.guest import protocol
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import NO_SIGNAL, socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ class Exchange:
     def __exit__(self, *_: object) -> None:
         self._stream.close()
 
+    def detach(self) -> int:
+        """Give the stream's descriptor to the caller, before anything has been received."""
+        return self._stream.detach()
+
     def hang_up(self) -> None:
         """Also wakes a thread that is sending."""
         try:
@@ -49,7 +53,7 @@ class Exchange:
             pass
 
     def send(self, data: bytes) -> None:
-        self._stream.sendall(data, socket.MSG_NOSIGNAL)
+        self._stream.sendall(data, NO_SIGNAL)
 
     def queue(self, frames: Iterator[bytes]) -> None:
         """Send these during `receive`, so that neither side waits for the other to read."""
@@ -92,7 +96,7 @@ class Exchange:
             raise Lost("the sandbox stopped answering")
         if ready[0][1] & select.POLLOUT:
             try:
-                sent = self._stream.send(self._unsent, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                sent = self._stream.send(self._unsent, NO_SIGNAL | socket.MSG_DONTWAIT)
                 self._unsent = self._unsent[sent:] or next(self._queued, b"")
             except BlockingIOError:
                 pass

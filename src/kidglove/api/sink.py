@@ -6,13 +6,14 @@ import os
 import select
 import stat
 
+from kidglove.guest.lean import IS_LINUX
 from kidglove.guest.streams import enlarge
 
 
 class Sink:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._can_splice = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+        self._can_splice = IS_LINUX and stat.S_ISFIFO(os.fstat(descriptor).st_mode)
         self._enlarged = False
 
     def write(self, data: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from kidglove.backends import enforcement, features
 from kidglove.backends.base import Backend, Layout
@@ -24,7 +25,7 @@ class Unconfined(Backend):
     isolates = False
     can_cover = False
     kernel = "none"
-    enforces = features.LIMITS
+    enforces = features.LIMITS if sys.platform == "linux" else frozenset(("disk",))
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
@@ -33,5 +34,9 @@ class Unconfined(Backend):
         return Layout(workspace or session.scratch("workspace"), real_home(), temp, settings="")
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        if sys.platform != "linux":
+            from kidglove.backends.launcher.portable import Guest
+
+            return Guest((), largest_file=spec.largest_file)
         budget = enforcement.budget(spec.policy.limits, client.cgroups(), spec.largest_file, own_user=False)
         return client.launch(Plan(budget=budget))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from kidglove import __version__
 from kidglove.errors import KidgloveError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 # Each is a module of this package, with `configure(parser)` and `main(options)`.
+_PORTABLE = ("run", "check", "init", "trust", "import", "log", "learn", "doctor")
 _COMMANDS = {
     "run": "run a command in a sandbox",
     "exec": "run a command in a named sandbox",
@@ -23,6 +25,8 @@ _COMMANDS = {
     "undo": "revert the last apply",
     "snapshot": "list, export, import and remove snapshots",
     "image": "pull, import, build, list and remove images",
+    "env": "check, run and replay training tasks",
+    "vm": "prepare the microvm back end",
     "check": "say whether a command would run, ask or be refused",
     "approve": "answer a waiting question from this terminal",
     "init": "write a commented kidglove.toml for this project",
@@ -53,6 +57,8 @@ class _Parser(argparse.ArgumentParser):
 
 def dispatch(argv: list[str]) -> int:
     if argv and argv[0] in _COMMANDS:
+        if sys.platform != "linux" and argv[0] not in _PORTABLE:
+            raise KidgloveError(f"`kidglove {argv[0]}` needs Linux. These work here: {', '.join(_PORTABLE)}")
         summary = _COMMANDS[argv[0]]
         parser = _Parser(prog=f"kidglove {argv[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
         command = __import__(f"kidglove.cli.{argv[0]}", fromlist=["main"])

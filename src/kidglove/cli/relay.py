@@ -12,7 +12,7 @@ import threading
 import time
 
 from kidglove import KidgloveError, Pty
-from kidglove.guest.lean import signal
+from kidglove.guest.lean import pipe_without_waits, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Relay:
         self._keyboard = threading.Lock()  # held while keys are read, for the command or for a question
         self._joined = threading.Event()
         self._process: Process | None = None
-        self._interrupted = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._interrupted, self._interrupter = pipe_without_waits()
 
     def run(self, box: Sandbox, command: str | list[str], access: Access | None = None) -> Result:
         """Call it once."""
@@ -84,8 +84,8 @@ class Relay:
         self._keyboard.acquire()
         if self._process:
             self._process._pouring.acquire()
-        os.eventfd_write(self._interrupted, 1)
-        os.eventfd_read(self._interrupted)
+        while select.select([self._interrupted], [], [], 0)[0]:
+            os.read(self._interrupted, 1 << 16)
         return self._interrupted
 
     def resume(self) -> None:
@@ -135,7 +135,8 @@ class Relay:
                 process.send_signal(signal.SIGCONT)
             elif number != signal.SIGWINCH:
                 process.send_signal(number)
-                os.eventfd_write(self._interrupted, 1)
+                if not select.select([self._interrupted], [], [], 0)[0]:
+                    os.write(self._interrupter, b".")
             if number in (signal.SIGTERM, signal.SIGHUP):
                 _in_background(lambda: _give_up_on_stalled_reader(1))
                 _in_background(lambda: _give_up_on_stalled_reader(2))

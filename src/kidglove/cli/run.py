@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from kidglove import KidgloveError, Sandbox
 from kidglove.api.results import OwnShell
 from kidglove.api.turn import access_after
@@ -47,6 +49,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
+    if sys.platform != "linux" and (options.review or options.name is not None):
+        raise KidgloveError("--review and --name need Linux")
     if options.name is not None:
         if options.review:
             raise KidgloveError("a change cannot be reviewed while a sandbox works on it: drop --name or --review")
@@ -58,7 +62,7 @@ def main(options: Namespace) -> int:
     command = chosen_command(options)
     ports = [published_ports(text) for text in options.publish or ()]
     workspace, policy = workspace_and_policy(options)
-    if policy.image:
+    if policy.image and sys.platform == "linux":
         from kidglove.images.store import find
 
         find(policy.image, progress=True)
@@ -71,6 +75,8 @@ def main(options: Namespace) -> int:
         review = Pending.open(workspace)
     prompt = Prompt(workspace)
     with Sandbox(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt) as box:
+        if warning := box._core.backend.warning:
+            say(warning)
         for port, host_port in ports:
             bound = box.publish(port, host_port)
             if host_port == 0:

@@ -6,13 +6,14 @@ import ipaddress
 import os
 import re
 import ssl
+import tempfile
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 LIFETIME = timedelta(days=7)
@@ -52,6 +53,14 @@ class Authority:
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.set_alpn_protocols(["http/1.1"])
         # `ssl` loads keys only from a path.
+        if not hasattr(os, "memfd_create"):  # On macOS that is on disk, so the key goes there encrypted.
+            password = os.urandom(32).hex().encode()
+            sealed = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password))
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(self._sign(leaf) + sealed)
+                file.flush()
+                context.load_cert_chain(file.name, password=password)
+            return context
         with open(os.memfd_create("kidglove-leaf", os.MFD_CLOEXEC), "wb") as memory:
             memory.write(self._sign(leaf) + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
             memory.flush()

@@ -11,7 +11,7 @@ from kidglove.egress import wiring
 from kidglove.egress.deciding import Decider
 from kidglove.egress.process import doorbell, proxy
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import IS_LINUX, socket
 from kidglove.policy.network import may_inspect
 
 TYPE_CHECKING = False
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kidglove.egress.settings import Settings
     from kidglove.host.audit import Log
     from kidglove.policy.model import Policy
-    from kidglove.policy.network import Rule
+    from kidglove.policy.network import Narrowing, Rule
 
 _PATIENCE = 60.0
 _HOST_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
@@ -49,6 +49,7 @@ class Egress:
         self._hold = hold
         self._decider: Decider | None = None
         self._granted: list[Rule] = []
+        self._narrowing: Narrowing | None = None
         self._policy = policy
         self._log = log
         self._lock = threading.RLock()
@@ -68,6 +69,8 @@ class Egress:
                 # A CA has to be in place before the first command.
                 authority = self._hand_over() if self._inspects else b""
                 self.trust_bundle = wiring.trust_bundle(authority)
+            if not (self._handed_over or IS_LINUX):
+                self._hand_over()  # The doorbell needs epoll.
             if not self._handed_over:
                 doorbell.watch(self._channel.fileno(), self._wake)
         except BaseException:
@@ -113,6 +116,13 @@ class Egress:
                     self._set_granted(self._granted)
                 except SandboxError:
                     pass  # The proxy has gone, and its connections with it.
+
+    def narrow(self, narrowing: Narrowing) -> None:
+        """In place of the last one. Returns once the connections that it forbids are closed."""
+        with self._lock:
+            self._narrowing = narrowing
+            if self._handed_over:
+                self._ask("narrowing", narrowing)
 
     def publish(self, port: int, host_port: int) -> int:
         with self._lock:
@@ -177,6 +187,7 @@ class Egress:
             trusted_folder=trusted[1],
             setup=self._in_setup,
             granted=tuple(dict.fromkeys(self._granted)),
+            narrowing=self._narrowing,
         )
 
     def _wake(self) -> None:
@@ -201,7 +212,7 @@ class Egress:
         ends = [theirs, self._channel]
         try:
             if self._hold:
-                line, far_end = wire.pair(socket.SOCK_SEQPACKET)
+                line, far_end = wire.pair(socket.SOCK_SEQPACKET if IS_LINUX else socket.SOCK_DGRAM)
                 ends.append(far_end)
                 self._decider = Decider(line, self._hold)
             proxy.send(*(end.fileno() for end in ends))

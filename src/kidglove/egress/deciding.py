@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import NO_SIGNAL, socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +51,6 @@ class Decider:
         finally:
             with self._lock:
                 try:
-                    self._line.send(answer + entry, socket.MSG_NOSIGNAL)
+                    self._line.send(answer + entry, NO_SIGNAL)
                 except OSError:
                     pass  # The sandbox has closed meanwhile.

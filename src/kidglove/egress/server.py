@@ -15,21 +15,27 @@ from kidglove.backends.launcher import wire
 from kidglove.egress.gateway import Gateway
 from kidglove.egress.streams import Tasks
 from kidglove.errors import KidgloveError
+from kidglove.guest.lean import IS_LINUX, close_from
 from kidglove.linux import privileges
 
 _RESOLVER_THREADS = 128
+_MOST_FILES_ON_MACOS = 10240
 
 
 def main() -> None:
-    os.closerange(3, 2**31 - 1)
+    close_from(3)
     os.chdir("/")
-    privileges.refuse_tracing()  # which also forbids a core dump, with the secrets in it
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if IS_LINUX:
+        privileges.refuse_tracing()  # which also forbids a core dump, with the secrets in it
+    else:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        most_files = min(most_files, _MOST_FILES_ON_MACOS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(_serve(socket.socket(fileno=0), os.pidfd_open(os.getppid())))
+    asyncio.run(_serve(socket.socket(fileno=0), os.pidfd_open(os.getppid()) if IS_LINUX else None))
 
 
-async def _serve(door: socket.socket, owner: int) -> None:
+async def _serve(door: socket.socket, owner: int | None) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_RESOLVER_THREADS))
     gateways: set[Gateway] = set()
@@ -53,7 +59,8 @@ async def _serve(door: socket.socket, owner: int) -> None:
             gateways.add(gateway)
             sandboxes.start(_attend(ends[0], gateway)).add_done_callback(lambda _: gateways.discard(gateway))
 
-    loop.add_reader(owner, os._exit, 0)
+    if owner is not None:  # Without it, the end of the door tells.
+        loop.add_reader(owner, os._exit, 0)
     loop.add_reader(door, admit)
     await asyncio.Event().wait()
 
@@ -65,6 +72,7 @@ async def _attend(control: socket.socket, gateway: Gateway) -> None:
         "open": gateway.open,
         "setup": gateway.set_setup,
         "granted": gateway.set_granted,
+        "narrowing": gateway.set_narrowing,
         "parents": gateway.set_parents,
         "publish": gateway.publish,
         "refusals": gateway.refusals,

@@ -19,7 +19,20 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 18
 
 
-def serve(request: dict[str, Any]) -> None:
+class Reach:
+    """How paths are followed. A back end whose commands are not confined by the kernel brings its own."""
+
+    def open(self, path: bytes, flags: int) -> int:
+        return os.open(path, flags, 0o666)
+
+    def make_folders(self, path: bytes) -> None:
+        os.makedirs(path, exist_ok=True)
+
+
+_DIRECT = Reach()
+
+
+def serve(request: dict[str, Any], reach: Reach = _DIRECT) -> None:
     os.set_blocking(0, True)
     with open(1, "wb", closefd=False) as replies:
         try:
@@ -27,11 +40,11 @@ def serve(request: dict[str, Any]) -> None:
             if account := request.get("account"):
                 spawn.become(account)
             if request["op"] == "read":
-                with open(open_regular(request["path"], os.O_RDONLY), "rb", buffering=0) as source:
+                with open(open_regular(request["path"], os.O_RDONLY, reach), "rb", buffering=0) as source:
                     while data := source.read(_CHUNK):
                         replies.write(protocol.frame(protocol.STDOUT, data))
             else:
-                target = create(request["path"])
+                target = create(request["path"], reach)
                 replies.write(protocol.frame(protocol.STARTED))
                 replies.flush()
                 receive_into(target)
@@ -40,19 +53,19 @@ def serve(request: dict[str, Any]) -> None:
             replies.write(protocol.failed(error))
 
 
-def create(path: bytes) -> int:
+def create(path: bytes, reach: Reach = _DIRECT) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
-        return open_regular(path, flags)
+        return open_regular(path, flags, reach)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
-        return open_regular(path, flags)
+        reach.make_folders(os.path.dirname(path) or b".")
+        return open_regular(path, flags, reach)
 
 
-def open_regular(path: bytes, flags: int) -> int:
+def open_regular(path: bytes, flags: int, reach: Reach = _DIRECT) -> int:
     # A FIFO or a device could keep the caller waiting for ever.
     try:
-        descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+        descriptor = reach.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         if error.errno == errno.ENXIO:  # a socket, or a FIFO that nobody reads
             error.errno = errno.EINVAL

@@ -1,6 +1,11 @@
-"""`signal` and `socket` without their enum wrappers, which take longer to import than a sandbox to start."""
+"""`signal` and `socket` without their enum wrappers, which take longer to import than a sandbox to start.
+
+Also the few calls that differ on macOS.
+"""
 
 import _socket as socket
+import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -8,4 +13,19 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-__all__ = ["signal", "socket"]
+__all__ = ["IS_LINUX", "NO_SIGNAL", "close_from", "pipe_without_waits", "signal", "socket"]
+
+IS_LINUX = sys.platform == "linux"
+NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+def close_from(first: int) -> None:
+    """macOS would close a range one number at a time."""
+    os.closerange(first, 2**31 - 1 if IS_LINUX else 1 + max(map(int, os.listdir("/dev/fd"))))
+
+
+def pipe_without_waits() -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends

@@ -5,10 +5,11 @@ from __future__ import annotations
 import fcntl
 import os
 import select
+import termios
 
 from kidglove.guest import protocol
+from kidglove.guest.lean import IS_LINUX
 
-_FIONREAD = 0x541B
 _SPLICE_FROM = 1 << 14
 _CHUNK = 1 << 16
 
@@ -49,7 +50,8 @@ class Link:
 
     def forward(self, kind: int, source: int, *, is_pipe: bool) -> int:
         """Send what `source` holds as one frame and return its size, 0 at its end. Not while congested."""
-        if is_pipe and not self.lost and (size := min(waiting(source), protocol.MAX_PAYLOAD)) >= _SPLICE_FROM:
+        may_splice = IS_LINUX and is_pipe and not self.lost
+        if may_splice and (size := min(waiting(source), protocol.MAX_PAYLOAD)) >= _SPLICE_FROM:
             # Bulk output moves from pipe to socket inside the kernel, without being copied.
             self._owed = (source, size)
             self.send(protocol.header(kind, size))
@@ -89,4 +91,4 @@ class Link:
 
 
 def waiting(pipe: int) -> int:
-    return int.from_bytes(fcntl.ioctl(pipe, _FIONREAD, bytes(4)), "little")
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), "little")

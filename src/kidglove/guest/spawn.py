@@ -6,8 +6,9 @@ import errno
 import fcntl
 import os
 import resource
+import termios
 
-from kidglove.guest.lean import signal
+from kidglove.guest.lean import close_from, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
     Account = tuple[int, int, tuple[int, ...]]  # user, group, further groups
 
-_TIOCSCTTY = 0x540E
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
@@ -73,18 +73,21 @@ class Spawner:
             signal.set_wakeup_fd(-1)
             os.setsid()
             if terminal >= 0:
-                fcntl.ioctl(terminal, _TIOCSCTTY, 0)
+                fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
             if self._confine:
                 self._confine()
-            os.closerange(3, 2**31 - 1)
+            self.close_the_rest()
             work()
             os._exit(0)
         except BaseException as error:
             os.write(2, f"kidglove: cannot start a process: {error}\n".encode(errors="replace"))
         finally:
             os._exit(125)
+
+    def close_the_rest(self) -> None:
+        close_from(3)
 
     def _set_oom_score(self, score: bytes) -> None:
         if self._oom_score is not None:

@@ -90,7 +90,7 @@ def enlarge(pipe: int) -> None:
     """Fewer, larger moves for a command with much to say. The kernel may refuse past a per-user quota."""
     try:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, protocol.MAX_PAYLOAD)
-    except OSError:
+    except (OSError, AttributeError):  # Only Linux has it.
         pass
 
 

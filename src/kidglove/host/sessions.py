@@ -131,6 +131,9 @@ def _empty_into(root: int, name: str) -> None:
 
 
 def _open_up(parent: int, name: str) -> None:
+    if not hasattr(os, "O_PATH"):  # macOS
+        os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
+        return
     handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:
         os.chmod(f"/proc/self/fd/{handle}", 0o700)

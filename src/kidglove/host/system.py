@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import stat
+import sys
 
 from kidglove.host.reading import MOST, read_regular
 from kidglove.linux.settings import read_setting
@@ -12,7 +13,7 @@ from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 from kidglove.record import Record
 
-FOLDERS = (
+_LINUX_FOLDERS = (
     "/usr",
     "/etc",
     "/opt",
@@ -32,6 +33,14 @@ FOLDERS = (
     "/sys/devices/system",
     "/sys/kernel/mm",
 )
+# Not all of /System, beneath which the users' files appear again, nor of /Library, which holds keychains.
+_MACOS_FOLDERS = (
+    *("/usr", "/bin", "/sbin", "/opt", "/nix/store", "/private/etc", "/private/var/select"),
+    *("/private/var/db/dyld", "/private/var/db/timezone", "/Applications/Xcode.app"),
+    *("/System/Library", "/System/Cryptexes", "/System/Volumes/Preboot/Cryptexes"),
+    *("/Library/Apple", "/Library/Developer", "/Library/Frameworks", "/Library/Java"),
+)
+FOLDERS: tuple[str, ...] = _MACOS_FOLDERS if sys.platform == "darwin" else _LINUX_FOLDERS
 _LISTENING = "0A"
 
 

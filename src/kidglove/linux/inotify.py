@@ -1,6 +1,8 @@
 """Being told of changes in folders."""
 
+import errno
 import os
+import sys
 
 from kidglove.linux.syscall import checked, libc
 
@@ -19,6 +21,8 @@ _ADD_TO_MASK = 0x20000000
 
 
 def create() -> int:
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "inotify needs Linux")
     return checked("inotify_init1", libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
 

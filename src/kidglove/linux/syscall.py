@@ -1,7 +1,9 @@
 """Making a system call by name."""
 
 import ctypes
+import errno
 import os
+import sys
 
 from kidglove.linux import numbers
 
@@ -16,6 +18,8 @@ _syscall.argtypes = [ctypes.c_void_p] * 7
 
 def syscall(name: str, *arguments: object) -> int:
     """Arguments are integers, bytes or ctypes buffers."""
+    if sys.platform != "linux":  # where the same number means another call
+        raise OSError(errno.ENOSYS, f"{name}: it needs Linux")
     return checked(name, _syscall(_NUMBERS[name], *arguments, *(0,) * (6 - len(arguments))))
 
 

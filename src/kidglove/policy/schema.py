@@ -52,6 +52,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "disk": bounded(parse_size, "1M", "1P", "bytes"),
         "timeout": bounded(parse_duration, "1ms", "24d", "seconds"),  # poll() counts milliseconds in 31 bits
         "output": bounded(parse_size, "1B", "1P", "bytes"),
+        "fuel": bounded(values.whole_number, "1", "1000000000000000"),
     },
     "network": {
         "allow": network_values.grants,

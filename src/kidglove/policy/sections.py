@@ -40,6 +40,7 @@ class Limits(Record):
     disk: int | None = None  # bytes
     timeout: float | None = None  # seconds
     output: int | None = None  # bytes captured
+    fuel: int | None = None  # WebAssembly instructions for each command, roughly
 
     def or_defaults(self) -> Limits:
         return self._over(default_limits())

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     T = TypeVar("T")
 
 SET_ASIDE = ".quarantined"
-_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_HAS_HANDLES = hasattr(os, "O_PATH")  # macOS has none, and says ELOOP of a link
+_FOLDER = (os.O_PATH if _HAS_HANDLES else os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)  # A git pointer can name anything.
 
 
@@ -39,7 +40,7 @@ def _in_parent(path: str, act: Callable[[int, str], T]) -> T | None:
     except ValueError:
         return None
     except OSError as error:
-        if error.errno in (*_ABSENT, errno.EACCES):
+        if error.errno in (*_ABSENT, errno.EACCES, errno.ELOOP):
             return None
         raise
     try:
@@ -105,7 +106,7 @@ def set_aside(path: str, *, replacement: bytes | None = None) -> str | None:
             spare = f"{name[:200]}.{os.urandom(4).hex()}{SET_ASIDE}"
         mode = stat.S_IMODE(os.fstat(parent).st_mode)
         if not mode & stat.S_IWUSR:
-            os.chmod(f"/proc/self/fd/{parent}", mode | stat.S_IWUSR)
+            os.chmod(f"/proc/self/fd/{parent}" if _HAS_HANDLES else parent, mode | stat.S_IWUSR)
         os.rename(name, spare, src_dir_fd=parent, dst_dir_fd=parent)
         if replacement is not None:
             old = os.lstat(spare, dir_fd=parent)

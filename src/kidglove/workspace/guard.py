@@ -13,6 +13,7 @@ import threading
 import time
 
 from kidglove.errors import KidgloveError, SandboxError
+from kidglove.guest.lean import pipe_without_waits
 from kidglove.workspace import recovery
 from kidglove.workspace.watch import Watch
 
@@ -44,7 +45,7 @@ class Guard:
         self._left_processes = False  # since the sandbox was last at rest
         self._lingering = False
         self._closed = False
-        self._wake = -1
+        self._wake = self._waker = -1
         self._watch = Watch(survey.indexes, survey.rules)
         try:
             self._take()
@@ -62,7 +63,7 @@ class Guard:
             if covers != self.survey.covers:
                 instance.cover(self.survey.covers)
             if self._wake < 0:
-                self._wake = os.eventfd(0)
+                self._wake, self._waker = pipe_without_waits()
                 threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
 
     def detach(self, instance: Instance) -> None:
@@ -102,7 +103,8 @@ class Guard:
                 self.survey.close()
                 self._watch.close()
                 if self._wake >= 0:
-                    os.eventfd_write(self._wake, 1)
+                    os.write(self._waker, b".")
+                    os.close(self._waker)
             return self.survey.take_quarantined()
 
     @property

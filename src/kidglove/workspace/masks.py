@@ -138,6 +138,8 @@ def _is_masked_unlinked(path: str, kind: str) -> bool:
 
 def _is_listening(path: str) -> bool:
     """A dead socket stays unmasked, so that a server inside can replace it. The listener notices nothing."""
+    if not hasattr(os, "O_PATH"):
+        return True  # On macOS it cannot be asked without following links.
     probe = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     try:
         handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)

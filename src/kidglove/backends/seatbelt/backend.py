@@ -1,0 +1,95 @@
+"""The guest, and so every command, under sandbox-exec."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from kidglove.backends.base import Backend, Layout
+from kidglove.backends.launcher import interpreter, portable
+from kidglove.backends.seatbelt import profile
+from kidglove.backends.seatbelt.entrance import Entrance
+from kidglove.errors import PolicyError, SandboxError
+from kidglove.host import system
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.backends.base import Instance, Spec
+    from kidglove.host.sessions import Session
+    from kidglove.host.shares import Share
+    from kidglove.policy.model import Policy
+
+SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never one from PATH
+
+
+class Seatbelt(Backend):
+    name = "seatbelt"
+    has_egress = True
+    can_publish = False
+    is_verified = False
+    enforces = frozenset(("files", "masks", "offline", "egress", "disk"))
+
+    def why_unusable(self) -> str | None:
+        if sys.platform != "darwin":
+            return "the seatbelt back end needs macOS"
+        return None if os.access(SANDBOX_EXEC, os.X_OK) else f"{SANDBOX_EXEC}, which comes with macOS, is missing"
+
+    def check(self, policy: Policy) -> None:
+        super().check(policy)
+        if policy.mcp:
+            raise PolicyError("the seatbelt back end cannot enforce mcp, whose broker needs Linux: remove that")
+        if reason := self.why_unusable():
+            raise SandboxError(reason)
+
+    def lay_out(
+        self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
+    ) -> Layout:
+        return Layout(
+            workspace=workspace or session.scratch("workspace"),
+            home=kept_home or session.scratch("home"),
+            temp=session.scratch("tmp"),
+            settings=session.scratch("settings"),
+        )
+
+    def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        if spec.beside:
+            raise PolicyError("the seatbelt back end cannot grant a path while it runs: start again with that flag")
+        assert socket_channel is not None
+        for name, content in spec.settings:
+            with open(f"{spec.layout.settings}/{name}", "wb") as file:
+                file.write(content)
+        entrance = Entrance(socket_channel, spec.wiring.listeners[0])
+        try:
+            return _Confined(spec, entrance)
+        except BaseException:
+            entrance.close()
+            raise
+
+
+class _Confined(portable.Guest):
+    def __init__(self, spec: Spec, entrance: Entrance) -> None:
+        self._entrance = entrance
+        rules = profile.generate(spec, _surroundings(entrance.port))
+        super().__init__(
+            [SANDBOX_EXEC, *rules.arguments()],
+            largest_file=spec.largest_file,
+            covers=spec.covers,
+            respelled=[entrance.respelled],
+        )
+
+    def close(self) -> None:
+        super().close()
+        self._entrance.close()
+
+
+def _surroundings(proxy_port: int) -> profile.Surroundings:
+    # Not the whole prefix, which may be the home or ~/.local.
+    python = (f"{sys.base_prefix}/{name}" for name in (sys.platlibdir, "Python", "Resources"))
+    guest = (portable.executable(), *python, f"{interpreter.PACKAGE_PARENT}/kidglove")
+    return profile.Surroundings(
+        readable=(*system.survey().folders, *map(os.path.realpath, guest)),
+        listable=(os.path.realpath(interpreter.PACKAGE_PARENT),),
+        proxy_port=proxy_port,
+    )

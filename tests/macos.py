@@ -1,0 +1,90 @@
+"""Makes a Python process on Linux look like one on macOS: `python macos.py [python's arguments]`.
+
+It takes away what macOS lacks. It cannot show how macOS behaves. Interpreters that kidglove starts get the same
+treatment, and $STAND_IN names a program to use in place of sandbox-exec.
+"""
+
+import _socket
+import ctypes
+import errno
+import fcntl
+import os
+import posix
+import resource
+import select
+import sys
+
+LINUX_ONLY = {
+    (os, posix): """O_PATH O_TMPFILE O_NOATIME O_DIRECT O_LARGEFILE EFD_ MFD_ SPLICE_ XATTR_ P_PIDFD CLONE_ pipe2 splice
+        eventfd memfd_create pidfd_open sched_getaffinity sched_setaffinity getxattr setxattr listxattr removexattr
+        getresuid getresgid setresuid setresgid copy_file_range posix_fallocate posix_fadvise fdatasync getrandom
+        waitid unshare setns""",
+    (select,): "epoll EPOLL POLLRDHUP",
+    (_socket,): "MSG_NOSIGNAL MSG_CMSG_CLOEXEC SO_PEERCRED SO_PASSCRED SOCK_CLOEXEC SOCK_NONBLOCK AF_NETLINK AF_VSOCK",
+    (fcntl,): "F_SETPIPE_SZ F_GETPIPE_SZ F_ADD_SEALS F_SEAL_ FICLONE",
+    (resource,): "prlimit RLIMIT_MSGQUEUE RLIMIT_NICE RLIMIT_RT RLIMIT_SIGPENDING",
+}
+_PATH_EVENTS = ("open", "os.listdir", "os.scandir", "os.chmod", "ctypes.dlopen")
+
+
+def _as_xnu(event, arguments):
+    if event in _PATH_EVENTS and isinstance(arguments[0], str | bytes):
+        path = os.fsdecode(arguments[0])
+        if f"{path}/".startswith(("/proc/", "/sys/")) or path.startswith("libc.so"):
+            raise FileNotFoundError(errno.ENOENT, "macOS has no such file", path)
+    elif event == "ctypes.dlsym" and str(arguments[1]).startswith(("inotify", "prctl", "unshare", "setns")):
+        raise AttributeError(arguments[1])
+
+
+def _through_this_file(argv):
+    """`python OPTIONS -c CODE` becomes `python OPTIONS macos.py -c CODE`."""
+    pythons = [at for at, word in enumerate(argv) if word in (sys.executable, os.path.realpath(sys.executable))]
+    if not pythons or "-c" not in argv[pythons[0] :]:
+        return argv
+    at = argv.index("-c", pythons[0])
+    return [*argv[:at], os.path.abspath(__file__), *argv[at:]]
+
+
+def pretend():
+    for modules, names in LINUX_ONLY.items():
+        prefixes = tuple(names.split())
+        for module in modules:
+            for name in [name for name in vars(module) if name.startswith(prefixes) and name != "O_DIRECTORY"]:
+                delattr(module, name)
+    sys.modules.pop("selectors", None)
+
+    # These would look for macOS's own libraries and settings.
+    import subprocess
+    import sysconfig
+    import urllib.request  # noqa: F401
+
+    sysconfig.get_config_vars()
+    spawn, popen, pair = os.posix_spawn, subprocess.Popen.__init__, _socket.socketpair
+
+    def socketpair(family=_socket.AF_UNIX, kind=_socket.SOCK_STREAM, *rest):
+        if kind == _socket.SOCK_SEQPACKET:
+            raise OSError(errno.EPROTONOSUPPORT, "macOS has no SOCK_SEQPACKET")
+        return pair(family, kind, *rest)
+
+    _socket.socketpair = socketpair
+    os.posix_spawn = lambda path, argv, *rest, **named: spawn(path, _through_this_file(argv), *rest, **named)
+    subprocess.Popen.__init__ = lambda self, argv, **named: popen(self, _through_this_file(argv), **named)
+    sys.platform = "darwin"
+    sys.addaudithook(_as_xnu)
+    assert not hasattr(ctypes.CDLL(None), "inotify_init1")
+    if stand_in := os.environ.get("STAND_IN"):
+        from kidglove.backends.seatbelt import backend
+
+        backend.SANDBOX_EXEC = stand_in
+
+
+if __name__ == "__main__":
+    pretend()
+    _, option, what, *rest = sys.argv
+    sys.argv = [option, *rest]
+    if option == "-m":
+        import runpy
+
+        runpy.run_module(what, run_name="__main__", alter_sys=True)
+    else:
+        exec(what, {"__name__": "__main__"})
