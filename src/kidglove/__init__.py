@@ -17,10 +17,14 @@ if TYPE_CHECKING:
     from kidglove.api.results import Denial, Pty, Result
     from kidglove.api.sandbox import Sandbox
     from kidglove.approval.questions import Access, Answer, Question
-    from kidglove.errors import KidgloveError, PolicyError, SandboxError
+    from kidglove.errors import KidgloveError, PolicyError, SandboxError, TaskError
     from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
     from kidglove.tools.bash import BashTool
+    from kidglove.training.environment import Environment
+    from kidglove.training.episode import Difference, Step
+    from kidglove.training.grading import Grade
+    from kidglove.training.task import Task
 
 __all__ = [
     "Access",
@@ -30,6 +34,9 @@ __all__ = [
     "AsyncSandbox",
     "BashTool",
     "Denial",
+    "Difference",
+    "Environment",
+    "Grade",
     "KidgloveError",
     "Policy",
     "PolicyError",
@@ -41,6 +48,9 @@ __all__ = [
     "Sandbox",
     "SandboxError",
     "Snapshot",
+    "Step",
+    "Task",
+    "TaskError",
 ]
 
 # Loaded on first use: the zygote imports this package too, and must stay small.
@@ -52,10 +62,14 @@ _MODULES = {
     "api.results": ("Denial", "Pty", "Result"),
     "api.sandbox": ("Sandbox",),
     "approval.questions": ("Access", "Answer", "Question"),
-    "errors": ("KidgloveError", "PolicyError", "SandboxError"),
+    "errors": ("KidgloveError", "PolicyError", "SandboxError", "TaskError"),
     "layers.snapshots": ("Snapshot",),
     "policy.model": ("Policy",),
     "tools.bash": ("BashTool",),
+    "training.environment": ("Environment",),
+    "training.episode": ("Difference", "Step"),
+    "training.grading": ("Grade",),
+    "training.task": ("Task",),
 }
 
 if not TYPE_CHECKING:

@@ -11,3 +11,7 @@ class PolicyError(KidgloveError):
 
 class SandboxError(KidgloveError):
     """The sandbox could not start, or is no longer running."""
+
+
+class TaskError(KidgloveError):
+    """A training task is invalid, its setup failed, or its grader gave no reward."""

@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.api.origin import Origin
     from kidglove.backends.base import Instance, Layout, Spec
-    from kidglove.layers.snapshots import Snapshot
+    from kidglove.layers.snapshots import Snapshot, Source
 
 WORKSPACE = "workspace"
 _TEMPORARY = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm"}
@@ -90,22 +90,40 @@ class State:
         saved = self.start._layers(self._memory_part) if self.start else ()
         return spec._replace(exchange=self._exchange, memory=saved[0] if saved else None)
 
-    def snapshot(self, instance: Instance, name: str | None, *, memory: bool = False) -> Snapshot:
-        """The sandbox's processes must be frozen."""
+    @property
+    def targets(self) -> dict[str, str]:
+        """Where each part is, as a command sees it."""
+        return self._targets
+
+    def open_parts(self, instance: Instance) -> dict[str, Source]:
+        """The folder that takes each part's writes. The caller closes the descriptors."""
         from kidglove.layers import snapshots
 
-        sources: dict[str, snapshots.Source] = {}
-        origin = self._origin
+        sources: dict[str, Source] = {}
         in_memory = {part: target for part, target in self._targets.items() if part not in self._overlays}
         try:
-            if memory and (saved := instance.save_memory()):
-                sources[self._memory_part] = snapshots.Source(os.open(saved, os.O_PATH | os.O_NOFOLLOW), 0, frozenset())
             descriptors, owner_shift = instance.open_scratch(list(in_memory.values()))
             for (part, target), descriptor in zip(in_memory.items(), descriptors, strict=True):
                 sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance))
             for part, overlay in self._overlays.items():
                 descriptor = os.open(f"{overlay.folder}/upper", os.O_PATH | os.O_NOFOLLOW)
                 sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance))
+        except BaseException:
+            for source in sources.values():
+                os.close(source.descriptor)
+            raise
+        return sources
+
+    def snapshot(self, instance: Instance, name: str | None, *, memory: bool = False) -> Snapshot:
+        """The sandbox's processes must be frozen."""
+        from kidglove.layers import snapshots
+
+        sources: dict[str, snapshots.Source] = {}
+        origin = self._origin
+        try:
+            if memory and (saved := instance.save_memory()):
+                sources[self._memory_part] = snapshots.Source(os.open(saved, os.O_PATH | os.O_NOFOLLOW), 0, frozenset())
+            sources |= self.open_parts(instance)
             image = origin.image.id if origin.image else None
             since_ns = self.start._since_ns if self.start and self.start._layers(WORKSPACE) else self.began_ns
             return snapshots.take(

@@ -173,8 +173,11 @@ class BashTool:
             self._shell = shell
         return shell
 
+    def _new_shell(self, turn: Turn) -> Shell:
+        return Shell(turn, self._max_output)
+
     def _start(self, turn: Turn) -> Shell:
-        shell = Shell(turn, self._max_output)
+        shell = self._new_shell(turn)
         self._started.append(shell)
         if self._is_closed:
             shell.kill()

@@ -39,19 +39,23 @@ class Outcome(Record):
 
 
 class Shell:
-    def __init__(self, turn: Turn, capacity: int) -> None:
+    def __init__(
+        self, turn: Turn, capacity: int, *, folder: str = "", env: dict[str, str] | None = None, user: str | None = None
+    ) -> None:
         self.place = turn.place
-        self.state = State(self.place.spec.layout.workspace)  # as of the last command
+        self.state = State(folder or self.place.spec.layout.workspace)  # as of the last command
         self.has_ended = False
         chosen = dict(self.place.policy.env.set)
-        variables = {name: value for name, value in driver.UNATTENDED.items() if name not in chosen}
+        variables = {name: value for name, value in driver.UNATTENDED.items() if name not in chosen} | (env or {})
         names = (*map(os.fsdecode, self.place.environment), *variables)
         self.first_names = [name for name in names if name.isidentifier()]
         self._calls = 0
         self._changed = threading.Condition()
         self._transcript = Transcript(capacity)
         self._writer: threading.Thread | None = None
-        self._process = turn.start(list(driver.ARGV), cwd=self.state.folder, env=variables | driver.VARIABLES)
+        self._process = turn.start(
+            list(driver.ARGV), cwd=self.state.folder, env=variables | driver.VARIABLES, user=user
+        )
         self._tag = self._expect()
         threading.Thread(target=self._listen, name="kidglove-shell", daemon=True).start()
         try:

@@ -1,0 +1,1 @@
+"""Training environments: tasks, episodes, grading and replay."""

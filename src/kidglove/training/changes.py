@@ -1,0 +1,215 @@
+"""Hashing what a sandbox has written, and giving it fixed times.
+
+Only the writable layers are read, from outside: nothing in the sandbox has a say, and the tree beneath costs nothing.
+A look costs one `lstat` for each path written since the sandbox started, and reads only the files that have changed.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import stat
+import time
+import weakref
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from kidglove.errors import KidgloveError
+from kidglove.layers import privileged
+from kidglove.layers.walk import Entry, extents, walk
+from kidglove.training.definition import digest
+
+if TYPE_CHECKING:
+    from kidglove.api.core import Core
+
+UNSETTLED = "changing while it was read"
+_BLOCK = 1 << 20
+_LONGEST_PATH = 2048
+_TICK_NS = 20_000_000  # File times may come from a clock that is this coarse.
+_TRIES = 3
+
+Signature = tuple[int, ...]
+
+
+class Seen(NamedTuple):
+    description: str
+    signature: Signature  # empty if it has to be read again next time
+
+
+class Stamp(NamedTuple):
+    """Times from the real clock, which read `since_ns` at the start, become `to_ns`."""
+
+    since_ns: int
+    to_ns: int
+
+
+class FileState:
+    """One hash for all that an episode has written, in whatever order. Pure."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, int] = {}
+        self._total = 0
+
+    @property
+    def hash(self) -> str:
+        return f"{self._total % (1 << 128):032x}"
+
+    def update(self, changed: dict[str, str | None]) -> None:
+        for path, description in changed.items():
+            self._total -= self._by_path.pop(path, 0)
+            if description is not None:
+                self._by_path[path] = int(digest((path, description)), 16)
+                self._total += self._by_path[path]
+
+    def copy(self) -> FileState:
+        twin = FileState()
+        twin._by_path, twin._total = dict(self._by_path), self._total
+        return twin
+
+
+class Tracker:
+    """`look` once before the first command, to learn what the sandbox itself has put there."""
+
+    def __init__(self, core: Core) -> None:
+        assert core.wing.instance
+        self._targets = core.state.targets
+        self._sources = core.state.open_parts(core.wing.instance)
+        self.close = weakref.finalize(self, _close, [source.descriptor for source in self._sources.values()])
+        self._since_ns = core.state.began_ns - _TICK_NS
+        self._seen: dict[str, dict[str, Seen]] = {part: {} for part in self._sources}
+
+    def look(self, seconds: int) -> dict[str, str | None]:
+        """What has changed since the last look, by path: None for what has gone. It all gets that time."""
+        changed: dict[str, str | None] = {}
+        for part, source in self._sources.items():
+            before, top = self._seen[part], self._targets[part].rstrip("/")
+            if before and _is_as_seen(source.descriptor, before):
+                continue
+            now = _scan(source.descriptor, source.owner_shift, before, Stamp(self._since_ns, seconds * 10**9))
+            if now is None:
+                changed[top or "/"] = UNSETTLED
+                continue
+            self._seen[part] = now
+            for path in before.keys() | now.keys():
+                old, new = (side[path].description if path in side else None for side in (before, now))
+                if old != new:
+                    changed[(top + path[1:]) or "/"] = new
+        return dict(sorted(changed.items()))
+
+
+def _close(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _signature(status: os.stat_result) -> Signature:
+    return (*status[:2], *status[4:7], status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _is_as_seen(top: int, seen: dict[str, Seen]) -> bool:
+    """A new name shows in the time of its folder. Folders come first, so no path that is tried has become a link."""
+    try:
+        return all(_signature(os.lstat(path, dir_fd=top)) == each.signature for path, each in seen.items())
+    except OSError:
+        return False
+
+
+def _scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[str, Seen] | None:
+    for _ in range(_TRIES):
+        try:
+            try:
+                return scan(top, shift, before, stamp)
+            except PermissionError:
+                return privileged.call(scan, shift, before, stamp, descriptors=[top])
+        except (FileNotFoundError, BlockingIOError, KidgloveError):
+            continue  # A background job is at work there.
+    return None
+
+
+def scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[str, Seen]:
+    """Paths start with ".". Those with real times keep their order, a microsecond apart, for `make`."""
+    now: dict[str, Seen] = {}
+    fresh: dict[str, int] = {}
+    latest_ns = time.time_ns() + 60 * 10**9
+    with closing(walk([top], cross_mounts=False)) as steps:
+        for path, entry in _with_paths(steps):
+            signature = _signature(entry.status)
+            known = before.get(path)
+            description = known.description if known and known.signature == signature else _describe(entry, shift)
+            if stamp.since_ns <= entry.status.st_mtime_ns <= latest_ns and not entry.whiteout:
+                fresh[path] = entry.status.st_mtime_ns
+            elif entry.kind == stat.S_IFREG and time.time_ns() - entry.status.st_ctime_ns < _TICK_NS:
+                signature = ()  # It could be written again, with its time kept, and show no sign.
+            now[path] = Seen(description, signature)
+    if fresh:
+        _restamp(top, now, fresh, stamp.to_ns)
+    return now
+
+
+def _restamp(top: int, now: dict[str, Seen], fresh: dict[str, int], to_ns: int) -> None:
+    of_files = sorted({real for path, real in fresh.items() if now[path].description.startswith("file")})
+    ranks = {real: rank for rank, real in enumerate(of_files)}
+    above = {path[:at] for path in fresh for at, char in enumerate(path) if char == "/"}
+    with closing(walk([top], cross_mounts=False)) as steps:
+        for path, entry in _with_paths(steps):
+            entry.skip = path not in above and len(path) < _LONGEST_PATH
+            if path not in fresh:
+                continue
+            is_as_read = _signature(entry.status) == now[path].signature
+            if is_as_read or entry.status.st_nlink > 1:
+                fixed = to_ns + 1000 * (ranks.get(fresh[path], 0) if entry.kind == stat.S_IFREG else 0)
+                os.utime(f"/proc/self/fd/{entry.handle}", ns=(fixed, fixed))
+            now[path] = now[path]._replace(signature=_signature(os.fstat(entry.handle)) if is_as_read else ())
+
+
+def _with_paths(steps: Iterable[Entry | None]) -> Iterable[tuple[str, Entry]]:
+    folders: list[str] = []
+    for entry in steps:
+        if entry is None:
+            folders.pop()
+            continue
+        path = f"{folders[-1]}/{entry.name}" if folders else "."
+        if len(path) > _LONGEST_PATH + 64:  # Spelling out a very deep tree would take memory by the square.
+            path = f"{path[:_LONGEST_PATH]}...{hashlib.blake2b(os.fsencode(path), digest_size=16).hexdigest()}"
+        yield path, entry
+        if entry.kind == stat.S_IFDIR and not (entry.skip and folders):
+            folders.append(path)
+
+
+def _describe(entry: Entry, shift: int) -> str:
+    if entry.whiteout:
+        return "deleted"
+    owners = entry.status[4:6]
+    if os.geteuid():
+        if owners != (os.geteuid(), os.getegid()):
+            raise PermissionError  # The worker sees them as the sandbox does.
+        owners = (0, 0)
+    user, group = (number - shift if number >= shift else number for number in owners)
+    rights = f"{stat.S_IMODE(entry.status.st_mode):o} {user}:{group}"
+    if entry.kind == stat.S_IFDIR:
+        return f"{'new folder' if entry.opaque else 'folder'} {rights}"
+    if entry.kind == stat.S_IFLNK:
+        return f"link {rights} {entry.target()}"
+    if entry.kind == stat.S_IFREG:
+        return f"file {rights} {entry.status.st_size} {_content(entry)}"
+    return f"{'fifo' if entry.kind == stat.S_IFIFO else 'socket'} {rights}"
+
+
+def _content(entry: Entry) -> str:
+    """Blocks of zeros are left out, so that holes cost nothing and make no difference."""
+    total, file, block = hashlib.blake2b(digest_size=16), entry.open(), 0
+    try:
+        with suppress(PermissionError):
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_NOATIME)
+        for offset, length in extents(file, entry.status.st_size):
+            block = max(block, offset // _BLOCK)
+            while block * _BLOCK < offset + length:
+                data = os.pread(file, min(_BLOCK, entry.status.st_size - block * _BLOCK), block * _BLOCK)
+                if data != bytes(len(data)):
+                    total.update(b"%d:" % block + data)
+                block += 1
+    finally:
+        os.close(file)
+    return total.hexdigest()

@@ -1,0 +1,60 @@
+"""Whether a task is fit to train on."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kidglove.errors import TaskError
+from kidglove.policy.spelling import excerpt
+from kidglove.training.environment import Environment
+from kidglove.training.grading import Grade
+
+_MOST_PROBED = 500
+_LAST_LINES = 10
+
+
+class Finding(NamedTuple):
+    check: str
+    problem: str | None  # None if it holds
+
+
+def check(environment: Environment, seed: int = 0) -> Iterator[Finding]:
+    """Raises TaskError if the setup fails, or there is no solution."""
+    environment.reset(seed)
+    yield Finding("doing nothing scores 0", _unless_scoring(environment, 0))
+
+    with environment.fork() as untouched:
+        environment.reset(seed)
+        solved = environment.solve()
+        problem = _unless_scoring(environment, 1)
+        if problem and (solved.exit_code or solved.limit):
+            problem += f"\nthe solution's exit code was {solved.exit_code}{_end_of(solved.output)}"
+        yield Finding("the solution scores 1", problem)
+
+        # What the sandbox itself sees, so that this does not rest on the hashing that the next check uses.
+        paths = shlex.join(path for path in solved.changed[:_MOST_PROBED] if path.isprintable())
+        probe = f'for p in {paths}; do stat -c "%A %u:%g %N" "$p"; [ ! -f "$p" ] || cksum "$p"; done'
+        recorded = environment._events
+        environment.reset(seed)
+        is_restored = environment.step(probe).output_hash == untouched.step(probe).output_hash
+        yield Finding("reset restores the baseline", None if is_restored else "what the solution wrote is still there")
+
+    try:
+        difference = environment._replay(recorded)
+        yield Finding("two runs agree", str(difference) if difference else None)
+    except TaskError as error:
+        yield Finding("two runs agree", str(error))
+
+
+def _unless_scoring(environment: Environment, wanted: float) -> str | None:
+    try:
+        grade: Grade = environment.grade()
+    except TaskError as error:
+        return str(error)
+    return None if grade.reward == wanted else f"it scores {grade.reward:g}{_end_of(grade.output)}"
+
+
+def _end_of(output: str) -> str:
+    return "".join(f"\n  {excerpt(line)}" for line in output.splitlines()[-_LAST_LINES:])

@@ -1,0 +1,71 @@
+"""All that makes a task, as plain data."""
+
+from __future__ import annotations
+
+import hashlib
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kidglove.errors import TaskError
+from kidglove.policy.paths import is_within
+from kidglove.policy.spelling import excerpt
+from kidglove.training.files import Files
+from kidglove.training.recipe import Recipe, Variables
+
+TESTS, SOLUTION, VERDICTS = "/tests", "/solution", "/logs/verifier"
+TEST_SCRIPT, SOLUTION_SCRIPT = "test.sh", "solve.sh"
+
+
+class Role(NamedTuple):
+    """The agent's, or the grader's."""
+
+    recipe: Recipe
+    seconds: float | None = None
+    user: str | None = None
+    variables: Variables = ()
+    limits: tuple[tuple[str, float], ...] = ()
+    is_offline: bool = False
+
+
+class Definition(NamedTuple):
+    instruction: str
+    agent: Role
+    grader: Role
+    tests: Files  # none if the grader's own image holds them
+    solution: Files = ()
+    solution_variables: Variables = ()
+    outputs: tuple[str, ...] | None = None  # None: the grader sees all of the agent's files
+
+
+def checked_outputs(paths: Iterable[str]) -> tuple[str, ...]:
+    """Without those that lie within another."""
+    chosen: list[str] = []
+    for given in sorted(paths, key=lambda path: len(posixpath.normpath(path))):
+        path = "/" + posixpath.normpath(given).lstrip("/")
+        if not given.startswith("/") or "\0" in path or path.count("/") > 100:
+            raise TaskError(f"the output '{excerpt(given)}' must be an absolute path")
+        if any(is_within(path, own) or is_within(own, path) for own in (TESTS, VERDICTS)):
+            raise TaskError(f"the output {excerpt(path)} overlaps {TESTS} or {VERDICTS}: choose another path")
+        if not any(is_within(path, other) for other in chosen):
+            chosen.append(path)
+    return tuple(chosen)
+
+
+def digest(value: object) -> str:
+    """Of nested tuples of plain values. The same on every machine."""
+    total = hashlib.blake2b(digest_size=16)
+    for piece in _pieces(value):
+        total.update(piece)
+    return total.hexdigest()
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, tuple | list):
+        yield b"(%d:" % len(value)
+        for each in value:
+            yield from _pieces(each)
+    else:
+        data = value if isinstance(value, bytes) else ascii(value).encode()
+        yield b"%d:" % len(data)
+        yield data

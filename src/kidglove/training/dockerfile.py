@@ -1,0 +1,172 @@
+"""Reading a Dockerfile and a .dockerignore. Pure."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from kidglove.errors import TaskError
+from kidglove.policy.spelling import excerpt
+
+TAKEN = ("FROM", "RUN", "COPY", "WORKDIR", "ENV", "ARG", "USER")
+_WITHOUT_EFFECT = ("CMD", "EXPOSE", "LABEL", "MAINTAINER")  # on a task, in Harbor too
+_FLAGS = {"FROM": ("--platform",), "COPY": ("--chown", "--chmod")}
+_FLAG = re.compile(r"(--[\w-]*)(?:=(\S*))?\s*")
+_HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2(?![\w.-])""")
+_SHELL_WORD = re.compile(r"""(?:\\.|"(?:[^"\\]|\\.)*"|'[^']*'|[^\s\\"'])+""")
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?)([-+])([^{}]*))?\})")
+
+
+class Instruction(NamedTuple):
+    name: str
+    text: str
+    line: int = 0  # zero for one that was not read from a file
+    flags: tuple[tuple[str, str], ...] = ()
+
+    def fault(self, problem: str) -> TaskError:
+        return TaskError(f"Dockerfile, line {self.line}: {problem}" if self.line else problem)
+
+    def as_list(self) -> list[str] | None:
+        """Its words, if it has the form ["a", "b"]."""
+        try:
+            words = json.loads(self.text) if self.text.startswith("[") else None
+        except (ValueError, RecursionError):
+            return None
+        return words if words and all(isinstance(word, str) for word in words) else None
+
+    def words(self, variables: Mapping[str, str], *, split: bool = True) -> list[str]:
+        try:
+            return _expand(self.text, variables, split=split)
+        except ValueError as problem:
+            raise self.fault(str(problem)) from None
+
+
+def parse(text: str) -> tuple[Instruction, ...]:
+    lines = iter(enumerate(text.replace("\r\n", "\n").split("\n"), 1))
+    found: list[Instruction] = []
+    for number, line in lines:
+        if re.match(r"#\s*escape\s*=\s*`", line, re.IGNORECASE) and not found:
+            raise Instruction("", "", number).fault("`escape` is not supported: end continued lines with \\")
+        if _is_blank(line):
+            continue
+        name, rest = (*_continued(line, lines).split(None, 1), "", "")[:2]
+        instruction = Instruction(name.upper(), rest.strip(), number)
+        if instruction.name in _WITHOUT_EFFECT:
+            continue
+        if instruction.name not in TAKEN:
+            raise instruction.fault(
+                f"{excerpt(name)} is not supported: use {', '.join(TAKEN)}, or import a built image"
+            )
+        instruction = _with_heredocs(_with_flags(instruction), lines)
+        has_base = any(each.name == "FROM" for each in found)
+        if instruction.name == "FROM" and has_base:
+            raise instruction.fault("a second FROM is not supported: use one stage, or import a built image")
+        if instruction.name not in ("FROM", "ARG") and not has_base:
+            raise instruction.fault(f"{instruction.name} comes before FROM: start with FROM IMAGE")
+        if not instruction.text:
+            raise instruction.fault(f"{instruction.name} needs an argument")
+        found.append(instruction)
+    if not any(each.name == "FROM" for each in found):
+        raise TaskError("the Dockerfile has no FROM: start it with FROM IMAGE")
+    return tuple(found)
+
+
+def _is_blank(line: str) -> bool:
+    return line.lstrip()[:1] in ("", "#")
+
+
+def _continued(line: str, lines: Iterator[tuple[int, str]]) -> str:
+    parts = []
+    while line.rstrip(" \t").endswith("\\"):
+        parts.append(line.rstrip(" \t")[:-1])
+        line = next((each for _, each in lines if not _is_blank(each)), "")
+    return "".join([*parts, line])
+
+
+def _with_flags(instruction: Instruction) -> Instruction:
+    while flag := _FLAG.match(instruction.text):
+        if flag[1] not in _FLAGS.get(instruction.name, ()) or not flag[2]:
+            raise instruction.fault(
+                f"{instruction.name} {excerpt(flag[1])} is not supported: do without it, or import a built image"
+            )
+        flags = (*instruction.flags, (flag[1], flag[2]))
+        instruction = instruction._replace(text=instruction.text[flag.end() :], flags=flags)
+    return instruction
+
+
+def _with_heredocs(instruction: Instruction, lines: Iterator[tuple[int, str]]) -> Instruction:
+    if instruction.name not in ("RUN", "COPY") or "<<" not in instruction.text or instruction.as_list():
+        return instruction
+    openers = [opener for word in _SHELL_WORD.findall(instruction.text) if (opener := _HEREDOC.match(word))]
+    if openers and instruction.name == "COPY":
+        raise instruction.fault("COPY of a here-document is not supported: put the text in a file")
+    body: list[str] = []
+    for opener in openers:
+        for _, line in lines:
+            body.append(line)
+            if (line.lstrip("\t") if opener[1] else line) == opener[3]:
+                break
+        else:
+            raise instruction.fault(f"the here-document has no end: add a line that says {excerpt(opener[3])}")
+    if openers and openers[0][0] == instruction.text:  # The document is the script.
+        if body[0].startswith("#!"):
+            raise instruction.fault("RUN of a here-document with #! is not supported: write RUN PROGRAM <<EOF")
+        return instruction._replace(text="\n".join(body[:-1]))
+    return instruction._replace(text="\n".join([instruction.text, *body]))
+
+
+def _expand(text: str, variables: Mapping[str, str], *, split: bool) -> list[str]:
+    """Quotes, backslashes, $NAME, ${NAME}, ${NAME:-other} and ${NAME:+other}."""
+    words: list[list[str]] = [[]]
+    quote, at = "", 0
+    while at < len(text):
+        char, piece = text[at], text[at]
+        at += 1
+        if char == quote or (char in "'\"" and not quote):
+            quote, piece = "" if quote else char, ""
+        elif char == "\\" and (not quote or (quote == '"' and text[at : at + 1] in '"$\\')):
+            piece, at = text[at : at + 1], at + 1
+        elif char == "$" and quote != "'" and (found := _VARIABLE.match(text, at - 1)):
+            piece, at = _value(found, variables), found.end()
+        elif char == "$" and quote != "'" and text.startswith("{", at):
+            raise ValueError("only ${NAME}, ${NAME:-other} and ${NAME:+other} are supported")
+        elif char.isspace() and split and not quote:
+            words.append([])
+            continue
+        words[-1].append(piece)
+    if quote:
+        raise ValueError(f"a {quote} is never closed")
+    return ["".join(word) for word in words if word]
+
+
+def _value(found: re.Match[str], variables: Mapping[str, str]) -> str:
+    value = variables.get(found[1] or found[2])
+    if not found[4]:
+        return value or ""
+    is_set = bool(value) if found[3] else value is not None
+    other = "".join(_expand(found[5], variables, split=False))
+    if found[4] == "+":
+        return other if is_set else ""
+    return (value or "") if is_set else other
+
+
+def matches(pattern: str, path: str) -> bool:
+    """`*` stays within a name, and `**` stands for any number of folders."""
+    names, reached = path.split("/"), {0}
+    for part in pattern.split("/"):
+        if part == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatch.fnmatchcase(names[at], part)}
+    return len(names) in reached
+
+
+def ignoring(dockerignore: str) -> Callable[[str], bool]:
+    """The last line that matches a path, or a folder above it, decides."""
+    lines = [line.strip() for line in dockerignore.splitlines() if not _is_blank(line)]
+    rules = [(not line.startswith("!"), posixpath.normpath(line.removeprefix("!")).lstrip("/")) for line in lines]
+    return lambda path: next((ignored for ignored, rule in reversed(rules) if matches(f"{rule}/**", path)), False)

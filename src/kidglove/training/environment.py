@@ -1,0 +1,241 @@
+"""One task's episodes."""
+
+from __future__ import annotations
+
+import copy
+import os
+import shlex
+from typing import TYPE_CHECKING, NamedTuple
+
+from kidglove.api import requests
+from kidglove.api.results import Result
+from kidglove.api.sandbox import Sandbox
+from kidglove.errors import KidgloveError, SandboxError, TaskError
+from kidglove.policy.model import Policy
+from kidglove.training import episode, grading, pinning
+from kidglove.training.changes import FileState, Tracker
+from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
+from kidglove.training.episode import Difference, Event, Step
+from kidglove.training.files import START
+from kidglove.training.grading import Grade
+from kidglove.training.stage import Stage, last_lines, resolved, upload
+from kidglove.training.task import Task
+from kidglove.training.terminal import Terminal
+
+if TYPE_CHECKING:
+    from kidglove.tools.driver import State
+
+_SEEDS = 1 << 64
+_NOT_RUN = 126
+_SOLVING_SECONDS = 3600.0
+
+
+class Options(NamedTuple):
+    max_steps: int | None = None
+    time_budget: float | None = None
+    step_timeout: float = 120.0
+    pin_clock: bool = False
+    seed_random: bool = False
+
+
+class Environment:
+    """A task in a sandbox: `reset`, `step` until done, and `grade`. One thread uses it at a time.
+
+    `time_budget` counts the time that commands take, and is by default the task's. Nothing starts before `reset`.
+    """
+
+    def __init__(
+        self,
+        task: Task | str | os.PathLike[str],
+        policy: Policy | None = None,
+        *,
+        max_steps: int | None = None,
+        time_budget: float | str | None = None,
+        step_timeout: float | str = 120,
+        pin_clock: bool = False,
+        seed_random: bool = False,
+    ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
+        if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
+            raise ValueError("max_steps is a whole number, more than zero")
+        self.task = task if isinstance(task, Task) else Task.load(task)
+        self._policy = policy or Policy()
+        budget = requests.seconds(time_budget, self.task._definition.agent.seconds)
+        timeout = requests.seconds(step_timeout, None) or Options().step_timeout
+        self._options = Options(max_steps, budget, timeout, bool(pin_clock), bool(seed_random))
+        self._stages: tuple[Stage, Stage] | None = None
+        self._box: Sandbox | None = None
+        self._running: tuple[Terminal, Tracker] | None = None
+        self._events: list[Event] = []
+        self._seed = self._steps = 0
+        self._seconds = 0.0
+        self._files = FileState()
+
+    def reset(self, seed: int = 0) -> str:
+        """End every process and start an episode from the task's baseline. Returns the instruction."""
+        if type(seed) is not int or not 0 <= seed < _SEEDS:
+            raise ValueError("a seed is a whole number from 0 to 2**64 - 1")
+        task = self.task
+        if self._stages is None:
+            roles = task._definition.agent, task._definition.grader
+            self._stages = Stage(roles[0], self._policy, task._folder), Stage(roles[1], self._policy, task._folder)
+        agent = self._stages[0]
+        self._stop()
+        if self._box and not self._box._core.has_ended:
+            self._box.reset(agent.baseline)
+        else:
+            self.close()
+            self._box = Sandbox(policy=agent.policy, snapshot=agent.baseline)
+        self._seed, self._steps, self._seconds, self._files = seed, 0, 0.0, FileState()
+        header = {"format": episode.FORMAT, "version": episode.VERSION, "task": task.name, "folder": task._folder}
+        self._events = [header | {"task_hash": task._digest, "seed": seed, "options": self._options._asdict()}]
+        self._begin(None)
+        return task.instruction
+
+    def step(self, command: str) -> Step:
+        """Run a command in the episode's shell. Whatever the command is or does, the outcome is a Step."""
+        if not isinstance(command, str):
+            raise TypeError(f"the command must be a string, not {type(command).__name__}")
+        return self._take({"event": "step", "command": command}, command, self._options.step_timeout)
+
+    def solve(self) -> Step:
+        """Run the task's own solution, as one step that may take the whole time budget."""
+        definition, box = self.task._definition, self._live(is_stepping=True)[0]
+        if not definition.solution:
+            raise TaskError(f"the task has no solution: add solution/{SOLUTION_SCRIPT}")
+        if (result := upload(box, definition.solution, SOLUTION)).exit_code:
+            raise TaskError(f"the solution could not be copied in{last_lines(box, result)}")
+        variables = [f"{name}={value}" for name, value in resolved(definition.solution_variables, box).items()]
+        command = shlex.join([*["env"] * bool(variables), *variables, f"{SOLUTION}/{SOLUTION_SCRIPT}"])
+        return self._take({"event": "solve"}, command, _SOLVING_SECONDS)
+
+    def grade(self) -> Grade:
+        """Run the tests on a copy of the files as they are now. The episode can go on, and learns nothing of it.
+
+        Raises TaskError if the grader gives no reward.
+        """
+        box, stages = self._live()
+        grade = grading.grade(self.task._definition, box, *stages, self._seed)
+        self._events.append({"event": "grade", "reward": grade.reward})
+        return grade
+
+    def fork(self) -> Environment:
+        """Another environment at this point of the episode: its files, shell state and budgets, but no process."""
+        box = self._live()[0]
+        assert self._running
+        state = self._running[0].state()
+        twin = copy.copy(self)
+        twin._running, twin._files = None, self._files.copy()
+        twin._events = [*self._events, {"event": "fork", "is_child": True}]
+        self._events.append({"event": "fork", "is_child": False})
+        twin._box = box.fork()
+        twin._begin(state)
+        return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the episode so far, for `replay` or `kidglove env replay`."""
+        if not self._events:
+            raise SandboxError("there is no episode yet: call reset() first")
+        episode.save(path, self._events)
+
+    def replay(self, path: str | os.PathLike[str]) -> Difference | None:
+        """Reset, and run a saved episode with its own seed and options. Returns the first difference, if any."""
+        return self._replay(episode.load(path))
+
+    def close(self) -> None:
+        """End the sandbox. The episode can still be saved, and `reset` starts another."""
+        self._stop()
+        box, self._box = self._box, None
+        if box:
+            box.close()
+
+    def __enter__(self) -> Environment:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _live(self, *, is_stepping: bool = False) -> tuple[Sandbox, tuple[Stage, Stage]]:
+        if not (self._box and self._stages and self._running):
+            raise SandboxError("no episode is running: call reset() first")
+        if is_stepping and self._is_spent:
+            raise SandboxError("the episode's budget is used up: call grade(), or reset()")
+        return self._box, self._stages
+
+    @property
+    def _is_spent(self) -> bool:
+        steps, seconds = self._options.max_steps, self._options.time_budget
+        return (steps is not None and self._steps >= steps) or (seconds is not None and self._seconds >= seconds)
+
+    def _begin(self, state: State | None) -> None:
+        assert self._box and self._stages
+        box, stage, options = self._box, self._stages[0], self._options
+        try:
+            stage.enter(box, self._seed)
+            variables = pinning.install(box, clock=options.pin_clock, random=options.seed_random, seed=self._seed)
+            self._running = Terminal(box, stage, self._seed, variables, state), Tracker(box._core)
+            self._running[1].look(START + self._steps)
+        except BaseException:
+            self.close()
+            raise
+
+    def _stop(self) -> None:
+        """The shell goes with the sandbox."""
+        running, self._running = self._running, None
+        if running:
+            running[1].close()
+
+    def _take(self, event: Event, command: str, seconds: float) -> Step:
+        box = self._live(is_stepping=True)[0]
+        assert self._running
+        terminal, tracker = self._running
+        if self._options.time_budget is not None:
+            seconds = max(0.001, min(seconds, self._options.time_budget - self._seconds))
+        try:
+            result = terminal.run(command, timeout=seconds)
+        except ValueError as problem:  # A model can write anything, such as a NUL.
+            result = Result(_NOT_RUN, b"", f"kidglove: {problem}\n".encode(), 0.0, None, [])
+        self._steps += 1
+        self._seconds += max(result.duration, seconds if result.limit == "timeout" else 0)
+        changed = tracker.look(START + self._steps)
+        self._files.update(changed)
+        refusals = "".join(f"kidglove: {denial}\n" for denial in result.denials if denial.kind == "command")
+        output = result.stdout + refusals + (result.stderr if result.exit_code == _NOT_RUN else "")
+        hashes = {"output_hash": digest(result.stdout_bytes), "state_hash": self._files.hash}
+        outcome = {"output": box._core.ledger.concealed(output), "exit_code": result.exit_code, "limit": result.limit}
+        self._events.append(event | outcome | hashes | {"changed": changed})
+        return Step(output, result.exit_code, result.limit, self._is_spent, tuple(changed), **hashes)
+
+    def _replay(self, events: list[Event]) -> Difference | None:
+        header, own = events[0], self._options
+        try:
+            self._options = Environment(self.task, **header["options"])._options
+            self.reset(header["seed"])
+        except (TypeError, ValueError) as problem:
+            self._options = own
+            raise KidgloveError(f"the episode's header cannot be used: {problem}") from None
+        try:
+            for recorded in events[1:]:
+                if self._is_spent and recorded["event"] in ("step", "solve"):
+                    return Difference(self._steps + 1, "exit code", None, str(recorded["exit_code"]), "out of budget")
+                self._repeat(recorded)
+                if difference := episode.compare(self._steps, recorded, self._events[-1]):
+                    return difference
+            return None
+        finally:
+            self._options = own
+
+    def _repeat(self, event: Event) -> None:
+        if event["event"] == "step":
+            self.step(event["command"])
+        elif event["event"] == "solve":
+            self.solve()
+        elif event["event"] == "grade":
+            self.grade()
+        elif event["is_child"]:
+            twin = self.fork()
+            self.close()
+            vars(self).update(vars(twin))
+        else:
+            self.fork().close()

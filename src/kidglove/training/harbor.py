@@ -1,0 +1,249 @@
+"""Reading a task folder in Harbor's layout (github.com/harbor-framework/harbor)."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import stat
+from typing import Any
+
+from kidglove.errors import TaskError
+from kidglove.images.model import HOST
+from kidglove.policy.paths import is_within
+from kidglove.policy.spelling import excerpt, fold, nearest
+from kidglove.policy.toml import parse_toml, text_of
+from kidglove.policy.units import parse_size
+from kidglove.training import dockerfile, files
+from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs
+from kidglove.training.dockerfile import Instruction
+from kidglove.training.recipe import Recipe, Variables, from_dockerfile
+
+_LARGEST_TEXT = 1 << 20
+_ALWAYS_HANDED_OVER = "/logs/artifacts"
+_CANARY = re.compile(r"\s*(?:<!--|#)")
+_KINDS = {str: "text in quotes", dict: "a table", list: "a list", bool: "true or false"}
+
+
+class _Table:
+    """Each key that is not asked for is an error in the end: it would be a wish that nobody heard."""
+
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        self._name = name
+        self._unread = {fold(key): (key, value) for key, value in values.items()}
+        self._asked: list[str] = []
+
+    def fault(self, key: str, problem: str) -> TaskError:
+        return TaskError(f"task.toml: {excerpt(self._name + key)} {problem}")
+
+    def take(self, key: str, *kinds: type) -> Any:
+        self._asked.append(key)
+        value = self._unread.pop(fold(key), (key, None))[1]
+        if value is not None and kinds and type(value) not in kinds:
+            raise self.fault(key, f"must be {_KINDS.get(kinds[0], 'a number')}")
+        if isinstance(value, str) and "\0" in value:
+            raise self.fault(key, "contains a NUL character")
+        return value
+
+    def table(self, key: str) -> _Table:
+        return _Table(f"{self._name}{key}.", self.take(key, dict) or {})
+
+    def number(self, key: str) -> float | None:
+        value = self.take(key, int, float)
+        if value is not None and not 0 < value < 1e12:
+            raise self.fault(key, "must be more than zero, and finite")
+        return None if value is None else float(value)
+
+    def choice(self, key: str, *choices: str) -> str | None:
+        value = self.take(key, str)
+        if value is not None and fold(value) not in choices:
+            raise self.fault(key, f"must be {' or '.join(choices)}")
+        return value and fold(value)
+
+    def variables(self) -> Variables:
+        found = self.take("env", dict) or {}
+        if not all(isinstance(value, str) and "\0" not in name + value for name, value in found.items()):
+            raise self.fault("env", "must have text in quotes as its values")
+        if not all(name and "=" not in name for name in found):
+            raise self.fault("env", "has a name that is empty or contains =")
+        return tuple(found.items())
+
+    def refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.take(key):
+                raise self.fault(key, "is not supported: remove it, or run this task in Harbor")
+
+    def finish(self, *without_effect: str) -> None:
+        for key in without_effect:
+            self.take(key)
+        for key, _ in self._unread.values():
+            known = nearest(key, self._asked)
+            raise self.fault(key, f"is not a known key: {f'did you mean {known}?' if known else 'remove it'}")
+
+
+class _Folder:
+    """A task may come from anywhere, so none of its links is followed out of it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def place(self, name: str) -> str | None:
+        path = os.path.realpath(os.path.join(self.path, name))
+        if not is_within(path, self.path):
+            raise TaskError(f"{name} is a link that leads out of the task: copy its target in")
+        return path if os.path.exists(path) else None
+
+    def content(self, name: str) -> bytes | None:
+        if not (path := self.place(name)):
+            return None
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_TEXT:
+            raise TaskError(f"{name} must be a plain file of at most 1 MiB")
+        with open(path, "rb") as file:
+            return file.read()
+
+    def text(self, name: str) -> str | None:
+        content = self.content(name)
+        try:
+            return None if content is None else text_of(content).replace("\r\n", "\n")
+        except ValueError as problem:
+            raise TaskError(f"{name}: {problem}") from None
+
+    def files(self, name: str, ignored: str = "") -> files.Files:
+        path = self.place(name)
+        return files.read_folder(path, dockerfile.ignoring(ignored)) if path else ()
+
+
+def read(path: str) -> tuple[str | None, Definition]:
+    """The name that the task gives itself, and the rest. `path` is free of links."""
+    folder = _Folder(path)
+    settings, instruction = folder.content("task.toml"), folder.text("instruction.md")
+    if settings is None:
+        raise TaskError("there is no task.toml: name the folder that holds one, which may be empty")
+    try:
+        top = _Table("", parse_toml(settings))
+    except ValueError as problem:
+        raise TaskError(f"task.toml: {problem}") from None
+    top.refuse("steps")
+    if instruction is None:
+        raise TaskError("there is no instruction.md: write what the agent is to do in one")
+    name = top.table("task").take("name", str)
+    place = _place(top.table("environment"), folder, "environment", copies_context=True)
+    agent = _role(top.table("agent"), place, None)
+
+    verifier = top.table("verifier")
+    verifier.refuse("collect")
+    mode, own = verifier.choice("environment_mode", "shared", "separate"), verifier.take("environment", dict)
+    if mode == "shared" and own is not None:
+        raise verifier.fault("environment", 'needs environment_mode = "separate"')
+    is_separate = mode == "separate" or own is not None
+    holds_tests = is_separate and bool(folder.place("tests/Dockerfile"))
+    if holds_tests or own is not None:
+        place = _place(_Table("verifier.environment.", own or {}), folder, "tests", otherwise=place.recipe)
+    grader = _role(verifier, place._replace(variables=place.variables + verifier.variables()), 600.0)
+    tests = folder.files("tests")
+    holds_tests |= not tests and grader.recipe != agent.recipe
+
+    artifacts = [_artifact(each, is_separate) for each in top.take("artifacts", list) or ()]
+    solving = top.table("solution")
+    definition = Definition(
+        _without_canary(instruction),
+        agent,
+        grader,
+        tests=() if holds_tests else _with_script(tests, "tests", TEST_SCRIPT),
+        solution=_with_script(found, "solution", SOLUTION_SCRIPT) if (found := folder.files("solution")) else (),
+        solution_variables=solving.variables(),
+        outputs=checked_outputs([*artifacts, _ALWAYS_HANDED_OVER]) if is_separate else None,
+    )
+    solving.finish()
+    top.finish("schema_version", "version", "metadata", "source", "multi_step_reward_strategy")
+    return name, definition
+
+
+def _with_script(found: files.Files, folder: str, name: str) -> files.Files:
+    try:
+        return files.with_script(found, name)
+    except TaskError as problem:
+        raise TaskError(f"in {folder}/, {problem}") from None
+
+
+def _place(
+    table: _Table, folder: _Folder, name: str, *, copies_context: bool = False, otherwise: Recipe | None = None
+) -> Role:
+    table.choice("os", "linux")
+    table.refuse("gpus", "tpu", "mcp_servers", "healthcheck")
+    for compose in (f"{name}/docker-compose.yaml", f"{name}/docker-compose.yml"):
+        if folder.place(compose):
+            raise TaskError(f"{compose} is not supported: a task has one sandbox")
+    seconds = table.number("build_timeout_sec") or 600.0
+    image, workdir = table.take("docker_image", str), table.take("workdir", str)
+    text = folder.text(f"{name}/Dockerfile")
+    if text is not None and not image:
+        recipe = from_dockerfile(
+            dockerfile.parse(text), folder.files(name, folder.text(f"{name}/.dockerignore") or ""), seconds
+        )
+    elif otherwise and not image:
+        recipe = otherwise
+    else:
+        recipe = Recipe(image or HOST, seconds=seconds)
+        workdir = workdir or (None if image else "/workspace")
+    more = [workdir_instruction(workdir)] if workdir else []
+    if text is None and copies_context and (context := folder.files(name)):
+        recipe = recipe._replace(context=context)
+        more.append(Instruction("COPY", ". ./"))
+    recipe = recipe._replace(instructions=(*recipe.instructions, *more))
+
+    limits = {"cpus": table.number("cpus"), "memory": _size(table, "memory"), "disk": _size(table, "storage")}
+    is_offline = _is_offline(table, table.take("allow_internet", bool) is False)
+    variables = table.variables()
+    table.finish("gpu_types", "skills_dir")
+    stated = tuple((key, value) for key, value in limits.items() if value)
+    return Role(recipe, variables=variables, limits=stated, is_offline=is_offline)
+
+
+def workdir_instruction(path: str) -> Instruction:
+    return Instruction("WORKDIR", "".join(f"\\{char}" if char in "\\$'\"" else char for char in path))
+
+
+def _size(table: _Table, key: str) -> int | None:
+    older, megabytes = table.take(key, str), table.number(f"{key}_mb")
+    try:
+        return math.ceil(megabytes * (1 << 20)) if megabytes else parse_size(older) if older else None
+    except ValueError as problem:
+        raise table.fault(key, f"is not a size: {problem}") from None
+
+
+def _is_offline(table: _Table, otherwise: bool) -> bool:
+    """A task can do without the network, but only the caller's policy opens hosts."""
+    table.take("allowed_hosts", list)
+    mode = table.choice("network_mode", "no-network", "public", "allowlist")
+    return mode == "no-network" if mode else otherwise
+
+
+def _role(table: _Table, place: Role, seconds: float | None) -> Role:
+    user = table.take("user", str, int)
+    role = place._replace(
+        seconds=table.number("timeout_sec") or seconds,
+        user=None if user is None else str(user),
+        is_offline=_is_offline(table, place.is_offline),
+    )
+    table.finish()
+    return role
+
+
+def _artifact(entry: object, is_used: bool) -> str:
+    table = _Table("artifacts.", entry if isinstance(entry, dict) else {"source": entry})
+    if is_used:
+        table.refuse("exclude")
+        table.choice("service", "main")
+    source: str = table.take("source", str) or ""
+    table.finish("destination", "exclude", "service")
+    return source
+
+
+def _without_canary(instruction: str) -> str:
+    """Benchmarks mark their files with a comment that keeps them out of training sets. It is not for the agent."""
+    lines = instruction.split("\n")
+    while lines and _CANARY.match(lines[0]) and "canary" in lines[0].lower():
+        del lines[0]
+    return "\n".join(lines).lstrip("\n")

@@ -1,0 +1,73 @@
+"""One episode, from plain data to a result that JSON can hold. It may run in any process, on any machine."""
+
+from __future__ import annotations
+
+import pkgutil
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kidglove.errors import KidgloveError
+from kidglove.policy.model import Policy
+from kidglove.policy.spelling import excerpt
+from kidglove.training.definition import digest
+from kidglove.training.environment import Environment, Options
+from kidglove.training.task import Task
+
+VERSION = 1
+Agent = Callable[[Environment], object]
+Outcome = dict[str, Any]
+
+_BUILT_IN: dict[str, Agent] = {"solution": Environment.solve, "nothing": lambda _: None}
+
+
+class Job(NamedTuple):
+    task: Task
+    agent: str = "solution"  # "nothing", or MODULE:FUNCTION
+    seed: int = 0
+    policy: Policy | None = None
+    options: Options = Options()
+    keeps_episode: bool = False
+
+    @property
+    def key(self) -> str:
+        """The same for the same work."""
+        return digest((self.task.name, self.task._digest, self.agent, self.seed, self.options))
+
+
+def run_job(job: Job) -> Outcome:
+    """A failure is an "error" with no reward. With `keeps_episode`, "episode" holds the events."""
+    began = time.monotonic()
+    outcome = blank_outcome(job.task.name, job.agent, job.seed) | {"key": job.key}
+    environment = None
+    try:
+        with Environment(job.task, job.policy, **job.options._asdict()) as environment:
+            environment.reset(job.seed)
+            agent_named(job.agent)(environment)
+            grade = environment.grade()
+            outcome |= {"reward": grade.reward, "scores": grade.scores}
+    except Exception as error:  # The agent is the user's code, and one task must not end the others.
+        outcome["error"] = str(error) if isinstance(error, KidgloveError) else f"{type(error).__name__}: {error}"
+    if environment and environment._events:
+        outcome |= {"steps": environment._steps, "state_hash": environment._files.hash}
+        if job.keeps_episode:
+            outcome["episode"] = environment._events
+    return outcome | {"seconds": round(time.monotonic() - began, 3)}
+
+
+def blank_outcome(task: str, agent: str, seed: int) -> Outcome:
+    named = {"version": VERSION, "key": None, "task": task, "agent": agent, "seed": seed}
+    return named | dict.fromkeys(("reward", "scores", "error", "steps", "state_hash", "seconds", "episode"))
+
+
+def agent_named(name: str) -> Agent:
+    try:
+        agent: Agent = pkgutil.resolve_name(name) if ":" in name else _BUILT_IN[name.lower()]
+    except Exception as error:
+        why = f" ({type(error).__name__}: {excerpt(str(error))})" if ":" in name else ""
+        raise KidgloveError(
+            f"there is no agent {excerpt(name)}{why}: use solution, nothing or MODULE:FUNCTION"
+        ) from None
+    if not callable(agent):
+        raise KidgloveError(f"the agent {excerpt(name)} must be a function that takes an Environment")
+    return agent

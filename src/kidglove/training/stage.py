@@ -1,0 +1,174 @@
+"""Where the agent or the grader works: an image, the snapshot that the setup left, and a policy."""
+
+from __future__ import annotations
+
+import functools
+import os
+import posixpath
+import re
+import time
+
+from kidglove.api import requests
+from kidglove.api.build import _for_step
+from kidglove.api.results import Result
+from kidglove.api.sandbox import Sandbox
+from kidglove.errors import PolicyError, TaskError
+from kidglove.host import environment
+from kidglove.images import store
+from kidglove.images.model import Image
+from kidglove.images.workshop import Workshop
+from kidglove.layers.snapshots import Snapshot
+from kidglove.layers.store import Store
+from kidglove.policy.model import Env, Network, Policy, default_limits
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import state_folder
+from kidglove.policy.spelling import excerpt
+from kidglove.text import printable
+from kidglove.training.changes import Tracker
+from kidglove.training.definition import Role, digest
+from kidglove.training.dockerfile import Instruction
+from kidglove.training.files import START, Files, as_tar
+from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
+
+_VERSION = 1  # of what a cached setup holds
+_LAST_LINES = 15
+_FIXED = {
+    "TZ": "UTC",
+    "TERM": "dumb",
+    "PYTHONHASHSEED": "0",
+    "PERL_HASH_SEED": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",  # A .pyc file holds the time of its source.
+    "SOURCE_DATE_EPOCH": str(START),
+}
+_FROM_THE_HOST = ("CI", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "GIT_CONFIG_SYSTEM")
+_TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+_LOG_FOLDERS = "mkdir -p /logs/agent /logs/verifier /logs/artifacts && chmod 777 /logs/*"
+
+
+class Stage:
+    """Making one runs the setup, unless that is cached."""
+
+    def __init__(self, role: Role, policy: Policy, task_folder: str | None) -> None:
+        image = store.find(role.recipe.image, progress=False)
+        _check_unseen(task_folder, image, policy)
+        path = environment.for_image(Env(), ())["PATH"]
+        of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
+        actions, setting = plan(role.recipe, of_image)
+        self.role = role
+        self.image = image
+        self.workdir = setting.workdir
+        self.user = role.user or setting.user
+        self.policy = _policy(role, policy, image)
+        self._variables = _FIXED | dict(setting.variables)
+        name = f"task-{digest((_VERSION, image.id, [action[1:] for action in actions]))}"
+        if not Store().named(name):
+            with Workshop() as workshop, workshop.alone(name):
+                if not Store().named(name):
+                    _set_up(actions, role.recipe.seconds, _for_step(policy, image.id), name)
+        self.baseline = _stored(state_folder(), name, Store().named(name))
+
+    def enter(self, box: Sandbox, seed: int) -> None:
+        """Give a sandbox that has just started the same variables as on any other host."""
+        seeded = {"KIDGLOVE_SEED": str(seed), "PYTHONHASHSEED": str(seed % 2**32), "PERL_HASH_SEED": f"{seed:x}"}
+        stated = self._variables | seeded | resolved(self.role.variables, box)
+        _replace_variables(box, stated | environment.chosen(self.policy.env))
+
+
+def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
+    """Harbor takes ${NAME} from the host. Here it is only what the policy lets a sandbox have."""
+    found = dict(variables)
+    for name, value in variables:
+        if template := _TEMPLATE.fullmatch(value):
+            given = box._core.wing.environment.get(os.fsencode(template[1]))
+            if given is None and template[2] is None:
+                raise TaskError(f"the task needs ${excerpt(template[1])}: pass or set it under [env] in the policy")
+            found[name] = template[2] if given is None else os.fsdecode(given)
+    return found
+
+
+def upload(box: Sandbox, files: Files, folder: str, *, setup: bool = False) -> Result:
+    script = 'umask 022 && mkdir -p "$1"' + ' && exec tar -xpf - -C "$1"' * bool(files)
+    return box.run(["/bin/sh", "-c", script, "sh", folder], stdin=as_tar(files), user="root", setup=setup)
+
+
+def last_lines(box: Sandbox, result: Result) -> str:
+    lines = box._core.ledger.concealed(result.stdout[-8192:] + result.stderr[-8192:]).splitlines()[-_LAST_LINES:]
+    return "".join(f"\n  {line}" for line in [*map(excerpt, lines), *map(str, result.denials[:_LAST_LINES])])
+
+
+def _replace_variables(box: Sandbox, variables: dict[str, str]) -> None:
+    own = box._core.wing.environment
+    for name in _FROM_THE_HOST:
+        own.pop(name.encode(), None)
+    own.update(requests.environment(variables))
+
+
+def _check_unseen(folder: str | None, image: Image, policy: Policy) -> None:
+    shown = [*filter(None, (each.host_folder for each in image.mounts)), *policy.filesystem.read]
+    for path in map(os.path.realpath, shown) if folder else ():
+        if folder and (is_within(folder, path) or is_within(path, folder)):
+            raise TaskError(
+                f"the agent could read the tests in {printable(folder)}, because it is shown {printable(path)}:"
+                " move the task"
+            )
+
+
+def _policy(role: Role, given: Policy, image: Image) -> Policy:
+    """A task can lower the limits that the caller has left open, and do without the network."""
+    if given.filesystem.write:
+        raise PolicyError("a reset cannot take back what is written to the host: remove filesystem.write")
+    most = default_limits()._asdict()
+    asked = {key: min(value, most[key] or os.cpu_count() or 1) for key, value in role.limits}
+    layer = Policy(limits=asked).merge(given)._layer._replace(image=image.id)
+    return Policy._of(layer._replace(network=Network(), credentials=()) if role.is_offline else layer)
+
+
+@functools.lru_cache(maxsize=64)
+def _stored(_state_folder: str, name: str, _id: str | None) -> Snapshot:
+    """Opening a snapshot checks all of its files, so that is done once."""
+    return Snapshot.get(name)
+
+
+def _set_up(actions: list[Run | Copy], seconds: float, policy: Policy, name: str) -> None:
+    deadline = time.monotonic() + seconds
+    logs = Run(Instruction("RUN", _LOG_FOLDERS), ["/bin/sh", "-c", _LOG_FOLDERS], Setting())
+    with Sandbox(policy=policy) as box:
+        _replace_variables(box, _FIXED)
+        for action in (logs, *actions):
+            if isinstance(action, Run):
+                result = _run(box, action.argv, action.setting, max(0.001, deadline - time.monotonic()))
+                box._core.wing.control("kill_all", limit=None)
+            else:
+                result = _copy(box, action)
+            if result.exit_code or result.limit:
+                how = f"at its {result.limit} limit" if result.limit else f"with exit code {result.exit_code}"
+                step = f"{action.source.name} {excerpt(action.source.text)}"
+                raise action.source.fault(f"the setup failed {how}: {step}{last_lines(box, result)}")
+        tracker = Tracker(box._core)
+        tracker.look(START)
+        tracker.close()
+        box.snapshot(name)
+
+
+def _run(box: Sandbox, argv: list[str], setting: Setting, seconds: float | None = None) -> Result:
+    command = ["/bin/sh", "-c", 'umask 022 && exec "$@"', "sh", *argv]
+    variables = dict(setting.variables)
+    try:
+        return box.run(command, cwd=setting.workdir, env=variables, user=setting.user, timeout=seconds, setup=True)
+    except OSError as error:
+        raise TaskError(f"the setup cannot work in {excerpt(setting.workdir)}: {error.strerror}") from None
+
+
+def _copy(box: Sandbox, copy: Copy) -> Result:
+    files, folder = copy.files, copy.destination
+    if copy.may_be_a_name and _run(box, ["test", "-d", folder], Setting()).exit_code:
+        folder, name = posixpath.split(folder)
+        files = (files[0]._replace(path=name),)
+    is_new = bool(copy.owner) and bool(_run(box, ["test", "-d", folder], Setting()).exit_code)
+    result = upload(box, files, folder, setup=True)
+    owner = copy.owner if ":" in copy.owner else f"{copy.owner}:{copy.owner}"
+    paths = [*["."] * is_new, *(f"./{file.path}" for file in files)] if copy.owner else []
+    for start in range(0, len(paths), 200):
+        if not result.exit_code:
+            result = _run(box, ["chown", "-h", "--", owner, *paths[start : start + 200]], Setting(folder))
+    return result
