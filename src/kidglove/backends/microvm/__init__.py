@@ -1,0 +1,1 @@
+"""A sandbox with a kernel of its own, under QEMU or Firecracker."""

@@ -1,0 +1,143 @@
+"""The guest in a virtual machine, which has a kernel of its own and no device but its channel to the monitor."""
+
+from __future__ import annotations
+
+import marshal
+import math
+import os
+import stat
+
+from kidglove.backends import enforcement
+from kidglove.backends.launcher import client
+from kidglove.backends.launcher.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
+from kidglove.backends.microvm import firecracker, initramfs, monitor, qemu, snapshots, store
+from kidglove.backends.microvm.machine import PATIENCE, Shape
+from kidglove.backends.nested import payload
+from kidglove.backends.nested.backend import Nested, installed
+from kidglove.errors import PolicyError
+from kidglove.linux import numbers, privileges
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from kidglove.backends.base import Spec
+    from kidglove.backends.launcher.plan import Plan
+    from kidglove.policy.model import Limits
+
+FLAVOURS = ("pc", "firecracker")
+_USUAL_MEMORY = 2 << 30  # of the whole VM, where no limit is stated
+_MEMORY_STEP = 256 << 20  # Each size needs a boot snapshot of its own.
+_FOR_THE_KERNEL = 128 << 20  # and for the guest; a thirty-second goes to the kernel's tables besides
+_FOR_THE_HYPERVISOR = 320 << 20
+_HYPERVISOR_TASKS = 64
+_MOST_PROCESSORS = firecracker.MOST_PROCESSORS
+_KVM = "/dev/kvm"
+
+
+class MicroVM(Nested):
+    kernel = "own"
+
+    def __init__(self, flavour: str | None = None) -> None:
+        if flavour not in (None, *FLAVOURS):
+            raise PolicyError("the microvm back end is one of microvm, microvm:pc and microvm:firecracker")
+        self.name = f"microvm:{flavour}" if flavour else "microvm"
+        self._board = flavour or "microvm"
+        self.is_verified = flavour != "firecracker"
+        self.enforces = Nested.enforces | ({"checkpoints"} if self.is_verified else set())
+        self._program = installed(qemu.PROGRAM if self.is_verified else firecracker.PROGRAM)
+
+    def why_not_installed(self) -> str | None:
+        if numbers.MACHINE != "x86_64":
+            return f"it needs an x86-64 host, and this is {numbers.MACHINE}"
+        if not self._program and self.is_verified:
+            return f"install {qemu.PROGRAM} in /usr/bin or /usr/local/bin, as with `apt install qemu-system-x86`"
+        if not self._program:
+            return "install firecracker, 1.8 or later, in /usr/bin or /usr/local/bin"
+        return None if self.is_verified else snapshots.why_kvm_is_closed()
+
+    def why_unusable(self) -> str | None:
+        return self.why_not_installed() or (None if store.kernel() else "it has no kernel: run `kidglove vm prepare`")
+
+    def why_emulated(self, *, again: bool = False) -> str | None:
+        assert self._program
+        return snapshots.why_not_kvm(self._program, again=again) if self.is_verified else None
+
+    @property
+    def warning(self) -> str | None:  # type: ignore[override]
+        if reason := None if self.why_unusable() else self.why_emulated():
+            return f"the VM is emulated, because {reason}. It is many times slower, and a weaker boundary than KVM"
+        return None
+
+    def shape(self, stated: Limits) -> Shape:
+        assert self._program
+        is_emulated = self.why_emulated()
+        memory = _USUAL_MEMORY
+        if stated.memory:
+            memory = math.ceil((stated.memory * 32 / 31 + _FOR_THE_KERNEL) / _MEMORY_STEP) * _MEMORY_STEP
+        available = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+        # Emulated processors pay dearly for each word between them.
+        wanted = math.ceil(stated.cpus) if stated.cpus else 1 if is_emulated else available
+        return Shape(self._program, self._board, "tcg" if is_emulated else "kvm", memory, min(wanted, available))
+
+    def boot_snapshot(self, stated: Limits, tell: Callable[[str], None] = lambda _: None) -> str:
+        return snapshots.for_shape(self.shape(stated), tell)
+
+    def guest(self) -> payload.Payload:
+        return initramfs.guest()
+
+    def plan(self, spec: Spec, *, shift: bool) -> Plan:
+        """The VM's size bounds its memory, and the guest's watchdog keeps commands within that and names the limit."""
+        plan = super().plan(spec, shift=shift)
+        stated, limits = spec.policy.limits, spec.policy.limits.or_defaults()
+        shape = self.shape(stated)
+        outside = limits._replace(
+            memory=shape.memory + _FOR_THE_HYPERVISOR + plan.scratch_size, pids=_HYPERVISOR_TASKS + shape.processors
+        )
+        budget = enforcement.budget(outside, client.cgroups(), spec.largest_file, own_user=True)._replace(
+            watched_memory=stated.memory or shape.memory * 31 // 32 - _FOR_THE_KERNEL, watched_pids=limits.pids
+        )
+        return plan._replace(budget=budget, landlock_rules=())  # The view enforces those, from outside the VM.
+
+    def runtime(self, spec: Spec, plan: Plan) -> Runtime:
+        shape, guest = self.shape(spec.policy.limits), self.guest()
+        settings = {
+            "shape": shape._asdict(),
+            "fingerprint": snapshots.fingerprint(shape),
+            "command_line": "" if self.is_verified else initramfs.command_line(shape),
+            "live": [each.target for each in plan.mounts if each.kind == LAYERED or each.personal],
+            "capabilities": plan.capabilities,
+            "seccomp": plan.seccomp,
+            "guest": {
+                "has_users": bool(plan.capabilities & privileges.OVER_USERS),
+                "pids": spec.policy.limits.or_defaults().pids,
+            },
+        }
+        stage = [
+            Mount(HOST, payload.FOLDER, guest.folder),
+            Mount(HOST, monitor.BOOT, snapshots.for_shape(shape)),
+            Mount(FILE, monitor.SETTINGS, content=marshal.dumps(settings)),
+        ]
+        if shape.accelerator == "kvm":
+            stage.append(Mount(DEVICE, _KVM, _kvm_for_anyone() if plan.shift else _KVM))
+        argv = guest.argv(f"from {monitor.__name__} import main; main()")
+        return Runtime(
+            name="the VM",
+            argv=argv,
+            environment=tuple(guest.environment().items()),
+            stage=tuple(stage),
+            patience=PATIENCE,
+            exchange=spec.exchange if self.is_verified else None,
+            save=(*argv, "save") if self.is_verified else (),
+        )
+
+
+def _kvm_for_anyone() -> str:
+    """Root's hypervisor runs as an id that /dev/kvm is closed to. Only root can enter the folder of this twin."""
+    twin = f"{store.folder()}/kvm-{os.stat(_KVM).st_rdev:x}"
+    try:
+        os.mknod(twin, stat.S_IFCHR, os.stat(_KVM).st_rdev)
+    except FileExistsError:
+        pass
+    os.chmod(twin, 0o666)
+    return twin

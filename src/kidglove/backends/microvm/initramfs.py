@@ -1,0 +1,89 @@
+"""What a VM boots with: a root that holds the guest and the kernel's modules, and a command line."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import stat
+import time
+from pathlib import Path
+
+from kidglove.backends.microvm import store
+from kidglove.backends.microvm.machine import Shape
+from kidglove.backends.nested import payload
+from kidglove.host import sessions
+from kidglove.linux.settings import read_setting
+
+_INIT = "kidglove.guest.vm_init"
+_MONITOR = "kidglove.backends.microvm.monitor"
+_COMMON = "console=ttyS0 quiet panic=-1 reboot=t lsm=landlock,yama audit=0 cryptomgr.notests nomodeset"
+_BY_BOARD = {
+    "microvm": "pci=off",
+    "pc": "",
+    "firecracker": "pci=off reboot=k i8042.noaux kidglove_channel=vsock",
+}
+# An emulator does not speculate, and its timers are too uneven for the kernel to measure the processor by them.
+_EMULATED = "mitigations=off no_timer_check tsc=reliable tsc_early_khz={}"
+_READ_COUNTER = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
+
+
+def guest() -> payload.Payload:
+    """It holds the monitor too, whose sources its name does not follow."""
+    found = payload.payload(_INIT, _MONITOR)
+    newest = max(each.stat().st_mtime for each in os.scandir(os.path.dirname(__file__)) if each.is_file())
+    if os.stat(found.folder).st_mtime < newest < time.time():
+        sessions.remove_tree(found.folder)
+        return payload.payload(_INIT, _MONITOR)
+    return found
+
+
+def command_line(shape: Shape) -> str:
+    """The kernel hands the variables, and all that follows the two dashes, to its first process."""
+    emulated = _EMULATED.format(_counter_khz()) if shape.accelerator == "tcg" else ""
+    program, *arguments = guest().argv(f'"from {_INIT} import main; main()"')
+    variables = [f"{name}={value}" for name, value in guest().environment().items()]
+    return " ".join([_COMMON, _BY_BOARD[shape.board], emulated, *variables, f"rdinit={program}", "--", *arguments])
+
+
+def _counter_khz() -> int:
+    """The rate of the host's time-stamp counter, which an emulated VM's clock runs on. Linux does not publish it."""
+    import mmap
+
+    try:
+        page = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    except OSError:
+        return round(1000 * float(re.findall(r"cpu MHz\s*: ([\d.]+)", read_setting("/proc/cpuinfo"))[0]))
+    page.write(_READ_COUNTER)
+    read = ctypes.CFUNCTYPE(ctypes.c_uint64)(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+
+    def sample() -> tuple[int, int]:
+        """The one that was least disturbed, of a few."""
+        tries = [(time.monotonic_ns(), read(), time.monotonic_ns()) for _ in range(10)]
+        return min(tries, key=lambda each: each[2] - each[0])[:2]
+
+    began, first = sample()
+    time.sleep(0.05)
+    ended, last = sample()
+    return (last - first) * 10**6 // (ended - began)
+
+
+def build() -> bytes:
+    files = {f"{payload.FOLDER[1:]}/{path.name}": path for path in Path(guest().folder).iterdir()}
+    files |= {f"modules/{path.name}": path for path in Path(store.kernel_folder()).glob("*.ko")}
+    return archive({name: path.read_bytes() for name, path in files.items()})
+
+
+def archive(files: dict[str, bytes]) -> bytes:
+    """In cpio's "newc" format."""
+    folders = {str(parent) for name in files for parent in Path(name).parents} | {"dev"}
+    entries = [(name, stat.S_IFDIR | 0o755, b"", 0, 0) for name in sorted(folders - {"."})]
+    entries += [(name, stat.S_IFREG | 0o755, content, 0, 0) for name, content in files.items()]
+    entries += [("dev/console", stat.S_IFCHR | 0o600, b"", 5, 1), ("TRAILER!!!", 0, b"", 0, 0)]
+    packed = bytearray()
+    for inode, (name, mode, content, major, minor) in enumerate(entries, 1):
+        fields = (inode, mode, 0, 0, 1, 0, len(content), 0, 0, major, minor, len(name) + 1, 0)
+        for part in (b"070701" + b"%08x" * len(fields) % fields + name.encode() + b"\0", content):
+            packed += part
+            packed += bytes(-len(packed) % 4)
+    return bytes(packed)
