@@ -245,7 +245,9 @@ def test_threads_take_turns(bash):
     assert outputs == [f"{n}\n" for n in range(80)] and said(bash, "echo $count") == (0, "80\n")
 
 
-def test_ctrl_c_in_the_caller_ends_the_command_and_keeps_the_shell(bash):
+def test_ctrl_c_in_the_caller_ends_the_command_and_keeps_the_shell(bash, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     time = nap()
     bash.run("x=kept")
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
