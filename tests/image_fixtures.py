@@ -1,11 +1,12 @@
 """Images to run in. `busybox_image`, `debian_image` and `host_image` each give a name for `Policy(image=...)`.
 
-They share one state folder, so that each image is made once in a run.
+They are in one store in the test cache, so that each is made once.
 """
 
 import fcntl
 import os
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,15 @@ from support import missing
 
 from kidglove.images import shelf, store
 from kidglove.images.importing import import_archive
-from kidglove.layers import privileged
+from kidglove.policy.places import state_folder
 
 _LEFT_OUT = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
+
+
+def _cache():
+    folder = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or Path(__file__).parents[1] / "build" / "test-cache")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def imported(name, archive):
@@ -38,8 +45,7 @@ def busybox_archive(tmp_path_factory):
 @pytest.fixture(scope="session")
 def debian_archive():
     """Debian's smallest root filesystem with apt and adduser, made from the packages of the machine's own release."""
-    cache = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or Path(__file__).parents[1] / "build" / "test-cache")
-    cache.mkdir(parents=True, exist_ok=True)
+    cache = _cache()
     archive = cache / "debian.tar"
     with open(cache / "debian.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -50,7 +56,9 @@ def debian_archive():
 
 def _bootstrap(archive):
     release = dict(line.partition("=")[::2] for line in Path("/etc/os-release").read_text().splitlines())
-    sources = [path for path in ("/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list") if Path(path).exists()]
+    sources = [
+        path for path in ("/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list") if Path(path).exists()
+    ]
     if release["ID"] != "debian" or not sources:
         missing("a Debian host with apt sources")
     argv = [program("mmdebstrap"), "--quiet", "--variant=apt", "--include=adduser", *_LEFT_OUT]
@@ -67,21 +75,17 @@ def _bootstrap(archive):
     return archive
 
 
-@pytest.fixture(scope="session")
-def _shared_state(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("state")
-    yield folder
-    privileged.remove(str(folder))
-
-
 @pytest.fixture
-def image_store(_shared_state, home, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(_shared_state))
+def image_store(home):
+    """The test's store becomes the shared one. Import or build nothing else in it."""
+    shared = _cache() / f"images-{os.geteuid()}"
+    shared.mkdir(0o700, exist_ok=True)
+    Path(state_folder(), "images").symlink_to(shared)
 
 
 @pytest.fixture
 def busybox_image(image_store, busybox_archive):
-    return imported("test-busybox", busybox_archive)
+    return imported(f"test-busybox:{zlib.crc32(busybox())}", busybox_archive)
 
 
 @pytest.fixture

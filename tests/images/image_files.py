@@ -134,6 +134,10 @@ def files_of(image):
     """Each path in an Image's root, with a file's content, a link's target, or None for anything else."""
     root = Path(image.mounts[0].layers[0])
     return {
-        str(path.relative_to(root)): os.readlink(path) if path.is_symlink() else path.read_bytes() if path.is_file() else None
+        str(path.relative_to(root)): os.readlink(path)
+        if path.is_symlink()
+        else path.read_bytes()
+        if path.is_file()
+        else None
         for path in root.rglob("*")
     }

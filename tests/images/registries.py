@@ -156,7 +156,9 @@ class Registry:
 
     def relay(self, request, *, logged_in=False):
         """The registry's own answer to a request that a front received: status, body and headers."""
-        headers = {name: request.headers[name] for name in ("Accept", "Range", "Authorization") if request.headers[name]}
+        headers = {
+            name: request.headers[name] for name in ("Accept", "Range", "Authorization") if request.headers[name]
+        }
         if logged_in:
             repository = request.path.removeprefix("/v2/").rsplit("/", 2)[0]
             headers["Authorization"] = f"Bearer {self.identity.token(repository, ['pull'])}"

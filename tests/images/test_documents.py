@@ -37,7 +37,8 @@ def test_names_are_read_as_docker_reads_them(text, parts, shortest):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "a b", "../x", "a/../b", "a:", "a@sha256:12", "https://a.test/b", "a.test:0/b", "é", "a\r\n", "a" * 600]
+    "text",
+    ["", "a b", "../x", "a/../b", "a:", "a@sha256:12", "https://a.test/b", "a.test:0/b", "é", "a\r\n", "a" * 600],
 )
 def test_bad_names_are_refused(text):
     with pytest.raises(KidgloveError, match="is not an image's name"):
@@ -117,7 +118,9 @@ def test_logins_are_read_as_docker_saves_them(home):
         "helper.test": {},
     }
     write(home / ".docker/config.json", "\ufeff" + json.dumps({"auths": auths}, indent=1).replace("\n", "\r\n"))
-    found = [logins.basic_authorization(name) for name in ("docker.io", "example.test:5000", "example.test", "helper.test")]
+    found = [
+        logins.basic_authorization(name) for name in ("docker.io", "example.test:5000", "example.test", "helper.test")
+    ]
     assert found == ["Basic YTpi", "Basic Yzpk", "", ""]
     write(home / ".docker/config.json", '{"auths": {"docker.io": {"auth": "hunter2"')
     with pytest.raises(KidgloveError, match="not a valid Docker configuration") as refusal:

@@ -24,7 +24,10 @@ def find(name):
 
 
 def log_in(home, address, login=LOGIN):
-    write(home / ".docker/config.json", json.dumps({"auths": {address: {"auth": base64.b64encode(login.encode()).decode()}}}))
+    write(
+        home / ".docker/config.json",
+        json.dumps({"auths": {address: {"auth": base64.b64encode(login.encode()).decode()}}}),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,7 @@ def test_an_image_is_pulled_once_with_an_anonymous_token(registry, serve, app):
     assert registry.ask("GET", "/v2/app/manifests/latest")[0] == 401
     front = serve(lambda request: request.answer(*registry.relay(request)))
     image = find(f"{front.address}/app")
-    assert files_of(image) == {"etc": None, "etc/base": b"base", "large": LARGE}
+    assert files_of(image) == {"etc": None, "etc/base": b"base", "large": LARGE, "srv": None}
     assert (image.id, image.env, image.user, image.workdir) == (app.id, (("A", "b=c"),), "app", "/srv")
     front.seen.clear()
     assert find(f"{front.address}/app:latest") == find(app.id[:12]) == find(f"sha256:{app.id}") == image
@@ -158,7 +161,9 @@ def test_tls_through_a_proxy(registry, serve, app, monkeypatch):
             find(f"{address}/app")
     monkeypatch.setenv("SSL_CERT_FILE", str(registry.identity.file))
     assert find(f"{REMOTE}/app").id == app.id
-    assert {(path, sent["Proxy-Authorization"]) for path, sent in proxy.seen} == {(f"{REMOTE}:443", "Basic bWU6cGFzcw==")}
+    assert {(path, sent["Proxy-Authorization"]) for path, sent in proxy.seen} == {
+        (f"{REMOTE}:443", "Basic bWU6cGFzcw==")
+    }
     assert not any("Proxy-Authorization" in headers for _, headers in front.seen)
 
 
@@ -201,7 +206,9 @@ def stalling(registry, serve, app):
             request.wfile.write(body[cut:])
 
     def start(**options):
-        process = subprocess.Popen([*KIDGLOVE, "image", "pull", f"{front.address}/app"], stdout=subprocess.PIPE, **options)
+        process = subprocess.Popen(
+            [*KIDGLOVE, "image", "pull", f"{front.address}/app"], stdout=subprocess.PIPE, **options
+        )
         started.append(process)
         eventually(lambda: os.path.exists(front.partial) and os.path.getsize(front.partial) == 1000)
         return process
@@ -237,7 +244,7 @@ def test_two_pulls_and_a_collection_at_once(stalling, app):
     stalling.go_on.set()
     assert [process.stdout.read().decode() for process in both] == [f"{app.id}\n"] * 2
     assert ranges_asked(stalling, app.last) == [None]
-    assert files_of(find(app.id)) == {"etc": None, "etc/base": b"base", "large": LARGE}
+    assert files_of(find(app.id)) == {"etc": None, "etc/base": b"base", "large": LARGE, "srv": None}
 
 
 def test_progress_shows_only_on_a_terminal(stalling, app):

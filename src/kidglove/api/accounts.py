@@ -6,12 +6,14 @@ import os
 
 from kidglove.api import transfer
 from kidglove.errors import PolicyError, SandboxError
+from kidglove.host import environment
 from kidglove.layers.ids import why_one_user
 from kidglove.record import Record
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.api.core import Core
     from kidglove.api.origin import Origin
     from kidglove.api.wing import Wing
 
@@ -31,9 +33,13 @@ class Account(Record):
     def ids(self) -> tuple[int, int, tuple[int, ...]]:
         return self.user, self.group, self.groups
 
-    @property
-    def variables(self) -> dict[str, str]:
-        return {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+    def variables(self, core: Core, *, is_default: bool) -> dict[str, str]:
+        """What the policy states wins. So does what the image states, for its own user."""
+        stated = environment.chosen(core.policy.env)
+        if is_default and core.origin.image:
+            stated |= core.origin.image.env
+        own = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
+        return {name: value for name, value in own.items() if name not in stated}
 
 
 def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None:

@@ -54,7 +54,7 @@ class HostCopy:
         self.targets = ["/"]
         self.opened: list[str] = []  # the host's folders that have a skeleton
 
-    def make(self, *, one_id: bool) -> None:
+    def make(self) -> None:
         _make_folder(self._root)
         for mode, names in _EMPTY.items():
             for name in names.split():
@@ -68,9 +68,6 @@ class HostCopy:
         for path in filter(self._is_reachable, _SETTINGS_IN_OVERLAID):
             self._cover(path)
         self._lock_accounts()
-        if one_id and os.path.isdir(f"{self._root}/etc/apt/apt.conf.d"):
-            # apt would download as the user _apt, who cannot exist.
-            _write(f"{self._root}/etc/apt/apt.conf.d/00kidglove", b'APT::Sandbox::User "root";\n', 0o644)
 
     @property
     def size(self) -> int:

@@ -9,7 +9,6 @@ import time
 from kidglove.host.sessions import name_for
 from kidglove.images import shelf
 from kidglove.images.model import HOST
-from kidglove.images.owners import ONE_ID, ownership
 from kidglove.policy.places import config_folder, real_home, state_folder
 
 PACKAGE_DATABASES = (
@@ -77,14 +76,14 @@ def make(*, progress: bool, instead_of: str | None) -> shelf.Stored:
             display.say("copying the host's settings and package lists")
             draft = workshop.draft()
             copy = HostCopy(draft, _mount_points(), _hidden())
-            copy.make(one_id=ownership() == ONE_ID)
+            copy.make()
             with open(f"{draft}/{OPENED}", "xb") as file:
                 file.write(os.fsencode("\0".join(copy.opened)))
             description = shelf.Stored(os.urandom(32).hex(), tuple(copy.targets), host=now)
             stored = workshop.publish(draft, description, size=copy.size)
             shelf.set_name(HOST, stored.id)
     if instead_of:
-        removal.collect_unused()
+        removal.retire(instead_of)
     return stored
 
 

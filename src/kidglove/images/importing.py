@@ -156,6 +156,8 @@ class _Archive:
                 self._members.clear()
                 break
             self._members[path] = member
+        if next(iter(self._tar), None) is None:
+            raise KidgloveError("the archive is empty")
         self.is_image = self.has("manifest.json") or self.has("oci-layout") or self.has("index.json")
         if not self.is_image and any(
             path.startswith("blobs/") or path.endswith("/layer.tar") for path in self._members

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import fcntl
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from kidglove.errors import KidgloveError
 from kidglove.images import shelf, store, trees
 from kidglove.images.workshop import locked, new_draft_path
 from kidglove.layers.snapshots import images_in_use
+
+_RETIRED = ".retired"
 
 
 def remove(ref: str) -> None:
@@ -42,21 +45,40 @@ def collect(keep: set[str]) -> int:
     removed = 0
     with locked(shelf.folder("drafts"), fcntl.LOCK_SH):
         for image_id in set(shelf.ids()) - _wanted(keep):
-            with _unless_held(image_id) as is_free:
-                # Only a holder names an image, so the names cannot come to include this one now.
-                if is_free and image_id not in shelf.names().values():
-                    try:
-                        os.rename(f"{shelf.folder('images')}/{image_id}", doomed := new_draft_path())
-                    except FileNotFoundError:
-                        continue
-                    trees.remove([doomed])
-                    removed += 1
+            if _take_out(image_id, doomed := new_draft_path()):
+                trees.remove([doomed])
+                removed += 1
     try:
         with locked(shelf.folder("drafts"), fcntl.LOCK_EX | fcntl.LOCK_NB):
             _sweep()
     except BlockingIOError:
         pass  # Something is being added, and may need any of it.
     return removed
+
+
+def retire(image_id: str) -> None:
+    """Remove a replaced image, if nothing needs it, without keeping a sandbox from starting.
+
+    Some disks take many seconds. What is left when this process ends goes the next time, or with `gc`.
+    """
+    if image_id not in _wanted(set(images_in_use())):
+        _take_out(image_id, new_draft_path() + _RETIRED)
+    doomed = [path for path in _paths_in("drafts") if path.endswith(_RETIRED)]
+    threading.Thread(target=_remove_quietly, args=(doomed,), daemon=True).start()
+
+
+def _remove_quietly(folders: list[str]) -> None:
+    with suppress(OSError, KidgloveError):
+        trees.remove(folders)
+
+
+def _take_out(image_id: str, to: str) -> bool:
+    with _unless_held(image_id) as is_free, suppress(FileNotFoundError):
+        # Only a holder names an image, so the names cannot come to include this one now.
+        if is_free and image_id not in shelf.names().values():
+            os.rename(f"{shelf.folder('images')}/{image_id}", to)
+            return True
+    return False
 
 
 def _wanted(keep: set[str]) -> set[str]:

@@ -56,7 +56,8 @@ class Stored(Record):
 
 
 def folder(name: str) -> str:
-    return state_folder("images", str(VERSION), ownership(), name)
+    # The store may be a link to a larger disk, and a layer is mounted only by a path that has none.
+    return os.path.realpath(state_folder("images", str(VERSION), ownership(), name))
 
 
 def ids() -> list[str]:

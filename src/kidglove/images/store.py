@@ -25,16 +25,19 @@ def obtain(ref: str, *, progress: bool) -> Stored:
         if stored is None:
             raise _no_such(ref)
         if host_image.opens_a_closed_folder(stored):
-            raise KidgloveError(f"the image {ref} would show a folder that the host has closed since: start from `host`")
+            raise KidgloveError(
+                f"the image {ref} would show a folder that the host has closed since: start from `host`"
+            )
         return stored
     name = canonical(ref)
     image_id = shelf.named(name)
-    stored = shelf.hold(image_id) if image_id else None
-    if stored and not host_image.is_outdated(stored):
-        return stored
+    stored = shelf.read(image_id) if image_id else None
+    is_outdated = stored is not None and host_image.is_outdated(stored)
+    if stored and not is_outdated and (held := shelf.hold(stored.id)):
+        return held
     if name == HOST:
         return host_image.make(progress=progress, instead_of=image_id)
-    if stored:
+    if is_outdated:
         raise KidgloveError(f"{name} was built on `host`, and the host has changed since: build it again")
     if image_id:
         raise KidgloveError(f"the image {name} is damaged: pull, import or build it again")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from kidglove.images import compression
 from kidglove.layers import copying, extract, privileged
 from kidglove.layers.walk import FOLDER, Entry, walk
+from kidglove.linux import mounts
 
 _MOST_FILES = 2_000_000  # in one layer
 
@@ -29,6 +30,11 @@ def flatten(layers: list[str], tree: str, *, is_lowest: bool) -> None:
 def make_folder(tree: str, path: str, mode: int) -> None:
     """If it is missing. `path` is absolute and normalised."""
     privileged.call(_make_folder, tree, path, mode)
+
+
+def suit_one_id(tree: str) -> None:
+    """apt would download as the user _apt, who cannot exist."""
+    privileged.call(_add_file, tree, "etc/apt/apt.conf.d", "00kidglove", b'APT::Sandbox::User "root";\n')
 
 
 def size(folder: str) -> int:
@@ -59,6 +65,15 @@ def _make_folder(tree: str, path: str, mode: int) -> None:
         pass  # A link, most likely, which only a command inside may follow.
     finally:
         os.close(folder)
+
+
+def _add_file(tree: str, path: str, name: str, content: bytes) -> None:
+    """Only if the folder is there, with no link on the way, and the name is free."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, top := os.open(tree, FOLDER))
+        stack.callback(os.close, folder := mounts.open_beneath(top, path))
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "wb") as file:
+            file.write(content)
 
 
 def _flatten(layers: list[str], tree: str, is_lowest: bool) -> None:

@@ -13,6 +13,7 @@ from kidglove.errors import KidgloveError
 from kidglove.host.system import is_special
 from kidglove.images import shelf, trees
 from kidglove.images.manifests import Configuration, mismatch
+from kidglove.images.owners import ONE_ID, ownership
 from kidglove.images.shelf import Stored
 from kidglove.policy.paths import is_within
 
@@ -82,6 +83,8 @@ class Workshop:
 
     def publish(self, draft: str, description: Stored, *, size: int = 0) -> Stored:
         """Make the draft an image, and hold it."""
+        if ownership() == ONE_ID and not description.parent:
+            trees.suit_one_id(f"{draft}/0")
         description = description._replace(size=size or trees.size(draft), created=time.time_ns())
         with open(f"{draft}/{shelf.DESCRIPTION}", "x") as file:
             json.dump({"version": shelf.VERSION} | description._asdict(), file)
