@@ -19,7 +19,7 @@ RUNGS = {
     "seatbelt": ("seatbelt.backend", "Seatbelt"),
     "native": ("native", "Native"),
     "container": ("container.backend", "Container"),
-    "gvisor": ("gvisor", "Gvisor"),
+    "gvisor": ("gvisor.backend", "Gvisor"),
     "microvm": ("microvm.backend", "MicroVM"),
     "wasm": ("wasm.backend", "Wasm"),
 }

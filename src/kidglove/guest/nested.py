@@ -7,6 +7,7 @@ command's `kill -9 -1`.
 from __future__ import annotations
 
 import _thread
+import ctypes
 import marshal
 import os
 import resource
@@ -19,12 +20,14 @@ from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
 from kidglove.linux import landlock, namespaces, privileges, routes
 from kidglove.linux.settings import write_setting
+from kidglove.linux.syscall import syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+_AT_NO_AUTOMOUNT = 0x800
 _MOST_DESCRIPTORS = 1 << 14
 
 
@@ -170,6 +173,10 @@ def _confined_server(settings: dict[str, Any], door: int, accept: Callable[[], i
     watchdog = Watchdog(memory, pids) if memory or pids else None
     counters = {"memory": watchdog.memory_hits, "pids": watchdog.pids_hits} if watchdog else {}
     spawner = Spawner(None, oom_score)
+    if settings.get("statx_shim") and not _attempt(
+        syscall, "statx", 0, b"/", _AT_NO_AUTOMOUNT, 0, ctypes.create_string_buffer(256)
+    ):
+        spawner.preload = settings["statx_shim"]
     listener = renames.listen(settings["layered"], spawner) if settings.get("layered") else None
     return Server(door, accept, spawner, counters | {"disk": confinement.scratch_is_full}, watchdog, listener)
 

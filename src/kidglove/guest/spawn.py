@@ -28,6 +28,7 @@ class Spawner:
     """`confine` runs in each child, on back ends where the guest is not itself confined."""
 
     def __init__(self, confine: Callable[[], None] | None, oom_score: int | None) -> None:
+        self.preload = b""  # a library for every command
         self._confine = confine
         self._oom_score = oom_score
         self._own_oom_score = b"" if oom_score is None else os.pread(oom_score, 16, 0)
@@ -44,6 +45,8 @@ class Spawner:
         """Start it in the current folder and a session of its own, and return its process id."""
         if max(streams) > self._last_descriptor:
             raise OSError(errno.EMFILE, "too many commands")
+        if self.preload:
+            env[b"LD_PRELOAD"] = (self.preload + b" " + env.get(b"LD_PRELOAD", b"")).strip()
         search_path = env.get(b"PATH", b"/usr/bin:/bin")
         program = _find(argv[0], search_path)
         if program is None and argv[:2] == [b"bash", b"-c"]:  # as in an image made of BusyBox

@@ -58,16 +58,14 @@ _known: dict[tuple[str, ...], Payload] = {}
 def payload(*further_modules: str) -> Payload:
     """Built once for each interpreter and each state of our code."""
     modules = (MAIN, "zipimport", *further_modules)
-    shelf = f"{state_folder()}/guests"
-    key = shelf, *modules
-    if key not in _known or not os.path.isdir(_known[key].folder):
-        folder = f"{shelf}/{_FORMAT}-{_stamp(modules)}"
+    if modules not in _known or not os.path.isdir(_known[modules].folder):
+        folder = f"{state_folder()}/guests/{_FORMAT}-{_stamp(modules)}"
         if not os.path.isdir(folder):
             _build(folder, modules)
         with open(f"{folder}/{_LISTING}") as file:
             loader, libraries = json.load(file)
-        _known[key] = Payload(folder, loader, tuple(libraries))
-    return _known[key]
+        _known[modules] = Payload(folder, loader, tuple(libraries))
+    return _known[modules]
 
 
 def _stamp(modules: tuple[str, ...]) -> str:

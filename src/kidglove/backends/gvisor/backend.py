@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import resource
 
-from kidglove.backends.launcher.plan import EXCHANGE, HOST, LAYERED, MEMORY, SAVED, SCRATCH, Runtime
+from kidglove.backends.gvisor import statx_shim
+from kidglove.backends.launcher.plan import EXCHANGE, FILE, HOST, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
 from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
 from kidglove.errors import SandboxError
+from kidglove.linux import numbers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,12 +35,14 @@ class Gvisor(Nested):
         )
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
-        return super().plan(spec, shift=shift)._replace(landlock_rules=())
+        plan = super().plan(spec, shift=shift)
+        shim = Mount(FILE, statx_shim.PATH, content=statx_shim.library())
+        return plan._replace(mounts=(*plan.mounts, shim), landlock_rules=())
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
         program = installed("runsc")
         assert program
-        runsc = (program, "--root", oci.STATE, "--network=none", "--ignore-cgroups")
+        runsc: tuple[str, ...] = (program, "--root", oci.STATE, "--network=none", "--ignore-cgroups")
         # gVisor caches its root as if nobody else changed it, and asks again each time for any other mount.
         changing = [
             each.target
@@ -60,7 +64,10 @@ class Gvisor(Nested):
             name="runsc",
             argv=restore(SAVED) if spec.memory else (*runsc, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
             stage=(oci.bundle(plan, self.guest(), changing, shares_kernel=False),),
-            settings=(("marking_limit", resource.RLIMIT_MEMLOCK),),  # It cannot set the usual one.
+            settings=(
+                ("marking_limit", resource.RLIMIT_MEMLOCK),  # It cannot set the usual one.
+                ("statx_shim", statx_shim.PATH.encode() if numbers.MACHINE == "x86_64" else None),
+            ),
             exchange=spec.exchange,
             save=(*runsc, "checkpoint", "--image-path", f"{EXCHANGE}/{MEMORY}", oci.CONTAINER),
             why_no_save=None if has_ids else _NEEDS_IDS,

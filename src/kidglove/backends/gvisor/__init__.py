@@ -1,0 +1,1 @@
+"""The `gvisor` back end."""
