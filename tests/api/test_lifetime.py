@@ -45,8 +45,9 @@ def in_new_owner(program):
 
 
 def test_the_public_surface_is_exactly_this():
-    names = """Access Answer AsyncPool AsyncProcess AsyncSandbox BashTool Denial KidgloveError Policy PolicyError Pool
-        Process Pty Question Result Sandbox SandboxError Snapshot"""
+    names = """Access Answer AsyncPool AsyncProcess AsyncSandbox BashTool Denial Difference Environment Grade
+        KidgloveError Policy PolicyError Pool Process Pty Question Result Sandbox SandboxError Snapshot Step Task
+        TaskError"""
     assert kidglove.__all__ == names.split()
     assert [getattr(kidglove, name).__name__ for name in kidglove.__all__] == kidglove.__all__
 
