@@ -17,8 +17,8 @@ _PORTABLE = ("run", "check", "init", "trust", "import", "log", "learn", "doctor"
 _COMMANDS = {
     "run": "run a command in a sandbox",
     "exec": "run a command in a named sandbox",
-    "ps": "list the named sandboxes",
-    "kill": "end a named sandbox",
+    "ps": "list the named sandboxes, or a server's",
+    "kill": "end a named sandbox, or a server's",
     "diff": "show the change that waits for review",
     "apply": "bring that change into the workspace",
     "discard": "drop that change",
@@ -35,6 +35,7 @@ _COMMANDS = {
     "log": "show the audit log",
     "learn": "propose a policy change from the logged refusals",
     "mcp": "serve a sandbox's tools over the Model Context Protocol",
+    "serve": "serve sandboxes over HTTP, to E2B's SDK",
     "hook": "act as a coding agent's hook",
     "doctor": "try each back end, and say what enforces what",
     "gc": "remove what killed sandboxes left behind",

@@ -11,12 +11,18 @@ _PATIENCE = 10.0
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("names", nargs="+", metavar="NAME", help="as listed by `kidglove ps`")
+    parser.add_argument("--server", metavar="URL", help="end those of `kidglove serve`, with KIDGLOVE_API_KEY")
 
 
 def main(options: Namespace) -> int:
     status = 0
     for name in dict.fromkeys(options.names):
         try:
+            if options.server is not None:
+                from kidglove.service import client
+
+                client.kill(options.server, name)
+                continue
             box = NamedSandbox.open(name, _PATIENCE)
             for denial in box.stop():
                 say(str(denial))

@@ -17,9 +17,12 @@ _FIELDS = ("workspace", "sandbox", "pid", "started", "commands", "expires_in")
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON list")
+    parser.add_argument("--server", metavar="URL", help="list those of `kidglove serve`, with KIDGLOVE_API_KEY")
 
 
 def main(options: Namespace) -> int:
+    if options.server is not None:
+        return _list_served(options)
     found = list(filter(None, map(_describe, registry.names())))
     if options.json:
         print(json.dumps(found))
@@ -28,6 +31,25 @@ def main(options: Namespace) -> int:
     for each in found:
         expires = "-" if each["expires_in"] is None else format_duration(round(each["expires_in"]))
         rows.append((each["name"], each["sandbox"], str(each["commands"]), expires, printable(each["workspace"])))
+    return _print(rows)
+
+
+def _list_served(options: Namespace) -> int:
+    from kidglove.service import client
+
+    found = client.sandboxes(options.server)
+    if options.json:
+        print(json.dumps(found))
+        return 0
+    rows = [("ID", "TEMPLATE", "STATE", "STARTED", "ENDS")]
+    for each in found:
+        started, ends = (printable(each[name][:19]) + "Z" for name in ("startedAt", "endAt"))
+        identity, template, state = (printable(each[name]) for name in ("sandboxID", "templateID", "state"))
+        rows.append((identity, template, state, started, ends if state == "running" else "-"))
+    return _print(rows)
+
+
+def _print(rows: list[tuple[str, str, str, str, str]]) -> int:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -36,6 +36,7 @@ class Checkpoint:
         self.turn = asyncio.Lock()  # for costly work, of which one sandbox's many connections must not do much at once
         self.rules = Rules(settings.network, settings.credentials)
         self.rules.setup, self.rules.granted = settings.setup, settings.granted
+        self.rules.narrowing = settings.narrowing or self.rules.narrowing
         self.dialer = Dialer(settings, self.rules)
         self.base_urls = {name: url for credential in settings.credentials for name, url in credential.base_urls}
         self.authority: Authority | None = None

@@ -18,13 +18,14 @@ from kidglove.egress.inside import Inside
 from kidglove.egress.names import Names
 from kidglove.egress.passage import Passage
 from kidglove.egress.streams import Plain, Stream, Tasks, Tunnel, end, readable, together
-from kidglove.egress.wiring import PROXY, RESOLVER, loopback_listeners
+from kidglove.egress.wiring import PROXY, RESOLVER, loopback_listeners, other_proxy_ports
 from kidglove.errors import SandboxError
+from kidglove.guest.lean import IS_LINUX
 
 if TYPE_CHECKING:
     from kidglove.egress.parent import Parents
     from kidglove.egress.settings import Settings
-    from kidglove.policy.network import Rule
+    from kidglove.policy.network import Narrowing, Rule
 
 MOST_CONNECTIONS = 1024
 _AFTER_A_FAILED_ACCEPT = 0.1
@@ -65,6 +66,10 @@ class Gateway:
         rewired = self._listeners.start(self._listen_as_granted())
         if is_running:
             await rewired
+
+    async def set_narrowing(self, narrowing: Narrowing) -> None:
+        self._checkpoint.rules.narrowing = narrowing
+        await end([task for task, passage in self._passages.items() if not passage.is_still_allowed()])
 
     async def set_parents(self, parents: Parents) -> None:
         self._checkpoint.dialer.parents = parents
@@ -121,10 +126,14 @@ class Gateway:
         if port == RESOLVER:
             return self._own(listener, self._names.serve(listener))
         serve = entrances.asked if port == PROXY else entrances.caught
-        return self._own(
+        task = self._own(
             listener,
             self._accept(listener, self._outbound, lambda passage, client, to: serve(passage, self._names, client, to)),
         )
+        if port == PROXY and not IS_LINUX:
+            other_proxy_ports.add(number := listener.getsockname()[1])
+            task.add_done_callback(lambda _: other_proxy_ports.discard(number))
+        return task
 
     def _own(self, listener: socket.socket, serving: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._listeners.start(serving)

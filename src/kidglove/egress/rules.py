@@ -13,7 +13,7 @@ from kidglove.egress import addresses
 from kidglove.egress.paths import RequestPath
 from kidglove.egress.refusal import Refusal
 from kidglove.policy.hosts import LOOPBACK, authority, bracketed, is_address, is_loopback, normalise_host
-from kidglove.policy.network import WEB_PORTS, Credential, Network, Rule, direct_routes, may_inspect
+from kidglove.policy.network import WEB_PORTS, Credential, Narrowing, Network, Rule, direct_routes, may_inspect
 from kidglove.policy.spelling import excerpt
 from kidglove.record import Record
 from kidglove.text import shell_word
@@ -35,6 +35,7 @@ class Rules:
     def __init__(self, network: Network, credentials: Sequence[Credential] = ()) -> None:
         self.setup = False
         self.granted: tuple[Rule, ...] = ()  # these count as entries of network.allow
+        self.narrowing = Narrowing()
         self._network = network
         self._credentials = tuple(credentials)
         self._pins = dict(network.resolve)
@@ -90,6 +91,7 @@ class Rules:
                 judged_by_request = rule.limits_requests() and _denying([rule], host, port)
                 if not judged_by_request:
                     raise _denied(subject, rule)
+        self._check_narrowing(subject, port, host, address)
         kind = addresses.classify(address)
         if (kind == addresses.PUBLIC and not is_own) or self._names_address(host, port, address):
             return
@@ -133,7 +135,13 @@ class Rules:
         grants = self._counting(host, port)
         if not grants:
             raise self._unlisted(host, port)
+        self._check_narrowing(authority(host, port), port, host)
         return grants, denials
+
+    def _check_narrowing(self, subject: str, port: int, *hosts: str) -> None:
+        deny, spare = self.narrowing.deny, self.narrowing.spare
+        if _denying(deny, hosts[-1], port) and not any(rule.has_host(host) for rule in spare for host in hosts):
+            raise Refusal(f"{subject} is denied by this sandbox's own network rules", "add it to allow_out")
 
     def _unlisted(self, host: str, port: int) -> Refusal:
         place = authority(host, port)

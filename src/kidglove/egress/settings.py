@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kidglove.egress.injection import Secret
     from kidglove.egress.parent import Parents
     from kidglove.host.audit import Log
-    from kidglove.policy.network import Credential, Network, Rule
+    from kidglove.policy.network import Credential, Narrowing, Network, Rule
 
 
 class Settings(Record):
@@ -24,3 +24,4 @@ class Settings(Record):
     trusted_folder: str | None  # and SSL_CERT_DIR
     setup: bool = False
     granted: tuple[Rule, ...] = ()
+    narrowing: Narrowing | None = None

@@ -8,6 +8,7 @@ A frame is a kind (1 byte), a length (4 bytes, little-endian) and a payload.
     run      REQUEST, INPUT*, END?   ->   STARTED?, (STDOUT | STDERR)*, EXITED
     read     REQUEST                 ->   STDOUT*, DONE
     write    REQUEST                 ->   STARTED; then INPUT*, END   ->   DONE
+    entries  REQUEST                 ->   STARTED?, STDOUT*, DONE; a write or a tunnel takes INPUT*, END?
     control  REQUEST                 ->   DONE
 
 FAILED, with an errno, may take the place of any last frame. The guest trusts its owner, so a request is a
@@ -60,6 +61,16 @@ def parse_exited(payload: bytes) -> tuple[int, str | None, bool]:
     if len(payload) != 3 or payload[1] >= len(LIMITS):
         raise ProtocolError("a malformed exit status")
     return payload[0], LIMITS[payload[1]], bool(payload[2])
+
+
+def usage(ticks: int, memory: int) -> bytes:
+    return frame(DONE, ticks.to_bytes(8, "little") + memory.to_bytes(8, "little"))
+
+
+def parse_usage(payload: bytes) -> tuple[int, int]:
+    if len(payload) != 16:
+        raise ProtocolError("a malformed account of usage")
+    return int.from_bytes(payload[:8], "little"), int.from_bytes(payload[8:], "little")
 
 
 def failed(error: OSError) -> bytes:

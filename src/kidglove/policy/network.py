@@ -61,6 +61,13 @@ class Network(Record):
     resolve: tuple[tuple[str, str], ...] = ()  # (name, address)
 
 
+class Narrowing(Record):
+    """A second check after the policy's, so it only takes away: what `deny` matches is refused, unless `spare` does."""
+
+    deny: tuple[Rule, ...] = ()
+    spare: tuple[Rule, ...] = ()
+
+
 class Credential(Record):
     name: str  # the variable that holds the placeholder
     hosts: tuple[Rule, ...]  # where the real value may go; this allows nothing by itself

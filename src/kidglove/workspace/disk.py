@@ -37,7 +37,7 @@ class DiskWatchdog:
         self._baseline: int | None = None
         self.largest_file = 0
         if exact:
-            self._baseline, self.largest_file = _usage(folders)
+            self._baseline, self.largest_file = usage(folders)
 
     def start(self, on_hit: Callable[[], None]) -> None:
         def watch() -> None:
@@ -61,7 +61,7 @@ class DiskWatchdog:
             started = time.monotonic()
             if self._may_lose > 0 and not (self._exact and free != was_free and started >= self._due):
                 return False
-            used, _ = _usage(self._folders)
+            used, _ = usage(self._folders)
             self._due = time.monotonic() + 10 * (time.monotonic() - started)
             if self._baseline is None:
                 self._baseline = used
@@ -80,7 +80,7 @@ class DiskWatchdog:
             return 0
 
 
-def _usage(folders: Sequence[str]) -> tuple[int, int]:
+def usage(folders: Sequence[str]) -> tuple[int, int]:
     """The bytes allocated beneath the folders, and the size of the largest file."""
     used = largest = 0
     seen: set[tuple[int, int]] = set()

@@ -1,0 +1,1 @@
+"""The Runner whose sandboxes are on this machine."""

@@ -1,0 +1,127 @@
+"""Where exported snapshots lie: a folder or an S3-compatible bucket. Every call blocks."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+from kidglove import KidgloveError, Snapshot
+from kidglove.service.runner import StoreError
+
+# With none of these, the S3 client would go and ask a cloud's metadata address.
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+_LONGEST_REASON = 500
+
+
+class Store(ABC):
+    @abstractmethod
+    def save(self, key: str, snapshot: Snapshot) -> None:
+        """It is whole and lasting on return."""
+
+    @abstractmethod
+    def load(self, key: str) -> Snapshot: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """It need not exist."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Keys, and whatever an interrupted `save` left."""
+
+
+def open_store(place: str, instance: str, transit: str) -> Store:
+    """Each server keeps to a part named after its database, so none sweeps away another's snapshots."""
+    whole = f"{place.rstrip('/')}/{instance}"
+    return _Bucket(whole, transit) if place.startswith("s3://") else _Folder(whole)
+
+
+@contextmanager
+def _failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    failures = (OSError, KidgloveError, *kinds)
+    try:
+        yield
+    except failures as error:
+        reason = str(error).partition("\n")[0][:_LONGEST_REASON]
+        raise StoreError(f"cannot {what}: {reason}") from None
+
+
+class _Folder(Store):
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        with _failing_as(f"use the store {folder}"):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            _flush(os.path.dirname(folder))
+
+    def save(self, key: str, snapshot: Snapshot) -> None:
+        with _failing_as("store a snapshot"):
+            snapshot.export(f"{self._folder}/{key}")
+            _flush(self._folder)
+
+    def load(self, key: str) -> Snapshot:
+        with _failing_as(f"load the snapshot {key}"):
+            return Snapshot.load(f"{self._folder}/{key}")
+
+    def delete(self, key: str) -> None:
+        with _failing_as(f"delete the snapshot {key}"), suppress(FileNotFoundError):
+            os.unlink(f"{self._folder}/{key}")
+
+    def names(self) -> list[str]:
+        with _failing_as(f"list the store {self._folder}"):
+            return os.listdir(self._folder)
+
+
+def _flush(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class _Bucket(Store):
+    """A snapshot passes through a file in `transit`."""
+
+    def __init__(self, url: str, transit: str) -> None:
+        from obstore.exceptions import BaseError
+        from obstore.store import S3Store
+
+        if not any(map(os.environ.get, _KEY_VARIABLES)):
+            raise StoreError("an s3:// store needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment")
+        self._url, self._transit, self._errors = url, transit, (BaseError, ValueError)
+        endpoint = os.environ.get("AWS_ENDPOINT_URL", "")
+        with _failing_as(f"use the store {url}", *self._errors):
+            self._bucket = S3Store.from_url(
+                url,
+                client_options={"allow_http": endpoint.startswith("http://"), "timeout": timedelta(minutes=30)},
+                retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
+            )
+
+    def save(self, key: str, snapshot: Snapshot) -> None:
+        with self._passing("store a snapshot") as file:
+            snapshot.export(file)
+            self._bucket.put(key, file, max_concurrency=4)
+
+    def load(self, key: str) -> Snapshot:
+        with self._passing(f"load the snapshot {key}") as file:
+            with file.open("wb") as copy:
+                copy.writelines(self._bucket.get(key).stream(1 << 20))
+            return Snapshot.load(file)
+
+    def delete(self, key: str) -> None:
+        with _failing_as(f"delete the snapshot {key}", *self._errors), suppress(FileNotFoundError):
+            self._bucket.delete(key)
+
+    def names(self) -> list[str]:
+        with _failing_as(f"list the store {self._url}", *self._errors):
+            return [each["path"] for page in self._bucket.list() for each in page]
+
+    @contextmanager
+    def _passing(self, what: str) -> Iterator[Path]:
+        with _failing_as(what, *self._errors), tempfile.TemporaryDirectory(dir=self._transit) as folder:
+            yield Path(folder, "snapshot")

@@ -1,0 +1,62 @@
+"""What the service knows of each sandbox and snapshot. The fields are what the database keeps."""
+
+from __future__ import annotations
+
+import secrets
+import string
+from dataclasses import dataclass, field
+
+ID_LENGTH = 20
+
+
+def new_id() -> str:
+    """Over 100 random bits, and fit for a host name."""
+    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(ID_LENGTH))
+
+
+@dataclass
+class SandboxRecord:
+    id: str
+    tenant: str
+    template: str
+    alias: str  # what it was asked for as: a template, or a snapshot
+    started: float = 0
+    ends: float = 0
+    metadata: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    memory: int | None = None
+    cpus: int | None = None
+    # Its network
+    has_internet: bool | None = None
+    allow_out: list[str] | None = None
+    deny_out: list[str] | None = None
+    is_public: bool = False
+    host_mask: str | None = None
+    # Pausing
+    pauses_on_timeout: bool = False
+    resumes_on_use: bool = False
+    retention: int | None = None
+    stored: str | None = None  # the key of its latest pause, which is kept while it runs again
+    paused: float = 0
+    was_drained: bool = False  # paused because the server stopped, which nobody asked for
+    # A repeated create
+    idempotency_key: str | None = None
+    request_digest: str | None = None
+
+    @property
+    def deleted_at(self) -> float | None:
+        """While it is paused."""
+        if self.was_drained and not self.pauses_on_timeout:
+            return self.ends
+        return None if self.retention is None else self.paused + self.retention
+
+
+@dataclass
+class SnapshotRecord:
+    id: str  # unique within its tenant
+    tenant: str
+    template: str
+    sandbox: str
+    stored: str
+    started: float
+    is_named: bool

@@ -1,0 +1,154 @@
+"""Putting the service together, running it until a signal, and taking it apart."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import resource
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from ipaddress import ip_address
+
+import uvicorn
+
+from kidglove import KidgloveError
+from kidglove.policy.hosts import authority
+from kidglove.policy.places import state_folder
+from kidglove.service.config import Config, Template
+from kidglove.service.database import Database
+from kidglove.service.local.runner import LocalRunner
+from kidglove.service.network import shield
+from kidglove.service.runner import Runner
+from kidglove.service.service import Service
+from kidglove.service.telemetry import LibraryLog, log
+from kidglove.service.tenants import Tenants
+from kidglove.service.upkeep import Upkeep
+from kidglove.service.web.app import App
+
+# Templates, the store, the service's name in it, a folder for passing files, and paths that no sandbox may see.
+MakeRunner = Callable[[Sequence[Template], str, str, str, Sequence[str]], Runner]
+
+_SHORTEST_KEY = 24
+_BACKLOG = 4096
+_KEEP_ALIVE = 360  # longer than the SDK's, so that it never writes to a connection that we are closing
+_LAST_ANSWERS = 2
+
+
+def serve(config: Config, host: str, port: int, own_key: str | None, make_runner: MakeRunner = LocalRunner) -> None:
+    tenants = Tenants(config.tenants, own_key)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    logging.basicConfig(handlers=[LibraryLog()], level=logging.WARNING)
+    _check_tls(config)
+    folder = state_folder("service")
+    with _bound(host, port) as listener, closing(Database(folder)) as database:
+        address, port = listener.getsockname()[:2]
+        if not ip_address(address).is_loopback:
+            if own_key and len(own_key) < _SHORTEST_KEY:
+                raise KidgloveError("KIDGLOVE_API_KEY is too short to face a network: use `kidglove serve --new-key`")
+            if not config.tls:
+                log("no_tls", level="warning", message="keys and files cross the network in the clear: set [tls]")
+        denials = shield(address, port)
+        templates = [replace(each, policy=each.policy.merge(denials)) for each in config.templates.values()]
+        store = config.store or f"{folder}/store"
+        private = [*([store] if config.store and store.startswith("/") else []), *(config.tls or ())[1:]]
+        runner = make_runner(templates, store, database.instance, f"{folder}/transit", private)
+        service = Service(runner, database, tenants, config.domain or f"localhost:{port}")
+        asyncio.run(_run(service, config, listener))
+
+
+async def _run(service: Service, config: Config, listener: socket.socket) -> None:
+    app, upkeep = App(service), Upkeep(service)
+    try:
+        await service.open()
+        _describe(service)
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        upkeep.start()
+        server = _Server(_uvicorn_config(app, config))
+        listener.listen(_BACKLOG)
+        serving = asyncio.create_task(server.serve([listener]))
+        serving.add_done_callback(lambda _: stop.set())
+        log("listening", url=f"http{'s' * bool(config.tls)}://{authority(*listener.getsockname()[:2])}")
+        await stop.wait()
+
+        service.is_draining = True
+        log("draining", requests=app.in_flight)
+        stop.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(config.drain):
+                while app.in_flight and not stop.is_set():  # A second signal ends the wait.
+                    await asyncio.sleep(0.02)
+        await upkeep.drain()
+        server.should_exit = True
+        await serving
+    finally:
+        await service.runner.close()
+    log("stopped")
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They start a drain, during which requests are still answered."""
+        yield
+
+
+def _uvicorn_config(app: App, config: Config) -> uvicorn.Config:
+    certificate, key = config.tls or (None, None)
+    return uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="websockets-sansio",
+        log_config=None,
+        access_log=False,  # A signed link is a credential.
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=_LAST_ANSWERS,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+    )
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Not yet listening, so that a client that waits for the port finds the service ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "not an address"
+        raise KidgloveError(f"cannot listen on {host}:{port} ({reason}): choose another --host or --port") from None
+    return listener
+
+
+def _check_tls(config: Config) -> None:
+    if config.tls:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*config.tls, password="")
+        except OSError as error:
+            raise KidgloveError(
+                f"cannot use {' and '.join(config.tls)} ({error.strerror}): give a PEM certificate, and its key"
+                " without a password"
+            ) from None
+
+
+def _describe(service: Service) -> None:
+    for name, facts in service.templates.items():
+        keeps = "memory and files" if facts.keeps_memory else "files" if facts.has_snapshots else "nothing"
+        log("template", name=name, backend=facts.backend, pause_keeps=keeps, separate_users=facts.has_users)
+    sharing = [name for name, facts in service.templates.items() if facts.shares_kernel]
+    if sharing and len(service.tenants.by_name) > 1:
+        message = 'one flaw in it would expose every tenant: set isolation = "own-kernel" in these templates'
+        log("tenants_share_a_kernel", level="warning", templates=sharing, message=message)

@@ -1,0 +1,117 @@
+"""Who may do what. Every route passes through one of these before it touches a sandbox."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import hmac
+import re
+import time
+
+from starlette.requests import HTTPConnection
+
+from kidglove.service.config import Tenant
+from kidglove.service.problems import Problem, not_running
+from kidglove.service.records import ID_LENGTH
+from kidglove.service.sandboxes import Held, Run
+from kidglove.service.service import Service
+from kidglove.service.web.fields import checked
+
+ENVD_PORT = 49983
+ACCESS, TRAFFIC = "access", "traffic"  # a sandbox's two tokens: for commands and files, and for its ports
+TRAFFIC_HEADER = "e2b-traffic-access-token"
+_HOST = re.compile(rf"([0-9]{{1,5}})-([a-z0-9]{{{ID_LENGTH}}})(?:[.:]|$)")
+_PORT = re.compile(r"[0-9]{1,5}")
+
+
+def addressee(request: HTTPConnection) -> tuple[str, int] | None:
+    """The sandbox and port that a request is for, if any. The host name counts before the SDK's headers."""
+    headers = request.headers
+    if match := _HOST.match(headers.get("host", "").lower()):
+        return match[2], int(match[1])
+    if sandbox := headers.get("e2b-sandbox-id"):
+        port = headers.get("e2b-sandbox-port", str(ENVD_PORT))
+        return sandbox, int(port) if _PORT.fullmatch(port) else 0
+    return None
+
+
+def tenant_of(service: Service, request: HTTPConnection) -> Tenant:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    key = request.headers.get("x-api-key") or (bearer if scheme.lower() == "bearer" else "")
+    tenant = service.tenants.with_key(key) if key else None
+    if tenant is None:
+        raise Problem(401, "the API key is not known" if key else "the request has no API key: send it as X-API-Key")
+    _count(service, request, tenant, "control")
+    return tenant
+
+
+def operator_of(service: Service, request: HTTPConnection) -> Tenant:
+    tenant = tenant_of(service, request)
+    if not tenant.operator:
+        raise Problem(403, "this needs the key of a tenant with operator = true")
+    return tenant
+
+
+async def run_by_token(service: Service, request: HTTPConnection, *, may_resume: bool = True) -> Run:
+    """The token is checked first, so that nobody without one learns which sandboxes exist."""
+    sandbox, _ = addressee(request) or ("", 0)
+    if not _same(request.headers.get("x-access-token", ""), service.token(sandbox, ACCESS)):
+        raise Problem(401, "the sandbox's access token is missing or wrong")
+    return await service.running(_counted(service, request, sandbox, "sandbox"), may_resume=may_resume)
+
+
+async def run_by_signature(service: Service, request: HTTPConnection, operation: str) -> Run:
+    """A signed link does not say whose it is, so each sandbox's token is tried."""
+    query = request.query_params
+    signature, expiry = query["signature"], query.get("signature_expiration")
+    start = hashlib.sha256(f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode())
+    named = addressee(request)
+    for sandbox in [named[0]] if named else list(service.sandboxes):
+        digest = start.copy()
+        digest.update((service.token(sandbox, ACCESS) + ("" if expiry is None else f":{expiry}")).encode())
+        if _same(signature, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")):
+            if expiry is not None and not (re.fullmatch("[0-9]{1,12}", expiry) and time.time() <= int(expiry)):
+                raise Problem(401, "the signature has expired")
+            return await service.running(_counted(service, request, sandbox, "sandbox"))
+    raise Problem(401, "the signature is wrong, or its sandbox has ended")
+
+
+async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: str) -> Run:
+    held = service.sandboxes.get(sandbox)
+    if not (
+        (held and held.record.is_public)
+        or _same(request.headers.get(TRAFFIC_HEADER, ""), service.token(sandbox, TRAFFIC))
+        or _same(request.headers.get("x-access-token", ""), service.token(sandbox, ACCESS))
+    ):
+        raise Problem(403, f"the sandbox was not found, or its ports are private: send its token as {TRAFFIC_HEADER}")
+    return await service.running(_counted(service, request, sandbox, "ports"))
+
+
+def user_of(request: HTTPConnection) -> str | None:
+    """The account to act as, which the SDK sends as a Basic login without a password."""
+    scheme, _, login = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return None
+    try:
+        return checked(base64.b64decode(login).decode().partition(":")[0], "the user") or None
+    except ValueError:
+        raise Problem(400, "the Authorization header is malformed") from None
+
+
+def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str) -> Held:
+    held = service.sandboxes.get(sandbox)
+    tenant = held and service.tenants.by_name.get(held.record.tenant)
+    if not (held and tenant):
+        raise not_running()
+    _count(service, request, tenant, kind)
+    return held
+
+
+def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
+    request.state.tenant = tenant.name
+    if not service.tenants.take_turn(tenant, kind):
+        raise Problem(429, f"the limit of {tenant.rate} requests a second is passed", retry_after=1)
+
+
+def _same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())

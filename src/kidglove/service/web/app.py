@@ -1,0 +1,61 @@
+"""The ASGI application: a request goes to a sandbox's port, or to one of the routes."""
+
+from __future__ import annotations
+
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from kidglove.service.problems import unsupported
+from kidglove.service.service import Service
+from kidglove.service.web import access, control, filesystem, listing, operation, ports, processes, transfers
+from kidglove.service.web.answers import failure, noted
+from kidglove.service.web.connect import Endpoint
+
+_ROUTES = (
+    *processes.ROUTES,
+    *control.ROUTES,
+    *transfers.ROUTES,
+    *filesystem.ROUTES,
+    *listing.ROUTES,
+    *operation.ROUTES,
+)
+_METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
+
+
+class App:
+    def __init__(self, service: Service) -> None:
+        self.in_flight = 0
+        self._service = service
+        routes = [self._route([method], path, endpoint) for method, path, endpoint in _ROUTES]
+        self._router = Router([*routes, self._route(_METHODS, "/{other:path}", _unsupported)], redirect_slashes=False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.in_flight += 1
+        try:
+            target = access.addressee(HTTPConnection(scope))
+            if target and target[1] != access.ENVD_PORT:
+                await ports.forward(self._service, scope, receive, send, *target)
+            else:
+                await self._router(scope, receive, send)
+        finally:
+            self.in_flight -= 1
+
+    def _route(self, methods: list[str], path: str, endpoint: Endpoint) -> Route:
+        service, label = self._service, f"{methods[0]} {path}" if len(methods) == 1 else "other"
+
+        async def answer(request: Request) -> Response:
+            try:
+                response = await endpoint(service, request)
+            except Exception as error:
+                response = failure(noted(service, request, error))
+            service.telemetry.requests.labels(label, response.status_code).inc()
+            return response
+
+        return Route(path, answer, methods=methods)
+
+
+async def _unsupported(_: Service, request: Request) -> Response:
+    hint = ": the operator defines templates in the server's configuration" * ("templates" in request.scope["path"])
+    raise unsupported(f"{request.method} {request.scope['path'][:200]}{hint}")

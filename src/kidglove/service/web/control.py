@@ -1,0 +1,168 @@
+"""The control plane: what a tenant's key can do to a sandbox."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from kidglove.service import network
+from kidglove.service.config import BASE, Tenant
+from kidglove.service.problems import Problem, not_found
+from kidglove.service.records import SandboxRecord, new_id
+from kidglove.service.runner import Gone
+from kidglove.service.sandboxes import Held, State
+from kidglove.service.service import Service
+from kidglove.service.web import access, orders, views
+from kidglove.service.web.connect import Endpoint
+from kidglove.service.web.fields import Fields, read_body
+from kidglove.service.web.listing import whole_number
+
+_MOST_FORKS = 20
+_BETWEEN_SAMPLES = 1.0
+
+Action = Callable[[Service, Tenant, Held, Fields], Awaitable[views.View | list[views.View] | None]]
+
+
+async def _create(service: Service, request: Request) -> Response:
+    tenant = access.tenant_of(service, request)
+    body = await read_body(request)
+    asked = Fields.parse(body)
+    key, digest = request.headers.get("idempotency-key"), hashlib.sha256(body).hexdigest()
+    if key and (earlier := next((each for each in service.of(tenant) if each.record.idempotency_key == key), None)):
+        if earlier.record.request_digest != digest:
+            raise Problem(409, "this idempotency key was used with another request")
+        await earlier.settle()
+        if earlier.is_gone:
+            raise Problem(409, "the first request with this idempotency key failed: send it again")
+        return JSONResponse(views.detailed(service, earlier), 201)
+    alias = asked.text("templateID") or BASE
+    template, stored = alias.strip().lower().removesuffix(":default"), None
+    snapshot = service.snapshots.get((tenant.name, orders.snapshot_id(alias, tenant) or ""))
+    if snapshot and template not in service.templates:
+        template, stored = snapshot.template, snapshot.stored
+    facts = service.template(tenant, template)
+    settings = orders.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
+    record = SandboxRecord(new_id(), tenant.name, template, alias, **settings)
+    if key:
+        record.idempotency_key, record.request_digest = key, digest
+    network.check(record, facts.allowed)
+    held = await service.create(record, orders.timeout(asked, tenant), stored)
+    return JSONResponse(views.detailed(service, held), 201)
+
+
+def _on_sandbox(action: Action, status: int = 200) -> Endpoint:
+    async def endpoint(service: Service, request: Request) -> Response:
+        tenant = access.tenant_of(service, request)
+        asked = await Fields.of(request)
+        try:
+            answer = await action(service, tenant, service.find(tenant, request.path_params["id"]), asked)
+        except Gone:
+            raise not_found() from None
+        return Response(status_code=204) if answer is None else JSONResponse(answer, status)
+
+    return endpoint
+
+
+async def _info(service: Service, _: Tenant, held: Held, __: Fields) -> views.View:
+    return views.detailed(service, held)
+
+
+async def _kill(service: Service, _: Tenant, held: Held, __: Fields) -> None:
+    await service.kill(held, "asked")
+
+
+async def _connect(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
+    facts = service.template(tenant, held.record.template)
+    orders.check_memory_choice(asked, "memory", facts)
+    sizes = orders.sizes(asked, facts)
+    if held.state is State.RUNNING and replace(held.record, **sizes) != held.record:
+        raise Problem(409, "a running sandbox keeps its size: pause it first")
+    await service.connect(held, orders.timeout(asked, tenant), **sizes)
+    return views.detailed(service, held)
+
+
+async def _set_timeout(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
+    await service.set_timeout(held, orders.timeout(asked, tenant))
+
+
+async def _pause(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
+    orders.check_memory_choice(asked, "memory", service.template(tenant, held.record.template))
+    if not await service.pause(held, "asked"):
+        raise Problem(409, "the sandbox is paused already")
+
+
+async def _fork(service: Service, tenant: Tenant, held: Held, asked: Fields) -> list[views.View]:
+    forks = await service.fork(held, asked.whole("count", 1, _MOST_FORKS) or 1, orders.timeout(asked, tenant))
+    return [
+        {"sandbox": views.detailed(service, each)}
+        if isinstance(each, Held)
+        else {"error": {"code": each.status, "message": each.message}}
+        for each in forks
+    ]
+
+
+async def _snapshot(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
+    orders.check_memory_choice(asked, "memory", service.template(tenant, held.record.template))
+    name = None
+    if written := asked.text("name"):
+        name = orders.snapshot_id(written, tenant)
+        if name is None or name.partition(":")[0] in service.templates:
+            raise Problem(400, "a snapshot's name is NAME or NAME:TAG, of letters, digits and ._-, and no template's")
+    return views.snapshot(await service.snapshot(held, name))
+
+
+async def _set_network(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
+    changes = orders.egress(asked)
+    changes["has_internet"] = asked.truth("allow_internet_access")
+    network.check(replace(held.record, **changes), service.template(tenant, held.record.template).allowed)
+    await service.amend(held, **changes)
+
+
+async def _set_retention(service: Service, _: Tenant, held: Held, asked: Fields) -> None:
+    await service.amend(held, retention=orders.retention(asked))
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    """A sample is taken when somebody asks, so a sandbox that nobody watches costs nothing."""
+    held = service.find(access.tenant_of(service, request), request.path_params["id"])
+    start, end = whole_number(request, "start") or 0, whole_number(request, "end")
+    await held.settle()
+    if (run := held.run) and not (held.samples and time.time() - held.samples[-1][0] < _BETWEEN_SAMPLES):
+        try:
+            usage = await service.runner.usage(run.id)
+        except Gone:
+            raise not_found() from None
+        now = time.time()
+        then, used = (held.samples[-1][0], held.samples[-1][2].processor_seconds) if held.samples else (run.began, 0)
+        held.samples.append((now, 100 * max(0, usage.processor_seconds - used) / max(now - then, 0.01), usage))
+    wanted = [each for each in held.samples if start <= int(each[0]) and (end is None or int(each[0]) <= end)]
+    return JSONResponse([views.metric(service, held, *sample) for sample in wanted])
+
+
+async def _delete_snapshot(service: Service, request: Request) -> Response:
+    tenant, name = access.tenant_of(service, request), request.path_params["id"]
+    if name in service.templates:
+        raise Problem(403, "a template is the operator's, and goes when it leaves the server's configuration")
+    await service.delete_snapshot(tenant, orders.snapshot_id(name, tenant) or "")
+    return Response(status_code=204)
+
+
+ROUTES = [
+    *(("POST", f"{version}/sandboxes", _create) for version in ("", "/v2")),
+    *(("POST", f"{version}/sandboxes/{{id}}/connect", _on_sandbox(_connect)) for version in ("", "/v2")),
+    ("GET", "/sandboxes/{id}", _on_sandbox(_info)),
+    ("DELETE", "/sandboxes/{id}", _on_sandbox(_kill)),
+    ("POST", "/sandboxes/{id}/timeout", _on_sandbox(_set_timeout)),
+    ("POST", "/sandboxes/{id}/pause", _on_sandbox(_pause)),
+    ("POST", "/sandboxes/{id}/fork", _on_sandbox(_fork, 201)),
+    ("POST", "/sandboxes/{id}/snapshots", _on_sandbox(_snapshot, 201)),
+    ("PUT", "/sandboxes/{id}/network", _on_sandbox(_set_network)),
+    ("PUT", "/sandboxes/{id}/paused-retention", _on_sandbox(_set_retention)),
+    ("GET", "/sandboxes/{id}/metrics", _metrics),
+    ("DELETE", "/templates/{id:path}", _delete_snapshot),
+]

@@ -1,0 +1,137 @@
+"""envd's `filesystem.Filesystem`: entries, folders and watches."""
+
+from __future__ import annotations
+
+import posixpath
+import secrets
+import stat
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from kidglove.service.problems import Problem
+from kidglove.service.runner import Action, Entry
+from kidglove.service.telemetry import timestamp
+from kidglove.service.watchers import Watcher
+from kidglove.service.web.connect import Call, Message, Stream, or_quiet, streaming_out, unary
+from kidglove.service.web.fields import Fields
+
+MOST_WATCHERS = 32
+
+
+def _info(entry: Entry) -> Message:
+    """As in envd, a link has the type of what it leads to."""
+    is_link = stat.S_ISLNK(entry.mode)
+    mode = entry.mode_behind or entry.mode
+    kind = "DIRECTORY" if stat.S_ISDIR(mode) else "SYMLINK" if stat.S_ISLNK(mode) else "FILE"
+    return {
+        "name": posixpath.basename(entry.path) or "/",
+        "type": f"FILE_TYPE_{kind}",
+        "path": entry.path,
+        "size": str(entry.size),
+        "mode": mode & 0o777,
+        "permissions": stat.filemode(entry.mode),
+        "owner": entry.owner,
+        "group": entry.group,
+        "modifiedTime": timestamp(entry.modified),
+        "metadata": entry.labels,
+        **({"symlinkTarget": entry.link, "isSymlink": True} if is_link else {}),
+    }
+
+
+async def _one(call: Call, action: Action, path: str, destination: str = "") -> Message:
+    entries = await call.run.runner.act(call.run.id, action, path, call.user, destination=destination)
+    return {"entry": _info(entries[0])} if entries else {}
+
+
+async def _stat(call: Call, asked: Fields) -> Message:
+    try:
+        return await _one(call, "stat", asked.text("path") or "")
+    except NotADirectoryError as error:
+        raise Problem(404, f"{error.filename}: No such file or directory") from None
+
+
+async def _make_folder(call: Call, asked: Fields) -> Message:
+    return await _one(call, "make_folder", asked.required("path"))
+
+
+async def _move(call: Call, asked: Fields) -> Message:
+    return await _one(call, "move", asked.required("source"), asked.required("destination"))
+
+
+async def _remove(call: Call, asked: Fields) -> Message:
+    return await _one(call, "remove", asked.required("path"))
+
+
+async def _list(call: Call, asked: Fields) -> Message:
+    depth = asked.whole("depth", 0, 2**32) or 1
+    entries = await call.run.runner.act(call.run.id, "list", asked.text("path") or "", call.user, depth=depth)
+    return {"entries": [_info(entry) for entry in entries]}
+
+
+async def _begin_watch(call: Call, asked: Fields) -> Watcher:
+    wants_entries, recursive = bool(asked.truth("includeEntry")), bool(asked.truth("recursive"))
+    handle, folder = await call.run.runner.watch(call.run.id, asked.text("path") or "", call.user, recursive=recursive)
+    return Watcher(handle, folder, wants_entries=wants_entries)
+
+
+def _event(watcher: Watcher, change: Entry) -> Message:
+    name = change.path.removeprefix(watcher.folder).lstrip("/")
+    entry = {"entry": _info(change)} if watcher.wants_entries and change.mode else {}
+    return {"name": name, "type": f"EVENT_TYPE_{change.change.upper() or 'UNSPECIFIED'}", **entry}
+
+
+async def _watch(call: Call, asked: Fields) -> Stream:
+    run, watcher = call.run, await _begin_watch(call, asked)
+
+    async def events() -> AsyncGenerator[Message, None]:
+        yield {"start": {}}
+        async with aclosing(or_quiet(lambda: run.runner.changes(run.id, watcher.handle), call.timeout)) as heard:
+            async for changes in heard:
+                if changes is None:
+                    yield {"keepalive": {}}
+                for change in changes or ():
+                    yield {"filesystem": _event(watcher, change)}
+
+    return events(), lambda: run.runner.release(run.id, watcher.handle)
+
+
+async def _create_watcher(call: Call, asked: Fields) -> Message:
+    run, name = call.run, secrets.token_hex(8)
+    watcher = await _begin_watch(call, asked)
+    if len(run.watchers) >= MOST_WATCHERS:
+        await run.runner.release(run.id, watcher.handle)
+        raise Problem(429, f"a sandbox can have {MOST_WATCHERS} watchers: stop one")
+    run.watchers[name] = watcher
+    run.spawn(watcher.collect(run.runner, run.id))
+    return {"watcherId": name}
+
+
+async def _watcher_events(call: Call, asked: Fields) -> Message:
+    watcher = _named(call, asked)
+    return {"events": [_event(watcher, change) for change in watcher.take()]}
+
+
+async def _remove_watcher(call: Call, asked: Fields) -> Message:
+    watcher = _named(call, asked)
+    del call.run.watchers[asked.required("watcherId")]
+    await call.run.runner.release(call.run.id, watcher.handle)
+    return {}
+
+
+def _named(call: Call, asked: Fields) -> Watcher:
+    if watcher := call.run.watchers.get(asked.required("watcherId")):
+        return watcher
+    raise Problem(404, "there is no such watcher: it was stopped, or the sandbox has been paused since")
+
+
+ROUTES = [
+    ("POST", "/filesystem.Filesystem/Stat", unary(_stat)),
+    ("POST", "/filesystem.Filesystem/MakeDir", unary(_make_folder)),
+    ("POST", "/filesystem.Filesystem/Move", unary(_move)),
+    ("POST", "/filesystem.Filesystem/Remove", unary(_remove)),
+    ("POST", "/filesystem.Filesystem/ListDir", unary(_list)),
+    ("POST", "/filesystem.Filesystem/WatchDir", streaming_out(_watch)),
+    ("POST", "/filesystem.Filesystem/CreateWatcher", unary(_create_watcher)),
+    ("POST", "/filesystem.Filesystem/GetWatcherEvents", unary(_watcher_events)),
+    ("POST", "/filesystem.Filesystem/RemoveWatcher", unary(_remove_watcher)),
+]

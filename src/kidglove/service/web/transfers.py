@@ -1,0 +1,192 @@
+"""envd's `/files`: downloads and uploads, in constant memory."""
+
+from __future__ import annotations
+
+import posixpath
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from kidglove.service.problems import Problem, unsupported
+from kidglove.service.sandboxes import Run
+from kidglove.service.service import Service
+from kidglove.service.web import access
+from kidglove.service.web.answers import Streamed
+from kidglove.service.web.fields import checked
+
+_LABEL_HEADER = "x-metadata-"
+_PIECE = 1 << 18
+_LONGEST_PART_HEAD = 1 << 14
+_MOST_FILES = 10_000
+# A sandbox chooses the content, so no browser may take it for a page of this server's.
+_DOWNLOAD_HEADERS = {
+    "Content-Type": "application/octet-stream",
+    "Content-Disposition": "attachment",
+    "X-Content-Type-Options": "nosniff",
+}
+
+Piece = str | bytes | None  # the name of a file that begins, some of its content, or its end
+
+
+async def _download(service: Service, request: Request) -> Response:
+    run = await _admitted(service, request, "read")
+    handle, _ = await run.runner.open_file(run.id, _needed(_query(request, "path")), _user(request))
+
+    async def content() -> AsyncGenerator[bytes, None]:
+        while data := await run.runner.read(run.id, handle):
+            yield data
+
+    return Streamed(content(), lambda: run.runner.release(run.id, handle), _DOWNLOAD_HEADERS)
+
+
+async def _upload(service: Service, request: Request) -> Response:
+    run = await _admitted(service, request, "write")
+    path, user = _query(request, "path"), _user(request)
+    headers = request.headers.items()
+    labels = {name.removeprefix(_LABEL_HEADER): value for name, value in headers if name.startswith(_LABEL_HEADER)}
+    written: list[dict[str, Any]] = []
+    handle = 0
+    try:
+        async for piece in _pieces(request):
+            if isinstance(piece, str):
+                if len(written) >= (1 if path else _MOST_FILES):
+                    raise Problem(400, f"one request can write {_MOST_FILES:,} files, or one if it names a path")
+                handle, whole = await run.runner.open_file(run.id, _needed(path or piece), user, labels=labels)
+                written.append({"name": posixpath.basename(whole), "type": "file", "path": whole, "metadata": labels})
+            elif piece is None:
+                await run.runner.finish(run.id, handle)
+                await run.runner.release(run.id, handle)
+            else:
+                await run.runner.write(run.id, handle, piece)
+    finally:
+        await run.runner.release(run.id, handle)
+    await run.confirm()
+    return JSONResponse(written)
+
+
+async def _admitted(service: Service, request: Request, operation: str) -> Run:
+    if "signature" in request.query_params:
+        return await access.run_by_signature(service, request, operation)
+    return await access.run_by_token(service, request)
+
+
+def _user(request: Request) -> str | None:
+    """Only from the query, which a signature covers."""
+    return _query(request, "username") or None
+
+
+def _query(request: Request, name: str) -> str:
+    return checked(request.query_params.get(name, ""), name)
+
+
+def _needed(path: str) -> str:
+    if not path:
+        raise Problem(400, "the file's path is missing")
+    return path
+
+
+async def _pieces(request: Request) -> AsyncIterator[Piece]:
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip"):
+        raise unsupported("any Content-Encoding but gzip")
+    body = _inflated(request.stream()) if encoding == "gzip" else request.stream()
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() == b"multipart/form-data":
+        form = Form(options.get(b"boundary", b""))
+        async for data in body:
+            for piece in form.feed(data):
+                yield piece
+        form.end()
+    else:
+        yield ""
+        async for data in body:
+            yield data
+        yield None
+
+
+async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(wbits=31)
+    try:
+        async for data in body:
+            rest = data
+            while (piece := inflater.decompress(rest, _PIECE)) or inflater.unconsumed_tail:
+                rest = inflater.unconsumed_tail
+                if inflater.unused_data:
+                    break
+                yield piece
+            if inflater.unused_data:
+                raise zlib.error
+        if not inflater.eof:
+            raise zlib.error
+    except zlib.error:
+        raise Problem(400, "the body is not one whole gzip stream") from None
+
+
+class Form:
+    """Splits a multipart form into the pieces of its `file` fields. No I/O."""
+
+    def __init__(self, boundary: bytes) -> None:
+        self._pieces: list[Piece] = []
+        self._head = b""
+        self._in_file = self._is_whole = False
+        try:
+            if not boundary:
+                raise ValueError
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": self._add_to_head,
+                    "on_header_value": self._add_to_head,
+                    "on_header_end": lambda: self._add_to_head(b"\n", 0, 1),
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": self._add_content,
+                    "on_part_end": self._end_part,
+                    "on_end": self._note_end,
+                },
+            )
+        except ValueError:
+            raise Problem(400, "the form has no usable boundary") from None
+
+    def feed(self, data: bytes) -> list[Piece]:
+        try:
+            self._parser.write(data)
+        except (FormParserError, ValueError):
+            raise Problem(400, "the form is malformed") from None
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def end(self) -> None:
+        if not self._is_whole:
+            raise Problem(400, "the form is cut off")
+
+    def _add_to_head(self, data: bytes, start: int, end: int) -> None:
+        self._head += data[start:end]
+        if len(self._head) > _LONGEST_PART_HEAD:
+            raise ValueError
+
+    def _begin_part(self) -> None:
+        lines, self._head = self._head.split(b"\n"), b""
+        disposition = next((line for line in lines if line.lower().startswith(b"content-disposition")), b"")
+        options = parse_options_header(disposition)[1]
+        self._in_file = options.get(b"name") == b"file"
+        if self._in_file:
+            self._pieces.append(checked(options.get(b"filename", b"").decode(), "a file's name"))
+
+    def _add_content(self, data: bytes, start: int, end: int) -> None:
+        if self._in_file:
+            self._pieces.append(bytes(data[start:end]))
+
+    def _end_part(self) -> None:
+        if self._in_file:
+            self._pieces.append(None)
+
+    def _note_end(self) -> None:
+        self._is_whole = True
+
+
+ROUTES = [("GET", "/files", _download), ("POST", "/files", _upload)]

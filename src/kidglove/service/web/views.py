@@ -1,0 +1,91 @@
+"""Sandboxes and snapshots, in the shapes that the SDK reads."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from kidglove.service.records import SnapshotRecord
+from kidglove.service.runner import Usage
+from kidglove.service.sandboxes import Held, State
+from kidglove.service.service import Service
+from kidglove.service.telemetry import timestamp
+from kidglove.service.web.access import ACCESS, TRAFFIC
+
+ENVD_VERSION = "0.6.4"  # The SDK switches its features on by this.
+
+View = dict[str, Any]
+
+
+def state(held: Held) -> str:
+    return "paused" if held.state is State.PAUSED else "running"
+
+
+def listed(service: Service, held: Held) -> View:
+    record = held.record
+    cpus, memory, disk = _sizes(service, held)
+    deleted_at = record.deleted_at if held.state is State.PAUSED else None
+    return {
+        "sandboxID": record.id,
+        "templateID": record.template,
+        "alias": record.alias,
+        "clientID": "kidglove",
+        "envdVersion": ENVD_VERSION,
+        "state": state(held),
+        "startedAt": timestamp(record.started),
+        "endAt": timestamp(record.paused if held.state is State.PAUSED else record.ends),
+        "cpuCount": cpus,
+        "memoryMB": memory >> 20,
+        "diskSizeMB": disk >> 20,
+        "metadata": record.metadata,
+        "pausedRetentionSeconds": record.retention,
+        "expiresAt": None if deleted_at is None else timestamp(deleted_at),
+    }
+
+
+def detailed(service: Service, held: Held) -> View:
+    """With its tokens. It also serves as the answer to a create."""
+    record, facts = held.record, service.templates.get(held.record.template)
+    network = {"allowOut": record.allow_out, "denyOut": record.deny_out, "maskRequestHost": record.host_mask}
+    view: View = listed(service, held) | {
+        "domain": service.domain,
+        "envdAccessToken": service.token(record.id, ACCESS),
+        "trafficAccessToken": service.token(record.id, TRAFFIC),
+        "allowInternetAccess": record.has_internet,
+        "network": {name: value for name, value in network.items() if value is not None},
+        "lifecycle": {
+            "onTimeout": "pause" if record.pauses_on_timeout else "kill",
+            "autoResume": record.resumes_on_use,
+        },
+    }
+    view["network"]["allowPublicTraffic"] = record.is_public
+    if held.state is State.PAUSED:
+        view["pauseMode"] = "full" if facts and facts.keeps_memory else "filesystem"
+    return view
+
+
+def metric(service: Service, held: Held, when: float, per_cent: float, usage: Usage) -> View:
+    cpus, memory, disk = _sizes(service, held)
+    return {
+        "timestamp": timestamp(when),
+        "timestampUnix": int(when),
+        "cpuCount": cpus,
+        "cpuUsedPct": round(min(100, per_cent / cpus), 2),
+        "memUsed": usage.memory,
+        "memTotal": memory,
+        "memCache": 0,
+        "diskUsed": usage.disk,
+        "diskTotal": disk,
+    }
+
+
+def snapshot(record: SnapshotRecord) -> View:
+    whole = f"{record.tenant}/{record.id}"
+    return {"snapshotID": whole, "names": [whole]} if record.is_named else {"snapshotID": record.id, "names": []}
+
+
+def _sizes(service: Service, held: Held) -> tuple[int, int, int]:
+    """A paused sandbox may outlive its template."""
+    record, facts = held.record, service.templates.get(held.record.template)
+    cpus, memory, disk = (math.ceil(facts.cpus), facts.memory, facts.disk) if facts else (1, 0, 0)
+    return record.cpus or cpus, record.memory or memory, disk
