@@ -86,7 +86,7 @@ def report(measure, ours, peer, ratio, *, at_most=None, at_least=None):
         met = ratio <= at_most if at_least is None else ratio >= at_least
         bound = f"at most {at_most:g}x" if at_least is None else f"at least {at_least:g}x"
         verdict = f"{bound}: {'met' if met else 'MISSED'}"
-    print(f"| {measure} | {ours} | {peer} | {ratio:.2f}x | {verdict} |", flush=True)
+    print(f"| {measure} | {ours} | {peer} | {ratio:.{2 if ratio >= 0.01 else 4}f}x | {verdict} |", flush=True)
 
 
 def not_run(measure, why):

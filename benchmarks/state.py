@@ -4,6 +4,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -93,12 +94,14 @@ def burst(scratch):
     """Every claim is timed from the moment when the whole burst arrives, and all are held to the end."""
 
     def take(_):
+        gate.wait()
         box = pool.claim(120)
-        return box, time.perf_counter() - began
+        return box, time.perf_counter() - arrivals[-1]
 
+    arrivals = []
+    gate = threading.Barrier(300, action=lambda: arrivals.append(time.perf_counter()))
     for warm in (300, 32):
         with filled(Pool(size=warm, max_size=300), warm) as pool, ThreadPoolExecutor(300) as threads:
-            began = time.perf_counter()
             boxes, waits = zip(*threads.map(take, range(300)), strict=True)
             served = sum(box.run("test ! -e used && touch used").exit_code == 0 for box in boxes)
             list(threads.map(Sandbox.close, boxes))
