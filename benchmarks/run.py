@@ -7,13 +7,17 @@ import tempfile
 from pathlib import Path
 
 import egress
+import images
 import sandbox
-import wasm
 import state
+import wasm
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (*sandbox.MEASURES, *state.MEASURES, *egress.MEASURES, *wasm.MEASURES)}
+    measures = {
+        measure.__name__: measure
+        for measure in (*sandbox.MEASURES, *state.MEASURES, *images.MEASURES, *egress.MEASURES, *wasm.MEASURES)
+    }
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")
     user = "root" if os.geteuid() == 0 else "an ordinary user"

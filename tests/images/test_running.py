@@ -33,6 +33,7 @@ def test_an_image_needs_neither_python_nor_bash(box):
     assert box.run("command -v python3 || command -v bash").exit_code
     assert box.run("echo $((6 * 7)) | cat; pwd").stdout == "42\n/workspace\n"
     assert box.run(f"true {'x' * 200_000}; echo long").stdout == "long\n"
+    assert box.run("cat /sys/devices/system/cpu/online").exit_code == 0
     assert box.run(["python3"]).exit_code == 127
     assert box.start("tty", pty=True).wait().stdout.startswith("/dev/pts/")
 

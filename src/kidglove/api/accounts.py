@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _IDS = 65536  # as many as a sandbox has
 _LARGEST_FILE = 16 << 20
 _ROOT = ("root", "0", "root:root", "0:0")
+_NO_TRANSLATION = (
+    "the owners of its files cannot be translated. That needs Linux 5.19, the machine's own root rather than a"
+    " container's, and a workspace and state folder on a filesystem such as ext4, XFS or Btrfs"
+)
 
 
 class Account(Record):
@@ -56,7 +60,7 @@ def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None
     if str(user) in _ROOT:
         return None
     if not has_users:
-        why = "the owners of its files cannot be translated here" if os.geteuid() == 0 else why_one_user()
+        why = _NO_TRANSLATION if os.geteuid() == 0 else why_one_user()
         raise SandboxError(f"this sandbox can have only one user: {why}")
     return find(str(user), _content(wing, "/etc/passwd"), _content(wing, "/etc/group"))
 

@@ -54,7 +54,7 @@ def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     wanted = [
         *_FIXED,
         *(Mount(DEVICE, path, source) for path, source in spec.devices),
-        *(_of_image(spec) if has_image(spec) else _of_host(spec, system)),
+        *(_of_image(spec, system) if has_image(spec) else _of_host(spec, system)),
         *(Mount(FILE, f"{layout.settings}/{name}", content=content) for name, content in spec.settings),
         *([] if layout.workspace_is_in_image else [empty_workspace]),
         *(
@@ -101,11 +101,12 @@ def _of_host(spec: Spec, system: System) -> list[Mount]:
     ]
 
 
-def _of_image(spec: Spec) -> list[Mount]:
+def _of_image(spec: Spec, system: System) -> list[Mount]:
     beside_root = {overlay.target for overlay in spec.overlays} - {"/", *_TEMPORARY}
     return [
         *(Mount(SKELETON, folder) for folder in ("/dev", "/run/kidglove")),
         *(Mount(SCRATCH, target, writable=True) for target in beside_root),
+        *(Mount(HOST, folder, folder) for folder in system.folders if is_within(folder, "/sys")),
         *(Mount(FILE, path, content=content) for path, content in _NETWORK_FILES.items()),
     ]
 
