@@ -27,6 +27,13 @@ LINUX_ONLY = {
 _PATH_EVENTS = ("open", "os.listdir", "os.scandir", "os.chmod", "ctypes.dlopen")
 
 
+def on_a_mac(*arguments, cwd):
+    import subprocess
+
+    argv = [sys.executable, __file__, *map(str, arguments)]
+    return subprocess.run(argv, cwd=cwd, input="", capture_output=True, text=True, timeout=90)
+
+
 def _as_xnu(event, arguments):
     if event in _PATH_EVENTS and isinstance(arguments[0], str | bytes):
         path = os.fsdecode(arguments[0])

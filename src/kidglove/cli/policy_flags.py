@@ -18,7 +18,11 @@ def add_policy_flags(parser: ArgumentParser) -> None:
     add("--sandbox", metavar="MODE", help="read-only, workspace-write (default) or danger-full-access")
     add("--ask-for-approval", metavar="WHEN", help="untrusted, on-request, on-failure or never (default)")
     add("--policy", metavar="FILE", help="use this instead of the project's kidglove.toml")
-    add("--backend", metavar="NAME", help="native (default), or another that `kidglove doctor` lists")
+    add(
+        "--backend",
+        metavar="NAME",
+        help="native (default; on macOS seatbelt, which is unverified), or another that `kidglove doctor` lists",
+    )
     add("--image", metavar="REF", help="run in this image, with a writable, throwaway root; `host` needs no download")
     add = parser.add_argument_group("access").add_argument
     add("--read", action="append", metavar="PATH", help="also let it read this")

@@ -12,7 +12,7 @@ from kidglove.egress.destination import Destination, Malformed, Unreachable
 from kidglove.egress.refusal import Refusal
 from kidglove.egress.streams import PATIENCE, Stream, Tls, Tunnel, drain, read_message, together
 from kidglove.egress.web import Conversation
-from kidglove.egress.wiring import PROXY
+from kidglove.egress.wiring import is_proxy
 from kidglove.policy.hosts import is_address
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ async def asked(passage: Passage, names: Names, client: Stream, _listener: Desti
     destination = await conversation.serve()
     if destination is None:
         return
-    if destination.is_host(PROXY.address) and destination.port == PROXY.number:
+    if is_proxy(destination):
         # Some clients tunnel even to a base URL, which is the proxy's own.
         await conversation.confirm_tunnel()
         await Conversation(passage, client).serve()

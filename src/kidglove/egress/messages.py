@@ -8,7 +8,7 @@ import h11
 
 from kidglove.egress.destination import Destination
 from kidglove.egress.refusal import Refusal
-from kidglove.egress.wiring import PROXY, ROUTES
+from kidglove.egress.wiring import ROUTES, is_proxy
 from kidglove.policy.hosts import authority
 
 Headers = list[tuple[bytes, bytes]]
@@ -82,7 +82,7 @@ def aim(request: h11.Request, fixed: Destination | None, base_urls: Mapping[str,
         if fixed:
             _require_same(fixed, destination)
             destination = fixed
-    if destination is None or (destination.is_host(PROXY.address) and destination.port == PROXY.number):
+    if destination is None or is_proxy(destination):
         return _route(target, base_urls)
     return destination, target
 
@@ -90,7 +90,7 @@ def aim(request: h11.Request, fixed: Destination | None, base_urls: Mapping[str,
 def check_host(request: h11.Request, destination: Destination) -> None:
     for value in values(request, b"host"):
         named = Destination.parse(value, destination.port)
-        if not (named.is_host(PROXY.address) and named.port == PROXY.number):
+        if not is_proxy(named):
             _require_same(destination, named)
 
 

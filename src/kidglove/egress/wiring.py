@@ -12,6 +12,7 @@ from kidglove.policy.network import Network, direct_routes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.egress.destination import Destination
     from kidglove.policy.network import Rule
 
 PROXY = Port(LISTENER, "127.0.0.1", 29128)  # HTTP and SOCKS5. Few servers want this port, and it is never ephemeral.
@@ -36,6 +37,15 @@ TRUST_VARIABLES = (
 )
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
+
+
+# On macOS each sandbox's listener has a port of the host's in place of PROXY's. The proxy notes those that are open.
+other_proxy_ports: set[int] = set()
+
+
+def is_proxy(destination: Destination) -> bool:
+    is_its_port = destination.port == PROXY.number or destination.port in other_proxy_ports
+    return is_its_port and destination.is_host(PROXY.address)
 
 
 def wiring_for(network: Network) -> Wiring:

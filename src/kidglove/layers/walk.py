@@ -22,7 +22,7 @@ OPAQUE = "user.overlay.opaque"
 ORIGIN = "user.overlay.origin"
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 DEEPEST = 20_000
-_HANDLE = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_HANDLE = getattr(os, "O_PATH", 0) | os.O_NOFOLLOW | os.O_CLOEXEC  # macOS lacks it, and must be able to import this
 _WITHIN_MOUNT = words(_HANDLE, 0, 1)  # struct open_how, with RESOLVE_NO_XDEV
 
 

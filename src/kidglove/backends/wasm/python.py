@@ -54,6 +54,7 @@ def build(path: str) -> None:
     """Unless it is there. Other processes wait for the one that builds."""
     if os.path.exists(path):
         return
+    import shutil
     import subprocess
     import tempfile
 
@@ -68,7 +69,9 @@ def build(path: str) -> None:
             # componentize-py would otherwise look for packages to bundle, and run `pipenv` to find them.
             os.makedirs(f"{scratch}/lib/site-packages")
             env = interpreter.least_environment() | {"VIRTUAL_ENV": scratch, "TMPDIR": scratch}
-            componentize = ("-d", f"{_SOURCES}/snippet.wit", "componentize", "-p", _SOURCES, "snippet_main")
+            sources = shutil.copytree(_SOURCES, f"{scratch}/sources")  # It writes beside them.
+            os.chmod(sources, 0o700)
+            componentize = ("-d", f"{sources}/snippet.wit", "componentize", "-p", sources, "snippet_main")
             for step in (
                 command("from componentize_py import script; script()", *componentize, "-o", "python.wasm"),
                 command(

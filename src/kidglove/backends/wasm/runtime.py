@@ -46,8 +46,8 @@ class Runtime:
                 self._pythons = {path: component.Component.deserialize_file(self.engine, path)}
             except wasmtime.WasmtimeError:
                 return None
-            opened = os.listdir("/proc/self/fd")
-            self.descriptors = [int(each) for each in opened if os.path.realpath(f"/proc/self/fd/{each}") == path]
+            real, opened = os.path.realpath(path), os.listdir("/proc/self/fd")
+            self.descriptors = [int(each) for each in opened if os.path.realpath(f"/proc/self/fd/{each}") == real]
         return self._pythons[path]
 
     def module(self, code: bytes, cached: str) -> wasmtime.Module:

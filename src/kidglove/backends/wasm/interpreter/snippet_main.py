@@ -27,8 +27,8 @@ OUT_OF_MEMORY = 256
 USAGE = 2
 # These are ready at once. The rest of the library is compiled when a command imports it.
 READY = """argparse array ast base64 bisect calendar collections copy csv dataclasses datetime decimal difflib enum
-fractions functools glob hashlib heapq io itertools logging math operator pathlib pickle pprint random re shutil statistics
-string struct tempfile textwrap time typing unicodedata unittest"""
+fractions functools glob hashlib heapq io itertools logging math operator pathlib pickle pprint random re shutil
+statistics string struct tempfile textwrap time typing unicodedata unittest"""
 LEFT_OUT = {"test", "tests", "idlelib", "tkinter", "turtledemo", "ensurepip", "venv", "pydoc_data", "site-packages"}
 
 
@@ -60,6 +60,20 @@ class Library(importlib.abc.Loader):
 
     def get_source(self, name: str) -> str:
         return importlib.util.decode_source(self.sources[name][1])
+
+
+class WholeWrites(io.BufferedWriter):
+    """WASI takes only a part of a long write, and the text layer would drop the rest."""
+
+    def write(self, data: Any) -> int:
+        size = super().write(data)
+        self.flush()
+        return size
+
+
+def by_lines(stream: Any) -> io.TextIOWrapper:
+    errors = stream.errors
+    return io.TextIOWrapper(WholeWrites(stream.detach()), "utf-8", errors, line_buffering=True)
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
@@ -136,6 +150,8 @@ for ready in READY.split():
     importlib.import_module(ready)
 sys.meta_path.append(Library(os.path.dirname(os.path.dirname(json.__file__))))
 sys.dont_write_bytecode = True
+for stream_name in ("stdout", "stderr"):
+    vars(sys)[stream_name] = vars(sys)[f"__{stream_name}__"] = by_lines(vars(sys)[stream_name])
 sys.path_importer_cache.clear()
 os.environ.clear()
 gc.freeze()  # A collection would copy every page that a command shares with this image.

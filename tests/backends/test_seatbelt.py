@@ -1,0 +1,171 @@
+"""The launcher on a simulated Mac, with a stand-in for sandbox-exec that confines nothing. And the self-test."""
+
+import json
+import os
+import sys
+import uuid
+
+import pytest
+import trustme
+from egress.conftest import serve  # noqa: F401
+from macos import on_a_mac
+from support import eventually, processes_with, require, write
+
+from kidglove import Policy, Sandbox, SandboxError
+from kidglove.api import self_test
+from kidglove.backends.landlock import Landlock
+from kidglove.backends.native import Native
+
+STAND_IN = """#!/bin/bash
+printf '%s\\0' "$@" > "$0.arguments"
+while [ "$1" != -- ]; do shift; done
+shift
+exec "$@"
+"""
+# Only so can the plumbing be reached, since the stand-in fails the self-test.
+UNTESTED = """import json, sys
+from kidglove import *
+from kidglove.backends.seatbelt.backend import Seatbelt
+Seatbelt.is_verified = True
+"""
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    path = write(tmp_path / "sandbox-exec", STAND_IN)
+    path.chmod(0o755)
+    monkeypatch.setenv("STAND_IN", str(path))
+    return path
+
+
+def plumbing(code, cwd):
+    done = on_a_mac("-c", UNTESTED + code, cwd=cwd)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_a_seatbelt_that_refuses_nothing_is_never_used(stand_in, project, home):
+    done = on_a_mac("-m", "kidglove", "run", "--", "touch", "ran", cwd=project)
+    assert done.returncode == 125 and "seatbelt back end failed its self-test" in done.stderr
+    for harm in (
+        "read a file outside",
+        "write a file outside",
+        "connect to",
+        "read a hidden file;",
+        "read a hidden file by",
+    ):
+        assert f"a command could {harm}" in done.stderr
+    assert not (project / "ran").exists()
+    assert not list(home.glob(".local/state/kidglove/self-tests/*/*"))
+
+
+def test_a_profile_that_is_rejected_is_reported(stand_in, project):
+    stand_in.write_text("#!/bin/sh\necho 'sandbox-exec: unbound variable' >&2; exit 65")
+    done = on_a_mac("-m", "kidglove", "run", "--", "true", cwd=project)
+    assert done.returncode == 125 and "unbound variable" in done.stderr
+
+
+def test_the_guest_works_without_linux(stand_in, project, home):
+    write(project / ".env", "TOKEN=hunter2\n")
+    nap = f"30.{uuid.uuid4().int % 10**12}"
+    plumbing(
+        f"""
+with Sandbox(".") as box:
+    assert box.run("cat; exit 3", stdin="x" * 300_000).stdout == "x" * 300_000
+    box.write_file("new/f", "written")
+    assert box.read_file("new/f") == b"written"
+    assert box.start("test -t 1 && stty size", pty=Pty(30, 100)).wait().stdout == "30 100\\r\\n"
+    assert box.run("sleep {nap} & sleep {nap}", timeout=0.2).limit == "timeout"
+    assert "quarantined" in str(box.run("echo planted > .envrc").denials)
+    box.run("mkdir -p $TMPDIR/a/b; sleep {nap} >/dev/null 2>&1 &")
+    try:
+        box.publish(8000)
+        sys.exit("a port was published")
+    except PolicyError:
+        pass
+""",
+        project,
+    )
+    eventually(lambda: not processes_with(f"sleep\0{nap}"))
+    assert not list(home.glob(".local/state/kidglove/run/*"))
+    option, text, *rest = stand_in.with_suffix(".arguments").read_text().split("\0")
+    names = {path: name for name, _, path in (word[2:].partition("=") for word in rest if word.startswith("-D"))}
+    assert option == "-p" and str(project) not in text
+    assert f'(deny file-read* file-write* (subpath (param "{names[f"{project}/.env"]}")))' in text
+    assert f'(deny file-write* (subpath (param "{names[f"{project}/.git"]}")))' in text
+
+
+def test_a_secret_that_comes_after_the_profile_stops_the_sandbox(stand_in, project):
+    code = """
+with Sandbox(".") as box:
+    box.run("true")
+    open(".env", "w").write("TOKEN=hunter2")
+    try:
+        print(box.run("cat .env").stdout)
+    except SandboxError as error:
+        print(error)
+"""
+    assert ".env is new, and only a new sandbox can protect it" in plumbing(code, project)
+
+
+def test_the_proxy_and_credentials_work_without_linux(stand_in, project, serve, tmp_path, monkeypatch):  # noqa: F811
+    authority = trustme.CA()
+    server = serve(authority.issue_cert("ok.test"))
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("TOKEN", "the-real-value")
+    keys = {
+        "network": {"allow": [server.at()], "resolve": {"ok.test": "127.0.0.1", "other.test": "127.0.0.1"}},
+        "credentials": {"TOKEN": {"hosts": [server.at()], "from_env": "TOKEN", "base_urls": {"API": server.url()}}},
+    }
+    fetch = 'curl -sS -H "Authorization: Bearer $TOKEN"'
+    commands = [
+        "printf %s $HTTPS_PROXY",
+        f"{fetch} {server.url()}",
+        f"{fetch} $API",
+        f"{fetch} {server.url('other.test')}",
+    ]
+    code = f"""
+with Sandbox(".", Policy(**{keys!r})) as box:
+    print(json.dumps([(each.stdout, len(each.denials)) for each in map(box.run, {commands!r})]))
+"""
+    (proxy, _), *fetched = json.loads(plumbing(code, project))
+    assert fetched == [["hello", 0], ["hello", 0], ["", 1]]
+    assert [seen.headers["authorization"] for seen in server.seen] == ["Bearer the-real-value"] * 2
+    assert f'"localhost:{proxy.rpartition(":")[2]}"' in stand_in.with_suffix(".arguments").read_text()
+
+
+@pytest.mark.parametrize("kind", [Native, Landlock])
+def test_a_passed_self_test_is_remembered_for_one_version_and_release(kind, monkeypatch):
+    require(kind.name)
+    monkeypatch.setattr(kind, "is_verified", False)
+    trials, real = [], self_test._failures
+    monkeypatch.setattr(self_test, "_failures", lambda *given: trials.append(1) or real(*given))
+
+    def trials_after_a_start():
+        Sandbox(policy=Policy(backend=kind.name)).close()
+        return len(trials)
+
+    assert [trials_after_a_start(), trials_after_a_start()] == [1, 1]
+    real = lambda *_: []  # noqa: E731
+    monkeypatch.setattr(self_test, "__version__", "99")
+    assert trials_after_a_start() == 2
+    newer = os.uname_result(("Linux", "host", "99.0", *os.uname()[3:]))
+    monkeypatch.setattr(os, "uname", lambda: newer)
+    assert trials_after_a_start() == 3
+
+
+def test_a_self_test_whose_controls_fail_proves_nothing(monkeypatch, tmp_path):
+    require("native")
+    monkeypatch.setattr(Native, "is_verified", False)
+    (tmp_path / "bash").symlink_to("/bin/bash")
+    monkeypatch.setenv("PATH", str(tmp_path))  # without `cat`
+    with pytest.raises(SandboxError, match=r"proves nothing|could not run bash"):
+        Sandbox()
+
+
+def test_seatbelt_is_refused_on_linux():
+    with pytest.raises(SandboxError, match=f"does not run on {sys.platform}"):
+        Sandbox(policy=Policy(backend="seatbelt"))
