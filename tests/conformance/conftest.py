@@ -6,13 +6,15 @@ A variant forces what another host would have: no cgroups, an older Landlock, a 
 import pytest
 from support import IS_ROOT
 
-from kidglove.backends import native
+from kidglove.backends import native, registry
 from kidglove.backends.launcher import client
 from kidglove.linux import landlock
 
 VARIANTS = {
     "native": ("native", {}),
     "native-old-host": ("native", {"abi": 0, "cgroups": False, "shift": False}),
+    "container": ("container", {}),
+    "gvisor": ("gvisor", {}),
     "landlock": ("landlock", {}),
     "landlock-abi4": ("landlock", {"abi": 4, "cgroups": False}),
 }
@@ -33,11 +35,15 @@ def backend(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """`@pytest.mark.without("landlock")` marks a declared limit of that back end."""
+    """`without("landlock")` marks a declared limit of that back end, and `needs("grants")` one of any that lacks it."""
 
     def applies(item):
         variant = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         excluded = {name for mark in item.iter_markers("without") for name in mark.args}
-        return variant not in VARIANTS or not {variant, VARIANTS[variant][0]} & excluded
+        needed = {feature for mark in item.iter_markers("needs") for feature in mark.args}
+        if variant not in VARIANTS:
+            return True
+        name = VARIANTS[variant][0]
+        return not {variant, name} & excluded and needed <= registry.named(name).enforces
 
     items[:] = filter(applies, items)

@@ -11,6 +11,7 @@ def asking(sandbox, person, project):
     return lambda choice, **keys: sandbox(project, approver=person.saying(choice), **{"approval": "on-request"} | keys)
 
 
+@pytest.mark.needs("grants")
 def test_a_grant_is_that_path_and_stays_sandboxed(asking, person, outside, tmp_path):
     other = write(tmp_path / "other" / "f", "keep")
     result = asking("once").run(
@@ -20,6 +21,7 @@ def test_a_grant_is_that_path_and_stays_sandboxed(asking, person, outside, tmp_p
     assert ((outside / "f").read_text(), other.read_text(), result.stdout) == ("new\n", "keep", "")
 
 
+@pytest.mark.needs("grants")
 def test_once_ends_with_the_command_and_its_daemons(asking, outside):
     box = asking("once")
     marker = f"daemon-of-{outside}"
@@ -30,6 +32,7 @@ def test_once_ends_with_the_command_and_its_daemons(asking, outside):
     assert sorted(path.name for path in outside.iterdir()) == ["f", "first"]
 
 
+@pytest.mark.needs("grants")
 def test_a_grant_for_the_sandbox_holds_for_later_commands_and_file_calls(asking, person, outside):
     box = asking("sandbox")
     for _ in range(2):
@@ -51,6 +54,7 @@ def test_a_process_from_before_the_grant_does_not_get_it(asking, outside, projec
     assert not (outside / "earlier").exists()
 
 
+@pytest.mark.needs("grants")
 def test_temporary_files_and_the_home_carry_over(asking, outside):
     box = asking("once")
     box.run("echo a > ${TMPDIR:-/tmp}/t; echo b > ~/h")
@@ -70,6 +74,7 @@ def test_servers_and_processes_from_before_stay_within_reach(asking, outside):
 
 
 @pytest.mark.without("landlock")
+@pytest.mark.needs("grants")
 def test_a_granted_folder_has_its_secrets_masked(asking, outside):
     write(outside / ".env", "TOKEN=hunter2\n")
     shown = asking("once").run(f"cat {outside}/.env", access=Access(read=[outside])).stdout
@@ -77,6 +82,7 @@ def test_a_granted_folder_has_its_secrets_masked(asking, outside):
 
 
 @pytest.mark.without("landlock")
+@pytest.mark.needs("grants")
 def test_a_commit_can_be_granted_after_it_failed(asking, person, project):
     box = asking("once", approval="on-failure")
     assert box.run("git commit -q --allow-empty -m second").exit_code == 0
@@ -84,6 +90,7 @@ def test_a_commit_can_be_granted_after_it_failed(asking, person, project):
     assert on_host("git log -1 --format=%s", project) == "second\n"
 
 
+@pytest.mark.needs("grants")
 def test_a_read_only_sandbox_gains_only_what_was_asked(asking, outside, project):
     box = asking("once", sandbox="read-only")
     box.run(f"touch new {outside}/new", access=Access(write=[outside]))
@@ -91,6 +98,7 @@ def test_a_read_only_sandbox_gains_only_what_was_asked(asking, outside, project)
     assert box.run("touch new", access=Access(write=["."])).exit_code == 0
 
 
+@pytest.mark.needs("grants")
 def test_always_holds_in_the_next_sandbox(asking, person, outside):
     asking("always").run("true", access=Access(write=[outside]))
     assert asking("no").run(f"touch {outside}/new").exit_code == 0
@@ -121,7 +129,16 @@ def test_no_answer_lifts_what_the_policy_hides(asking, outside):
 
 
 @pytest.mark.without("landlock")
+@pytest.mark.needs("grants")
 def test_the_limits_still_hold_under_a_grant(asking, outside):
     box = asking("once", limits={"memory": "100M"})
     hog = "python3 -c 'import time; x = b\"x\" * (400 << 20); time.sleep(20)'"
     assert box.run(hog, access=Access(read=[outside])).limit == "memory"
+
+
+@pytest.mark.without("native", "landlock")
+def test_where_no_path_can_be_granted_nobody_is_asked(asking, person, outside, backend):
+    for access in (Access(write=[outside]), Access(git_commit=True)):
+        result = asking("once").run(f"touch {outside}/new", access=access)
+        assert (result.exit_code, person.questions, (outside / "new").exists()) == (126, [], False)
+        assert f"the {backend} back end cannot grant a path" in result.denials[0].reason

@@ -110,3 +110,8 @@ def own_proxy(monkeypatch):
         if child._pid:
             os.kill(child._pid, signal.SIGKILL)
             child._bury()
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("every_rung"):
+        metafunc.parametrize("backend", ["native", "container", "gvisor", "microvm"])

@@ -26,6 +26,7 @@ def placeholder_in(box):
     return box.run("printf %s $TOKEN").stdout
 
 
+@pytest.mark.every_rung
 def test_the_real_value_goes_only_to_its_hosts(box, secure, audit):
     for options, host in ((BEARER, "ok.test"), ("-u dev:$TOKEN", "ok.test"), (BEARER, "other.test")):
         assert fetch(box, options, secure.url(host)).stdout == "hello"
@@ -43,6 +44,7 @@ def test_its_hosts_are_not_thereby_allowed(online, secure):
     assert "not in network.allow" in reasons(curl(online(token={"hosts": [secure.at()]}), secure.url()))
 
 
+@pytest.mark.every_rung
 def test_a_configured_header_is_added_over_tls_only(online, secure, plain):
     hosts = [secure.at(), plain.at()]
     box = online(*hosts, token={"hosts": hosts, "header": "X-Api-Key: key {}"})

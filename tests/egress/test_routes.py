@@ -21,6 +21,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.every_rung
 def test_every_way_in_follows_the_same_rules(online, plain, secure, serve, way):
     denied = serve()
     box = online(plain.at(), secure.at(), denied.at("*.ok.test"), deny=["api.ok.test"])
@@ -34,6 +35,7 @@ def test_every_way_in_follows_the_same_rules(online, plain, secure, serve, way):
     assert denied.accepted == 0
 
 
+@pytest.mark.every_rung
 def test_an_empty_allowlist_allows_nothing(online, plain, audit):
     box = online()
     result = curl(box, "-i", plain.url())
@@ -67,6 +69,7 @@ def test_socks_offers_only_connect_without_a_login(online):
     assert (login, bind[:4]) == ("\5\xff", "\5\0\5\7")
 
 
+@pytest.mark.every_rung
 def test_dns_answers_allowed_names_with_made_up_addresses(online, plain):
     box = online(plain.at("*.test"), deny=["other.test"])
     code = """
@@ -83,6 +86,7 @@ def test_dns_answers_allowed_names_with_made_up_addresses(online, plain):
     assert curl(box, *DIRECT, plain.url()).stdout == "hello"
 
 
+@pytest.mark.every_rung
 def test_a_server_that_speaks_first_is_heard(online):
     with socket.create_server(("127.0.0.1", 0)) as listener:
 
@@ -103,6 +107,7 @@ def test_a_server_that_speaks_first_is_heard(online):
         assert python(online(f"ok.test:{port}"), code, port) == "ready QUERY\n"
 
 
+@pytest.mark.every_rung
 def test_an_allowed_loopback_port_works_beside_the_sandboxs_own_servers(online, plain, serve):
     unlisted = serve()
     box = online(plain.at("127.0.0.1"))
@@ -122,12 +127,14 @@ def test_either_loopback_address_reaches_a_server_on_the_other(online, plain):
     assert curl(online(plain.at("localhost")), "--noproxy", "", plain.url("[::1]")).stdout == "hello"
 
 
+@pytest.mark.every_rung
 def test_a_range_takes_its_port_on_every_address(online, plain):
     box = online(plain.at("127.0.0.0/24"))
     assert curl(box, plain.url("127.0.0.1")).stdout == "hello"
     assert "in use" in box.run(script("socket.create_server(('0.0.0.0', int(sys.argv[1])))", plain.port)).stderr
 
 
+@pytest.mark.every_rung
 def test_a_wildcard_does_not_open_the_hosts_loopback(online, plain):
     box = online(plain.at("*"))
     for host in ("127.0.0.1", "localhost"):
@@ -151,6 +158,7 @@ def test_a_server_that_is_down_is_a_502_and_no_denial(online, audit):
     assert not result.denials and len(audit("unreachable")) == 1
 
 
+@pytest.mark.every_rung
 def test_a_published_port_reaches_a_server_inside(online):
     box = online()
     box.write_file("index.html", "inside")
@@ -176,6 +184,7 @@ def test_a_port_that_leads_out_cannot_be_published(online, plain):
             box.publish(port, 0)
 
 
+@pytest.mark.every_rung
 def test_the_setup_phase_ends_with_its_connections(online, plain):
     box = online(setup=[plain.at()])
     assert curl(box, plain.url(), setup=True).stdout == "hello"
