@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 import socket
 
 import pytest
@@ -160,6 +161,7 @@ def test_the_sandboxs_own_secrets_stay_usable_and_the_hosts_new_ones_do_not(sand
         if folder.name.endswith(("sub", "00")):
             write(folder / ".env", ENV)
     with open(project / "sub/deploy", "w") as slow_writer:
+        time.sleep(0.1)  # until its folder's stamp has settled
         assert SECRET not in box.run(READ_ALL).stdout
         slow_writer.write(KEY)
     assert SECRET not in box.run(READ_ALL).stdout

@@ -9,6 +9,7 @@ from __future__ import annotations
 import marshal
 import os
 import stat
+import time
 
 from kidglove.errors import PolicyError
 from kidglove.host.reading import read_regular
@@ -30,6 +31,7 @@ MOST_FOLDERS = 300_000
 _LONGEST_PATH = 3500
 _CACHE_VERSION = 1
 _WORTH_CACHING = 20  # folders
+_STILL_BEING_WRITTEN = 60  # seconds, as while `ssh-keygen` waits for a passphrase
 _KEY_SIZES = range(30, 16 << 10)
 
 
@@ -162,14 +164,18 @@ class Index:
         if file_type in (stat.S_IFSOCK, stat.S_IFIFO) and kind in (None, SUSPECT):
             return (SOCKET if file_type == stat.S_IFSOCK else kind), False
         if kind is None and file_type == stat.S_IFREG and secrets.is_worth_a_look(name):
-            return (SUSPECT if self._is_key(f"{folder}/{name}") else None), False
+            return (SUSPECT if self._is_key(folder, name) else None), False
         return kind, False
 
-    def _is_key(self, path: str) -> bool:
+    def _is_key(self, folder: str, name: str) -> bool:
+        path = f"{folder}/{name}"
         try:
-            if os.lstat(path, dir_fd=self.descriptor).st_size not in _KEY_SIZES:
-                return False
+            status = os.lstat(path, dir_fd=self.descriptor)
         except OSError:
+            return False
+        if not status.st_size and time.time() - status.st_ctime < _STILL_BEING_WRITTEN:
+            self.stamps[folder] = UNSETTLED  # Filling the file will not change its folder's stamp.
+        if status.st_size not in _KEY_SIZES:
             return False
         return secrets.holds_private_key(read_regular(path, folder=self.descriptor, flags=os.O_NOFOLLOW) or b"")
 
