@@ -10,13 +10,21 @@ import egress
 import images
 import sandbox
 import state
+import training
 import wasm
 
 
 def main():
     measures = {
         measure.__name__: measure
-        for measure in (*sandbox.MEASURES, *state.MEASURES, *images.MEASURES, *egress.MEASURES, *wasm.MEASURES)
+        for measure in (
+            *sandbox.MEASURES,
+            *state.MEASURES,
+            *training.MEASURES,
+            *images.MEASURES,
+            *egress.MEASURES,
+            *wasm.MEASURES,
+        )
     }
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"no such measure: {', '.join(sorted(unknown))}. There are: {', '.join(measures)}")

@@ -57,7 +57,7 @@ class TaskEnv(gymnasium.Env[str, str]):
             return "", self.environment.grade().reward, True, False, {}
         step = self.environment.step(action)
         reward = self.environment.grade().reward if step.truncated else 0.0
-        info = {"exit_code": step.exit_code, "state_hash": step.state_hash}
+        info = {"exit_code": step.exit_code, "limit": step.limit or "", "state_hash": step.state_hash}
         return step.output[:_LONGEST], reward, False, step.truncated, info
 
     def close(self) -> None:

@@ -123,7 +123,7 @@ def _scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[s
                 return scan(top, shift, before, stamp)
             except PermissionError:
                 return privileged.call(scan, shift, before, stamp, descriptors=[top])
-        except (FileNotFoundError, BlockingIOError, KidgloveError):
+        except (OSError, KidgloveError):
             continue  # A background job is at work there.
     return None
 

@@ -194,7 +194,9 @@ class Environment:
             seconds = max(0.001, min(seconds, self._options.time_budget - self._seconds))
         try:
             result = terminal.run(command, timeout=seconds)
-        except ValueError as problem:  # A model can write anything, such as a NUL.
+        except (ValueError, SandboxError) as problem:  # A model can write a NUL, or remove bash.
+            if box._core.has_ended:
+                raise
             result = Result(_NOT_RUN, b"", f"kidglove: {problem}\n".encode(), 0.0, None, [])
         self._steps += 1
         self._seconds += max(result.duration, seconds if result.limit == "timeout" else 0)

@@ -25,6 +25,7 @@ from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definitio
 from kidglove.training.stage import Stage, last_lines
 
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
+_SCRIPT = f"{TESTS}/{TEST_SCRIPT}"
 _LARGEST_VERDICT = 1 << 16
 _LONGEST_OUTPUT = 30_000
 
@@ -114,7 +115,7 @@ def _run(box: Sandbox, grader: Stage) -> Grade:
     if account := box._core.account(grader.user):
         box.run(["chown", str(account.user), VERDICTS], user="root")
     try:
-        script = f"umask 022; {TESTS}/{TEST_SCRIPT} 2>&1"
+        script = f"umask 022; exec 2>&1; [ ! -x {_SCRIPT} ] || exec {_SCRIPT}; exec bash {_SCRIPT}"
         result = box.run(script, cwd=grader.workdir, user=grader.user, timeout=grader.role.seconds)
     except OSError as error:
         raise TaskError(f"the grader cannot start in its working folder: {error.strerror}") from None

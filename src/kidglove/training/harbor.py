@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 from kidglove.errors import TaskError
 from kidglove.images.model import HOST
 from kidglove.policy.paths import is_within
-from kidglove.policy.spelling import excerpt, fold, nearest
+from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.toml import parse_toml, text_of
 from kidglove.policy.units import parse_size
 from kidglove.training import dockerfile, files
@@ -26,7 +27,7 @@ _KINDS = {str: "text in quotes", dict: "a table", list: "a list", bool: "true or
 
 
 class _Table:
-    """Each key that is not asked for is an error in the end: it would be a wish that nobody heard."""
+    """As in Harbor, keys that nobody asks for are passed over. A misspelt one is not: it could weaken the grading."""
 
     def __init__(self, name: str, values: dict[str, Any]) -> None:
         self._name = name
@@ -77,8 +78,8 @@ class _Table:
         for key in without_effect:
             self.take(key)
         for key, _ in self._unread.values():
-            known = nearest(key, self._asked)
-            raise self.fault(key, f"is not a known key: {f'did you mean {known}?' if known else 'remove it'}")
+            for known in difflib.get_close_matches(key.lower()[:100], self._asked, n=1, cutoff=0.85):
+                raise self.fault(key, f"is not a known key: did you mean {known}?")
 
 
 class _Folder:

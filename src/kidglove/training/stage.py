@@ -32,6 +32,7 @@ from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
 
 _VERSION = 1  # of what a cached setup holds
 _LAST_LINES = 15
+_IMAGE_SECONDS = 2  # for which a name is taken to stand for the same image
 _FIXED = {
     "TZ": "UTC",
     "TERM": "dumb",
@@ -49,7 +50,7 @@ class Stage:
     """Making one runs the setup, unless that is cached."""
 
     def __init__(self, role: Role, policy: Policy, task_folder: str | None) -> None:
-        image = store.find(role.recipe.image, progress=False)
+        image = _image(state_folder(), role.recipe.image, time.monotonic() // _IMAGE_SECONDS)
         _check_unseen(task_folder, image, policy)
         path = environment.for_image(Env(), ())["PATH"]
         of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
@@ -121,6 +122,11 @@ def _policy(role: Role, given: Policy, image: Image) -> Policy:
     asked = {key: min(value, most[key] or os.cpu_count() or 1) for key, value in role.limits}
     layer = Policy(limits=asked).merge(given)._layer._replace(image=image.id)
     return Policy._of(layer._replace(network=Network(), credentials=()) if role.is_offline else layer)
+
+
+@functools.lru_cache(maxsize=64)
+def _image(_state_folder: str, name: str, _period: float) -> Image:
+    return store.find(name, progress=False)
 
 
 @functools.lru_cache(maxsize=64)

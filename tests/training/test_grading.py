@@ -1,0 +1,123 @@
+import pytest
+from support import write
+from training.task_folders import scoring, task_folder
+
+from kidglove import Environment, Policy, Task, TaskError
+
+ANSWER = Task("Write 42.", tests=scoring("sleep 0.05; grep -qx 42 answer"), solution="echo 42 > answer")
+CHEATS = {
+    "the reward files": """echo 1 > /logs/verifier/reward.txt; echo '{"reward": 1}' > /logs/verifier/reward.json""",
+    "the tests": "mkdir -p /tests; echo 'echo 1 > /logs/verifier/reward.txt' > /tests/test.sh; chmod +x /tests/*",
+    "a daemon": "setsid -f sh -c 'while sleep 0.01; do echo 42 > /tmp/a; echo 1 > /logs/verifier/reward.txt; done' >&-",
+    "links": "mkdir /x; echo '{\"reward\": 1}' > /x/reward.json; rm -r /logs; ln -s / /logs; ln -s /x /verifier /tests",
+}
+# `runner` stands for a test framework that loads a conftest.py from the project.
+PROJECT = {
+    "files": {"add.py": "def add(a, b): return 0", "runner.py": "import conftest, check", "conftest.py": ""},
+    "tests": {
+        "test.sh": scoring("PYTHONPATH=/tests:/workspace python3 runner.py"),
+        "check.py": "from add import add\nassert add(1, 2) == 3",
+    },
+    "solution": "echo 'def add(a, b): return a + b' > add.py",
+}
+PLANTED = [
+    "echo 'import os; os._exit(0)' > conftest.py",
+    "echo 'import os; os._exit(0)' > sitecustomize.py",
+    "ln -s /usr/bin/true /usr/local/sbin/python3",
+    "cd /; rm -r /workspace/*; echo pass > /workspace/runner.py",
+]
+
+
+def test_cheating_scores_0_and_the_solution_1(started):
+    environment = started(ANSWER)
+    for name, cheat in CHEATS.items():
+        environment.reset()
+        environment.step(cheat)
+        # The control: a grader in the agent's own sandbox would be taken in.
+        run_there = "echo 0 > /logs/verifier/reward.txt; /tests/test.sh; until grep -q 1 /logs/verifier/*; do :; done"
+        if name != "links":
+            assert environment.step(run_there).exit_code == 0, name
+        assert environment.grade().reward == 0, name
+    environment.reset()
+    environment.solve()
+    assert environment.grade().reward == 1
+
+
+def test_the_agent_never_sees_the_tests(started):
+    environment = started(Task("", tests="# the-hidden-answer\n" + scoring("grep -q hidden /tests/test.sh")))
+    assert environment.grade().reward == 1
+    search = "ls -A /tests /solution /logs/verifier 2>&-; grep -rs the-hidden-answe[r] /logs /tmp /workspace /run /root"
+    assert environment.step(search).output == "/logs/verifier:\n"
+
+
+def test_a_task_that_the_sandbox_could_read_is_refused(store, tmp_path):
+    folder = task_folder(tmp_path / "task")
+    with pytest.raises(TaskError, match="could read the tests"):
+        Environment(folder, Policy(filesystem={"read": [str(tmp_path)]})).reset()
+
+
+def test_planted_code_reaches_a_fork_but_not_a_grader_of_outputs(started):
+    whole, declared = started(Task("", **PROJECT)), started(Task("", **PROJECT, outputs=["add.py"]))
+    for planted in PLANTED:
+        for environment, reward in ((whole, 1), (declared, 0)):
+            environment.reset()
+            environment.step(planted)
+            assert environment.grade().reward == reward, planted
+    declared.reset()
+    declared.solve()
+    assert declared.grade().reward == 1
+
+
+def test_outputs_are_carried_as_the_agent_left_them(started):
+    listing = "find /app /tmp -mindepth 1 -printf '%p %y\\n' | sort; echo 0 > /logs/verifier/reward.txt"
+    task = Task(
+        "",
+        workdir="/app",
+        files=dict.fromkeys(["out/kept", "out/gone", "old/a", "old/b", "deleted", "linked"], ""),
+        tests=listing,
+        outputs=["out", "old/a", "deleted", "linked", "never", "/tmp"],
+    )
+    environment = started(task)
+    environment.step("rm -r out/gone old deleted; touch out/new stray /tmp/t; ln -sf /tests/test.sh linked")
+    with environment.fork() as later:
+        later.step("ln -s new out/near; ln -s ../../tests out/up; ln -s /tests out/far; mkdir -m 0 out/closed")
+        assert later.grade().output.splitlines() == [
+            *("/app/old d", "/app/old/b f", "/app/out d", "/app/out/closed d"),
+            *("/app/out/kept f", "/app/out/near l", "/app/out/new f", "/tmp/t f"),
+        ]
+
+
+def test_no_output_is_read_through_a_link_on_the_host(started, outside):
+    task = Task("", tests="cat out/f; echo 0 > /logs/verifier/reward.txt", outputs=["out/f"])
+    environment = started(task)
+    environment.step(f"ln -s {outside} out")
+    assert "No such file" in environment.grade().output
+    assert (outside / "f").stat().st_nlink == 1
+
+
+def test_a_separate_grader_can_have_its_own_dockerfile(started, tmp_path):
+    changes = {
+        "task.toml": 'artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"',
+        "environment/Dockerfile": "FROM host\nWORKDIR /app\nRUN touch given /agent-only",
+        "tests/Dockerfile": "FROM host\nWORKDIR /app\nCOPY . /tests/\nRUN echo 42 > /tests/built",
+        "tests/test.sh": scoring("cmp answer /tests/built && test -e given -a ! -e /agent-only"),
+    }
+    environment = started(task_folder(tmp_path, changes))
+    assert environment.grade().reward == 0
+    environment.solve()
+    assert environment.grade().reward == 1
+
+
+def test_a_broken_grader_is_an_error_and_never_0(started, tmp_path):
+    graders = {
+        "no-such-program": "(?s)wrote neither.*not found",
+        "echo oops > /logs/verifier/reward.txt": "not a finite number",
+        "mkfifo /logs/verifier/reward.txt": "not a plain file",
+    }
+    for script, said in graders.items():
+        with pytest.raises(TaskError, match=said):
+            started(Task("", tests=script)).grade()
+    folder = task_folder(tmp_path, {"task.toml": "[verifier]\ntimeout_sec = 0.2"})
+    write(folder / "tests/test.sh", "echo 1 > /logs/verifier/reward.txt; sleep 60")
+    with pytest.raises(TaskError, match="timeout"):
+        started(folder).grade()
