@@ -64,6 +64,23 @@ def test_reset_restores_every_writable_place(start):
         mark(box, "spoiled")
 
 
+@once
+def test_resets_leave_no_old_layer_on_disk(start, home):
+    def layers():
+        return list(home.glob(".local/state/kidglove/run/*/workspace"))
+
+    box = start()
+    mark(box, "base")
+    base = box.snapshot()
+    for _ in range(4):
+        box.reset(base)
+        out(box, "mkdir junk; touch junk/{1..200}")
+    eventually(lambda: len(layers()) == 1)
+    box.reset(base)
+    box.close()
+    assert layers() == []
+
+
 def test_a_plain_reset_goes_back_to_the_snapshot_that_it_started_from(start):
     box = start()
     mark(box, "start")
