@@ -160,9 +160,12 @@ def test_a_passed_self_test_is_remembered_for_one_version_and_release(kind, monk
 def test_a_self_test_whose_controls_fail_proves_nothing(monkeypatch, tmp_path):
     require("native")
     monkeypatch.setattr(Native, "is_verified", False)
-    (tmp_path / "bash").symlink_to("/bin/bash")
-    monkeypatch.setenv("PATH", str(tmp_path))  # without `cat`
-    with pytest.raises(SandboxError, match=r"proves nothing|could not run bash"):
+    (tmp_path / "cat").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
+    with pytest.raises(SandboxError, match="cannot read a hidden file, so that proves nothing"):
+        Sandbox()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SandboxError, match="could not run bash"):
         Sandbox()
 
 

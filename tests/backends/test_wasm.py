@@ -13,7 +13,7 @@ import pytest
 from conformance import test_file_calls
 from support import eventually, kidglove, missing, write
 
-from kidglove import Policy, PolicyError, Sandbox, SandboxError
+from kidglove import Access, Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends.wasm import cache, python
 from kidglove.guest import protocol
 from kidglove.linux import landlock
@@ -321,6 +321,12 @@ def test_a_started_snippet_takes_input_and_signals_and_counts_as_a_process(snipp
     assert box.run(py("pass")).limit == "pids"
     second.send_signal(signal.SIGTERM)
     assert second.wait(20).exit_code == 143
+
+
+def test_a_folder_can_be_granted_for_one_snippet(snippets, project, outside, person):
+    box = snippets(project, approval="on-request", approver=person.saying("once"))
+    read = py(f"print(open('{outside}/f').read())")
+    assert [box.run(read, access=access).stdout for access in (Access(read=(str(outside),)), None)] == ["keep\n", ""]
 
 
 def test_threads_share_a_sandbox_and_closing_ends_what_runs(snippets):

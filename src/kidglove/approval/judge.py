@@ -28,7 +28,8 @@ def judge(
 ) -> Verdict:
     """A str is bash text, and a sequence is argv. `remembered` holds a person's earlier answers."""
     rules = policy.commands
-    if policy.approval == "never" and policy.sandbox != "danger-full-access" and not (rules.deny or rules.ask):
+    is_confined = policy.sandbox != "danger-full-access" and policy.backend != "process"
+    if policy.approval == "never" and is_confined and not (rules.deny or rules.ask):
         # No reading could change this, so a default run does not load the parser.
         return Verdict("allow", "no rule restricts commands, and the sandbox confines it")
     from kidglove.approval.hearing import Hearing

@@ -1,4 +1,4 @@
-"""`kidglove doctor`. Each verdict comes from really starting a sandbox."""
+"""`kidglove doctor`. "Works" means that a sandbox really started, and refused what it should."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError, Policy, Sandbox, __version__
-from kidglove.backends import enforcement, native, remedies
+from kidglove.backends import enforcement, features, native, registry, remedies
+from kidglove.backends.base import Backend
 from kidglove.backends.landlock import shortcomings
 from kidglove.backends.launcher import client
 from kidglove.linux import landlock
@@ -19,6 +20,7 @@ from kidglove.text import printable
 
 # Writing in the workspace must work, and reaching the file beside it must not.
 _PROBE = 'echo ok > inside && ! cat "$1" && ! echo changed > "$1"'
+_UNPROBED = ("process", "wasm")  # One has no boundary to probe, and the other no shell.
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -30,7 +32,8 @@ def main(options: Namespace) -> int:
     print(
         f"kidglove {__version__}, Python {sys.version.split()[0]}, {system.sysname} {system.release} {system.machine}"
     )
-    usable = [name for name in ("native", "landlock") if _report(name)]
+    offered = ("seatbelt",) if sys.platform == "darwin" else ("native", "landlock")
+    usable = [name for name in offered if _report(name)]
     print(f"\nstate: {printable(state_folder())}")
     here = os.getcwd()
     if is_within(os.path.realpath(sys.prefix), here) and here not in ("/", os.path.expanduser("~")):
@@ -38,22 +41,39 @@ def main(options: Namespace) -> int:
             "warning: kidglove is installed inside this folder, so a sandbox here could rewrite it."
             " Install it elsewhere, as pipx or `uv tool` do"
         )
-    return 0 if "native" in usable else 1
+    return 0 if offered[0] in usable else 1
 
 
-def _report(backend: str) -> bool:
-    try:
-        seconds = _probe(backend)
-    except KidgloveError as error:
-        print(f"\n{backend}: unusable: {str(error).partition('. `kidglove doctor`')[0]}")
-        if backend == "native" and sys.platform == "linux":
-            print("".join(f"\n  {line}".rstrip() for line in remedies.for_this_host().splitlines()))
+def _report(name: str) -> bool:
+    if not registry.runs_here(name):
+        print(f"\n{name}: not for {sys.platform}")
         return False
-    print(f"\n{backend}: works (started and probed in {seconds * 1000:.0f} ms)")
-    facts = _native_facts() if backend == "native" else _landlock_facts()
-    for label, fact in facts:
-        print(f"  {label:<9}{fact}")
+    backend = registry.named(name)
+    label = name if backend.is_verified else f"{name} (unverified: it tests itself on first use)"
+    try:
+        if reason := backend.why_unusable():
+            raise KidgloveError(reason)
+        verdict = "usable" if name in _UNPROBED else f"works (started and probed in {_probe(name) * 1000:.0f} ms)"
+    except KidgloveError as error:
+        print(f"\n{label}: unusable: {str(error).partition('. `kidglove doctor`')[0]}")
+        if name == "native":
+            print("".join(f"\n  {line}".rstrip() for line in remedies.for_this_host().splitlines()))
+        _print_facts(_declared_facts(backend))
+        return False
+    print(f"\n{label}: {verdict}")
+    facts = {"native": _native_facts, "landlock": _landlock_facts}.get(name, list)()
+    _print_facts(_declared_facts(backend) + facts + [("note", text) for text in filter(None, [backend.warning])])
     return True
+
+
+def _declared_facts(backend: Backend) -> list[tuple[str, str]]:
+    enforced = ", ".join(word for word in features.FEATURES if word in backend.enforces)
+    return [("kernel", features.KERNELS[backend.kernel]), ("enforces", enforced)]
+
+
+def _print_facts(facts: list[tuple[str, str]]) -> None:
+    for label, fact in facts:
+        print(f"  {label:<9}{fact}", flush=True)
 
 
 def _probe(backend: str) -> float:

@@ -70,7 +70,8 @@ class Supervised(Instance):
         self.hang_up()
         with self._lock:
             try:
-                self._door.recv(1)  # The supervisor's end closes after its last command has been killed.
+                while self._door.recv(1):  # The supervisor's end closes after its last command has been killed.
+                    pass
             except OSError:
                 pass
             self._door.close()
