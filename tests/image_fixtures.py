@@ -67,12 +67,18 @@ def _bootstrap(archive):
         input="",
         capture_output=True,
         text=True,
-        env=os.environ | {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
+        env=os.environ | {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"} | _in_memory(),
     )
     if made.returncode:
         missing(f"mmdebstrap failed: {made.stderr[-500:]}")
     archive.chmod(0o644)
     return archive
+
+
+def _in_memory():
+    """Some disks take longer to delete the tree than mmdebstrap takes to make it."""
+    room = os.statvfs("/dev/shm")
+    return {"TMPDIR": "/dev/shm"} if room.f_bavail * room.f_frsize > 1 << 30 and not room.f_flag & os.ST_NOEXEC else {}
 
 
 @pytest.fixture

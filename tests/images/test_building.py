@@ -80,6 +80,7 @@ def repository(tmp_path, serve):
     return serve(answer).address
 
 
+@pytest.mark.timeout(600)  # The first to ask for Debian waits for mmdebstrap.
 @pytest.mark.parametrize("base", ["debian_image", "host_image"])
 def test_apt_installs_from_an_allowed_repository(request, base, repository, sandbox):
     script = f"""set -e; rm -f /etc/apt/sources.list.d/*
