@@ -23,6 +23,7 @@ FEATURES = {
     "grants": "a path can be granted while it runs",
     "devices": "`devices`",
 }
+KERNELS = {"none": "no boundary", "shared": "shared with the host", "own": "its own"}
 LIMITS = frozenset(("memory", "cpus", "pids", "disk"))
 
 

@@ -23,6 +23,11 @@ RUNGS = {
     "microvm": ("microvm.backend", "MicroVM"),
     "wasm": ("wasm.backend", "Wasm"),
 }
+# With the flavours that `doctor` and the docs show.
+LISTED = (
+    *("process", "landlock", "seatbelt", "native"),
+    *("container", "gvisor", "microvm", "microvm:firecracker", "wasm"),
+)
 # What a minimum chooses from, cheapest first. `wasm` cannot run ordinary commands, and `landlock` is weaker.
 _CANDIDATES = ("native", "seatbelt", "container", "gvisor", "microvm")
 _FLAVOURED = ("container", "microvm")

@@ -38,6 +38,7 @@ _COMMANDS = {
     "serve": "serve sandboxes over HTTP, to E2B's SDK",
     "hook": "act as a coding agent's hook",
     "doctor": "try each back end, and say what enforces what",
+    "bench": "time a command on each back end",
     "gc": "remove what killed sandboxes left behind",
 }
 
