@@ -35,7 +35,7 @@ _ROOM_FOR_PROCESSES = 64 << 20
 class Native(Backend):
     name = "native"
     has_egress = has_layers = True
-    enforces = frozenset(features.FEATURES) - {"checkpoints"}
+    enforces = features.LIMITS | {"files", "masks", "offline", "egress", "layers", "images", "grants", "devices"}
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session

@@ -32,8 +32,7 @@ def main(options: Namespace) -> int:
     print(
         f"kidglove {__version__}, Python {sys.version.split()[0]}, {system.sysname} {system.release} {system.machine}"
     )
-    offered = ("seatbelt",) if sys.platform == "darwin" else ("native", "landlock")
-    usable = [name for name in offered if _report(name)]
+    usable = [name for name in dict.fromkeys((DEFAULT_BACKEND, *registry.LISTED)) if _report(name)]
     print(f"\nstate: {printable(state_folder())}")
     here = os.getcwd()
     if is_within(os.path.realpath(sys.prefix), here) and here not in ("/", os.path.expanduser("~")):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 
-from kidglove.backends import enforcement, features, native
+from kidglove.backends import enforcement, native
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import (
     DEVICE,
@@ -46,7 +46,7 @@ _SETTINGS_ON_STAGE = ("/etc/ld.so.cache", "/etc/alternatives")
 
 
 class Nested(native.Native):
-    enforces = frozenset(features.FEATURES) - {"checkpoints", "grants", "devices"}
+    enforces = native.Native.enforces - {"grants", "devices"}
     # What the runtime itself may use, on top of the policy's limits.
     own_memory = 64 << 20
     own_tasks = 64
