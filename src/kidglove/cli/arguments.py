@@ -10,11 +10,12 @@ from kidglove.errors import KidgloveError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
 # Each is a module of this package, with `configure(parser)` and `main(options)`.
-_PORTABLE = ("run", "check", "init", "trust", "import", "log", "learn", "doctor")
-_COMMANDS = {
+_PORTABLE = ("run", "check", "init", "trust", "import", "log", "learn", "doctor", "completion")
+COMMANDS = {
     "run": "run a command in a sandbox",
     "exec": "run a command in a named sandbox",
     "ps": "list the named sandboxes, or a server's",
@@ -40,7 +41,12 @@ _COMMANDS = {
     "doctor": "try each back end, and say what enforces what",
     "bench": "time a command on each back end",
     "gc": "remove what killed sandboxes left behind",
+    "completion": "print a shell's completion script",
 }
+_EXAMPLES = """examples:
+  kidglove run -- make test
+  kidglove run --review -c './refactor.sh' && kidglove diff
+  kidglove run --help"""
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -57,20 +63,24 @@ class _Parser(argparse.ArgumentParser):
         raise KidgloveError(f"{message} (see `{self.prog} --help`)")
 
 
+def parser_of(name: str) -> tuple[argparse.ArgumentParser, Callable[[argparse.Namespace], int]]:
+    summary = COMMANDS[name]
+    parser = _Parser(prog=f"kidglove {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    command = __import__(f"kidglove.cli.{name}", fromlist=["main"])
+    command.configure(parser)
+    return parser, command.main
+
+
 def dispatch(argv: list[str]) -> int:
-    if argv and argv[0] in _COMMANDS:
+    if argv and argv[0] in COMMANDS:
         if sys.platform != "linux" and argv[0] not in _PORTABLE:
             raise KidgloveError(f"`kidglove {argv[0]}` needs Linux. These work here: {', '.join(_PORTABLE)}")
-        summary = _COMMANDS[argv[0]]
-        parser = _Parser(prog=f"kidglove {argv[0]}", description=f"{summary[0].upper()}{summary[1:]}.")
-        command = __import__(f"kidglove.cli.{argv[0]}", fromlist=["main"])
-        command.configure(parser)
-        status: int = command.main(parser.parse_args(argv[1:]))
-        return status
-    parser = _Parser(prog="kidglove", description="A sandbox for what AI agents run.")
+        parser, main = parser_of(argv[0])
+        return main(parser.parse_args(argv[1:]))
+    parser = _Parser(prog="kidglove", description="A sandbox for what AI agents run.", epilog=_EXAMPLES)
     parser.add_argument("--version", action="version", version=f"kidglove {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", title="commands")
-    for name, summary in _COMMANDS.items():
+    for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     parser.parse_args(argv)
     raise KidgloveError("name a command, as in `kidglove run -- make test` (see `kidglove --help`)")

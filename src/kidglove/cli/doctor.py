@@ -40,7 +40,7 @@ def main(options: Namespace) -> int:
             "warning: kidglove is installed inside this folder, so a sandbox here could rewrite it."
             " Install it elsewhere, as pipx or `uv tool` do"
         )
-    return 0 if offered[0] in usable else 1
+    return 0 if DEFAULT_BACKEND in usable else 1
 
 
 def _report(name: str) -> bool:

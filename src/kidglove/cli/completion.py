@@ -1,0 +1,66 @@
+"""`kidglove completion`. The shell asks again at each Tab, so the answers come from the real grammar."""
+
+from __future__ import annotations
+
+import argparse
+
+from kidglove.backends.registry import LISTED
+from kidglove.cli import arguments
+from kidglove.policy.layers import APPROVALS, MODES
+
+_BASH = """_kidglove() {
+    local IFS=$'\\n'
+    COMPREPLY=($(kidglove completion --for "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null))
+}
+complete -o default -F _kidglove kidglove"""
+_SCRIPTS = {
+    "bash": _BASH,
+    "zsh": """_kidglove() {
+    local -a found=(${(f)"$(kidglove completion --for "${(@)words[2,CURRENT]}" 2>/dev/null)"})
+    (( $#found )) && compadd -a found || _files
+}
+compdef _kidglove kidglove""",
+    "fish": """complete -c kidglove -a '(set -l word (commandline -ct)
+    kidglove completion --for (commandline -opc)[2..] "$word" 2>/dev/null)'""",
+}
+_VALUES = {
+    "--sandbox": MODES,
+    "--ask-for-approval": APPROVALS,
+    "--backend": tuple(name for name in LISTED if ":" not in name),  # bash splits a word at a colon
+    "--git": ("read-only", "commit"),
+    "--profile": ("claude", "codex"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = 'example, for ~/.bashrc:\n  eval "$(kidglove completion bash)"'
+    parser.add_argument("shell", nargs="?", choices=list(_SCRIPTS), default="bash")
+    parser.add_argument("--for", dest="words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.words is None:
+        print(_SCRIPTS[options.shell])
+    else:
+        *before, typed = options.words or [""]
+        print("".join(f"{word}\n" for word in _candidates(before, typed) if word.startswith(typed)), end="")
+    return 0
+
+
+def _candidates(before: list[str], typed: str) -> list[str]:
+    """None leaves it to the shell, which offers files."""
+    if not before:
+        return [*arguments.COMMANDS, "--help", "--version"]
+    if before[0] not in arguments.COMMANDS or "--" in before:
+        return []
+    parser = arguments.parser_of(before[0])[0]
+    for word in before[1:]:
+        parser = _actions(parser).get(word, parser)
+    flags = {flag: each for each in parser._actions for flag in each.option_strings if each.help != argparse.SUPPRESS}
+    if before[-1] in flags and flags[before[-1]].nargs != 0:
+        return list(_VALUES.get(before[-1]) or flags[before[-1]].choices or ())
+    return list(flags) if typed.startswith("-") else list(_actions(parser))
+
+
+def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    return next((each.choices for each in parser._actions if isinstance(each.choices, dict)), {})

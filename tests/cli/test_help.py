@@ -1,0 +1,29 @@
+import os
+import sys
+
+import pytest
+from support import on_host
+
+from kidglove.cli.arguments import COMMANDS, parser_of
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_explains_itself(command):
+    assert COMMANDS[command][1:] in " ".join(parser_of(command)[0].format_help().split())
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("doc", ["doctor"]),
+        ("run --backend g", ["gvisor"]),
+        ("run --allow", ["--allow-host"]),
+        ("image pu", ["pull"]),
+        ("run -- --allow", []),
+        ("run --read ''", []),
+    ],
+)
+def test_bash_completes(typed, offered, tmp_path):
+    script = f"""PATH={os.path.dirname(sys.executable)}:$PATH; eval "$(kidglove completion bash)"
+    COMP_WORDS=(kidglove {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _kidglove; echo "${{COMPREPLY[@]}}" """
+    assert on_host(script, tmp_path).split() == offered
