@@ -139,3 +139,15 @@ def test_misuse_is_named_and_nothing_is_left_open(store, home):
             environment.solve()
         environment.grade()
     assert os.listdir(home / ".local/state/kidglove/run") == []
+
+
+def test_another_image_can_grade_what_was_made_in_one(started, debian_image, tmp_path):
+    changes = {
+        "task.toml": 'artifacts = ["/usr/answer"]\n[verifier.environment]\ndocker_image = "host"',
+        "environment/Dockerfile": f"FROM {debian_image}\nWORKDIR /usr",
+        "tests/test.sh": scoring("python3 -c 1 && grep -qx 42 /usr/answer"),
+    }
+    environment = started(task_folder(tmp_path, changes))
+    assert environment.step("command -v python3").exit_code == 1
+    environment.solve()
+    assert environment.grade().reward == 1

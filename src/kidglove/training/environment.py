@@ -18,7 +18,7 @@ from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
 from kidglove.training.episode import Difference, Event, Step
 from kidglove.training.files import START
 from kidglove.training.grading import Grade
-from kidglove.training.stage import Stage, last_lines, resolved, upload
+from kidglove.training.stage import Stage, last_lines, resolved, stages_of, upload
 from kidglove.training.task import Task
 from kidglove.training.terminal import Terminal
 
@@ -77,9 +77,7 @@ class Environment:
         if type(seed) is not int or not 0 <= seed < _SEEDS:
             raise ValueError("a seed is a whole number from 0 to 2**64 - 1")
         task = self.task
-        if self._stages is None:
-            roles = task._definition.agent, task._definition.grader
-            self._stages = Stage(roles[0], self._policy, task._folder), Stage(roles[1], self._policy, task._folder)
+        self._stages = self._stages or stages_of(task._definition, self._policy, task._folder)
         agent = self._stages[0]
         self._stop()
         if self._box and not self._box._core.has_ended:

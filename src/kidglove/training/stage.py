@@ -25,7 +25,7 @@ from kidglove.policy.places import state_folder
 from kidglove.policy.spelling import excerpt
 from kidglove.text import printable
 from kidglove.training.changes import Tracker
-from kidglove.training.definition import Role, digest
+from kidglove.training.definition import Definition, Role, digest
 from kidglove.training.dockerfile import Instruction
 from kidglove.training.files import START, Files, as_tar
 from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
@@ -49,8 +49,7 @@ _LOG_FOLDERS = "mkdir -p /logs/agent /logs/verifier /logs/artifacts && chmod 777
 class Stage:
     """Making one runs the setup, unless that is cached."""
 
-    def __init__(self, role: Role, policy: Policy, task_folder: str | None) -> None:
-        image = _image(state_folder(), role.recipe.image, time.monotonic() // _IMAGE_SECONDS)
+    def __init__(self, role: Role, policy: Policy, task_folder: str | None, image: Image) -> None:
         _check_unseen(task_folder, image, policy)
         path = environment.for_image(Env(), ())["PATH"]
         of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
@@ -73,6 +72,15 @@ class Stage:
         seeded = {"KIDGLOVE_SEED": str(seed), "PYTHONHASHSEED": str(seed % 2**32), "PERL_HASH_SEED": f"{seed:x}"}
         stated = self._variables | seeded | resolved(self.role.variables, box)
         _replace_variables(box, stated | environment.chosen(self.policy.env))
+
+
+def stages_of(task: Definition, policy: Policy, folder: str | None) -> tuple[Stage, Stage]:
+    """The agent's and the grader's. Each name is looked up once, since `host` can change at any moment."""
+    period = time.monotonic() // _IMAGE_SECONDS
+    names = {task.agent.recipe.image, task.grader.recipe.image}
+    found = {name: _image(state_folder(), name, period) for name in names}
+    agent, grader = (Stage(role, policy, folder, found[role.recipe.image]) for role in (task.agent, task.grader))
+    return agent, grader
 
 
 def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
