@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -19,6 +20,19 @@ def key_of(tenant):
 def tenant(name, **keys):
     lines = [f"[tenants.{name}]", f'keys = ["{hashed(key_of(name))}"]']
     return "\n".join([*lines, *(f"{key} = {json.dumps(value)}" for key, value in keys.items()), ""])
+
+
+@cache
+def _client():
+    return httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+def said(box, command, **options):
+    return box.commands.run(command, **options).stdout
+
+
+def wait_for_port(box, port):
+    box.commands.run(f"until (: </dev/tcp/127.0.0.1/{port}) 2>/dev/null; do sleep 0.02; done")
 
 
 class Server:
@@ -85,8 +99,15 @@ class Server:
 
     def request(self, method, path, tenant=None, headers=(), **options):
         headers = dict(headers) | ({"X-API-Key": key_of(tenant)} if tenant else {})
-        with httpx.Client(trust_env=False, verify=False, timeout=60) as client:
-            return client.request(method, self.url + path, headers=headers, **options)
+        return _client().request(method, self.url + path, headers=headers, **options)
+
+    def visit(self, box, port, method="GET", path="/", headers=(), **options):
+        """A request to a port of the sandbox, by its host name."""
+        return self.request(method, path, headers={"Host": box.get_host(port), **dict(headers)}, **options)
+
+    def follow(self, method, link, **options):
+        assert link.startswith(self.url)
+        return self.request(method, link.removeprefix(self.url), **options)
 
     def stored(self):
         return sorted(path.name for path in self.state.glob("kidglove/service/store/*/*"))

@@ -43,7 +43,7 @@ def open_store(place: str, instance: str, transit: str) -> Store:
 
 @contextmanager
 def _failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
-    failures = (OSError, KidgloveError, *kinds)
+    failures: tuple[type[Exception], ...] = (OSError, KidgloveError, *kinds)
     try:
         yield
     except failures as error:
