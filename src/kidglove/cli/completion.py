@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from kidglove.backends.registry import LISTED
 from kidglove.cli import arguments
@@ -10,18 +11,18 @@ from kidglove.policy.layers import APPROVALS, MODES
 
 _BASH = """_kidglove() {
     local IFS=$'\\n'
-    COMPREPLY=($(kidglove completion --for "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null))
+    COMPREPLY=($(printf '%s\\n' "${COMP_WORDS[@]:1:COMP_CWORD}" | kidglove completion --answer 2>/dev/null))
 }
 complete -o default -F _kidglove kidglove"""
 _SCRIPTS = {
     "bash": _BASH,
     "zsh": """_kidglove() {
-    local -a found=(${(f)"$(kidglove completion --for "${(@)words[2,CURRENT]}" 2>/dev/null)"})
+    local -a found=(${(f)"$(print -rl -- "${(@)words[2,CURRENT]}" | kidglove completion --answer 2>/dev/null)"})
     (( $#found )) && compadd -a found || _files
 }
 compdef _kidglove kidglove""",
     "fish": """complete -c kidglove -a '(set -l word (commandline -ct)
-    kidglove completion --for (commandline -opc)[2..] "$word" 2>/dev/null)'""",
+    string join -- \\n (commandline -opc)[2..] "$word" | kidglove completion --answer 2>/dev/null)'""",
 }
 _VALUES = {
     "--sandbox": MODES,
@@ -35,14 +36,14 @@ _VALUES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = 'example, for ~/.bashrc:\n  eval "$(kidglove completion bash)"'
     parser.add_argument("shell", nargs="?", choices=list(_SCRIPTS), default="bash")
-    parser.add_argument("--for", dest="words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)  # The words so far are on stdin.
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.words is None:
+    if not options.answer:
         print(_SCRIPTS[options.shell])
     else:
-        *before, typed = options.words or [""]
+        *before, typed = sys.stdin.read().splitlines() or [""]
         print("".join(f"{word}\n" for word in _candidates(before, typed) if word.startswith(typed)), end="")
     return 0
 

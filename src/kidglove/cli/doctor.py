@@ -14,6 +14,7 @@ from kidglove.backends.base import Backend
 from kidglove.backends.landlock import shortcomings
 from kidglove.backends.launcher import client
 from kidglove.linux import landlock
+from kidglove.policy.layers import DEFAULT_BACKEND
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.text import printable
