@@ -32,7 +32,7 @@ def main(options: Namespace) -> int:
         raise KidgloveError("--modules belongs to a kernel: name that with --kernel")
     try:
         with kernel.installed(options.kernel, options.modules, say) as release:
-            if backend.is_verified:
+            if backend.uses_qemu:
                 say("trying KVM")
                 backend.why_emulated(again=True)
             backend.boot_snapshot(Policy().limits, say)

@@ -24,13 +24,16 @@ _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 _FUSE_FLAGS = 1 << 0 | 1 << 3 | 1 << 5 | 1 << 12 | 1 << 18 | 1 << 22 | 1 << 23
 _READ_AHEAD = 1 << 17
 _PAGE = 4096
+_TOP_OF_ID, _UNOPENED = 15, vm_wire.UNOPENED >> 56  # that byte of a message, and that bit of the byte
 
 
 def main() -> None:
     try:
         _prepare_kernel()
         files, stream = _open_channel(vm_wire.FILES_PORT), _open_channel(vm_wire.STREAM_PORT)
-        views = {has_users: _mount_view(has_users) for has_users in vm_sandbox.VIEWS}
+        views = {
+            place: _mount_view(place) for place in (vm_sandbox.VIEW, vm_sandbox.VIEW_WITH_USERS, vm_sandbox.SYSTEM_VIEW)
+        }
         namespaces.unshare(namespaces.PID)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_STREAM)
         guest = os.fork()
@@ -76,14 +79,14 @@ def _open_channel(number: int) -> int:
     raise OSError("the kernel has no driver for virtio serial ports")
 
 
-def _mount_view(has_users: bool) -> int:
+def _mount_view(place: str) -> int:
     """Mounting asks only for the protocol's version, so it can be done before there is a view."""
     if not os.path.exists("/dev/fuse"):
         raise OSError("the kernel has no FUSE")
     requests = os.open("/dev/fuse", os.O_RDWR)
-    os.mkdir(vm_sandbox.VIEWS[has_users])
-    options = f"fd={requests},rootmode=40000,user_id=0,group_id=0,allow_other" + ",default_permissions" * has_users
-    mount("fuse", vm_sandbox.VIEWS[has_users], vm_sandbox.INERT, options)
+    os.mkdir(place)
+    options = f"fd={requests},rootmode=40000,user_id=0,group_id=0,allow_other"
+    mount("fuse", place, vm_sandbox.INERT, options + ",default_permissions" * (place != vm_sandbox.VIEW))
     unique = vm_wire.REQUEST.unpack_from(os.read(requests, vm_wire.LARGEST_MESSAGE))[2]
     most = vm_wire.LARGEST_TRANSFER
     terms = struct.pack("<4I2H2IH34x", 7, 31, _READ_AHEAD, _FUSE_FLAGS, 32, 24, most, 1, most // _PAGE)
@@ -95,10 +98,11 @@ def _mount_view(has_users: bool) -> int:
 class _Carrier:
     """Moves whole messages between the kernel's FUSE device and the channel, and carries out the monitor's orders."""
 
-    def __init__(self, files: int, views: dict[bool, int], guest: int, to_guest: socket.socket) -> None:
+    def __init__(self, files: int, views: dict[str, int], guest: int, to_guest: socket.socket) -> None:
         self._files = files
         self._views = views
-        self._requests = views[False]
+        self._requests = views[vm_sandbox.VIEW]
+        self._system = views[vm_sandbox.SYSTEM_VIEW]
         self._guest = guest
         self._to_guest = to_guest
         self._random = os.open("/dev/urandom", os.O_WRONLY)
@@ -123,6 +127,8 @@ class _Carrier:
                     size = os.readv(descriptor, [self._outgoing])
                 except BlockingIOError:
                     continue  # Its caller has been killed.
+                if descriptor == self._system:
+                    self._outgoing[_TOP_OF_ID] |= _UNOPENED
                 self._send(self._outgoing[:size])
 
     def _send(self, message: bytes | memoryview) -> None:
@@ -148,8 +154,11 @@ class _Carrier:
                 needed = size
                 continue
             if unique:
+                incoming[start + _TOP_OF_ID] &= ~_UNOPENED
                 try:
-                    os.write(self._requests, incoming[start : start + size])
+                    os.write(
+                        self._system if unique & vm_wire.UNOPENED else self._requests, incoming[start : start + size]
+                    )
                 except FileNotFoundError:
                     pass  # The kernel has given the request up.
             else:
@@ -162,7 +171,6 @@ class _Carrier:
     def _obey(self, kind: int, payload: bytes) -> None:
         # The guest is held too, so that it thaws no process before the clock and the randomness are new.
         if kind == vm_wire.PAUSE:
-            self._poller.register(self._requests, 0)
             os.kill(self._guest, signal.SIGSTOP)
         else:
             seed, settings = payload[8 : 8 + vm_wire.SEED_SIZE], payload[8 + vm_wire.SEED_SIZE :]
@@ -171,8 +179,9 @@ class _Carrier:
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
             os.kill(self._guest, signal.SIGCONT)
             if settings:
-                self._requests = self._views[marshal.loads(settings)["has_users"]]
+                self._requests = self._views[vm_sandbox.view_for(marshal.loads(settings))]
                 self._to_guest.sendall(settings)
                 self._to_guest.close()
-            self._poller.register(self._requests, select.POLLIN)
+        for requests in (self._requests, self._system):
+            self._poller.register(requests, select.POLLIN * (kind == vm_wire.RESUME))
         self._send(vm_wire.ACKNOWLEDGEMENT)

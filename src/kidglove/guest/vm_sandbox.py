@@ -13,11 +13,11 @@ from kidglove.linux.syscall import syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
-# The view is mounted twice. With one user the host decides each access, and so knows of read-only mounts too.
-# With several, this kernel has to tell them apart.
-VIEWS = {False: "/view", True: "/view-with-users"}
+# The view is mounted in three ways. With one user the host decides each access, and so knows of read-only mounts too.
+# With several, this kernel has to tell them apart. The third is for /usr.
+VIEW, VIEW_WITH_USERS, SYSTEM_VIEW = "/view", "/view-with-users", "/system-view"
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC, _REMOUNT, _BIND, _MOVE, _RECURSIVE = 1, 2, 4, 8, 32, 4096, 8192, 16384
 INERT = _NO_SETUID | _NO_DEVICES
 _GROUP = "/sys/fs/cgroup/sandbox"
@@ -43,6 +43,10 @@ def _bind_read_only(source: str, target: str) -> None:
     mount(source, target, _REMOUNT | _BIND | _READ_ONLY | INERT)
 
 
+def view_for(settings: dict[str, Any]) -> str:
+    return VIEW_WITH_USERS if settings["has_users"] else VIEW
+
+
 def main(first_process: int, stream: int) -> NoReturn:
     """It tells the `first_process` when it is ready, and is sent its settings once the VM is to be a sandbox."""
     namespaces.unshare(namespaces.MOUNT)
@@ -56,7 +60,7 @@ def main(first_process: int, stream: int) -> NoReturn:
     with open(first_process, "rb") as told:
         settings = marshal.loads(told.read())
     write_setting(f"{_GROUP}/pids.max", settings["pids"] + _OWN_THREADS)
-    _enter(VIEWS[settings["has_users"]])
+    _enter(view_for(settings), settings["has_fixed_usr"])
     os.umask(settings["umask"])
     nested.main(stream, stream)
 
@@ -86,7 +90,9 @@ def _make_processes(folder: str) -> None:
     write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0)
 
 
-def _enter(view: str) -> None:
+def _enter(view: str, has_fixed_usr: bool) -> None:
+    if has_fixed_usr:
+        _bind_read_only(f"{SYSTEM_VIEW}/usr", f"{view}/usr")
     mount(f"{view}/dev/shm", "/own/dev/shm", _BIND)
     for name in ("dev", "proc"):
         mount(f"/own/{name}", f"{view}/{name}", _MOVE)

@@ -9,6 +9,10 @@ REPLY = struct.Struct("<IiQ")  # length, error, the request's id
 LARGEST_TRANSFER = 1 << 18
 LARGEST_MESSAGE = LARGEST_TRANSFER + 4096
 
+# /usr is mounted by itself, read-only, and its files are read without being opened: that spares most of a command's
+# requests. Its requests' ids have this bit set.
+UNOPENED = 1 << 63
+
 # An order is a reply to request 0, with one of these for its error. Each is acknowledged.
 PAUSE = 101  # Send no further request.
 RESUME = 102  # It carries the time (8 bytes), a seed, and for a VM that is yet to become a sandbox its settings.

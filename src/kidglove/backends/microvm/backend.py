@@ -12,10 +12,12 @@ from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
 from kidglove.backends.microvm import firecracker, initramfs, monitor, qemu, snapshots, store
 from kidglove.backends.microvm.machine import PATIENCE, Shape
+from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested, installed
 from kidglove.errors import PolicyError
 from kidglove.linux import numbers, privileges
+from kidglove.policy.paths import is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,25 +45,25 @@ class MicroVM(Nested):
             raise PolicyError("the microvm back end is one of microvm, microvm:pc and microvm:firecracker")
         self.name = f"microvm:{flavour}" if flavour else "microvm"
         self._board = flavour or "microvm"
-        self.is_verified = flavour != "firecracker"
-        self.enforces = Nested.enforces | ({"checkpoints"} if self.is_verified else set())
-        self._program = installed(qemu.PROGRAM if self.is_verified else firecracker.PROGRAM)
+        self.is_verified = self.uses_qemu = flavour != "firecracker"
+        self.enforces = Nested.enforces | ({"checkpoints"} if self.uses_qemu else set())
+        self._program = installed(qemu.PROGRAM if self.uses_qemu else firecracker.PROGRAM)
 
     def why_not_installed(self) -> str | None:
         if numbers.MACHINE != "x86_64":
             return f"it needs an x86-64 host, and this is {numbers.MACHINE}"
-        if not self._program and self.is_verified:
+        if not self._program and self.uses_qemu:
             return f"install {qemu.PROGRAM} in /usr/bin or /usr/local/bin, as with `apt install qemu-system-x86`"
         if not self._program:
             return "install firecracker, 1.8 or later, in /usr/bin or /usr/local/bin"
-        return None if self.is_verified else snapshots.why_kvm_is_closed()
+        return None if self.uses_qemu else snapshots.why_kvm_is_closed()
 
     def why_unusable(self) -> str | None:
         return self.why_not_installed() or (None if store.kernel() else "it has no kernel: run `kidglove vm prepare`")
 
     def why_emulated(self, *, again: bool = False) -> str | None:
         assert self._program
-        return snapshots.why_not_kvm(self._program, again=again) if self.is_verified else None
+        return snapshots.why_not_kvm(self._program, again=again) if self.uses_qemu else None
 
     @property
     def warning(self) -> str | None:  # type: ignore[override]
@@ -78,7 +80,10 @@ class MicroVM(Nested):
         available = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
         # Emulated processors pay dearly for each word between them.
         wanted = math.ceil(stated.cpus) if stated.cpus else 1 if is_emulated else available
-        return Shape(self._program, self._board, "tcg" if is_emulated else "kvm", memory, min(wanted, available))
+        processors = min(wanted, available)
+        if not self.uses_qemu and processors > 1:
+            processors += processors % 2  # Its API asks for one, or an even number.
+        return Shape(self._program, self._board, "tcg" if is_emulated else "kvm", memory, processors)
 
     def boot_snapshot(self, stated: Limits, tell: Callable[[str], None] = lambda _: None) -> str:
         return snapshots.for_shape(self.shape(stated), tell)
@@ -104,12 +109,13 @@ class MicroVM(Nested):
         settings = {
             "shape": shape._asdict(),
             "fingerprint": snapshots.fingerprint(shape),
-            "command_line": "" if self.is_verified else initramfs.command_line(shape),
-            "live": [each.target for each in plan.mounts if each.kind == LAYERED or each.personal],
+            "command_line": "" if self.uses_qemu else initramfs.command_line(shape),
+            "live": [each.target for each in plan.mounts if _is_live(each, spec)],
             "capabilities": plan.capabilities,
             "seccomp": plan.seccomp,
             "guest": {
                 "has_users": bool(plan.capabilities & privileges.OVER_USERS),
+                "has_fixed_usr": _has_fixed_usr(spec, plan),
                 "pids": spec.policy.limits.or_defaults().pids,
             },
         }
@@ -127,9 +133,26 @@ class MicroVM(Nested):
             environment=tuple(guest.environment().items()),
             stage=tuple(stage),
             patience=PATIENCE,
-            exchange=spec.exchange if self.is_verified else None,
-            save=(*argv, "save") if self.is_verified else (),
+            exchange=spec.exchange if self.uses_qemu else None,
+            save=(*argv, "save") if self.uses_qemu else (),
         )
+
+
+def _is_live(mount: Mount, spec: Spec) -> bool:
+    """Whether the host's changes must show at once. Toolchains are cached, as the system's folders are."""
+    if mount.kind != HOST or not mount.personal:
+        return mount.kind == LAYERED
+    is_granted = mount.source in map(os.path.realpath, spec.policy.filesystem.read)
+    is_repository = os.path.exists(f"{mount.source}/HEAD")  # that of a worktree
+    return mount.writable or mount.target == spec.layout.workspace or is_granted or is_repository
+
+
+def _has_fixed_usr(spec: Spec, plan: Plan) -> bool:
+    """Whether /usr is the host's, with nothing in it to be written or covered."""
+    related = [each for each in plan.mounts if is_within(each.target, "/usr")]
+    is_changed = any(each.writable or _is_live(each, spec) for each in related)
+    is_covered = any(is_within(cover.path, "/usr") for cover in plan.covers)
+    return any(each.target == "/usr" for each in related) and not (is_changed or is_covered or has_image(spec))
 
 
 def _kvm_for_anyone() -> str:

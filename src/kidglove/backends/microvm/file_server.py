@@ -15,7 +15,7 @@ import time
 from kidglove.backends.microvm.nodes import ROOT, Nodes, checked_name, identity_of
 from kidglove.backends.microvm.open_files import OpenFiles, reopen
 from kidglove.guest import rebuilding
-from kidglove.guest.vm_wire import LARGEST_TRANSFER, REPLY, REQUEST
+from kidglove.guest.vm_wire import LARGEST_TRANSFER, REPLY, REQUEST, UNOPENED
 from kidglove.linux.syscall import syscall
 
 TYPE_CHECKING = False
@@ -32,7 +32,7 @@ _TRANSFER = struct.Struct("<2Q2IQ2I")  # file, offset, size, its flags, lock own
 _CHANGES = struct.Struct("<I4xQQ8xqq8xII4xI4xII4x")
 _LISTED = struct.Struct("<2Q2I")
 
-_FORGET, _INTERRUPT, _FORGET_MANY = 2, 36, 42
+_FORGET, _OPEN, _OPEN_FOLDER, _INTERRUPT, _FORGET_MANY = 2, 14, 27, 36, 42
 _SET_MODE, _SET_USER, _SET_GROUP, _SET_SIZE, _SET_ATIME, _SET_MTIME, _BY_FILE, _ATIME_NOW, _MTIME_NOW = (
     1 << bit for bit in range(9)
 )
@@ -56,6 +56,7 @@ class FileServer:
         self._devices: dict[int, int] = {}
         self._reached: list[int] = []
         self._caller = (0, 0)
+        self._last_listed: Node | None = None  # of the unopened folders, which share number 0
         self._operations: dict[int, Callable[[Node, bytes], bytes]] = {
             1: self._look_up,
             3: self._get_attributes,
@@ -68,13 +69,13 @@ class FileServer:
             11: lambda parent, body: self._remove(parent, body, os.rmdir),
             12: lambda parent, body: self._rename(parent, body[:8] + bytes(8) + body[8:]),
             13: self._link,
-            14: self._open,
+            _OPEN: self._open,
             15: self._read,
             16: self._write,
             17: self._describe_filesystem,
             18: self._release,
             20: self._sync,
-            27: self._open_folder,
+            _OPEN_FOLDER: self._open_folder,
             28: self._read_folder,
             29: self._release,
             34: self._check_access,
@@ -91,7 +92,7 @@ class FileServer:
             if opcode in (_FORGET, _FORGET_MANY, _INTERRUPT):
                 self._forget(opcode, number, body)
                 return b""
-            if opcode not in self._operations:
+            if opcode not in self._operations or (unique & UNOPENED and opcode in (_OPEN, _OPEN_FOLDER)):
                 raise OSError(errno.ENOSYS, "The kernel does without it, and does not ask again.")
             result = self._operations[opcode](self.nodes[number], body)
         except OSError as error:
@@ -275,9 +276,10 @@ class FileServer:
         self.nodes.refresh(node, os.fstat(descriptor))
         return _OPENED.pack(self.files.add(node, descriptor), 0 if node.is_live else _KEEP_CACHE, 0)
 
-    def _read(self, _node: Node, body: bytes) -> bytes:
+    def _read(self, node: Node, body: bytes) -> bytes:
         file, offset, size, *_ = _TRANSFER.unpack_from(body)
-        return os.pread(self.files[file], min(size, LARGEST_TRANSFER), offset)
+        descriptor = self.files[file] if file else self.files.unopened(node, self._reach_same)
+        return os.pread(descriptor, min(size, LARGEST_TRANSFER), offset)
 
     def _write(self, _node: Node, body: bytes) -> bytes:
         file, offset, _, origin, _, flags, _ = _TRANSFER.unpack_from(body)
@@ -316,8 +318,9 @@ class FileServer:
         listings = self.files.listings
         if number not in listings:
             raise OSError(errno.EBADF, "not open")
-        if not offset or not listings[number]:
+        if not offset or not listings[number] or (not number and node is not self._last_listed):
             listings[number] = self._list(self._open_to_list(node))
+            self._last_listed = self._last_listed if number else node
         chosen = bytearray()
         for entry in listings[number][offset : offset + size // _LISTED.size]:
             if len(chosen) + len(entry) > min(size, LARGEST_TRANSFER):

@@ -28,7 +28,7 @@ def requests(shape: Shape, files: str, command_line: str, vsock: str) -> list[tu
     source = {"kernel_image_path": f"{files}/vmlinux", "initrd_path": f"{files}/initramfs", "boot_args": command_line}
     return [
         ("/machine-config", {"vcpu_count": shape.processors, "mem_size_mib": shape.memory >> 20}),
-        ("/boot-source", {**source}),
+        ("/boot-source", dict(source)),
         ("/vsock", {"guest_cid": _GUEST_ADDRESS, "uds_path": vsock}),
         ("/actions", {"action_type": "InstanceStart"}),
     ]
@@ -59,7 +59,7 @@ class Firecracker(Machine):
             stream = self._accept(listeners[1])
         finally:
             for listener in listeners:
-                listener.close()  # Commands can make vsock connections of their own to nobody.
+                listener.close()  # so that no later connection from the VM finds anyone
         self.await_boot()
         return stream
 

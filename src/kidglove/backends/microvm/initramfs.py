@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 import stat
+import struct
 import time
 from pathlib import Path
 
@@ -23,8 +24,6 @@ _BY_BOARD = {
     "pc": "",
     "firecracker": "pci=off reboot=k i8042.noaux kidglove_channel=vsock",
 }
-# An emulator does not speculate, and its timers are too uneven for the kernel to measure the processor by them.
-_EMULATED = "mitigations=off no_timer_check tsc=reliable tsc_early_khz={}"
 _READ_COUNTER = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
 
 
@@ -34,16 +33,21 @@ def guest() -> payload.Payload:
     newest = max(each.stat().st_mtime for each in os.scandir(os.path.dirname(__file__)) if each.is_file())
     if os.stat(found.folder).st_mtime < newest < time.time():
         sessions.remove_tree(found.folder)
-        return payload.payload(_INIT, _MONITOR)
-    return found
+        found = payload.payload(_INIT, _MONITOR)
+    return found._replace(folder=os.path.realpath(found.folder))
 
 
 def command_line(shape: Shape) -> str:
     """The kernel hands the variables, and all that follows the two dashes, to its first process."""
-    emulated = _EMULATED.format(_counter_khz()) if shape.accelerator == "tcg" else ""
+    emulated = for_emulation() if shape.accelerator == "tcg" else ""
     program, *arguments = guest().argv(f'"from {_INIT} import main; main()"')
     variables = [f"{name}={value}" for name, value in guest().environment().items()]
     return " ".join([_COMMON, _BY_BOARD[shape.board], emulated, *variables, f"rdinit={program}", "--", *arguments])
+
+
+def for_emulation() -> str:
+    """An emulator does not speculate, and its timers are too uneven for the kernel to measure the processor by."""
+    return f"mitigations=off no_timer_check tsc=reliable tsc_early_khz={_counter_khz()}"
 
 
 def _counter_khz() -> int:
@@ -69,9 +73,17 @@ def _counter_khz() -> int:
 
 
 def build() -> bytes:
-    files = {f"{payload.FOLDER[1:]}/{path.name}": path for path in Path(guest().folder).iterdir()}
-    files |= {f"modules/{path.name}": path for path in Path(store.kernel_folder()).glob("*.ko")}
-    return archive({name: path.read_bytes() for name, path in files.items()})
+    files = {f"{payload.FOLDER[1:]}/{path.name}": _loaded(path.read_bytes()) for path in Path(guest().folder).iterdir()}
+    modules = {f"modules/{path.name}": path.read_bytes() for path in Path(store.kernel_folder()).glob("*.ko")}
+    return archive(files | modules)
+
+
+def _loaded(content: bytes) -> bytes:
+    """A program without what follows its last segment. Debugging symbols would fill each VM's memory."""
+    if not content.startswith(b"\x7fELF"):
+        return content
+    table, size, count = struct.unpack_from("<Q14x2H", content, 32)
+    return content[: max(sum(struct.unpack_from("<8xQ16xQ", content, table + size * each)) for each in range(count))]
 
 
 def archive(files: dict[str, bytes]) -> bytes:

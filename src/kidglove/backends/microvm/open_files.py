@@ -9,6 +9,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from kidglove.backends.microvm.nodes import Node, Nodes
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Looking a path up takes a few descriptors, and a VM that held them all could no longer be served.
 _SPARE_DESCRIPTORS = 16
 _MOST_FOLDERS = 1 << 14
+_MOST_UNOPENED = 512
 
 
 def reopen(handle: int, flags: int) -> int:
@@ -28,9 +30,10 @@ def reopen(handle: int, flags: int) -> int:
 class OpenFiles:
     def __init__(self) -> None:
         self._files: dict[int, tuple[Node, int]] = {}
-        self.listings: dict[int, list[bytes]] = {}  # each entry as the VM is sent it
+        self.listings: dict[int, list[bytes]] = {0: []}  # each entry as the VM is sent it
+        self._unopened: dict[Node, int] = {}
         self._last_number = 0
-        self._last_descriptor = os.sysconf("SC_OPEN_MAX") - _SPARE_DESCRIPTORS
+        self._last_descriptor = os.sysconf("SC_OPEN_MAX") - _SPARE_DESCRIPTORS - _MOST_UNOPENED
 
     def add(self, node: Node, descriptor: int) -> int:
         if descriptor > self._last_descriptor:
@@ -43,6 +46,14 @@ class OpenFiles:
     def _hold(self, number: int, node: Node, descriptor: int) -> None:
         self._files[number] = node, descriptor
         node.files.append(descriptor)
+
+    def unopened(self, node: Node, reach: Callable[[Node], int]) -> int:
+        """The latest are kept open, so that a running program outlasts an upgrade of its files on the host."""
+        descriptor = self._unopened.pop(node) if node in self._unopened else reopen(reach(node), os.O_RDONLY)
+        self._unopened[node] = descriptor
+        if len(self._unopened) > _MOST_UNOPENED:
+            os.close(self._unopened.pop(next(iter(self._unopened))))
+        return descriptor
 
     def add_listing(self) -> int:
         if len(self.listings) >= _MOST_FOLDERS:

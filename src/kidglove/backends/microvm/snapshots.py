@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from kidglove.policy.places import write_atomically
 from kidglove.text import printable
 
 _MOST_KEPT = 8
+_DAY = 24 * 3600
 _KVM_PATIENCE = 5.0
 _TRIAL_MEMORY = 256 << 20
 
@@ -58,11 +60,16 @@ def for_shape(shape: Shape, tell: Callable[[str], None] = lambda _: None) -> str
             if not folder.exists():
                 tell(f"making the boot files for a VM of {shape.memory >> 20} MiB")
                 _make(shape, Path(draft, "boot")).rename(folder)
-                others = sorted(folder.parent.glob("boot-*"), key=lambda each: each.stat().st_mtime)
-                for unused in others[:-_MOST_KEPT]:
-                    shutil.rmtree(unused)
+                _tidy(folder.parent)
     folder.touch()
     return str(folder)
+
+
+def _tidy(shelf: Path) -> None:
+    unused = sorted(shelf.glob("boot-*"), key=lambda each: each.stat().st_mtime)[:-_MOST_KEPT]
+    abandoned = [each for each in shelf.glob("draft-*") if each.stat().st_mtime < time.time() - _DAY]
+    for each in (*unused, *abandoned):
+        shutil.rmtree(each) if each.is_dir() else each.unlink()
 
 
 def _make(shape: Shape, folder: Path) -> Path:
