@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -14,12 +13,64 @@ from kidglove.backends.microvm.backend import MicroVM
 from kidglove.policy.places import state_folder
 
 RUNS_ALL = os.environ.get("KIDGLOVE_TEST_MICROVM") == "all"
-# An emulated VM takes about a second for each test, so an ordinary run has it take only these of the conformance suite.
-_CORE = re.compile("|".join(("CORE",)))
+# An emulated VM needs a second or two for each test. So of the tests that every back end takes, an ordinary run gives
+# it only the first case of each of these.
+CORE = {
+    "test_files_outside_the_workspace_cannot_be_changed",
+    "test_files_outside_the_workspace_cannot_be_read",
+    "test_a_read_only_workspace_cannot_be_written",
+    "test_system_folders_are_read_only",
+    "test_the_environment_is_an_allowlist",
+    "test_no_descriptor_is_inherited",
+    "test_the_hosts_loopback_is_out_of_reach",
+    "test_the_guest_survives_its_commands",
+    "test_commands_hold_no_capability_and_cannot_gain_one",
+    "test_the_password_file_is_unreadable",
+    "test_no_setuid_file_is_left_on_the_host",
+    "test_where_no_path_can_be_granted_nobody_is_asked",
+    "test_files_round_trip_and_commands_see_them",
+    "test_masks_and_locks_hold_for_file_calls",
+    "test_the_memory_limit_kills_the_hungry_process",
+    "test_the_process_limit_stops_a_crowd",
+    "test_the_disk_limit_stops_a_writer_and_lets_it_clean_up",
+    "test_a_new_protected_path_is_moved_aside_and_reported",
+    "test_a_lock_returns_for_a_command_that_is_still_running",
+    "test_secrets_are_masked_at_any_depth_and_under_any_name",
+    "test_a_mask_returns_for_a_command_that_is_still_running",
+    "test_work_gives_the_same_output_as_outside",
+    "test_new_files_reach_the_host_and_belong_to_the_user",
+    "test_exit_statuses_are_the_commands_own",
+    "test_a_terminal_has_resizing_interrupts_and_job_control",
+    "test_a_lower_folder_is_renamed_with_all_that_it_holds",
+    "test_changes_to_a_reviewed_folder_survive_and_the_host_is_untouched",
+    "test_the_real_value_goes_only_to_its_hosts",
+    "test_an_empty_allowlist_allows_nothing",
+    "test_dns_answers_allowed_names_with_made_up_addresses",
+    "test_a_published_port_reaches_a_server_inside",
+}
 
 
-def is_in_this_run(item):
-    return RUNS_ALL or _CORE.search(item.name) is not None
+def _is_a_case_for_the_vm(item):
+    return getattr(item, "callspec", None) is not None and item.callspec.params.get("backend") == "microvm"
+
+
+def pytest_collection_modifyitems(items):
+    wanted = set(CORE)
+
+    def stays(item):
+        if RUNS_ALL or not _is_a_case_for_the_vm(item):
+            return True
+        is_first = item.originalname in wanted
+        wanted.discard(item.originalname)
+        return is_first
+
+    items[:] = filter(stays, items)
+
+
+@pytest.fixture(autouse=True)
+def _prepared_where_needed(request):
+    if _is_a_case_for_the_vm(request.node):
+        request.getfixturevalue("prepared_vm")
 
 
 @pytest.fixture

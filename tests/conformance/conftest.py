@@ -15,6 +15,7 @@ VARIANTS = {
     "native-old-host": ("native", {"abi": 0, "cgroups": False, "shift": False}),
     "container": ("container", {}),
     "gvisor": ("gvisor", {}),
+    "microvm": ("microvm", {}),
     "landlock": ("landlock", {}),
     "landlock-abi4": ("landlock", {"abi": 4, "cgroups": False}),
 }
