@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import eventually, on_host, processes_with, require, write
+from support import eventually, kidglove, on_host, processes_with, require, write
 
 from kidglove import AsyncPool, KidgloveError, Policy, PolicyError, Pool, Sandbox, SandboxError, Snapshot
 from kidglove.api import demand
@@ -165,6 +166,26 @@ def test_a_pool_starts_from_an_image_with_a_workspace(project):
     with Pool(project, Policy(image="host"), setup="echo made > /etc/by-setup", size=1) as pool:
         assert output(pool, "cat /etc/by-setup /workspace/a.txt") == "made\nhello\n"
     assert not Path("/etc/by-setup").exists()
+
+
+def test_a_pool_keeps_its_image_until_the_next_update(project, tmp_path):
+    def name_an_image(version):
+        write(tmp_path / version / "version", version)
+        archive = shutil.make_archive(tmp_path / version, "tar", tmp_path / version)
+        done = kidglove("image", "import", "moving", archive, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+
+    def version():
+        with pool.claim(20) as box:
+            return box.read_file("/version")
+
+    name_an_image("old")
+    with Pool(project, Policy(image="moving"), size=0, max_size=1) as pool:
+        name_an_image("new")
+        pool._stock._template._anchor.stop("its guard failed")
+        assert version() == b"old"
+        pool.update()
+        assert version() == b"new"
 
 
 def test_the_workspace_is_a_copy_until_the_next_update(project):

@@ -50,6 +50,11 @@ class Template:
                 raise PolicyError(
                     f"a pool's {feature} needs the native back end, and cannot be had with {backend.name}"
                 )
+        if policy.image and backend.has_layers:
+            from kidglove.images.store import find
+
+            # Its name may later lead to another image, which the template's files would not fit.
+            policy = Policy._of(policy._layer._replace(image=find(policy.image, progress=False).id))
         snapshot = None if recipe.snapshot is None else _self_contained(recipe.snapshot)
         if recipe.workspace is not None:
             if snapshot:

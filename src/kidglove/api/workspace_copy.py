@@ -17,14 +17,17 @@ _TRIES = 3
 
 
 def take(folder: str, policy: Policy) -> snapshots.Snapshot:
-    """The folder is searched again afterwards, since a secret saved meanwhile would stay in the copy for good."""
+    """The folder is searched again afterwards, since a secret saved meanwhile would stay in the copy for good.
+
+    The policy's image must be an id.
+    """
     try:
         masks = _masks(folder, policy)
         for _ in range(_TRIES):
             copy = snapshots.import_folder(folder, masks)
             used, masks = masks, _masks(folder, policy)
             if masks == used:
-                return _on_image(copy, policy.image) if policy.image else copy
+                return snapshots.take({}, copy, workspace=None, image=policy.image) if policy.image else copy
     except OSError as error:
         raise SandboxError(f"the workspace could not be copied: {printable(str(error))}") from None
     raise SandboxError(f"the secrets in {printable(folder)} kept changing while it was copied: try again")
@@ -51,9 +54,3 @@ def _masks(folder: str, policy: Policy) -> dict[str, bytes | None]:
     if not is_within(Repository.at(dot_git).common, folder):
         masks[dot_git] = None  # In the copy it would point at nothing, and even `git init` would fail.
     return masks
-
-
-def _on_image(copy: snapshots.Snapshot, reference: str) -> snapshots.Snapshot:
-    from kidglove.images.store import find
-
-    return snapshots.take({}, copy, workspace=None, image=find(reference, progress=False).id)
