@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kidglove.api.results import Denial, Pty, Result
     from kidglove.api.sandbox import Sandbox
     from kidglove.approval.questions import Access, Answer, Question
+    from kidglove.desktop.desktop import Desktop
     from kidglove.errors import KidgloveError, PolicyError, SandboxError, TaskError
     from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
@@ -34,6 +35,7 @@ __all__ = [
     "AsyncSandbox",
     "BashTool",
     "Denial",
+    "Desktop",
     "Difference",
     "Environment",
     "Grade",
@@ -62,6 +64,7 @@ _MODULES = {
     "api.results": ("Denial", "Pty", "Result"),
     "api.sandbox": ("Sandbox",),
     "approval.questions": ("Access", "Answer", "Question"),
+    "desktop.desktop": ("Desktop",),
     "errors": ("KidgloveError", "PolicyError", "SandboxError", "TaskError"),
     "layers.snapshots": ("Snapshot",),
     "policy.model": ("Policy",),

@@ -45,7 +45,7 @@ def in_new_owner(program):
 
 
 def test_the_public_surface_is_exactly_this():
-    names = """Access Answer AsyncPool AsyncProcess AsyncSandbox BashTool Denial Difference Environment Grade
+    names = """Access Answer AsyncPool AsyncProcess AsyncSandbox BashTool Denial Desktop Difference Environment Grade
         KidgloveError Policy PolicyError Pool Process Pty Question Result Sandbox SandboxError Snapshot Step Task
         TaskError"""
     assert kidglove.__all__ == names.split()

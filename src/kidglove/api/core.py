@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
+from kidglove.api.hold import Hold
 from kidglove.api.ledger import Ledger
 from kidglove.api.results import Denial
 from kidglove.api.sight import Sight
@@ -49,6 +50,7 @@ class Core:
         self.limits = policy.limits.or_defaults()
         self.session = sessions.Session()
         self.ledger = Ledger(origin.folder)
+        self.hold = Hold()
         self.egress: Egress | None = None
         self.gate: Gate | None = None  # None where every command may run, and nobody is ever asked
         self._secrets: tuple[Secret, ...] = parent._secrets if parent else ()
@@ -184,6 +186,7 @@ class Core:
             self.ledger.log.write("reset", snapshot=snapshot.id if snapshot else None)
 
     def _require_own_state(self) -> None:
+        self.hold.check()
         if self.wing.ended:
             raise SandboxError(self.wing.ended)
         if not self.backend.has_layers:

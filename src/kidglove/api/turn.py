@@ -61,7 +61,9 @@ class Turn:
         self._loan: Loan | None = None
         self._number = 0
         self.refusal: Result | None = None
-        if core.gate or access is not None:
+        if reason := core.hold.reason:
+            self._refuse(Refused(reason, "wait until control is handed back"))
+        elif core.gate or access is not None:
             try:
                 self._admit(access)
             except Refused as refused:

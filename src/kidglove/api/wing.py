@@ -49,6 +49,7 @@ class Wing:
         self._unreported, sight.left_over = sight.left_over, []
 
     def start(self, core: Core, beside: Instance | None) -> None:
+        self._hold = core.hold
         isolates = self.backend.isolates
         egress, image = core.egress if isolates else None, core.origin.image
         spec = self.sight.spec._replace(policy=self.policy, beside=beside, overlays=core.state.overlays)
@@ -86,7 +87,7 @@ class Wing:
     def open(self, **request: Any) -> Exchange:
         if os.getpid() != self._owner:
             raise SandboxError("a sandbox belongs to the process that made it: make another after forking")
-        message = protocol.request(**request)
+        message = protocol.request(**request, **self._hold.admit(request["op"]))
         if len(message) > protocol.MAX_REQUEST:
             raise ValueError("the command and its environment exceed 16 MiB: pass the data as a file or on stdin")
         if self.ended or self.instance is None:

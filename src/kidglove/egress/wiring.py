@@ -71,6 +71,13 @@ def loopback_listeners(rules: tuple[Rule, ...]) -> set[Port]:
     return {port for port in listeners if is_loopback(port.address)} - {PROXY, RESOLVER}
 
 
+def added_authorities(bundle: bytes) -> list[bytes]:
+    """Those of a trust bundle that are not the system's, each as one line of Base64."""
+    system = b"".join(next(filter(None, map(read_regular, _SYSTEM_BUNDLES)), b"").split())
+    bodies = (b"".join(block.partition(_END)[0].split()) for block in bundle.split(_BEGIN)[1:])
+    return [body for body in bodies if body not in system]
+
+
 def trust_bundle(our_authority: bytes) -> bytes:
     """What the host trusts, and our CA. Only certificates are copied: such a file may also hold a key."""
     chosen = os.environ.get("SSL_CERT_FILE", "")

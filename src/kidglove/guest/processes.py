@@ -99,6 +99,27 @@ def of_command(command: int, leader: int | None) -> list[Process]:
     return list(found.values())
 
 
+def all_but(leaders: list[int]) -> list[Process]:
+    """Also left out: the unbroken line of a leader's children that run its own program, as a browser's do."""
+    programs = {pid: _program(pid) for pid in leaders}
+    others = []
+    for process in descendants():
+        program = programs.get(process.parent)
+        if program and _program(process.pid) == program:
+            programs[process.pid] = program
+        elif process.pid not in programs:
+            others.append(process)
+    return others
+
+
+def _program(pid: int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(f"/proc/{pid}/exe")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 def of_call(command: int, shell: int | None, call: int) -> list[Process]:
     """What a persistent shell has started for one call, without the shell or its earlier jobs."""
     found: dict[int, Process] = {}

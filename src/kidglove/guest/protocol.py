@@ -30,6 +30,8 @@ MAX_PAYLOAD = 1 << 20
 MAX_REQUEST = 16 << 20
 
 LIMITS = (None, "timeout", "memory", "pids", "disk", "output")
+# Refused during a hold: the requests that start something, or that show what is inside.
+HELD_BACK = ("run", "read", "write", "entries", "freeze")
 
 
 class ProtocolError(Exception):

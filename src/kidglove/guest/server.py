@@ -50,6 +50,7 @@ class Server:
         self._freezes: list[Link] = []  # They wait while a folder is being rebuilt.
         self._commands: list[Command] = []
         self._has_children = False
+        self._is_held = False
 
     def serve(self) -> None:
         if IS_LINUX and os.getpid() != 1:
@@ -111,6 +112,10 @@ class Server:
         self._arrivals.remove(link)
         if frames:
             request = protocol.parse_request(frames[0][1])
+            if self._is_held and request["op"] in protocol.HELD_BACK and not request.get("despite_hold"):
+                link.send(protocol.failed(OSError(errno.EBUSY, "the sandbox is held")))
+                link.close()
+                return
             if request["op"] == "run":
                 self._run(link, request, frames[1:])
                 return
@@ -147,7 +152,15 @@ class Server:
         if op == "usage":
             link.send(protocol.usage(*processes.usage()))
             return
-        if op == "kill_all":
+        if op == "hold":
+            self._is_held = True
+            spared = [each.pid for each in self._commands if each.running and each.number in request["spared"]]
+            processes.kill_all(lambda: [each for each in processes.all_but(spared) if each.pid != self._rebuilder()])
+            if any(not each.dead and each.pid != self._rebuilder() for each in processes.all_but(spared)):
+                raise OSError(errno.EBUSY, "a process could not be ended")
+        elif op == "release":
+            self._is_held = False
+        elif op == "kill_all":
             for command in self._commands:
                 if command.running:
                     command.limit = request["limit"]

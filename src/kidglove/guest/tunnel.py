@@ -19,9 +19,13 @@ _CHUNK = 1 << 16
 
 
 def dial(request: dict[str, Any], reporter: Reporter) -> None:
-    server = _connect(request["port"])
+    if "address" in request:
+        server = socket.socket(socket.AF_UNIX)
+        server.connect(request["address"])
+    else:
+        server = _connect(request["port"])
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server.setblocking(False)
-    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     reporter.send(protocol.STARTED)
     decoder, unsent = protocol.Decoder(), b""
     poller = select.poll()

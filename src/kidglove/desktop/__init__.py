@@ -1,0 +1,1 @@
+"""A graphical session inside a sandbox, for computer-use agents."""
