@@ -141,7 +141,7 @@ class Core:
                     with exchange:
                         exchange.hang_up()
 
-    def fork(self, snapshot: Snapshot) -> Core:
+    def fork(self, snapshot: Snapshot | None) -> Core:
         with self._lock:
             if self.wing.ended:
                 raise SandboxError(self.wing.ended)
