@@ -108,6 +108,8 @@ class Service:
                 held.record = record
                 held.become(State.PAUSED)
                 raise
+        if held.is_gone:
+            raise not_found()
         self._note("resumed", held)
         return True
 

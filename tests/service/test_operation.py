@@ -1,0 +1,236 @@
+"""Running the service: crashes, the drain, the reaper, metrics, TLS and the command line."""
+
+import json
+import os
+import signal
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+import trustme
+from e2b import Sandbox, SandboxException, ServiceBusyException
+from prometheus_client.parser import text_string_to_metric_families
+from service.serving import key_of, said, tenant
+from support import eventually, kidglove, processes_with, require
+
+from kidglove.service.tenants import hashed
+
+
+def listed(server, name="default"):
+    return {each["sandboxID"]: each["state"] for each in server.request("GET", "/v2/sandboxes", name).json()}
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def descendants(pid):
+    children = [int(each) for task in Path(f"/proc/{pid}/task").iterdir() for each in _words(task / "children")]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def _words(path):
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def is_alive(pid):
+    return _words(Path(f"/proc/{pid}/stat"))[2:3] not in ([], ["Z"])
+
+
+def test_after_kill_9_what_was_acknowledged_is_there_and_nothing_is_leaked(own_server):
+    server, marker = own_server(), f"79{os.getpid()}"
+    with server:
+        paused, resumed, running, killed = (Sandbox.create(envs={"V": "v"}, **server.options()) for _ in range(4))
+        for box in (paused, resumed, running):
+            box.files.write("f", box.sandbox_id)
+        snapshot = running.create_snapshot("kept")
+        for box in (paused, resumed, killed):
+            box.pause()
+        killed.kill()
+        for box in (resumed.connect(), running):
+            box.commands.run(f"setsid sleep {marker} >/dev/null 2>&1 &")
+        eventually(lambda: len(processes_with(marker)) == 2)
+        processes, kept = descendants(server.process.pid), server.stored()
+        server.stop(signal.SIGKILL)
+    assert len(processes) > 4 and len(kept) == 3
+    eventually(lambda: not any(map(is_alive, processes)))
+    state = server.state / "kidglove"
+    [store], left_over = state.glob("service/store/*"), set(state.glob("run/*"))
+    (store / "stored-but-never-acknowledged").write_text("")
+
+    with server:
+        assert left_over and not left_over & set(state.glob("run/*"))
+        assert server.stored() == kept
+        assert listed(server) == {paused.sandbox_id: "paused", resumed.sandbox_id: "paused"}
+        for box in (paused, resumed):
+            assert said(box.connect(), "cat f; echo $V") == f"{box.sandbox_id}v\n"
+        assert Sandbox.create(snapshot.snapshot_id, **server.options()).files.read("f") == running.sandbox_id
+
+
+def test_delete_works_in_every_state_and_frees_the_quota(own_server):
+    """A FIFO in place of a stored snapshot holds a start for as long as the test likes."""
+    server = own_server(tenant("one", running=1))
+    with server:
+        options = server.options("one") | {"retries": 0}
+        box = Sandbox.create(**options)
+        box.create_snapshot("slow")
+        [snapshot] = server.stored()
+        box.pause()
+        [pause] = set(server.stored()) - {snapshot}
+    with server, ThreadPoolExecutor() as threads:
+        [store] = server.state.glob("kidglove/service/store/*")
+        for file, start in (
+            (store / snapshot, lambda: Sandbox.create("slow", **options)),
+            (store / pause, box.connect),
+        ):
+            content = file.read_bytes()
+            file.unlink()
+            os.mkfifo(file)
+            starting = threads.submit(start)
+            [name] = eventually(lambda: [name for name, state in listed(server, "one").items() if state == "running"])
+            killing = threads.submit(Sandbox.kill, name, **options)
+            eventually(lambda name=name: name not in listed(server, "one"))
+            assert Sandbox.create(**options).kill()
+            file.write_bytes(content)
+            assert killing.result() is True
+            assert isinstance(starting.exception(), SandboxException)
+
+        pausing = Sandbox.create(**options)
+        pausing.commands.run("head -c 10M /dev/urandom > big")
+        pause_asked = threads.submit(pausing.pause)
+        eventually(lambda: pause_asked.done() or len(os.listdir(store)) > 1)
+        assert pausing.kill()
+        assert pause_asked.result()
+        paused = Sandbox.create(**options)
+        assert paused.pause() and paused.kill()
+        assert listed(server, "one") == {} and server.stored() == [snapshot]
+        assert list(server.state.glob("kidglove/run/*")) == []
+
+
+def test_a_drain_finishes_requests_and_pauses_what_runs(own_server):
+    server = own_server('drain = "1m"')
+    with server:
+        options = server.options() | {"retries": 0}
+        box, brief = Sandbox.create(**options), Sandbox.create(**options)
+        working = box.commands.run("read word; echo $word | tee f", background=True, stdin=True)
+        server.process.send_signal(signal.SIGTERM)
+        eventually(lambda: server.request("GET", "/health").status_code == 503)
+        with pytest.raises(ServiceBusyException):
+            Sandbox.create(**options)
+        brief.set_timeout(2)
+        working.send_stdin("finished\n")
+        assert working.wait().stdout == "finished\n"
+        assert server.process.wait(60) == 0
+    assert list(server.state.glob("kidglove/run/*")) == []
+    with server:
+        assert said(box, "cat f") == "finished\n"
+        eventually(lambda: list(listed(server)) == [box.sandbox_id])
+
+
+def test_a_failing_store_loses_nothing(sdk):
+    box = Sandbox.create(lifecycle={"on_timeout": "pause"})
+    box.files.write("f", "kept")
+    [store] = sdk.state.glob("kidglove/service/store/*")
+    away = store.rename(store.with_name("away"))
+    try:
+        with pytest.raises(SandboxException, match="store failed") as raised:
+            box.pause()
+        assert str(store) not in str(raised.value)
+        box.set_timeout(0)
+        eventually(lambda: [each for each in sdk.logged("upkeep_failed") if each.get("sandbox") == box.sandbox_id])
+        assert box.files.read("f") == "kept"
+    finally:
+        away.rename(store)
+    box.pause()
+    assert box.connect().files.read("f") == "kept"
+
+
+def test_the_reaper_clears_away_a_sandbox_that_has_died(sdk, box):
+    marker = f"80{os.getpid()}"
+    box.commands.run(f"exec sleep {marker}", background=True)
+    guest = parent_of(eventually(lambda: processes_with(marker))[0])
+    assert guest in descendants(sdk.process.pid)
+    os.kill(guest, signal.SIGKILL)
+    eventually(lambda: listed(sdk) == {})
+    assert not box.is_running()
+    eventually(lambda: box.sandbox_id in [each["sandbox"] for each in sdk.logged("lost")])
+
+
+def test_metrics_health_and_logs(sdk, box):
+    def samples():
+        text = sdk.request("GET", "/metrics", headers={"Authorization": f"Bearer {key_of('default')}"}).text
+        families = text_string_to_metric_families(text)
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+    before = samples()
+    Sandbox.create().pause()
+    sdk.request("GET", "/snapshots", "nobody")
+    after = samples()
+    assert after["kidglove_sandboxes", "paused", "default"] == after["kidglove_sandboxes", "running", "default"] == 1
+    for key in (
+        ("kidglove_events_total", "created"),
+        ("kidglove_refusals_total", "key"),
+        ("kidglove_requests_total", "POST /v2/sandboxes", "201"),
+        ("kidglove_start_seconds_count",),
+    ):
+        assert after[key] == before.get(key, 0) + 1, key
+    eventually(lambda: samples()["kidglove_pool_ready", "base"] >= 4)
+    assert sdk.request("GET", "/health").json() == {"status": "ok"}
+    assert [each["tenant"] for each in sdk.logged("created") if each["sandbox"] == box.sandbox_id] == ["default"]
+
+
+def test_ps_and_kill(sdk, box, tmp_path, monkeypatch):
+    def run(*arguments):
+        return kidglove(*arguments, "--server", sdk.url, cwd=tmp_path)
+
+    monkeypatch.setenv("KIDGLOVE_API_KEY", key_of("rival"))
+    assert json.loads(run("ps", "--json").stdout) == []
+    monkeypatch.setenv("KIDGLOVE_API_KEY", key_of("default"))
+    assert run("ps").stdout.splitlines()[1].split()[:3] == [box.sandbox_id, "base", "running"]
+    done = run("kill", "absent", box.sandbox_id)
+    assert (done.returncode, done.stderr) == (125, "kidglove: absent: the sandbox was not found\n")
+    assert not box.is_running()
+
+
+def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path):
+    require("landlock")
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    tls = '[tls]\ncertificate = "../both.pem"\nkey = "../both.pem"'
+    with own_server(tls, arguments=["--backend", "landlock"]) as server:
+        with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
+            server.request("GET", "/health")
+        authority.configure_trust(context)
+        headers = {"X-API-Key": key_of("default")}
+        with httpx.Client(base_url=server.url, verify=context, trust_env=False, headers=headers, timeout=60) as client:
+            made = client.post("/v2/sandboxes", json={}).json()
+            assert made["network"]["allowPublicTraffic"], "with one tenant"
+            inside = {"E2b-Sandbox-Id": made["sandboxID"], "X-Access-Token": made["envdAccessToken"]}
+            client.post("/files?path=f", headers=inside, content=b"hi")
+            assert client.get("/files?path=f", headers=inside).content == b"hi"
+            assert client.get("/files", params={"path": str(tmp_path / "both.pem")}, headers=inside).status_code == 403
+            # Its loopback would be the host's.
+            assert client.get("/", headers=inside | {"E2b-Sandbox-Port": str(server.port)}).status_code == 400
+            assert client.post(f"/sandboxes/{made['sandboxID']}/pause").status_code == 501
+        assert server.logged("tenants_share_a_kernel") == []
+
+
+def test_it_refuses_to_start_unsafely(own_server, server, tmp_path):
+    assert "never runs without a key" in own_server(KIDGLOVE_API_KEY="").refusal_to_start()
+    assert "another server" in own_server(XDG_STATE_HOME=str(server.state)).refusal_to_start()
+    assert "reach the service" in own_server(arguments=["--backend", "process"]).refusal_to_start()
+    (tmp_path / "shown").mkdir()
+    exposed = 'store = "../shown/store"\n[templates.leaky]\npolicy.filesystem.read = ["../shown"]'
+    assert "leaky: its sandboxes see" in own_server(exposed).refusal_to_start()
+    broken = '[templates.broken]\nsetup = ["echo no luck; exit 3"]'
+    assert "broken: setup command 1 ended with exit code 3\nno luck" in own_server(broken).refusal_to_start()
+
+
+def test_a_new_key_comes_with_its_hash(tmp_path):
+    key, digest = kidglove("serve", "--new-key", cwd=tmp_path).stdout.split()
+    assert len(key) == 44 and hashed(key) == digest
