@@ -74,6 +74,15 @@ def step(scratch):
                 )
 
 
+def step_after_many_writes(scratch):
+    with Environment(Task("", tests=NO_REWARD)) as env:
+        env.reset()
+        env.step("mkdir -p tree/{1..100}; for folder in tree/*; do touch $folder/{1..100}; done")
+        times = medians(20, ours=lambda: env.step("date +%N > note"), plain=command(["bash", "-c", "date +%N"]))
+    measure = "a step after the episode has written 10,000 files"
+    report(measure, ms(times["ours"]), f"bash -c {ms(times['plain'])}", times["ours"] / times["plain"])
+
+
 def episode(scratch):
     with Environment(Task("", tests=NO_REWARD, setup=TREE)) as env:
         env.reset()
@@ -134,7 +143,7 @@ def episodes(scratch, path, *flags):
         print(f"\n{len(cases)}: {kind}", *cases, sep="\n")
 
 
-MEASURES = (step, episode)
+MEASURES = (step, step_after_many_writes, episode)
 
 if __name__ == "__main__":
     if len(sys.argv) < 3 or sys.argv[1] not in ("humaneval", "episodes"):

@@ -87,6 +87,14 @@ def test_outputs_are_carried_as_the_agent_left_them(started):
         ]
 
 
+def test_an_output_in_tmp_leaves_it_open_to_all(started):
+    environment = started(
+        Task("", tests="stat -c %a /tmp /tmp/a; echo 0 > /logs/verifier/reward.txt", outputs=["/tmp/a"])
+    )
+    environment.step("touch /tmp/a")
+    assert environment.grade().output == "1777\n644\n"
+
+
 def test_no_output_is_read_through_a_link_on_the_host(started, outside):
     task = Task("", tests="cat out/f; echo 0 > /logs/verifier/reward.txt", outputs=["out/f"])
     environment = started(task)

@@ -68,11 +68,12 @@ def test_every_kind_of_change_shows_in_the_state(started):
 
 def test_a_step_reads_only_the_files_that_it_changed(started, monkeypatch):
     environment = started(Task("", tests=NOTHING, setup="seq 300 | xargs touch"))
-    environment.step("echo > earlier")
+    environment.step("mkdir -p a/b c; echo > a/b/earlier; echo > c/later")
     read, content = [], changes._content
     monkeypatch.setattr(changes, "_content", lambda entry: read.append(entry.name) or content(entry))
-    environment.step("cat *; echo > later")
+    assert environment.step("cat *; echo more > c/later").changed == ("/workspace/c/later",)
     assert read == ["later"]
+    assert environment.step("echo more > a/b/earlier").changed == ("/workspace/a/b/earlier",)
 
 
 def test_hashing_follows_no_link_and_survives_a_deep_tree(started, outside):

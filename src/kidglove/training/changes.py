@@ -85,14 +85,15 @@ class Tracker:
         changed: dict[str, str | None] = {}
         for part, source in self._sources.items():
             before, top = self._seen[part], self._targets[part].rstrip("/")
-            if before and _is_as_seen(source.descriptor, before):
+            stirred = _stirred(source.descriptor, before)
+            if before and not stirred:
                 continue
-            now = _scan(source.descriptor, source.owner_shift, before, Stamp(self._since_ns, seconds * 10**9))
+            now = _scan(source.descriptor, source.owner_shift, before, stirred, Stamp(self._since_ns, seconds * 10**9))
             if now is None:
                 changed[top or "/"] = UNSETTLED
                 continue
             self._seen[part] = now
-            for path in before.keys() | now.keys():
+            for path in (before.keys() - now.keys()).union(path for path in now if now[path] != before.get(path)):
                 old, new = (side[path].description if path in side else None for side in (before, now))
                 if old != new:
                     changed[(top + path[1:]) or "/"] = new
@@ -108,41 +109,68 @@ def _signature(status: os.stat_result) -> Signature:
     return (*status[:2], *status[4:7], status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _is_as_seen(top: int, seen: dict[str, Seen]) -> bool:
-    """A new name shows in the time of its folder. Folders come first, so no path that is tried has become a link."""
-    try:
-        return all(_signature(os.lstat(path, dir_fd=top)) == each.signature for path, each in seen.items())
-    except OSError:
-        return False
+def _stirred(top: int, seen: dict[str, Seen]) -> set[str]:
+    """The paths that are not as they were seen. A new name shows in the time of its folder."""
+    stirred, replaced = set(), set[str]()
+    for path, each in seen.items():  # Folders come first.
+        try:
+            is_lost = bool(replaced) and path.rpartition("/")[0] in replaced
+            status = None if is_lost else os.lstat(path, dir_fd=top)
+        except OSError:
+            status = None
+        if status is None or _signature(status) != each.signature:
+            stirred.add(path)
+            if status is None or not stat.S_ISDIR(status.st_mode):
+                replaced.add(path)
+    return stirred
 
 
-def _scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[str, Seen] | None:
+def _with_folders_above(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        above = path
+        while above and above not in found:
+            found.add(above)
+            above = above.rpartition("/")[0]
+    return found
+
+
+def _scan(top: int, shift: int, before: dict[str, Seen], stirred: set[str], stamp: Stamp) -> dict[str, Seen] | None:
     for _ in range(_TRIES):
         try:
             try:
-                return scan(top, shift, before, stamp)
+                return scan(top, shift, before, stirred, stamp)
             except PermissionError:
-                return privileged.call(scan, shift, before, stamp, descriptors=[top])
+                return privileged.call(scan, shift, before, stirred, stamp, descriptors=[top])
         except (OSError, KidgloveError):
             continue  # A background job is at work there.
     return None
 
 
-def scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[str, Seen]:
+def scan(top: int, shift: int, before: dict[str, Seen], stirred: set[str], stamp: Stamp) -> dict[str, Seen]:
     """Paths start with ".". Those with real times keep their order, a microsecond apart, for `make`."""
     now: dict[str, Seen] = {}
     fresh: dict[str, int] = {}
+    to_enter, passed_over = _with_folders_above(stirred), set()
     latest_ns = time.time_ns() + 60 * 10**9
     with closing(walk([top], cross_mounts=False)) as steps:
         for path, entry in _with_paths(steps):
             signature = _signature(entry.status)
             known = before.get(path)
-            description = known.description if known and known.signature == signature else _describe(entry, shift)
+            if known and known.signature == signature and path not in to_enter and len(path) < _LONGEST_PATH:
+                entry.skip, now[path] = True, known
+                passed_over.add(path)
+                continue
+            description = _describe(entry, shift)
             if stamp.since_ns <= entry.status.st_mtime_ns <= latest_ns and not entry.whiteout:
                 fresh[path] = entry.status.st_mtime_ns
             elif entry.kind == stat.S_IFREG and time.time_ns() - entry.status.st_ctime_ns < _TICK_NS:
                 signature = ()  # It could be written again, with its time kept, and show no sign.
             now[path] = Seen(description, signature)
+    for path, known in before.items():
+        if path.rpartition("/")[0] in passed_over:
+            now[path] = known
+            passed_over.add(path)
     if fresh:
         _restamp(top, now, fresh, stamp.to_ns)
     return now
@@ -151,7 +179,7 @@ def scan(top: int, shift: int, before: dict[str, Seen], stamp: Stamp) -> dict[st
 def _restamp(top: int, now: dict[str, Seen], fresh: dict[str, int], to_ns: int) -> None:
     of_files = sorted({real for path, real in fresh.items() if now[path].description.startswith("file")})
     ranks = {real: rank for rank, real in enumerate(of_files)}
-    above = {path[:at] for path in fresh for at, char in enumerate(path) if char == "/"}
+    above = _with_folders_above(fresh)
     with closing(walk([top], cross_mounts=False)) as steps:
         for path, entry in _with_paths(steps):
             entry.skip = path not in above and len(path) < _LONGEST_PATH

@@ -53,9 +53,8 @@ def _look_up(folders: list[str], name: str) -> tuple[list[str], bool]:
 def _make_way(output: Output, above: list[os.stat_result | None]) -> str:
     """The folders above an output merge with the baseline's, even where the agent replaced them."""
     place = output.destination
-    os.makedirs(place, exist_ok=True)
-    for depth, name in enumerate(output.new_names[:-1], 1):
-        place += f"/{name}"
+    for depth, name in enumerate(("", *output.new_names)[:-1]):
+        place = os.path.join(place, name)
         if not os.path.isdir(place):
             os.mkdir(place)
             like = above[depth] if output.names == output.new_names else None
