@@ -8,6 +8,7 @@ from pathlib import Path
 
 import egress
 import images
+import microvm
 import sandbox
 import state
 import training
@@ -23,6 +24,7 @@ def main():
             *training.MEASURES,
             *images.MEASURES,
             *egress.MEASURES,
+            *microvm.MEASURES,
             *wasm.MEASURES,
         )
     }

@@ -159,7 +159,7 @@ def test_commands_hold_no_capability_and_cannot_gain_one(sandbox):
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 
 
-@pytest.mark.without("landlock")
+@pytest.mark.without("landlock", "microvm")  # Another kernel's numbers say nothing.
 def test_every_namespace_is_new(sandbox):
     kinds = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
     inside = sandbox().run(["readlink", *(f"/proc/self/ns/{kind}" for kind in kinds)]).stdout.split()
