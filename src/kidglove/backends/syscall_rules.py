@@ -94,7 +94,8 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
     # And a setgid one would hand them any group, where a command can choose a file's group.
     "no setgid files": _no_files_with(stat.S_ISGID),
     # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
-    "one owner": (Rule(("chown", "fchown", "lchown", "fchownat"), 0),),
+    # So does xterm, with choosing its groups. The call is not made.
+    "one owner": (Rule(("chown", "fchown", "lchown", "fchownat", "setgroups"), 0),),
     # The processors that a command may use are its CPU limit.
     "fixed processors": (Rule(("sched_setaffinity",), 0),),
 }

@@ -61,6 +61,7 @@ _DIFFERENT = {
     "semtimedop": (220, 192),
     "setfsgid": (123, 152),
     "setfsuid": (122, 151),
+    "setgroups": (116, 159),
     "setns": (308, 268),
     "shmat": (30, 196),
     "shmctl": (31, 195),
