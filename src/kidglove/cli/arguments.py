@@ -37,6 +37,7 @@ COMMANDS = {
     "learn": "propose a policy change from the logged refusals",
     "mcp": "serve a sandbox's tools over the Model Context Protocol",
     "serve": "serve sandboxes over HTTP, to E2B's SDK",
+    "desktop": "start a graphical desktop in a sandbox, with a live view",
     "hook": "act as a coding agent's hook",
     "doctor": "try each back end, and say what enforces what",
     "bench": "time a command on each back end",

@@ -19,6 +19,7 @@ _EXAMPLES = """An MCP client starts this, and talks to it on standard input and 
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
+    parser.add_argument("--desktop", action="store_true", help="also offer a graphical desktop, with a browser")
     add_policy_flags(parser)
 
 
@@ -28,7 +29,7 @@ def main(options: Namespace) -> int:
     workspace, policy = workspace_and_policy(options)
     from kidglove.mcp.server import serve
 
-    status, denials = serve(workspace, policy)
+    status, denials = serve(workspace, policy, with_desktop=options.desktop)
     for denial in denials:
         say(str(denial))
     return status

@@ -6,8 +6,10 @@ connection that passes the person's keys. Handing back goes the other way. So th
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from kidglove.api.core import Core
@@ -21,6 +23,7 @@ from kidglove.text import printable
 _TAKEN = "a person has control of the desktop, so actions, screenshots, commands and files are refused"
 _CLOSED = "the desktop is closed"
 _LONGEST_REQUEST = 500
+_LOOK_AGAIN = 0.2
 
 
 class Control:
@@ -107,11 +110,14 @@ class Control:
                 self._hand_backs += 1
                 self._changed.notify_all()
 
-    def ask(self, reason: str, timeout: float | None) -> bool:
+    def ask(self, reason: str, timeout: float | None, is_cancelled: Callable[[], bool] = lambda: False) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._changed:
             before = self._hand_backs
             self.request = printable(reason[:_LONGEST_REQUEST])
-            self._changed.wait_for(lambda: self._hand_backs > before or self._is_closed, timeout)
+            while not (self._hand_backs > before or self._is_closed or is_cancelled() or time.monotonic() >= deadline):
+                self._changed.wait(_LOOK_AGAIN)
+            self.request = None
             return self._hand_backs > before
 
     def close(self) -> None:

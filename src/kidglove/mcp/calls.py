@@ -97,7 +97,7 @@ class Calls:
 
     def __init__(self) -> None:
         self._waiting = 0
-        self._turns = {"shell": asyncio.Lock(), "files": asyncio.Lock()}
+        self._turns = {"shell": asyncio.Lock(), "files": asyncio.Lock(), "desktop": asyncio.Lock()}
         self._current: dict[str, Call] = {}
         self._own = threading.local()
 
@@ -119,6 +119,7 @@ class Calls:
     def approve(self, question: Question) -> Answer | None:
         """The sandbox's approver. A held connection comes up on another thread, and goes with the shell's call."""
         call: Call | None = getattr(self._own, "call", None) or self._current.get("shell")
+        call = call or self._current.get("desktop")
         return call.ask(question) if call else None
 
     def cancel_all(self) -> None:

@@ -6,7 +6,7 @@ import asyncio
 import signal
 import threading
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from mcp import types
@@ -14,10 +14,13 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from kidglove import Denial, KidgloveError, Policy, Sandbox, __version__
+from kidglove import Denial, Desktop, KidgloveError, Policy, Sandbox, __version__
 from kidglove.approval.questions import Access
+from kidglove.desktop import addresses
+from kidglove.desktop.inside import DISPLAY
 from kidglove.mcp.calls import Call, Calls
 from kidglove.mcp.definitions import Arguments, Definitions, Edit, Read, Run, RunWithAccess, Write
+from kidglove.mcp.desktop import DesktopTools
 from kidglove.mcp.elicitation import Elicitation, Reply
 from kidglove.mcp.files import Files
 from kidglove.tools.bash import BashTool
@@ -25,7 +28,7 @@ from kidglove.tools.bash import BashTool
 _FAILED = 125
 
 
-def serve(workspace: str, policy: Policy) -> tuple[int, list[Denial]]:
+def serve(workspace: str, policy: Policy, *, with_desktop: bool = False) -> tuple[int, list[Denial]]:
     """Until the client goes or a signal comes. Returns the exit status, and the denials that no call has reported."""
     calls = Calls()
     ended: Future[int] = Future()
@@ -44,11 +47,16 @@ def serve(workspace: str, policy: Policy) -> tuple[int, list[Denial]]:
         finally:
             end(_FAILED)
 
-    with Sandbox(workspace, policy, keep_home=True, approver=calls.approve) as box:
+    if with_desktop:
+        policy = policy.merge(Policy(env={"set": {"DISPLAY": DISPLAY}}))
+    with Sandbox(workspace, policy, keep_home=True, approver=calls.approve) as box, ExitStack() as stack:
+        desktop = stack.enter_context(Desktop(box)) if with_desktop else None
+        if desktop:
+            addresses.announce(box, desktop.view())
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             signal.signal(number, lambda number, _: end(128 + number))
         # On a thread, because the SDK's reading of standard input cannot be cancelled.
-        threading.Thread(target=converse, args=(Tools(box, policy, calls).server,), daemon=True).start()
+        threading.Thread(target=converse, args=(Tools(box, policy, calls, desktop).server,), daemon=True).start()
         status = ended.result()
         calls.cancel_all()
         return status, box.close()
@@ -60,7 +68,8 @@ async def _over_stdio(server: Server[Any]) -> None:
 
 
 class Tools:
-    def __init__(self, box: Sandbox, policy: Policy, calls: Calls) -> None:
+    def __init__(self, box: Sandbox, policy: Policy, calls: Calls, desktop: Desktop | None = None) -> None:
+        self._desktop = DesktopTools(desktop) if desktop else None
         self._calls = calls
         self._elicitation = Elicitation(calls)
         self._definitions = Definitions(policy)
@@ -76,12 +85,15 @@ class Tools:
         )
 
     async def _list(self, _context: object, _params: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=self._definitions.tools)
+        return types.ListToolsResult(tools=self._definitions.tools + (self._desktop.tools if self._desktop else []))
 
     async def _call(self, ctx: ServerRequestContext[Any], params: types.CallToolRequestParams) -> Reply:
         try:
             if params.request_state is not None:
                 call = self._elicitation.resume(params)
+            elif (desktop := self._desktop) and params.name in desktop.names:
+                given = params.arguments or {}
+                call = await self._calls.start("desktop", lambda call: desktop.perform(call, params.name, given))
             else:
                 arguments = self._definitions.parse(params.name, params.arguments or {})
                 turn, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
