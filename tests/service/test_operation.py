@@ -13,7 +13,7 @@ import trustme
 from e2b import Sandbox, SandboxException, ServiceBusyException
 from prometheus_client.parser import text_string_to_metric_families
 from service.serving import key_of, said, tenant
-from support import eventually, kidglove, processes_with, require
+from support import IS_ROOT, eventually, kidglove, processes_with, require
 
 from kidglove.service.tenants import hashed
 
@@ -220,10 +220,24 @@ def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path):
         assert server.logged("tenants_share_a_kernel") == []
 
 
+def test_gvisor_keeps_processes_across_a_pause_unless_asked_not_to(own_server):
+    require("gvisor")
+    with own_server(arguments=["--backend", "gvisor"]) as server:
+        keeps_memory = server.logged("template")[0]["pause_keeps"] == "memory and files"
+        assert keeps_memory or not IS_ROOT
+        box = Sandbox.create(**server.options())
+        pid = box.commands.run("touch ready; exec sleep 1000", background=True, timeout=0).pid
+        eventually(lambda: box.files.exists("ready"))
+        for mode, goes_on in (("full", keeps_memory), ("filesystem", False)):
+            box.pause(mode=mode)
+            assert said(box.connect(), f"ls; grep -sx sleep /proc/{pid}/comm; true") == "ready\n" + "sleep\n" * goes_on
+
+
 def test_it_refuses_to_start_unsafely(own_server, server, tmp_path):
     assert "never runs without a key" in own_server(KIDGLOVE_API_KEY="").refusal_to_start()
     assert "another server" in own_server(XDG_STATE_HOME=str(server.state)).refusal_to_start()
-    assert "reach the service" in own_server(arguments=["--backend", "process"]).refusal_to_start()
+    assert "process back end" in own_server(arguments=["--backend", "process"]).refusal_to_start()
+    assert "each other's" in own_server(tenant("rival"), arguments=["--backend", "landlock"]).refusal_to_start()
     (tmp_path / "shown").mkdir()
     exposed = 'store = "../shown/store"\n[templates.leaky]\npolicy.filesystem.read = ["../shown"]'
     assert "leaky: its sandboxes see" in own_server(exposed).refusal_to_start()

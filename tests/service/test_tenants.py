@@ -71,7 +71,7 @@ def test_sharing_a_kernel_is_warned_of(server):
     assert server.logged("tenants_share_a_kernel")[0]["templates"] == ["base", "online"]
 
 
-def test_keys_tokens_and_variables_stay_out_of_logs_and_snapshots(sdk):
+def test_keys_tokens_and_variables_stay_out_of_the_logs(sdk):
     box = Sandbox.create(envs={"TOKEN": "a-tenants-own-secret"})
     assert said(box, "echo $TOKEN") == "a-tenants-own-secret\n"
     box.pause()

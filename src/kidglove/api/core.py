@@ -101,6 +101,8 @@ class Core:
         if self.backend.has_egress:
             hold = self.gate.hold_connection if self.gate and self.gate.can_ask else None
             self.egress = Egress(wing.policy, self.ledger.log, wing.sight.exposed, hold, self._secrets)
+            if self.origin.narrowing:
+                self.egress.narrow(self.origin.narrowing)
             self._secrets = self.egress.secrets
             self.ledger.conceal(secret.value for secret in self._secrets)
         wing.start(self, None)

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from kidglove.api import requests
 from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox, _call
+from kidglove.api.core import Core
 from kidglove.api.entries import Channel
 from kidglove.api.exchange import Lost
-from kidglove.api.member import is_running
+from kidglove.api.origin import origin_of
+from kidglove.api.sandbox import Sandbox
 from kidglove.backends.base import LISTENER
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from kidglove.policy.network import Narrowing
 
 _PATIENCE = 10.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS, errno.EAGAIN)
 on_thread = _call
 
 
@@ -33,6 +36,7 @@ class Abilities:
 
     backend: str
     is_confined: bool  # to its own files and off the host's network
+    hides_neighbours: bool  # the processes and terminals of other sandboxes
     shares_kernel: bool
     has_images: bool
     has_snapshots: bool
@@ -53,6 +57,7 @@ def abilities(policy: Policy) -> Abilities:
     return Abilities(
         backend=backend.name,
         is_confined=backend.isolates and {"files", "offline"} <= can,
+        hides_neighbours=backend.can_cover,
         shares_kernel=backend.kernel != "own",
         has_images="images" in can,
         has_snapshots=backend.has_layers,
@@ -96,8 +101,17 @@ def host_folders(box: AsyncSandbox) -> list[str]:
 
 
 def is_alive(box: AsyncSandbox) -> bool:
-    """It blocks while the sandbox is frozen."""
-    return is_running(box._box._core)
+    """It may block while the sandbox is frozen. A shortage in this process is not taken for its death."""
+    wing = box._box._core.wing
+    if wing.ended or wing.instance is None:
+        return False
+    try:
+        wing.instance.connect().close()
+    except SandboxError:
+        return False
+    except OSError as error:
+        return error.errno in _SHORTAGES
+    return True
 
 
 def pid_of(process: AsyncProcess) -> int:
@@ -105,9 +119,22 @@ def pid_of(process: AsyncProcess) -> int:
     return 0 if process._process._was_refused else process._process._job.pid
 
 
+async def start(policy: Policy, snapshot: Snapshot | None, narrowing: Narrowing | None) -> AsyncSandbox:
+    """A sandbox whose network is narrowed from its first instant."""
+
+    def make() -> Sandbox:
+        backend = backend_for(policy)
+        origin = origin_of(None, policy, backend, keep_home=False, review=False, snapshot=snapshot)
+        return object.__new__(Sandbox)._adopt(Core(backend, policy, origin._replace(narrowing=narrowing), None))
+
+    return AsyncSandbox._around(await _call(make, Sandbox.close))
+
+
 async def narrow(box: AsyncSandbox, narrowing: Narrowing) -> None:
-    """Returns once the connections that it forbids are closed. It lasts until a reset, and no fork inherits it."""
-    if egress := box._box._core.egress:
+    """Returns once the connections that it forbids are closed. It outlasts a reset, and a fork inherits it."""
+    core = box._box._core
+    core.origin = core.origin._replace(narrowing=narrowing)
+    if egress := core.egress:
         await _call(lambda: egress.narrow(narrowing))
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kidglove.images.model import Image
     from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
+    from kidglove.policy.network import Narrowing
     from kidglove.review.pending import Pending
 
 
@@ -27,6 +28,7 @@ class Origin(Record):
     pending: Pending | None = None  # where a review's layer outlives the sandbox
     image: Image | None = None
     snapshot: Snapshot | None = None
+    narrowing: Narrowing | None = None  # of its network, which holds before any restored process runs
 
 
 def origin_of(

@@ -119,7 +119,10 @@ def _execute(program: bytes | None, argv: list[bytes], env: dict[bytes, bytes], 
     if account:
         for stream in range(3):  # so that it can open /dev/stdout
             if not os.path.samestat(os.fstat(stream), os.stat(os.devnull)):
-                os.fchown(stream, account[0], -1)
+                try:
+                    os.fchown(stream, account[0], -1)
+                except PermissionError:
+                    pass  # gVisor lets no pipe change hands.
         become(account)
     for number in _IGNORED_BY_PYTHON:
         signal.signal(number, signal.SIG_DFL)

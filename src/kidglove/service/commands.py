@@ -30,6 +30,10 @@ class Listener:
         if self._queue.qsize() >= _BACKLOG:
             self.has_room.clear()
 
+    @property
+    def has_news(self) -> bool:
+        return not self._queue.empty()
+
     async def hear(self) -> News:
         news = await self._queue.get()
         self.has_room.set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from ipaddress import ip_address, ip_network
 
 from kidglove import KidgloveError, Policy
@@ -29,7 +30,8 @@ def shield(address: str, port: int) -> Policy:
 
 def narrowing_of(record: SandboxRecord) -> Narrowing:
     """As at E2B, `allow_out` wins over `deny_out`. By itself it is the whole list."""
-    spare, deny = (tuple(map(_rule, entries or ())) for entries in (record.allow_out, record.deny_out))
+    rule = partial(_rule, may_have_port=record.policy is not None)
+    spare, deny = (tuple(map(rule, entries or ())) for entries in (record.allow_out, record.deny_out))
     if record.has_internet is False or (spare and not deny):
         deny = (_EVERYTHING,)
     return Narrowing(deny, spare)
@@ -42,12 +44,12 @@ def check(record: SandboxRecord, allowed: Sequence[Rule]) -> None:
             raise Problem(403, f"the template {record.template} does not allow {wanted}, and a request cannot widen it")
 
 
-def _rule(entry: str) -> Rule:
+def _rule(entry: str, may_have_port: bool) -> Rule:
     if entry.strip() in _ALL_TRAFFIC:
         return _EVERYTHING
     try:
         rule = host_rule(entry, ())
-        if rule.ports:
+        if rule.ports and not may_have_port:
             raise ValueError("give a name, an address or a range, without a port")
     except ValueError as problem:
         raise Problem(400, f"the network rule {excerpt(entry)}: {problem}") from None

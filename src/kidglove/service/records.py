@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import string
 from dataclasses import dataclass, field
+from typing import Any
 
 ID_LENGTH = 20
 
@@ -26,6 +27,7 @@ class SandboxRecord:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     memory: int | None = None
     cpus: int | None = None
+    policy: dict[str, Any] | None = None  # what `Sandbox(server=..., policy=...)` took away
     # Its network
     has_internet: bool | None = None
     allow_out: list[str] | None = None
@@ -34,9 +36,11 @@ class SandboxRecord:
     host_mask: str | None = None
     # Pausing
     pauses_on_timeout: bool = False
+    timeout_keeps_memory: bool = True
     resumes_on_use: bool = False
     retention: int | None = None
     stored: str | None = None  # the key of its latest pause, which is kept while it runs again
+    stored_has_memory: bool = False
     paused: float = 0
     was_drained: bool = False  # paused because the server stopped, which nobody asked for
     # A repeated create
@@ -60,3 +64,4 @@ class SnapshotRecord:
     stored: str
     started: float
     is_named: bool
+    ends: float | None = None  # of one that lasts while its lease is renewed, and is never in the store

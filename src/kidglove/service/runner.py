@@ -12,7 +12,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from kidglove import Denial, KidgloveError
 from kidglove.api import entries, hosting
@@ -44,6 +44,7 @@ class TemplateFacts:
     """What a template turned out to give. Its limits are the most that a request may ask for."""
 
     backend: str
+    hides_neighbours: bool
     shares_kernel: bool
     has_users: bool
     has_snapshots: bool
@@ -51,6 +52,8 @@ class TemplateFacts:
     memory: int
     cpus: float
     disk: int
+    pids: int
+    output: int
     allowed: tuple[Rule, ...]
 
 
@@ -61,6 +64,7 @@ class Launch:
     memory: int | None = None
     cpus: int | None = None
     narrowing: Narrowing | None = None
+    policy: dict[str, Any] | None = None  # tables of a policy that only take away
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,9 @@ class Command:
     cwd: str | None = None
     timeout: float | None = None
     has_input: bool = False
-    terminal: tuple[int, int] | None = None  # rows and columns
+    terminal: tuple[int, int] | tuple[int, int, bool, bool] | None = None  # the fields of a Pty
+    merge_stderr: bool = False
+    is_script: bool = False  # `bash -c SCRIPT`, which is judged and reported as the script alone
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,7 @@ class Exit:
     code: int
     limit: str | None
     denials: list[Denial]
+    duration: float = 0
 
 
 class Runner(ABC):
@@ -115,8 +122,12 @@ class Runner(ABC):
     async def create(self, sandbox: str, launch: Launch) -> None: ...
 
     @abstractmethod
-    async def kill(self, sandbox: str) -> None:
-        """Returns once nothing of it is left. It need not exist."""
+    async def kill(self, sandbox: str) -> list[Denial]:
+        """Returns, once nothing of it is left, the denials that no command has reported. It need not exist."""
+
+    @abstractmethod
+    async def home(self, sandbox: str) -> str:
+        """That of the account `user`."""
 
     @abstractmethod
     async def narrow(self, sandbox: str, narrowing: Narrowing) -> None: ...
@@ -127,8 +138,8 @@ class Runner(ABC):
     # Snapshots
 
     @abstractmethod
-    async def snapshot(self, sandbox: str, *, durable: bool) -> str:
-        """A durable one is in the store on return. Any other lasts no longer than this runner."""
+    async def snapshot(self, sandbox: str, *, durable: bool, memory: bool) -> str:
+        """A durable one is in the store on return. Any other lasts no longer than this runner. One at a time."""
 
     @abstractmethod
     async def forget(self, key: str) -> None: ...

@@ -66,6 +66,7 @@ class Run:
         self.began = time.time()
         self.commands: list[Started] = []
         self.watchers: dict[str, Watcher] = {}
+        self.opened: dict[int, object] = {}  # by handle, for `Sandbox(server=...)`
         self._telemetry = telemetry
         self._tasks: set[asyncio.Task[None]] = set()
 

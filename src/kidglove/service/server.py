@@ -145,10 +145,13 @@ def _check_tls(config: Config) -> None:
 
 
 def _describe(service: Service) -> None:
+    has_rivals = len(service.tenants.by_name) > 1
     for name, facts in service.templates.items():
+        if has_rivals and not facts.hides_neighbours:
+            raise KidgloveError(f"on {facts.backend}, tenants would see each other's processes: use another back end")
         keeps = "memory and files" if facts.keeps_memory else "files" if facts.has_snapshots else "nothing"
         log("template", name=name, backend=facts.backend, pause_keeps=keeps, separate_users=facts.has_users)
     sharing = [name for name, facts in service.templates.items() if facts.shares_kernel]
-    if sharing and len(service.tenants.by_name) > 1:
+    if sharing and has_rivals:
         message = 'one flaw in it would expose every tenant: set isolation = "own-kernel" in these templates'
         log("tenants_share_a_kernel", level="warning", templates=sharing, message=message)

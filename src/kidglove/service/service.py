@@ -16,6 +16,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
+from kidglove import Denial
 from kidglove.service import network
 from kidglove.service.config import Tenant
 from kidglove.service.database import Database
@@ -124,17 +125,19 @@ class Service:
             raise not_running()
         return held.run
 
-    async def pause(self, held: Held, why: str) -> bool:
-        """False if it was paused already. If this fails, the sandbox runs on."""
+    async def pause(self, held: Held, why: str, *, memory: bool = True) -> bool:
+        """False if it was paused already. If this fails, the sandbox runs on. Memory is kept where it can be."""
         async with self._changing(held):
             old = held.record
             if held.state is State.PAUSED or (why == "timeout" and old.ends > time.time()):
                 return False
-            self._require_snapshots(held)
+            memory &= self._require_snapshots(held).keeps_memory
             held.become(State.PAUSING)
             try:
-                key = await self.runner.snapshot(old.id, durable=True)
-                paused = replace(held.record, stored=key, paused=time.time(), was_drained=why == "drain")
+                key = await self.runner.snapshot(old.id, durable=True, memory=memory)
+                paused = replace(
+                    held.record, stored=key, stored_has_memory=memory, paused=time.time(), was_drained=why == "drain"
+                )
                 await self._record(paused, key)
             except BaseException:
                 held.become(State.RUNNING)
@@ -149,16 +152,35 @@ class Service:
         await self.forget(old.stored)
         return True
 
-    async def kill(self, held: Held, why: str) -> None:
+    async def kill(self, held: Held, why: str) -> list[Denial]:
         """In any state. Its place in the quota is free at once."""
         self._drop(held)
         async with held.changing:
             held.end_run()
-            await self.runner.kill(held.record.id)
+            late = await self.runner.kill(held.record.id)
             if held.record.stored:
                 await self._database.delete(held.record)
         self._note("killed", held, why=why)
         await self.forget(held.record.stored)
+        return late
+
+    async def reset(self, held: Held, stored: str | None) -> None:
+        """Start it afresh under the same id. If that fails, it is killed."""
+        failure = None
+        async with self._changing(held):
+            self._require_running(held)
+            held.become(State.STARTING)
+            held.end_run()
+            try:
+                await self.runner.kill(held.record.id)
+                await self._start(held, held.record.ends - time.time(), stored)
+            except Exception as error:
+                failure = error
+                self._drop(held)
+        if failure:
+            await self.kill(held, "failed reset")
+            raise failure
+        self._note("reset", held)
 
     async def lose(self, held: Held, run: Run) -> None:
         """It has died by itself. As after a crash of the server, what remains is its latest pause."""
@@ -193,8 +215,8 @@ class Service:
 
     async def fork(self, held: Held, count: int, timeout: float) -> list[Held | Problem]:
         async with self._changing(held):
-            self._require_running(held)
-            key = await self.runner.snapshot(held.record.id, durable=False)
+            memory = self._require_running(held).keeps_memory
+            key = await self.runner.snapshot(held.record.id, durable=False, memory=memory)
         blank = replace(held.record, stored=None, paused=0, idempotency_key=None, request_digest=None)
 
         async def one() -> Held | Problem:
@@ -208,19 +230,24 @@ class Service:
         finally:
             await self.forget(key)
 
-    async def snapshot(self, held: Held, name: str | None) -> SnapshotRecord:
-        """One of the same name is replaced."""
+    async def snapshot(
+        self, held: Held, name: str | None, *, memory: bool = True, lease: int | None = None
+    ) -> SnapshotRecord:
+        """One of the same name is replaced. One with a `lease` stays out of the store, and ends unless renewed."""
         tenant, identity = self.tenants.by_name[held.record.tenant], name or f"{new_id()}:default"
         self._check_room(tenant, kept=(tenant.name, identity) not in self.snapshots)
         self._snapshots_under_way.append(tenant.name)
         try:
             async with self._changing(held):
-                self._require_running(held)
-                key = await self.runner.snapshot(held.record.id, durable=True)
+                memory &= self._require_running(held).keeps_memory
+                key = await self.runner.snapshot(held.record.id, durable=not lease, memory=memory)
             source = held.record
             record = SnapshotRecord(identity, tenant.name, source.template, source.id, key, time.time(), bool(name))
             async with self._naming:
-                await self._record(record, key)
+                if lease:
+                    record.ends = record.started + lease
+                else:
+                    await self._record(record, key)
                 replaced = self.snapshots.get((tenant.name, identity))
                 self.snapshots[tenant.name, identity] = record
         finally:
@@ -234,7 +261,8 @@ class Service:
             record = self.snapshots.get((tenant.name, identity))
             if record is None:
                 raise Problem(404, "the snapshot was not found")
-            await self._database.delete(record)
+            if record.ends is None:
+                await self._database.delete(record)
             del self.snapshots[tenant.name, identity]
         self.telemetry.event("snapshot_deleted", tenant.name, snapshot=identity)
         await self.forget(record.stored)
@@ -258,7 +286,9 @@ class Service:
     async def _start(self, held: Held, timeout: float, stored: str | None) -> None:
         record = held.record
         narrowing = network.narrowing_of(record)
-        launch = Launch(record.template, stored, record.memory, record.cpus, narrowing if narrowing.deny else None)
+        launch = Launch(
+            record.template, stored, record.memory, record.cpus, narrowing if narrowing.deny else None, record.policy
+        )
         with self.telemetry.start_seconds.time():
             await self.runner.create(record.id, launch)
         record.ends = time.time() + timeout
@@ -277,14 +307,15 @@ class Service:
         held.state = State.GONE
         self.sandboxes.pop(held.record.id, None)
 
-    def _require_snapshots(self, held: Held) -> None:
+    def _require_snapshots(self, held: Held) -> TemplateFacts:
         if not (facts := self.templates[held.record.template]).has_snapshots:
             raise unsupported(f"pausing, snapshots or forks on the {facts.backend} back end")
+        return facts
 
-    def _require_running(self, held: Held) -> None:
+    def _require_running(self, held: Held) -> TemplateFacts:
         if held.state is not State.RUNNING:
             raise Problem(409, "the sandbox is paused: connect to it first")
-        self._require_snapshots(held)
+        return self._require_snapshots(held)
 
     def _check_room(self, tenant: Tenant, *, running: bool = False, kept: bool = False) -> None:
         """A running sandbox counts as kept too, so that a pause is never refused for want of room."""

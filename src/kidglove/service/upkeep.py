@@ -55,7 +55,7 @@ class Upkeep:
                 return
             if held.state is State.PAUSED or not held.record.pauses_on_timeout:
                 await _tried(held, self._service.kill(held, "timeout"))
-            elif not await _tried(held, self._service.pause(held, "timeout")):
+            elif not await _tried(held, self._service.pause(held, "timeout", memory=held.record.timeout_keeps_memory)):
                 held.record.ends = time.time() + _AFTER_A_FAILED_PAUSE  # Its files exist nowhere else.
         finally:
             del self._expiring[held]
@@ -69,6 +69,9 @@ class Upkeep:
                 await service.lose(run.held, run)
         for name in survey.running - service.sandboxes.keys() - runs.keys():
             await service.runner.kill(name)
+        for snapshot in list(service.snapshots.values()):
+            if snapshot.ends and snapshot.ends < time.time():
+                await service.delete_snapshot(service.tenants.by_name[snapshot.tenant], snapshot.id)
         for key in list(service.undeleted):
             await service.forget(key)
 

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kidglove import AsyncProcess, AsyncSandbox, SandboxError
+from kidglove import AsyncProcess, AsyncSandbox, Denial, SandboxError
 from kidglove.api import hosting
 from kidglove.api.entries import Channel
 from kidglove.service.local.templates import USER, Prepared
@@ -47,7 +47,7 @@ class Running:
         if piece := await anext(self._pieces, None):
             return Output(*piece)
         result = self.process.poll() or await self.process.wait()
-        return Exit(result.exit_code, result.limit, result.denials)
+        return Exit(result.exit_code, result.limit, result.denials, result.duration)
 
     async def write(self, data: bytes) -> None:
         async with self._writing:
@@ -67,7 +67,16 @@ class Hosted:
         self.template = template
         self._handles: dict[int, Running | Channel] = {}
         self._opening = 0
-        self._homes = {USER: template.home, "root": "/root" if template.has_image else template.home}
+        self.is_saving = False
+        self.saves = 0
+        self._homes = {USER: template.home or box.workspace, "root": "/root" if template.home else box.workspace}
+
+    async def has_died(self) -> bool:
+        """To save memory, a back end may end the sandbox and restore it. That is no death."""
+        saves = self.saves
+        if self.is_saving or await hosting.on_thread(lambda: hosting.is_alive(self.box)):
+            return False
+        return saves == self.saves
 
     async def identity(self, user: str | None) -> Identity:
         name, has_users = user or USER, self.template.facts.has_users
@@ -123,9 +132,9 @@ class Hosted:
         if opened := self._handles.pop(handle, None):
             opened.close()
 
-    async def close(self) -> None:
+    async def close(self) -> list[Denial]:
         try:
-            await self.box.close()
+            return await self.box.close()
         finally:
             for handle in list(self._handles):
                 self.release(handle)

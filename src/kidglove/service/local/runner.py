@@ -9,7 +9,7 @@ import signal
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
-from kidglove import KidgloveError, Pty
+from kidglove import Denial, KidgloveError, Pty
 from kidglove.api import hosting
 from kidglove.api.entries import Channel
 from kidglove.api.hosting import on_thread
@@ -59,7 +59,8 @@ class LocalRunner(Runner):
 
     async def survey(self) -> Survey:
         hosted = dict(self._hosted)
-        dead = await on_thread(lambda: [name for name, each in hosted.items() if not hosting.is_alive(each.box)])
+        silent = await on_thread(lambda: [name for name, each in hosted.items() if not hosting.is_alive(each.box)])
+        dead = [name for name in silent if await hosted[name].has_died()]
         return Survey(frozenset(self._hosted), frozenset(n for n in dead if self._hosted.get(n) is hosted[n]))
 
     async def pool_levels(self) -> dict[str, int]:
@@ -68,17 +69,15 @@ class LocalRunner(Runner):
     async def create(self, sandbox: str, launch: Launch) -> None:
         template = self._templates[launch.template]
         box = await template.start(launch, await self._shelf.get(launch.snapshot) if launch.snapshot else None)
-        try:
-            if launch.narrowing:
-                await hosting.narrow(box, launch.narrowing)
-        except BaseException:
-            await box.close()
-            raise
         self._hosted[sandbox] = Hosted(box, template)
 
-    async def kill(self, sandbox: str) -> None:
-        if hosted := self._hosted.pop(sandbox, None):
-            await hosted.close()
+    async def kill(self, sandbox: str) -> list[Denial]:
+        hosted = self._hosted.pop(sandbox, None)
+        return await hosted.close() if hosted else []
+
+    async def home(self, sandbox: str) -> str:
+        async with self._in(sandbox) as hosted:
+            return (await hosted.identity(None)).home
 
     async def narrow(self, sandbox: str, narrowing: Narrowing) -> None:
         async with self._in(sandbox) as hosted:
@@ -88,9 +87,13 @@ class LocalRunner(Runner):
         async with self._in(sandbox) as hosted:
             return await hosting.usage(hosted.box)
 
-    async def snapshot(self, sandbox: str, *, durable: bool) -> str:
+    async def snapshot(self, sandbox: str, *, durable: bool, memory: bool) -> str:
         async with self._in(sandbox) as hosted:
-            snapshot = await hosted.box.snapshot()
+            hosted.is_saving, hosted.saves = True, hosted.saves + 1
+            try:
+                snapshot = await hosted.box.snapshot(memory=memory)
+            finally:
+                hosted.is_saving = False
         assert hosted.template.snapshot
         return await self._shelf.put(snapshot, hosted.template.snapshot, durable=durable)
 
@@ -107,11 +110,12 @@ class LocalRunner(Runner):
 
             async def launch() -> Running:
                 process = await hosted.box.start(
-                    command.argv,
+                    command.argv[-1] if command.is_script else command.argv,
                     env={"HOME": who.home, "USER": who.name, "LOGNAME": who.name} | command.env,
                     cwd=who.resolve(command.cwd or ""),
                     timeout=min(filter(None, timeouts), default=None),
                     pty=Pty(*command.terminal) if command.terminal else False,
+                    merge_stderr=command.merge_stderr,
                     user=who.user,
                 )
                 if not (command.has_input or command.terminal):
@@ -195,7 +199,7 @@ class LocalRunner(Runner):
         try:
             yield hosted
         except (KidgloveError, OSError) as error:
-            has_died = isinstance(error, KidgloveError) and not await on_thread(lambda: hosting.is_alive(hosted.box))
+            has_died = isinstance(error, KidgloveError) and await hosted.has_died()
             if has_died or self._hosted.get(sandbox) is not hosted:
                 raise Gone(sandbox) from None
             raise

@@ -42,11 +42,10 @@ class Prepared:
             policy = policy.merge(Policy(image="host"))
         if can.limits_memory and not policy.limits.memory:
             policy = policy.merge(Policy(limits={"memory": _DEFAULT_MEMORY}))
-        self.has_image = bool(policy.image)
         async with AsyncSandbox(policy=policy) as box:
             self._check_sight(box)
             has_users = hosting.has_users(box)
-            self.home = await self._add_account(box, has_users) if self.has_image else box.workspace
+            self.home = await self._add_account(box, has_users) if policy.image else None
             await self._set_up(box, has_users)
             if can.has_snapshots:
                 self.snapshot = await box.snapshot()
@@ -54,25 +53,38 @@ class Prepared:
         limits = policy.limits.or_defaults()
         self.facts = TemplateFacts(
             backend=can.backend,
+            hides_neighbours=can.hides_neighbours,
             shares_kernel=can.shares_kernel,
             has_users=has_users,
             has_snapshots=can.has_snapshots,
-            keeps_memory=can.keeps_memory,
+            keeps_memory=can.keeps_memory and (has_users or can.backend != "gvisor"),  # runsc needs several ids
             memory=limits.memory or 0,
             cpus=limits.cpus or os.cpu_count() or 1,
             disk=limits.disk or 0,
+            pids=limits.pids or 0,
+            output=limits.output or 0,
             allowed=policy.network.allow,
         )
         if size := self._template.pool:
             self.pool = await AsyncPool(policy=self.policy, snapshot=self.snapshot, size=size, max_size=MOST_SANDBOXES)
 
     async def start(self, launch: Launch, snapshot: Snapshot | None) -> AsyncSandbox:
+        own = launch.policy or {}
         limits = {name: value for name, value in (("memory", launch.memory), ("cpus", launch.cpus)) if value}
-        if self.pool and not (limits or snapshot):
-            return await self.pool.claim()
+        limits = own.get("limits", {}) | limits
+        if self.pool and not (own or limits or snapshot):
+            box = await self.pool.claim()  # Nothing runs in it yet.
+            try:
+                if launch.narrowing:
+                    await hosting.narrow(box, launch.narrowing)
+            except BaseException:
+                await box.close()
+                raise
+            return box
         # The operator may have lowered the template's limits since this sandbox was paused.
         lower = {name: min(value, getattr(self.facts, name)) for name, value in limits.items()}
-        return await AsyncSandbox(policy=self.policy.merge(Policy(limits=lower)), snapshot=snapshot or self.snapshot)
+        policy = self.policy.merge(Policy(**own | {"limits": lower}))
+        return await hosting.start(policy, snapshot or self.snapshot, launch.narrowing)
 
     async def close(self) -> None:
         if self.pool:
@@ -101,12 +113,12 @@ class Prepared:
 
     async def _set_up(self, box: AsyncSandbox, has_users: bool) -> None:
         for number, command in enumerate(self._template.setup, 1):
-            result = await box.run(command, setup=True, cwd=self.home, user="root" if self.has_image else None)
+            result = await box.run(command, setup=True, cwd=self.home, user="root" if self.home else None)
             if result.exit_code:
                 said = (result.stderr.strip() or result.stdout.strip())[-_LAST_OF_OUTPUT:]
                 lines = [f"setup command {number} ended with exit code {result.exit_code}", said, *result.denials]
                 raise PolicyError("\n".join(map(str, filter(None, lines))))
-        if self._template.setup and has_users:
+        if self._template.setup and has_users and self.home:
             await hosting.make_home(box, self.home, USER)
 
 

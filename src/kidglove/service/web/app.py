@@ -9,13 +9,14 @@ from starlette.types import Receive, Scope, Send
 
 from kidglove.service.problems import unsupported
 from kidglove.service.service import Service
-from kidglove.service.web import access, control, filesystem, listing, operation, ports, processes, transfers
+from kidglove.service.web import access, control, filesystem, listing, operation, own, ports, processes, transfers
 from kidglove.service.web.answers import failure, noted
 from kidglove.service.web.connect import Endpoint
 
 _ROUTES = (
     *processes.ROUTES,
     *control.ROUTES,
+    *own.ROUTES,
     *transfers.ROUTES,
     *filesystem.ROUTES,
     *listing.ROUTES,

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 
 from kidglove.service import network
 from kidglove.service.config import BASE, Tenant
-from kidglove.service.problems import Problem, not_found
+from kidglove.service.problems import Problem, not_found, unsupported
 from kidglove.service.records import SandboxRecord, new_id
 from kidglove.service.runner import Gone
 from kidglove.service.sandboxes import Held, State
@@ -78,7 +78,8 @@ async def _kill(service: Service, _: Tenant, held: Held, __: Fields) -> None:
 
 async def _connect(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
     facts = service.template(tenant, held.record.template)
-    orders.check_memory_choice(asked, "memory", facts)
+    if held.state is State.PAUSED and held.record.stored_has_memory and asked.truth("memory") is False:
+        raise unsupported("resuming without the memory that a pause has kept")
     sizes = orders.sizes(asked, facts)
     if held.state is State.RUNNING and replace(held.record, **sizes) != held.record:
         raise Problem(409, "a running sandbox keeps its size: pause it first")
@@ -90,9 +91,8 @@ async def _set_timeout(service: Service, tenant: Tenant, held: Held, asked: Fiel
     await service.set_timeout(held, orders.timeout(asked, tenant))
 
 
-async def _pause(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
-    orders.check_memory_choice(asked, "memory", service.template(tenant, held.record.template))
-    if not await service.pause(held, "asked"):
+async def _pause(service: Service, _: Tenant, held: Held, asked: Fields) -> None:
+    if not await service.pause(held, "asked", memory=asked.truth("memory") is not False):
         raise Problem(409, "the sandbox is paused already")
 
 
@@ -107,13 +107,12 @@ async def _fork(service: Service, tenant: Tenant, held: Held, asked: Fields) -> 
 
 
 async def _snapshot(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
-    orders.check_memory_choice(asked, "memory", service.template(tenant, held.record.template))
     name = None
     if written := asked.text("name"):
         name = orders.snapshot_id(written, tenant)
         if name is None or name.partition(":")[0] in service.templates:
             raise Problem(400, "a snapshot's name is NAME or NAME:TAG, of letters, digits and ._-, and no template's")
-    return views.snapshot(await service.snapshot(held, name))
+    return views.snapshot(await service.snapshot(held, name, memory=asked.truth("memory") is not False))
 
 
 async def _set_network(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:

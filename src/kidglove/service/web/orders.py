@@ -44,11 +44,6 @@ def egress(rules: Fields) -> dict[str, Any]:
     return {"allow_out": rules.texts("allowOut"), "deny_out": rules.texts("denyOut")}
 
 
-def check_memory_choice(asked: Fields, name: str, facts: TemplateFacts) -> None:
-    if facts.keeps_memory and asked.truth(name) is False:
-        raise unsupported(f"keeping only the files on the {facts.backend} back end")
-
-
 def settings(asked: Fields, facts: TemplateFacts, *, public_by_default: bool) -> dict[str, Any]:
     """The fields of a new sandbox's record."""
     network = asked.table("network")
@@ -56,7 +51,6 @@ def settings(asked: Fields, facts: TemplateFacts, *, public_by_default: bool) ->
     _refuse(network, "httpsPorts")
     if network.truth("exposeLocalhostPorts") is False:
         raise unsupported("exposeLocalhostPorts = false")
-    check_memory_choice(asked, "autoPauseMemory", facts)
     if asked.truth("autoPause") and not facts.has_snapshots:
         raise unsupported(f"pausing on the {facts.backend} back end")
     mask, is_public = network.text("maskRequestHost"), network.truth("allowPublicTraffic")
@@ -72,6 +66,7 @@ def settings(asked: Fields, facts: TemplateFacts, *, public_by_default: bool) ->
         "is_public": public_by_default if is_public is None else is_public,
         "host_mask": mask or None,
         "pauses_on_timeout": bool(asked.truth("autoPause")),
+        "timeout_keeps_memory": asked.truth("autoPauseMemory") is not False,
         "resumes_on_use": bool(asked.table("autoResume").truth("enabled")),
         "retention": retention(asked),
         **sizes(asked, facts),

@@ -45,7 +45,7 @@ def listed(service: Service, held: Held) -> View:
 
 def detailed(service: Service, held: Held) -> View:
     """With its tokens. It also serves as the answer to a create."""
-    record, facts = held.record, service.templates.get(held.record.template)
+    record = held.record
     network = {"allowOut": record.allow_out, "denyOut": record.deny_out, "maskRequestHost": record.host_mask}
     view: View = listed(service, held) | {
         "domain": service.domain,
@@ -60,7 +60,7 @@ def detailed(service: Service, held: Held) -> View:
     }
     view["network"]["allowPublicTraffic"] = record.is_public
     if held.state is State.PAUSED:
-        view["pauseMode"] = "full" if facts and facts.keeps_memory else "filesystem"
+        view["pauseMode"] = "full" if record.stored_has_memory else "filesystem"
     return view
 
 
