@@ -1,11 +1,12 @@
 """Training environments. `run.py` has the measures that need no data. The others:
 
     python training.py humaneval HumanEval.jsonl.gz
-    python training.py episodes COMMANDS.jsonl.gz [--pinned]
+    python training.py episodes COMMANDS.jsonl.gz [--pinned] [--from-root]
 
 HumanEval is OpenAI's (github.com/openai/human-eval, MIT). The second file has one {"commands": [...]} a line, such as
 those recorded by InterCode (github.com/princeton-nlp/intercode, MIT). Neither is part of this repository. Those
-commands run only in the sandbox, with no network.
+commands run only in the sandbox, with no network. With --from-root they start in /, as they did when they were
+recorded, and `find .` then walks the whole system and /proc.
 """
 
 import collections
@@ -45,15 +46,18 @@ echo 'a,b,c' > /system/folder1/data.csv; echo one > /system/folder3/temp/temp1/t
 seq 200000 > '/workspace/dir1/large file.txt'; chmod +x /testbed/*/*.sh; ln -s /system/folder1 /system/link
 touch -d 2022-05-31 /testbed/dir3/subdir1/subsubdir1/tmp/* /system/folder2/*
 tar -czf /system/folder2.tar.gz -C /system folder2
+ln -s /testbed /system /workspace
 """
 # The first that fits the command of the step that differs.
 KINDS = {
     "the machine's state (/proc, /dev, disks, processes)": r"\b(df|ps|top|free|uptime)\b|/proc|/dev/[^n]|\s/(\s|$)",
+    "endless output, or the whole system searched": r"\byes\b|(find|grep .*) [.*](\s|$)",
     "the clock": r"\bdate\b|\btime\b",
     "randomness": r"mktemp|RANDOM|shuf|sort -R",
     "inode numbers, change times": r"\bstat\b|ls -\w*[ic]|%[iCcAa]|cpio|-[ca](time|min)",
-    "parallel processes": r"xargs.* -P|parallel|&\s*($|[^&>])",
+    "parallel processes": r"xargs.* -P|parallel|[<>]\(|(?<![&>])&\s*($|[^&>])",
     "times of files written in the same step": r"\b(tar|gzip|zip)\b|ls -\w*l|-ls\b",
+    "a race within a pipeline": r"\|",
 }
 
 
@@ -121,7 +125,7 @@ def humaneval(scratch, path):
 def episodes(scratch, path, *flags):
     pinned = "--pinned" in flags
     recorded = read_problems(path)
-    task = Task("", tests=NO_REWARD, setup=TREE, workdir="/")
+    task = Task("", tests=NO_REWARD, setup=TREE, workdir="/" if "--from-root" in flags else "/workspace")
     kinds, seconds = collections.defaultdict(list), []
     with Environment(task, step_timeout=10, pin_clock=pinned, seed_random=pinned) as env:
         for number, each in enumerate(recorded):
