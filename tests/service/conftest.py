@@ -41,6 +41,7 @@ def server(tmp_path_factory, shared_state, origin):
             {tenant("rival", templates=["base"])}
             {tenant("small", running=2, kept=3, timeout="10m")}
             {tenant("hasty", rate=2)}
+            {tenant("brief", timeout="3s")}
             [templates.online]
             pool = 0
             setup = ["echo prepared > made", "cp made /etc/made"]

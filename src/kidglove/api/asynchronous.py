@@ -145,8 +145,11 @@ class AsyncSandbox:
         snapshot: Snapshot | str | None = None,
         keep_home: bool = False,
         approver: Approver | None = None,
+        server: str | None = None,
     ) -> None:
-        self._make = partial(Sandbox, workspace, policy, review=review, snapshot=snapshot, keep_home=keep_home)
+        self._make = partial(
+            Sandbox, workspace, policy, review=review, snapshot=snapshot, keep_home=keep_home, server=server
+        )
         self._approver = approver
         self._started: Sandbox | None = None
 
@@ -173,7 +176,7 @@ class AsyncSandbox:
         access: Access | None = None,
     ) -> Result:
         box = self._box
-        turn: Turn | None = await _call(lambda: Turn(box, command, cwd=cwd, access=access), Turn.close)
+        turn: Turn | None = await _call(lambda: box._turn(command, cwd, access), Turn.close)
         while turn:
             result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             turn = (
@@ -200,7 +203,7 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         box = self._box
         # Two steps, so that a command whose caller gave up during the question never starts.
-        turn = await _call(lambda: Turn(box, command, cwd=cwd, access=access), Turn.close)
+        turn = await _call(lambda: box._turn(command, cwd, access), Turn.close)
         launch = partial(
             turn.launch,
             env=env,

@@ -9,7 +9,7 @@ import time
 
 from kidglove.api import requests
 from kidglove.api.capture import Capture
-from kidglove.api.exchange import Lost, error_from, whole_input
+from kidglove.api.exchange import Lost, error_from, input_frames, whole_input
 from kidglove.api.results import Result
 from kidglove.api.symptoms import Excerpt
 from kidglove.errors import SandboxError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from kidglove.api.core import Core
     from kidglove.api.results import Denial, Pty
+    from kidglove.api.sink import Sink
     from kidglove.api.wing import Wing
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
@@ -53,8 +54,10 @@ class Job:
         resident: bool = False,
         on_end: Callable[[], list[Denial]] = list,
     ) -> None:
+        assert core.limits.output
         self.core = core
         self.wing = wing
+        self.output_limit = core.limits.output
         self.number = next_number()
         self.started = False
         self.pid = 0  # inside, by the guest's own account
@@ -139,10 +142,40 @@ class Job:
     def kill(self, limit: str | None = None) -> None:
         self.wing.control("kill", command=self.number, limit=limit)
 
+    def control(self, op: str, **fields: object) -> bool:
+        try:
+            return self.wing.control(op, command=self.number, **fields)
+        except SandboxError:
+            if not self.wing.ended:
+                raise
+            return False
+
+    def write(self, content: bytes) -> None:
+        try:
+            for frame in input_frames(content):
+                self.exchange.send(frame)
+        except ConnectionResetError:
+            raise BrokenPipeError("the command has ended") from None
+
+    def end_input(self) -> None:
+        try:
+            self.exchange.send(protocol.frame(protocol.END))
+        except ConnectionError:
+            pass
+
+    def splice(self, sink: Sink) -> None:
+        self.exchange.splice_bulk(protocol.STDOUT, sink)
+
+    def hang_up(self) -> None:
+        """The guest then kills the command. It also wakes a thread that is writing."""
+        self.exchange.hang_up()
+
+    def close(self) -> None:
+        self.exchange.__exit__()
+
     def abandon(self) -> None:
-        """Hanging up makes the guest kill the command."""
-        with self.exchange:
-            self.exchange.hang_up()
+        self.hang_up()
+        self.close()
         self.finish(others_alive=True)
 
     def finish(self, *, others_alive: bool) -> list[Denial]:
@@ -198,8 +231,7 @@ def _mentions(text: bytes, *codes: int) -> bool:
 
 
 def run_to_end(job: Job) -> Result:
-    assert job.core.limits.output
-    capture = Capture(job.core.limits.output)
+    capture = Capture(job.output_limit)
     try:
         while job.ending is None:
             if capture.add(job.receive()):
@@ -207,5 +239,7 @@ def run_to_end(job: Job) -> Result:
     except BaseException:
         job.abandon()
         raise
-    with job.exchange:
+    try:
         return job.result(capture.joined(protocol.STDOUT), capture.joined(protocol.STDERR), cut_short=capture.cut_short)
+    finally:
+        job.close()

@@ -7,9 +7,7 @@ import threading
 
 from kidglove.api import requests
 from kidglove.api.capture import Capture
-from kidglove.api.exchange import input_frames
 from kidglove.api.results import Result
-from kidglove.errors import SandboxError
 from kidglove.guest import protocol
 from kidglove.guest.lean import signal
 
@@ -48,9 +46,8 @@ class Process:
         if isinstance(job, Result):
             self._outcome, self._unread = job, Capture(0)
             return
-        assert job.core.limits.output
         self._job = job
-        self._unread = Capture(job.core.limits.output)
+        self._unread = Capture(job.output_limit)
         try:
             first = job.receive()
         except BaseException:
@@ -75,21 +72,14 @@ class Process:
         with self._writing:
             if self._input_closed:
                 raise BrokenPipeError("the command has ended, or its input was closed")
-            try:
-                for frame in input_frames(content):
-                    self._job.exchange.send(frame)
-            except ConnectionResetError:
-                raise BrokenPipeError("the command has ended") from None
+            self._job.write(content)
 
     def close_stdin(self) -> None:
         """On a terminal, this types Ctrl-D."""
         with self._writing:
             if not self._input_closed:
                 self._input_closed = True
-                try:
-                    self._job.exchange.send(protocol.frame(protocol.END))
-                except ConnectionError:
-                    pass
+                self._job.end_input()
 
     def resize(self, rows: int, columns: int) -> None:
         requests.terminal_size(rows, columns)
@@ -137,12 +127,7 @@ class Process:
             self.kill()
 
     def _control(self, op: str, **fields: object) -> bool:
-        try:
-            return not self._was_refused and self._job.wing.control(op, command=self._job.number, **fields)
-        except SandboxError:
-            if not self._job.wing.ended:
-                raise
-            return False
+        return not self._was_refused and self._job.control(op, **fields)
 
     def _set_pace(self, *, by_reader: bool) -> None:
         with self._changed:
@@ -181,7 +166,7 @@ class Process:
                 raise OSError(error.errno, f"cannot write the command's {_STREAMS[kind]}: {error.strerror}") from None
         # Standard error is always read, since denials are found in it.
         if protocol.STDOUT in self._sinks.keys() - self._broken:
-            self._job.exchange.splice_bulk(protocol.STDOUT, self._sinks[protocol.STDOUT])
+            self._job.splice(self._sinks[protocol.STDOUT])
         return [piece for piece in output if piece[0] not in self._sinks]
 
     def _keep(self, output: list[tuple[int, bytes]]) -> bool:
@@ -210,9 +195,10 @@ class Process:
         except Exception as error:
             job.finish(others_alive=True)
             outcome = error
-        job.exchange.hang_up()
-        with self._writing, job.exchange:
+        job.hang_up()
+        with self._writing:
             self._input_closed = True
+            job.close()
         with self._changed:
             self._outcome = outcome
             self._changed.notify_all()

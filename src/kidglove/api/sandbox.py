@@ -31,7 +31,16 @@ class Sandbox:
     stay untouched. With `snapshot`, it starts from that one's files. With `keep_home`, the private home is the one that
     `kidglove run` keeps for this workspace, rather than a fresh one. The `approver` is called with each
     Question that the policy raises; without one, every answer is no.
+
+    With `server`, the URL of a `kidglove serve`, it runs there, on a copy of the workspace.
     """
+
+    def __new__(cls, *_: object, server: object = None, **__: object) -> Sandbox:
+        if server is None:
+            return object.__new__(cls)
+        from kidglove.api.remote.sandbox import RemoteSandbox
+
+        return object.__new__(RemoteSandbox)
 
     def __init__(
         self,
@@ -42,6 +51,7 @@ class Sandbox:
         snapshot: Snapshot | str | None = None,
         keep_home: bool = False,
         approver: Approver | None = None,
+        server: str | None = None,
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
@@ -79,7 +89,7 @@ class Sandbox:
         With `setup`, the hosts of `network.setup` are open while it runs. Such commands must come before all others.
         `access` asks the approver for more than the policy gives. A refused command has the exit code 126.
         """
-        turn: Turn | None = Turn(self, command, cwd=cwd, access=access)
+        turn: Turn | None = self._turn(command, cwd, access)
         while turn:
             result = turn.run(stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             turn = turn.retry(result)
@@ -105,7 +115,7 @@ class Sandbox:
         Given a file descriptor, `stdout` or `stderr` is written there instead of being collected. Keep it open
         until the command has ended.
         """
-        return Turn(self, command, cwd=cwd, access=access).launch(
+        return self._turn(command, cwd, access).launch(
             env=env,
             timeout=timeout,
             pty=pty,
@@ -115,6 +125,9 @@ class Sandbox:
             setup=setup,
             user=user,
         )
+
+    def _turn(self, command: Command, cwd: Path | None, access: Access | None) -> Turn:
+        return Turn(self, command, cwd=cwd, access=access)
 
     def publish(self, port: int, host_port: int | None = None) -> int:
         """Let the host reach a server inside, at 127.0.0.1. Returns the host's port: `host_port` 0 takes a free one."""

@@ -140,7 +140,8 @@ class Rules:
 
     def _check_narrowing(self, subject: str, port: int, *hosts: str) -> None:
         deny, spare = self.narrowing.deny, self.narrowing.spare
-        if _denying(deny, hosts[-1], port) and not any(rule.has_host(host) for rule in spare for host in hosts):
+        is_spared = any(rule.has_port(port) and rule.has_host(host) for rule in spare for host in hosts)
+        if _denying(deny, hosts[-1], port) and not is_spared:
             raise Refusal(f"{subject} is denied by this sandbox's own network rules", "add it to allow_out")
 
     def _unlisted(self, host: str, port: int) -> Refusal:
