@@ -77,6 +77,13 @@ def eventually(condition, patience=20):
     return value
 
 
+def processes_in(box, marker):
+    """As `processes_with`, but asking the sandbox where it has a kernel of its own, whose processes the host lacks."""
+    if box._core.backend.kernel != "own" or box._core.has_ended:
+        return processes_with(marker)
+    return [each for each in box.run("cat /proc/[0-9]*/cmdline").stdout.split(marker)[1:]]
+
+
 def processes_with(marker):
     """The host's ids of live processes that have this text in their arguments."""
     found = []

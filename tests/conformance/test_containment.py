@@ -146,20 +146,22 @@ def test_the_hosts_processes_keep_their_environment_to_themselves(refused):
 
 
 @pytest.mark.without("landlock-abi4")
-def test_the_guest_survives_its_commands(sandbox):
+def test_the_guest_survives_its_commands(sandbox, backend):
     box = sandbox()
-    result = box.run("kill -9 $PPID; kill -STOP $PPID; cat /proc/$PPID/environ || readlink /proc/$PPID/fd/0")
-    assert result.exit_code != 0
+    pry = "cat /proc/$PPID/environ || readlink /proc/$PPID/fd/0"
+    if backend == "gvisor":  # which shows both, so its channel must be closed by other means
+        pry = "echo > /proc/$PPID/fd/3 || echo > /proc/$PPID/fd/4"
+    assert box.run(f"kill -9 $PPID; kill -STOP $PPID; {pry}", timeout=20).exit_code == 1
     assert box.run("echo alive").stdout == "alive\n"
 
 
 def test_commands_hold_no_capability_and_cannot_gain_one(sandbox):
     status = dict(line.split(":\t", 1) for line in sandbox().run(["cat", "/proc/self/status"]).stdout.splitlines())
-    assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapInh", "CapAmb")} == {0}
-    assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
+    assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapInh", "CapAmb") if name in status} == {0}
+    assert (status.get("NoNewPrivs", "1"), status["Seccomp"]) == ("1", "2")  # gVisor always has it, and does not say
 
 
-@pytest.mark.without("landlock", "microvm")  # Another kernel's numbers say nothing.
+@pytest.mark.without("landlock", "gvisor", "microvm")  # Another kernel's numbers say nothing.
 def test_every_namespace_is_new(sandbox):
     kinds = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
     inside = sandbox().run(["readlink", *(f"/proc/self/ns/{kind}" for kind in kinds)]).stdout.split()

@@ -78,6 +78,7 @@ def test_locks_follow_what_the_host_does_between_commands(sandbox, project):
     assert not (project / ".mcp.json").exists()
 
 
+@pytest.mark.without("gvisor")  # Its `test -w` does not ask the host.
 def test_a_lock_returns_for_a_command_that_is_still_running(sandbox, project):
     write(project / "a/.mcp.json", "old")
     wait = "until grep -q new a/.mcp.json && ! test -w a/.mcp.json; do sleep 0.01; done"

@@ -2,8 +2,8 @@
 
 import errno
 import os
-import time
 import socket
+import time
 
 import pytest
 from support import eventually, on_host, unsandboxed, write

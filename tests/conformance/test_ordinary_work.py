@@ -7,6 +7,8 @@ import socket
 import pytest
 from support import IS_ROOT, missing, unsandboxed, write
 
+from kidglove import PolicyError
+
 NO_NETWORK = pytest.mark.without("landlock")
 NAMED_SOCKETS = pytest.mark.without("landlock-abi4")
 
@@ -96,11 +98,15 @@ def test_grants_open_what_they_name(sandbox, project, outside, tmp_path):
 
 
 @NAMED_SOCKETS
-def test_a_socket_granted_by_name_can_be_used(sandbox, project, outside, monkeypatch):
+def test_a_socket_granted_by_name_can_be_used(sandbox, project, outside, monkeypatch, backend):
     monkeypatch.chdir(outside)
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("s")
         server.listen()
+        if backend in ("gvisor", "microvm"):
+            with pytest.raises(PolicyError, match="cannot reach the host's socket"):
+                sandbox(project, filesystem={"write": [outside / "s"]})
+            return
         box = sandbox(project, filesystem={"write": [outside / "s"]})
         result = box.run("python3 -c 'import socket as s; s.socket(s.AF_UNIX).connect(\"../outside/s\")'")
     assert result.exit_code == 0, result.stderr

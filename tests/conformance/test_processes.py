@@ -7,7 +7,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, processes_with, unsandboxed
+from support import eventually, processes_in, processes_with, unsandboxed
 
 from kidglove import Pty, SandboxError
 
@@ -18,8 +18,8 @@ def nap():
     return f"30.{uuid.uuid4().int % 10**12}"
 
 
-def sleepers(nap):
-    return processes_with(f"sleep\0{nap}")
+def sleepers(nap, box=None):
+    return processes_in(box, f"sleep\0{nap}") if box else processes_with(f"sleep\0{nap}")
 
 
 def read_until(output, text):
@@ -80,7 +80,7 @@ def test_a_background_process_outlives_its_command_but_not_the_sandbox(sandbox, 
     started = box.run(f"(until [ -e go ]; do sleep 0.01; done; echo late; exec sleep {nap}) & echo early")
     assert (started.exit_code, started.stdout) == (0, "early\n")
     box.run("touch go")
-    eventually(lambda: sleepers(nap))
+    eventually(lambda: sleepers(nap, box))
     box.close()
     assert not sleepers(nap)
 
@@ -95,8 +95,8 @@ def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap):
     box.run(f"(setsid sleep 1{nap} &)")
     result = box.run(f"trap '' TERM; (setsid env -i sleep {nap} &); echo so far; sleep {nap}", timeout=0.5)
     assert (result.exit_code, result.limit, result.stdout) == (124, "timeout", "so far\n")
-    assert not sleepers(nap)
-    assert sleepers(f"1{nap}")
+    assert not sleepers(nap, box)
+    assert sleepers(f"1{nap}", box)
 
 
 @pytest.mark.without("landlock")
@@ -108,10 +108,11 @@ def test_a_timeout_frees_the_commands_ports(sandbox):
 
 
 def test_kill_reaches_a_daemon_whose_command_has_ended(sandbox, nap):
-    with sandbox().start(f"setsid sleep {nap} >/dev/null 2>&1 </dev/null &") as process:
+    box = sandbox()
+    with box.start(f"setsid sleep {nap} >/dev/null 2>&1 </dev/null &") as process:
         process.wait()
-        eventually(lambda: sleepers(nap))
-    assert not sleepers(nap)
+        eventually(lambda: sleepers(nap, box))
+    assert not sleepers(nap, box)
 
 
 def test_a_started_command_takes_input_and_signals(sandbox):
@@ -130,6 +131,7 @@ def test_a_write_that_the_command_never_takes_is_a_broken_pipe(sandbox):
         sandbox().start("head -c1").write(bytes(20 << 20))
 
 
+@pytest.mark.without("gvisor")  # Debian 12's has no job control.
 def test_a_terminal_has_resizing_interrupts_and_job_control(sandbox):
     shell = sandbox().start(["bash", "--norc", "-i"], pty=Pty(30, 100), env={"PS1": "ready>"}, timeout=30)
     output = shell.output()
@@ -150,6 +152,7 @@ def test_a_terminal_has_resizing_interrupts_and_job_control(sandbox):
     assert shell.wait().exit_code == 130
 
 
+@pytest.mark.without("gvisor")
 @pytest.mark.parametrize("typed", ["a line\n", "half a line"])
 def test_closing_a_terminals_input_ends_it(sandbox, typed):
     process = sandbox().start(["cat"], pty=True)
@@ -169,7 +172,7 @@ def test_closing_interrupts_a_run(sandbox, nap):
     box = sandbox()
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(box.run, ["sleep", nap])
-        eventually(lambda: sleepers(nap))
+        eventually(lambda: sleepers(nap, box))
         box.close()
         with pytest.raises(SandboxError, match="closed"):
             running.result(20)

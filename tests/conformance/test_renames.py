@@ -9,7 +9,7 @@ from support import missing, on_host, require, write
 
 from kidglove import Access, Policy, Sandbox
 
-pytestmark = pytest.mark.without("landlock")
+pytestmark = pytest.mark.without("landlock", "gvisor", "microvm")
 
 PRELUDE = """
 import ctypes, errno, os, signal, sys, threading, time
@@ -253,6 +253,7 @@ def test_a_caller_that_cannot_be_read_gets_the_kernels_answer(review, tree):
     assert output(review(tree), python(script)) == "ok\nEXDEV\n"
 
 
+@pytest.mark.without("container")  # As root, its count of filters includes the runtime's.
 def test_only_a_sandbox_with_layers_has_the_filter(review, sandbox, project):
     count = "awk '/Seccomp_filters/ {print $2}' /proc/self/status"
     assert int(output(review(project), count)) == int(output(sandbox(project), count)) + 1

@@ -10,14 +10,14 @@ from contextlib import ExitStack
 
 import pytest
 from subordinate import subordinate_user
-from support import eventually, kidglove, on_host, processes_with, require, write
+from support import eventually, kidglove, on_host, processes_in, require, write
 
 from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, Snapshot
 
 pytestmark = pytest.mark.without("landlock")
-once = pytest.mark.without("native-old-host")
+once = pytest.mark.without("native-old-host", "container", "gvisor", "microvm")  # They share the same layers.
 
-PLACES = '. "$HOME" /tmp /var/tmp /dev/shm'
+PLACES = '. "$HOME" /tmp /var/tmp ${SHM:-/dev/shm}'
 SHOW = f"for place in {PLACES}; do cat $place/mark 2>/dev/null || echo -; done"
 LIST = "find . -path ./.git -prune -o -printf '%p %y %m %l\\n' | sort; cat a.txt"
 
@@ -25,10 +25,10 @@ LIST = "find . -path ./.git -prune -o -printf '%p %y %m %l\\n' | sort; cat a.txt
 @pytest.fixture
 def start(backend):
     require(backend)
+    own_shm = backend == "gvisor"  # which is part of its memory, and not of its files
+    policy = Policy(backend=backend, env={"set": {"SHM": "/tmp"} if own_shm else {}})
     with ExitStack() as stack:
-        yield lambda *workspace, **options: stack.enter_context(
-            Sandbox(*workspace, policy=Policy(backend=backend), **options)
-        )
+        yield lambda *workspace, **options: stack.enter_context(Sandbox(*workspace, policy=policy, **options))
 
 
 def out(box, script):
@@ -96,14 +96,14 @@ def test_reset_ends_every_process_and_a_snapshot_ends_none(start):
     marker = f"1000.{int.from_bytes(os.urandom(4))}"
     box = start()
     box.start(f"setsid sleep {marker} & trap '' TERM HUP; while :; do echo >> /tmp/ticks; sleep 0.01; done")
-    eventually(lambda: processes_with(f"sleep\0{marker}"))
+    eventually(lambda: processes_in(box, f"sleep\0{marker}"))
     snapshot = box.snapshot()
     ticks = out(box, "cat /tmp/ticks | wc -l")
     eventually(lambda: out(box, "wc -l < /tmp/ticks") != ticks)
     with box.fork() as fork:
         assert "sleep" not in out(fork, "cat /proc/[0-9]*/comm")
     box.reset(snapshot)
-    assert processes_with(marker) == []
+    assert processes_in(box, marker) == []
 
 
 def test_a_snapshot_is_of_one_moment(start):
@@ -131,14 +131,14 @@ def test_forks_share_no_writes_and_no_randomness(start):
         assert len({*drawn, *out(one, draw).split()}) == 6
 
 
-def test_changes_to_a_reviewed_folder_survive_and_the_host_is_untouched(start, project):
+def test_changes_to_a_reviewed_folder_survive_and_the_host_is_untouched(start, project, backend):
     for path in ("gone", "folder/old", "mode"):
         write(project / path, "host")
     on_the_host = on_host(LIST, project)
     box = start(project, review=True)
     original = out(box, LIST)
     out(box, "rm -r gone folder; mkdir folder; touch folder/new $'odd\\nname'; chmod 700 mode; echo more >> a.txt")
-    out(box, "ln -s /etc/passwd link; mkfifo pipe; touch closed; chmod 0 closed")
+    out(box, "ln -s /etc/passwd link; touch closed; chmod 0 closed" + "; mkfifo pipe" * (backend != "gvisor"))
     changed, snapshot = out(box, LIST), box.snapshot()
     box.reset()
     assert out(box, LIST) == original != changed

@@ -40,8 +40,8 @@ def confine(capabilities: int, rules: landlock.Ruleset | None, program: bytes) -
     seccomp.install(program)
 
 
-def scratch_is_full() -> int:
-    room = os.statvfs("/dev/shm")
+def scratch_is_full(folder: str = "/dev/shm") -> int:
+    room = os.statvfs(folder)
     return room.f_bavail == 0 or room.f_favail == 0
 
 

@@ -11,6 +11,7 @@ import ctypes
 import marshal
 import os
 import resource
+import stat
 import sys
 
 from kidglove.guest import confinement, mux, processes, relay, renames
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _AT_NO_AUTOMOUNT = 0x800
+_OWN_THREADS = 2
 _MOST_DESCRIPTORS = 1 << 14
 
 
@@ -35,6 +37,9 @@ def main(reading: int = 0, writing: int = 1, on_start: Callable[[dict[str, Any]]
     """`on_start` gets the settings first, and again each time that this guest goes on from saved memory."""
     try:
         channel = os.dup(reading), os.dup(writing)
+        for end in (*channel, 2):  # gVisor lets commands open what /proc/1/fd leads to, if the modes allow.
+            if stat.S_ISFIFO(os.fstat(end).st_mode):
+                _attempt(os.fchmod, end, 0)
         nothing = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1):
             os.dup2(nothing, stream)
@@ -163,6 +168,7 @@ def _confined_server(settings: dict[str, Any], door: int, accept: Callable[[], i
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63, _MOST_DESCRIPTORS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     confinement.lower_limit(resource.RLIMIT_FSIZE, settings["largest_file"])
+    confinement.lower_limit(resource.RLIMIT_NPROC, settings.get("most_tasks") and settings["most_tasks"] + _OWN_THREADS)
     processes.marks.limit = settings.get("marking_limit", processes.marks.limit)
     privileges.refuse_tracing()
     abi = landlock.abi() if settings["landlock_rules"] else 0
@@ -178,7 +184,14 @@ def _confined_server(settings: dict[str, Any], door: int, accept: Callable[[], i
     ):
         spawner.preload = settings["statx_shim"]
     listener = renames.listen(settings["layered"], spawner) if settings.get("layered") else None
-    return Server(door, accept, spawner, counters | {"disk": confinement.scratch_is_full}, watchdog, listener)
+    return Server(
+        door,
+        accept,
+        spawner,
+        counters | {"disk": lambda: confinement.scratch_is_full(settings.get("scratch", "/dev/shm"))},
+        watchdog,
+        listener,
+    )
 
 
 def _handle(path: str) -> int:

@@ -29,6 +29,8 @@ _DIFFERENT = {
     "kexec_load": (246, 104),
     "keyctl": (250, 219),
     "kill": (62, 129),
+    "tgkill": (234, 131),
+    "tkill": (200, 130),
     "lchown": (94, None),
     "mknod": (133, None),
     "mknodat": (259, 33),

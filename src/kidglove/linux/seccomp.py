@@ -77,6 +77,11 @@ def compile_rules(rules: tuple[Rule, ...], machine: str = numbers.MACHINE) -> by
     return b"".join([*program, _instruction(_RETURN, _ALLOW)])
 
 
+def ahead_of(program: bytes, rules: tuple[Rule, ...]) -> bytes:
+    """One program in which these rules come first. All jumps are relative, so only the final verdict has to go."""
+    return compile_rules(rules)[: -len(_instruction(_RETURN, _ALLOW))] + program
+
+
 def install(program: bytes, flags: int = 0) -> int:
     """The caller must already have given up gaining privileges. Returns the listener, if `flags` ask for one."""
     buffer = ctypes.create_string_buffer(program, len(program))

@@ -40,6 +40,6 @@ class Container(Nested):
         return Runtime(
             name=self._runtime,
             argv=(program, *flags, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
-            stage=(oci.bundle(plan, self.guest(), ["/dev"], shares_kernel=True), *cgroups),
+            stage=(oci.bundle(plan, self.guest(), [Mount(HOST, "/dev", writable=True)], shares_kernel=True), *cgroups),
             settings=(("layered", tuple(each.target for each in plan.overlays)),),
         )

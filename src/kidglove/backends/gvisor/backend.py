@@ -5,18 +5,20 @@ from __future__ import annotations
 import resource
 
 from kidglove.backends.gvisor import statx_shim
-from kidglove.backends.launcher.plan import EXCHANGE, FILE, HOST, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
+from kidglove.backends.launcher.plan import EXCHANGE, FILE, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
 from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
 from kidglove.errors import SandboxError
-from kidglove.linux import numbers
+from kidglove.linux import numbers, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
     from kidglove.backends.launcher.plan import Plan
 
+# Unlike Linux, gVisor lets a first process be killed from inside. The guest's second thread has the next id.
+_SPARE_THE_GUEST = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1, 2)),)),)
 _NEEDS_IDS = "runsc keeps memory only for root, or for a user with `newuidmap` and a range in /etc/subuid"
 
 
@@ -37,18 +39,17 @@ class Gvisor(Nested):
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = super().plan(spec, shift=shift)
         shim = Mount(FILE, statx_shim.PATH, content=statx_shim.library())
-        return plan._replace(mounts=(*plan.mounts, shim), landlock_rules=())
+        return plan._replace(
+            mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _SPARE_THE_GUEST)
+        )
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
         program = installed("runsc")
         assert program
         runsc: tuple[str, ...] = (program, "--root", oci.STATE, "--network=none", "--ignore-cgroups")
         # gVisor caches its root as if nobody else changed it, and asks again each time for any other mount.
-        changing = [
-            each.target
-            for each in plan.mounts
-            if each.kind in (SCRATCH, LAYERED) or (each.kind == HOST and each.personal)
-        ]
+        changing = [each for each in plan.mounts if each.kind in (SCRATCH, LAYERED) or each.personal]
+        changing = [each for each in changing if each.target != oci.SHARED_MEMORY]
         runsc += ("--file-access=shared",) * has_image(spec)
 
         # With one user id it runs only as `--rootless`, and then restores nothing.
@@ -66,6 +67,8 @@ class Gvisor(Nested):
             stage=(oci.bundle(plan, self.guest(), changing, shares_kernel=False),),
             settings=(
                 ("marking_limit", resource.RLIMIT_MEMLOCK),  # It cannot set the usual one.
+                ("scratch", "/var/tmp"),
+                ("most_tasks", spec.policy.limits.or_defaults().pids),
                 ("statx_shim", statx_shim.PATH.encode() if numbers.MACHINE == "x86_64" else None),
             ),
             exchange=spec.exchange,

@@ -18,12 +18,13 @@ if TYPE_CHECKING:
 BUNDLE = "/bundle"
 STATE = "/tmp/state"
 CONTAINER = "kidglove"  # Each runtime has a state folder of its own, so one name does.
+SHARED_MEMORY = "/dev/shm"
 _NO_LIMIT = 2**64 - 1
 _OF_THE_KERNEL = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs")
 _TELLING = ("/proc/kcore", "/proc/keys", "/proc/timer_list", "/proc/acpi", "/proc/scsi", "/proc/kmsg")
 
 
-def bundle(plan: Plan, guest: Payload, rebound: Iterable[str], *, shares_kernel: bool) -> Mount:
+def bundle(plan: Plan, guest: Payload, rebound: Iterable[Mount], *, shares_kernel: bool) -> Mount:
     """The root is the sandbox's view, read-only but for what the policy says. `rebound` become mounts of their own.
 
     The guest installs the seccomp filter and Landlock, and the keeper's cgroups hold the limits.
@@ -33,6 +34,14 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[str], *, shares_kernel:
         "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
         "rootfsPropagation": "rslave",  # so that later covers arrive
     }
+    # Under gVisor, a semaphore in a folder of the host would not wake another process.
+    in_memory = {
+        "destination": SHARED_MEMORY,
+        "type": "tmpfs",
+        "source": "shm",
+        "options": ["mode=1777", f"size={plan.scratch_size}"],
+    }
+    own_mounts = [] if shares_kernel else [in_memory]
     if shares_kernel:
         linux |= {"sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}, "readonlyPaths": _OF_THE_KERNEL}
         linux["maskedPaths"] = [path for path in _TELLING if os.path.exists(path)]
@@ -42,7 +51,8 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[str], *, shares_kernel:
         "root": {"path": VIEW},
         "mounts": [
             {"destination": "/proc", "type": "proc", "source": "proc", "options": ["nosuid", "nodev", "noexec"]},
-            *({"destination": path, "type": "bind", "source": VIEW + path, "options": ["rbind"]} for path in rebound),
+            *map(_bind, rebound),
+            *own_mounts,
         ],
         "process": {
             "args": guest.argv(),
@@ -56,3 +66,8 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[str], *, shares_kernel:
         "linux": linux,
     }
     return Mount(FILE, f"{BUNDLE}/config.json", content=json.dumps(configuration).encode())
+
+
+def _bind(mount: Mount) -> dict[str, object]:
+    options = ["rbind"] if mount.writable else ["rbind", "ro", "nosuid", "nodev"]
+    return {"destination": mount.target, "type": "bind", "source": VIEW + mount.target, "options": options}
