@@ -81,7 +81,7 @@ def processes_in(box, marker):
     """As `processes_with`, but asking the sandbox where it has a kernel of its own, whose processes the host lacks."""
     if box._core.backend.kernel != "own" or box._core.has_ended:
         return processes_with(marker)
-    return [each for each in box.run("cat /proc/[0-9]*/cmdline").stdout.split(marker)[1:]]
+    return box.run("cat /proc/[0-9]*/cmdline").stdout.split(marker)[1:]
 
 
 def processes_with(marker):
