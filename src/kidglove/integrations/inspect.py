@@ -1,0 +1,155 @@
+"""A sandbox provider for Inspect: `sandbox="kidglove"`, or `sandbox=("kidglove", "kidglove.toml")`.
+
+No policy file is looked for. Inspect would hand over a found file as if it had been chosen, and it would need no trust.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, SandboxError, Snapshot
+from kidglove.api import transfer
+from kidglove.backends.registry import backend_for
+from kidglove.text import printable
+
+try:
+    from inspect_ai import util
+except ImportError:
+    raise KidgloveError("the Inspect provider needs an extra: pip install 'kidglove[inspect]'") from None
+
+_USER = "inspect"
+_HOME = f"/home/{_USER}"
+_ADD_USER = f"(id {_USER} || useradd --home {_HOME} --shell /bin/bash {_USER}) && install -d -o {_USER} {_HOME}"
+_NOT_EXECUTABLE = 126
+
+
+class _Template:
+    """What the samples of one configuration start from."""
+
+    def __init__(self, config: object) -> None:
+        if not isinstance(config, str | None):
+            raise PolicyError("the config of a kidglove sandbox is the path of a kidglove.toml")
+        self.policy = Policy.load(config) if config else Policy()
+        self.snapshot: Snapshot | None = None
+        self.user: str | None = None
+        backend = backend_for(self.policy)
+        if self.policy.image in (None, "host") and backend.has_layers:
+            self._prepare_host(Policy(image="host", backend=backend.name))
+
+    def _prepare_host(self, plain: Policy) -> None:
+        with Sandbox(policy=plain) as box:
+            instance = box._core.wing.instance
+            if instance and instance.has_users:
+                added = box.run(_ADD_USER)
+                if added.exit_code:
+                    raise SandboxError(f"the default user could not be added: {printable(added.stderr[-500:])}")
+                self.user = _USER
+            self.snapshot = box.snapshot()
+
+
+@util.sandboxenv(name="kidglove")
+class KidgloveSandbox(util.SandboxEnvironment):
+    _templates: ClassVar[dict[object, _Template]] = {}
+
+    def __init__(self, box: AsyncSandbox, user: str | None) -> None:
+        super().__init__()
+        self._box = box
+        self._user = user
+        self._folder = _HOME if user else box.workspace
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: util.SandboxEnvironmentConfigType | None) -> None:
+        cls._templates[config] = await asyncio.to_thread(_Template, config)
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, cleanup: bool
+    ) -> None:
+        cls._templates.pop(config, None)
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: util.SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, util.SandboxEnvironment]:
+        if config not in cls._templates:
+            await cls.task_init(task_name, config)
+        template = cls._templates[config]
+        return {"default": cls(await AsyncSandbox(policy=template.policy, snapshot=template.snapshot), template.user)}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: util.SandboxEnvironmentConfigType | None,
+        environments: dict[str, util.SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(cls)._box.close()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> util.ExecResult[str]:
+        with self._in_inspects_terms():
+            user = await self._checked(user)
+            folder = os.path.join(self._folder, cwd) if cwd else self._folder
+            result = await self._box.run(cmd, stdin=input, cwd=folder, env=env, user=user, timeout=timeout)
+        most = util.SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        stdout, stderr = (data[-most:].decode(errors="replace") for data in (result.stdout_bytes, result.stderr_bytes))
+        if result.limit == "timeout":
+            raise util.SandboxTimeoutError("the command timed out", stdout + stderr, reason="command")
+        if result.limit == "output":
+            raise util.OutputLimitExceededError(f"{self._box._box._core.limits.output} bytes", stdout + stderr)
+        if result.exit_code == _NOT_EXECUTABLE and stderr == f"kidglove: {cmd[0]}: {os.strerror(errno.EACCES)}\n":
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
+        return util.ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
+
+    async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
+        with self._in_inspects_terms():
+            await self._box.write_file(os.path.join(self._folder, file), contents, user=await self._checked(user))
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
+        core, limits = self._box._box._core, util.SandboxEnvironmentLimits
+        path, most = os.path.join(self._folder, file), limits.MAX_READ_FILE_SIZE
+        with self._in_inspects_terms():
+            user = await self._checked(user)
+            try:
+                data = await asyncio.to_thread(lambda: transfer.read(core.wing, path, most, account=core.account(user)))
+            except OSError as error:
+                if error.errno == errno.EFBIG:
+                    raise util.OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
+                raise
+        return data.decode() if text else data
+
+    async def _checked(self, user: str | None) -> str | None:
+        """Inspect tells a user that cannot be had from a sandbox that has failed."""
+        if user is None:
+            return self._user
+        core = self._box._box._core
+        try:
+            await asyncio.to_thread(core.account, user)
+        except KidgloveError as error:
+            if core.has_ended:
+                raise
+            raise util.SandboxUserUnsupportedError(str(error)) from None
+        return user
+
+    @contextmanager
+    def _in_inspects_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except SandboxError as error:
+            raise util.SandboxUnavailableError(str(error)) from None
