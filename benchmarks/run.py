@@ -6,10 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import desktop
 import egress
 import images
 import microvm
 import sandbox
+import service
 import state
 import training
 import wasm
@@ -21,10 +23,12 @@ def main():
         for measure in (
             *sandbox.MEASURES,
             *state.MEASURES,
+            *desktop.MEASURES,
             *training.MEASURES,
             *images.MEASURES,
             *egress.MEASURES,
             *microvm.MEASURES,
+            *service.MEASURES,
             *wasm.MEASURES,
         )
     }

@@ -7,7 +7,7 @@ import logging
 import sys
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -63,7 +63,8 @@ class Telemetry:
         self.start_seconds = Histogram("kidglove_start_seconds", "Time to create or resume", registry=registry)
         self._events = Counter("kidglove_events", "What happened to sandboxes", ["event"], registry=registry)
         self._refusals = Counter("kidglove_refusals", "What was refused", ["kind"], registry=registry)
-        self.recent_refusals: deque[Refusal] = deque(maxlen=_REMEMBERED_REFUSALS)
+        # By tenant, so that a flood of one's does not push out another's.
+        self.recent_refusals: dict[str | None, deque[Refusal]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_REFUSALS))
         self._second = self._logged = 0
 
     def event(self, event: str, tenant: str, **fields: Any) -> None:
@@ -74,7 +75,7 @@ class Telemetry:
         """A flood is counted in full, and logged in part."""
         refusal = Refusal(time.time(), kind, tenant, sandbox, reason[:_LONGEST_REASON])
         self._refusals.labels(kind).inc()
-        self.recent_refusals.append(refusal)
+        self.recent_refusals[tenant].append(refusal)
         self._logged = self._logged + 1 if int(refusal.time) == self._second else 1
         self._second = int(refusal.time)
         if self._logged <= _LOGGED_A_SECOND:

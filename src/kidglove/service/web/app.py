@@ -9,7 +9,18 @@ from starlette.types import Receive, Scope, Send
 
 from kidglove.service.problems import unsupported
 from kidglove.service.service import Service
-from kidglove.service.web import access, control, filesystem, listing, operation, own, ports, processes, transfers
+from kidglove.service.web import (
+    access,
+    control,
+    filesystem,
+    listing,
+    operation,
+    own,
+    ports,
+    processes,
+    status,
+    transfers,
+)
 from kidglove.service.web.answers import failure, noted
 from kidglove.service.web.connect import Endpoint
 
@@ -21,6 +32,7 @@ _ROUTES = (
     *filesystem.ROUTES,
     *listing.ROUTES,
     *operation.ROUTES,
+    *status.ROUTES,
 )
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 

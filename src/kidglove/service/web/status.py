@@ -1,0 +1,85 @@
+"""The status page. Its files hold no data: its script asks for one tenant's, with a key that is never a cookie."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from kidglove.service.sandboxes import Held, State
+from kidglove.service.service import Service
+from kidglove.service.web import access, views
+from kidglove.service.web.connect import Endpoint
+from kidglove.text import printable
+
+_MOST_LISTED = 500
+_LONGEST_METADATA = 200
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self';"
+    " base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script';"
+    " trusted-types 'none'",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def _file(name: str, kind: str) -> Endpoint:
+    content = files(__package__).joinpath("page", name).read_bytes()
+
+    async def endpoint(_service: Service, _request: Request) -> Response:
+        return Response(content, headers=_HEADERS, media_type=kind)
+
+    return endpoint
+
+
+async def _data(service: Service, request: Request) -> Response:
+    tenant = access.tenant_of(service, request)
+    own = sorted(service.of(tenant), key=lambda held: (held.state is State.PAUSED, -held.record.started))
+    paused = sum(held.state is State.PAUSED for held in own)
+    pools = [
+        {"template": name, "backend": service.templates[name].backend, "ready": ready}
+        for name, ready in (await service.runner.pool_levels()).items()
+        if tenant.templates is None or name in tenant.templates
+    ]
+    # A request with a wrong key is nobody's, so it is the operator who hears of it.
+    owners = (tenant.name, None) if tenant.operator else (tenant.name,)
+    refusals = [each for owner in owners for each in service.telemetry.recent_refusals[owner]]
+    view = {
+        "tenant": tenant.name,
+        "running": len(own) - paused,
+        "quota": tenant.running,
+        "paused": paused,
+        "sandboxes": list(map(_row, own[:_MOST_LISTED])),
+        "pools": pools,
+        "refusals": [
+            {"time": each.time, "kind": each.kind, "sandbox": each.sandbox, "reason": printable(each.reason)}
+            for each in sorted(refusals, key=lambda each: -each.time)
+        ],
+    }
+    return JSONResponse(view, headers=_HEADERS)
+
+
+def _row(held: Held) -> views.View:
+    record = held.record
+    metadata = ", ".join(f"{name}={value}" for name, value in record.metadata.items())
+    return {
+        "id": record.id,
+        "template": record.template,
+        "state": views.state(held),
+        "started": record.started,
+        "ends": record.deleted_at if held.state is State.PAUSED else record.ends,
+        "commands": len(held.run.commands) if held.run else None,
+        "metadata": printable(metadata[:_LONGEST_METADATA]) + "…" * (len(metadata) > _LONGEST_METADATA),
+    }
+
+
+ROUTES = [
+    ("GET", "/status", _file("status.html", "text/html")),
+    ("GET", "/status.css", _file("status.css", "text/css")),
+    ("GET", "/status.js", _file("status.js", "text/javascript")),
+    ("GET", "/status.json", _data),
+]
