@@ -58,8 +58,9 @@ def s3(tmp_path):
         with suppress(BotoCoreError, ClientError):
             return client.create_bucket(Bucket="state")
 
+    variables = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # Further volumes come only after 10 s.
     with (folder / "log").open("w") as log:
-        weed = subprocess.Popen(argv, cwd=folder, env={"HOME": str(folder)}, stdout=log, stderr=log)
+        weed = subprocess.Popen(argv, cwd=folder, env=variables, stdout=log, stderr=log)
     try:
         eventually(is_ready, 90)
         yield client

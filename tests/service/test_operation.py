@@ -127,6 +127,10 @@ def test_a_drain_finishes_requests_and_pauses_what_runs(own_server):
         assert working.wait().stdout == "finished\n"
         assert server.process.wait(60) == 0
     assert list(server.state.glob("kidglove/run/*")) == []
+    # As after an upgrade of the host's packages: the image is made anew, and what nothing needs is cleared away.
+    for command in (["image", "pull", "host"], ["gc"]):
+        state = dict.fromkeys(("HOME", "XDG_STATE_HOME"), str(server.state))
+        assert kidglove(*command, cwd=server.folder, env=state).returncode == 0
     with server:
         assert said(box, "cat f") == "finished\n"
         eventually(lambda: list(listed(server)) == [box.sandbox_id])

@@ -188,6 +188,8 @@ def _list(read: Reader) -> Reader:
 
 def _whole(least: int, most: int) -> Reader:
     def read(value: object) -> int:
+        if isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value.strip()):
+            value = int(value)
         if type(value) is not int or not least <= value <= most:
             raise ValueError(f"expected {least}" if least == most else f"expected a whole number, {least} to {most:,}")
         return value

@@ -87,6 +87,9 @@ async def _run(service: Service, config: Config, listener: socket.socket) -> Non
                     await asyncio.sleep(0.02)
         await upkeep.drain()
         server.should_exit = True
+        await asyncio.wait([serving], timeout=_LAST_ANSWERS)
+        for connection in list(server.server_state.connections):  # Their clients have stopped reading.
+            connection.transport.abort()
         await serving
     finally:
         await service.runner.close()
@@ -114,7 +117,7 @@ def _uvicorn_config(app: App, config: Config) -> uvicorn.Config:
         date_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE,
-        timeout_graceful_shutdown=_LAST_ANSWERS,
+        timeout_graceful_shutdown=5 * _LAST_ANSWERS,
         ssl_certfile=certificate,
         ssl_keyfile=key,
     )
