@@ -3,6 +3,8 @@
 A variant forces what another host would have: no cgroups, an older Landlock, a filesystem without id mapping.
 """
 
+import os
+
 import pytest
 from support import IS_ROOT
 
@@ -19,11 +21,15 @@ VARIANTS = {
     "landlock": ("landlock", {}),
     "landlock-abi4": ("landlock", {"abi": 4, "cgroups": False}),
 }
+if os.environ.get("KIDGLOVE_TEST_ENGINES"):  # They are slow to start, so backends/test_engines.py takes a core.
+    VARIANTS |= {name: (name, {}) for name in registry.ENGINES}
 
 
 @pytest.fixture(params=VARIANTS)
 def backend(request, monkeypatch):
     name, forced = VARIANTS[request.param]
+    if name in registry.ENGINES:
+        request.getfixturevalue("engine")(name)
     if "abi" in forced:
         abi = min(forced["abi"], landlock.abi())
         if name == "native" or abi:

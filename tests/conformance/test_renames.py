@@ -9,7 +9,7 @@ from support import missing, on_host, require, write
 
 from kidglove import Access, Policy, Sandbox
 
-pytestmark = pytest.mark.without("landlock", "gvisor", "microvm")
+pytestmark = [pytest.mark.needs("layers"), pytest.mark.without("gvisor", "microvm")]
 
 PRELUDE = """
 import ctypes, errno, os, signal, sys, threading, time

@@ -14,7 +14,7 @@ from support import eventually, kidglove, on_host, processes_in, require, write
 
 from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, Snapshot
 
-pytestmark = pytest.mark.without("landlock")
+pytestmark = pytest.mark.needs("layers")
 once = pytest.mark.without("native-old-host", "container", "gvisor", "microvm")  # They share the same layers.
 
 PLACES = '. "$HOME" /tmp /var/tmp ${SHM:-/dev/shm}'

@@ -61,6 +61,7 @@ class Layout(Record):
     temp: str
     settings: str  # a read-only folder holding `Spec.settings`
     workspace_is_in_image: bool = False  # it is the image's WORKDIR, and nothing is mounted on it
+    backing: str | None = None  # a folder of the host, for a back end that keeps its scratch folders on disk
 
 
 class Overlay(Record):

@@ -23,10 +23,11 @@ RUNGS = {
     "microvm": ("microvm.backend", "MicroVM"),
     "wasm": ("wasm.backend", "Wasm"),
 }
+ENGINES = ("container:docker", "container:podman")
 # With the flavours that `doctor` and the docs show.
 LISTED = (
     *("process", "landlock", "seatbelt", "native"),
-    *("container", "gvisor", "microvm", "microvm:firecracker", "wasm"),
+    *("container", *ENGINES, "gvisor", "microvm", "microvm:firecracker", "wasm"),
 )
 # What a minimum chooses from, cheapest first. `wasm` cannot run ordinary commands, and `landlock` is weaker.
 _CANDIDATES = ("native", "seatbelt", "container", "gvisor", "microvm")
@@ -36,7 +37,7 @@ _KERNELS = ("shared", "own")  # what each of ISOLATIONS needs at least
 
 def named(name: str) -> Backend:
     rung, _, flavour = name.partition(":")
-    module, class_name = RUNGS[rung]
+    module, class_name = ("container.in_engine", "InEngine") if name in ENGINES else RUNGS[rung]
     kind = getattr(__import__(f"kidglove.backends.{module}", fromlist=[class_name]), class_name)
     backend: Backend = kind(flavour or None) if rung in _FLAVOURED else kind()
     return backend

@@ -21,7 +21,8 @@ from kidglove.text import printable
 
 # Writing in the workspace must work, and reaching the file beside it must not.
 _PROBE = 'echo ok > inside && ! cat "$1" && ! echo changed > "$1"'
-_UNPROBED = ("process", "wasm")  # One has no boundary to probe, and the other no shell.
+# The first has no boundary to probe, and the second no shell. A look should leave nothing in the user's engine.
+_UNPROBED = ("process", "wasm", *registry.ENGINES)
 
 
 def configure(parser: ArgumentParser) -> None:

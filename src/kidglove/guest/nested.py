@@ -17,7 +17,7 @@ import sys
 from kidglove.guest import confinement, mux, processes, relay, renames
 from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
-from kidglove.guest.spawn import Spawner
+from kidglove.guest.spawn import Spawner, become
 from kidglove.guest.watchdog import Watchdog
 from kidglove.linux import landlock, namespaces, privileges, routes
 from kidglove.linux.settings import write_setting
@@ -170,6 +170,9 @@ def _confined_server(settings: dict[str, Any], door: int, accept: Callable[[], i
     confinement.lower_limit(resource.RLIMIT_FSIZE, settings["largest_file"])
     confinement.lower_limit(resource.RLIMIT_NPROC, settings.get("most_tasks") and settings["most_tasks"] + _OWN_THREADS)
     processes.marks.limit = settings.get("marking_limit", processes.marks.limit)
+    if account := settings.get("account"):
+        privileges.drop_all(but=privileges.TO_CHANGE_USER)
+        become(account)
     privileges.refuse_tracing()
     abi = landlock.abi() if settings["landlock_rules"] else 0
     ruleset = confinement.ruleset(abi, settings["landlock_rules"], _handle) if abi >= landlock.ABI_MOVE else None

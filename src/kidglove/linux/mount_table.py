@@ -45,6 +45,10 @@ def mount_points(*processes: str) -> list[Place]:
     ]
 
 
+def own_points() -> list[str]:
+    return sorted({os.fsdecode(mount.point) for mount in _mounts("self").values()})
+
+
 def _mounts(process: str) -> dict[bytes, _Mount]:
     with open(f"/proc/{process}/mountinfo", "rb") as table:
         return {mount.id: mount for mount in map(_Mount, table)}

@@ -44,10 +44,10 @@ _LAST_WORDS = 600
 _SAVE_PATIENCE = 100.0
 
 
-def main(plan: Plan, door: int, groups: Groups, view: Root, socket_channel: int | None) -> NoReturn:
+def main(plan: Plan, door: int, groups: Groups, view: Root, socket_channel: int | None, pipes: list[int]) -> NoReturn:
     try:
         try:
-            bridge = _Bridge(plan, door, groups, view, socket_channel)
+            bridge = _Bridge(plan, door, groups, view, socket_channel, pipes)
             bridge.start()
             os.write(door, encode(None))
             bridge.serve()
@@ -99,7 +99,9 @@ class _Mirror(Sockets):
 
 
 class _Bridge:
-    def __init__(self, plan: Plan, door: int, groups: Groups, view: Root, socket_channel: int | None) -> None:
+    def __init__(
+        self, plan: Plan, door: int, groups: Groups, view: Root, socket_channel: int | None, pipes: list[int]
+    ) -> None:
         assert plan.runtime
         self._plan, self._runtime = plan, plan.runtime
         with step("joining cgroups"):
@@ -107,12 +109,14 @@ class _Bridge:
         _enter_sandbox_limits(plan)
         self._sockets = None if socket_channel is None else _Mirror(socket_channel, plan.wiring)
         _enter_stage(plan, view)
-        confinement.close_all_but([door, *(self._sockets.descriptors() if self._sockets else ())])
+        confinement.close_all_but([door, *pipes, *(self._sockets.descriptors() if self._sockets else ())])
         if self._runtime.seccomp:
             seccomp.install(self._runtime.seccomp)
         self._door = socket.socket(fileno=door)
         # Pipes, since gVisor cannot save a sandbox that holds one of the host's sockets.
         (its_input, to_guest), (from_guest, its_output) = os.pipe(), os.pipe()
+        if pipes:
+            from_guest, to_guest = pipes
         self._complaints, its_errors = os.pipe()
         for pipe in (to_guest, from_guest):
             enlarge(pipe)
@@ -133,7 +137,8 @@ class _Bridge:
         self._mux.watched |= {self._complaints: self._listen_to_complaints, self._child_ended: self._reap}
 
     def start(self) -> None:
-        self._pid = self._spawn(self._runtime.argv, self._its_streams)
+        if not self._runtime.pipes:
+            self._pid = self._spawn(self._runtime.argv, self._its_streams)
         self._mux.send(mux.START, 0, marshal.dumps(_settings(self._plan)))
         self._await_ready()
 

@@ -105,6 +105,8 @@ def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, use
             plan = plan._replace(joins=name)
         elif users is not None:
             lent = [os.dup(users)]
+        elif plan.runtime:
+            lent = [os.dup(pipe) for pipe in plan.runtime.pipes]
         _keep_descriptors_spare(door.fileno())
         try:
             extra = () if socket_channel is None else (socket_channel,)

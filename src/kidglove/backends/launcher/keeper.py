@@ -37,6 +37,7 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
     control = socket.socket(fileno=control_end)
     plan: Plan = decode(wire.receive(control))
     lent = wire.receive_descriptors(control, len(LENT_NAMESPACES) + 1) if plan.joins or plan.subordinate else []
+    pipes = wire.receive_descriptors(control, 2) if plan.runtime and plan.runtime.pipes else []
     groups = cgroups.Groups(owner_pid, borrowed=plan.joins)
     guest = 0
     try:
@@ -61,12 +62,13 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
         if guest == 0 and root and plan.runtime:
             from kidglove.backends.launcher import bridge
 
-            bridge.main(plan, door, groups, root, socket_channel)
+            bridge.main(plan, door, groups, root, socket_channel, pipes)
         if guest == 0:
             inside.main(plan, door, groups, root)
         if plan.runtime and socket_channel is not None:
             os.close(socket_channel)
-        os.close(door)
+        for descriptor in (door, *pipes):
+            os.close(descriptor)
         door = -1
         _serve(control, services, sockets, os.pidfd_open(guest), owner)
     except Exception as error:

@@ -82,6 +82,7 @@ class Runtime(Record):
     save: tuple[str, ...] = ()  # a command that saves its memory
     why_no_save: str | None = None
     resume: tuple[str, ...] = ()  # what takes its place, if saving ends it
+    pipes: tuple[int, ...] = ()  # If the owner starts it instead: from it and to it. The descriptors follow the plan.
 
 
 class Plan(Record):

@@ -184,7 +184,7 @@ class Root:
         handle = os.dup(self.descriptor)
         for depth, name in enumerate(names, 1):
             parent = handle
-            handle = _make_entry(parent, name, folder=folder or depth < len(names))
+            handle = make_entry(parent, name, folder=folder or depth < len(names))
             os.close(parent)
         return handle
 
@@ -195,7 +195,7 @@ def attach(tree: int, target: int) -> None:
     os.close(target)
 
 
-def _make_entry(parent: int, name: str, *, folder: bool) -> int:
+def make_entry(parent: int, name: str, *, folder: bool) -> int:
     for _ in range(3):
         try:
             if folder:

@@ -1,0 +1,239 @@
+"""A mount plan and its covers, in the one form that an engine takes: paths of the host, bound when it starts.
+
+An engine goes by name and follows links, with more rights than ours. So each source is opened here first, and the
+guest checks that every target is that very file before it runs a command.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK
+from kidglove.backends.launcher.plan import FILE, HOST, LINK, SCRATCH, SKELETON, Mount
+from kidglove.backends.launcher.rootfs import make_entry
+from kidglove.errors import SandboxError
+from kidglove.linux import mount_table, mounts
+from kidglove.policy.paths import is_within
+from kidglove.record import Record
+from kidglove.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from kidglove.backends.base import Cover
+
+_SHADOWS = "/run/kidglove/pins"
+_MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_LONGEST_PATH = 3500  # The engine puts its own folder in front.
+_MOST_BINDS = 2000
+
+
+class Bind(Record):
+    target: str
+    source: str
+    writable: bool
+    handle: int  # Holding it keeps the inode's number from being used again.
+
+    def flag(self) -> str:
+        """Both engines read the value as one record of CSV."""
+        fields = ["type=bind", f"source={self.source}", f"target={self.target}", *["readonly"] * (not self.writable)]
+        return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+
+
+class Binds:
+    """What `native` keeps in memory is kept in `backing`, an empty folder of the host."""
+
+    def __init__(self, backing: str) -> None:
+        self._backing = os.path.realpath(backing)
+        self._serial = 0
+        self._binds: dict[str, Bind] = {}
+        self._handles: list[int] = []
+        self._placed: dict[tuple[str, str], tuple[os.stat_result, bytes | None]] = {}
+        self._shadows: dict[str, str] = {}
+        self.root = self._new(None, 0o755)
+        self.root_links: tuple[tuple[str, str], ...] = ()
+        self._bind("/", self.root, writable=False)
+
+    def build(self, plan: Sequence[Mount], covers: Sequence[Cover]) -> None:
+        # An engine brings its own devices and terminals, and would show all of /sys.
+        own = [Mount(SKELETON, "/sys"), Mount(SKELETON, "/run/kidglove")]
+        for mount in sorted((*own, *plan), key=lambda mount: mount.target):
+            if mount.kind == SCRATCH or not is_within(mount.target, "/dev") or mount.target.startswith("/dev/shm/"):
+                self._add(mount)
+        for needed in ("/sys/fs/cgroup", _SHADOWS):
+            os.close(self._make_target(needed, folder=True))
+        self._shares = dict(self._binds)
+        for cover in sorted(covers, key=lambda cover: (cover.path, cover.kind != MASK)):
+            self._cover(cover)
+        os.chmod(self._source_of(_SHADOWS), 0)
+        self._close_submounts()
+        if len(self._binds) > _MOST_BINDS:
+            raise SandboxError(f"over {_MOST_BINDS:,} paths need a mask or a lock: use the `container` back end")
+
+    def flags(self) -> list[str]:
+        return [bind.flag() for target, bind in sorted(self._binds.items()) if target != "/"]
+
+    def expected(self) -> tuple[tuple[bytes, int, int, bool], ...]:
+        """(target, device, inode, writable), for the guest."""
+        found = ((bind, os.fstat(bind.handle)) for target, bind in self._binds.items() if target != "/")
+        return tuple((os.fsencode(bind.target), each.st_dev, each.st_ino, bind.writable) for bind, each in found)
+
+    def keep(self, covers: Sequence[Cover]) -> None:
+        """Raises SandboxError unless all are in place. A mount falls off when the host replaces its file."""
+        for cover in covers:
+            if (handle := self._open(cover)) is None:
+                continue
+            status = os.fstat(handle)
+            os.close(handle)
+            before, content = self._placed.get((cover.kind, cover.path), (None, None))
+            if before and os.path.samestat(before, status) and (content is None) == (cover.content is None):
+                if cover.content is not None and content != cover.content:
+                    with open(self._binds[cover.path].source, "wb") as stand_in:
+                        stand_in.write(cover.content)
+                    self._placed[cover.kind, cover.path] = before, cover.content
+            elif not self._is_needless(cover, status, self._shares):
+                raise SandboxError(
+                    f"{printable(cover.path)} is new or was replaced, and an engine cannot protect it in a running"
+                    " container: start a new sandbox"
+                )
+
+    def close(self) -> None:
+        while self._handles:
+            os.close(self._handles.pop())
+
+    def _add(self, mount: Mount) -> None:
+        if mount.kind == LINK:
+            self._add_link(mount)
+            return
+        if mount.kind == HOST:
+            source = mount.source
+        else:
+            is_common = mount.target.endswith(("/tmp", "/shm"))
+            source = self._new(mount.content, 0o644) if mount.kind == FILE else self._new(None, 0o755)
+            if mount.kind == SCRATCH and is_common:
+                os.chmod(source, 0o1777)
+        if mount.create:
+            os.close(self._make_target(mount.target, folder=os.path.isdir(source)))
+        self._bind(mount.target, source, writable=mount.writable)
+
+    def _add_link(self, mount: Mount) -> None:
+        folder, name = os.path.split(mount.target)
+        parent = self._make_target(folder, folder=True)
+        try:
+            os.symlink(mount.source, name, dir_fd=parent)
+        except FileExistsError:
+            pass  # A kept home has it from an earlier run.
+        finally:
+            os.close(parent)
+        if _holding(mount.target, self._binds).target == "/":
+            self.root_links += ((mount.target, mount.source),)
+
+    def _make_target(self, path: str, *, folder: bool) -> int:
+        """An engine would make it as root, and through any link that an earlier sandbox left in its kept home."""
+        outer = _holding(path, self._binds)
+        names = [name for name in path[len(outer.target) :].split("/") if name]
+        handle = os.dup(outer.handle)
+        for depth, name in enumerate(names, 1):
+            parent = handle
+            try:
+                handle = make_entry(parent, name, folder=folder or depth < len(names))
+            finally:
+                os.close(parent)
+        return handle
+
+    def _cover(self, cover: Cover) -> None:
+        if (handle := self._open(cover)) is None:
+            return
+        self._handles.append(handle)
+        path, status = cover.path, os.fstat(handle)
+        self._placed[cover.kind, path] = status, cover.content
+        if self._is_needless(cover, status, self._binds):
+            return
+        if stat.S_ISLNK(status.st_mode):
+            raise SandboxError(
+                f"{printable(path)} must be protected, and an engine cannot mount on a link: replace it with what it"
+                " leads to, or use the `container` back end"
+            )
+        if cover.kind == MASK:
+            shown = None if stat.S_ISDIR(status.st_mode) else cover.content or b""
+            self._bind(path, self._new(shown, 0 if cover.content is None else 0o644), writable=False)
+        else:
+            target = self._in_shadow(path) if cover.kind == PIN else path
+            self._bind(target, self._source_of(path), writable=cover.kind == UNLOCK, handle=handle)
+
+    @staticmethod
+    def _is_needless(cover: Cover, status: os.stat_result, binds: dict[str, Bind]) -> bool:
+        """What is read-only needs no lock or pin. What a hidden link leads to has a mask of its own."""
+        only_holds = cover.kind in (LOCK, PIN) or stat.S_ISLNK(status.st_mode)
+        return only_holds and not _holding(cover.path, binds).writable
+
+    def _in_shadow(self, path: str) -> str:
+        """Pins go on a second mount of the share, as in launcher/covers.py. It lies in a folder closed to all."""
+        share = _holding(path, self._shares)
+        if share.target not in self._shadows:
+            shadow = self._shadows[share.target] = f"{_SHADOWS}/{len(self._shadows)}"
+            os.close(self._make_target(shadow, folder=True))
+            self._bind(shadow, share.source, writable=False, handle=share.handle)
+        return self._shadows[share.target] + path[len(share.target) :]
+
+    def _close_submounts(self) -> None:
+        """An engine makes only the top of a tree read-only."""
+        points = mount_table.own_points()
+        for bind in [each for each in self._binds.values() if not (each.writable or is_within(each.target, _SHADOWS))]:
+            for point in (each for each in points if each.startswith(f"{bind.source}/")):
+                target = bind.target + point[len(bind.source) :]
+                if _holding(target, self._binds) == bind and os.path.exists(point):
+                    self._bind(target, point, writable=False)
+
+    def _open(self, cover: Cover) -> int | None:
+        """None if it has gone, which the owner's watcher hears of."""
+        share = _holding(cover.path, self._shares)
+        beneath = cover.path[len(share.target) :].lstrip("/")
+        try:
+            return mounts.open_beneath(share.handle, beneath) if beneath else os.dup(share.handle)
+        except OSError as error:
+            if error.errno in _MOVED:
+                return None
+            raise
+
+    def _source_of(self, path: str) -> str:
+        share = _holding(path, self._shares)
+        return share.source + path[len(share.target) :]
+
+    def _bind(self, target: str, source: str, *, writable: bool, handle: int | None = None) -> None:
+        for path in (target, source):
+            _check_spelling(path)
+        if handle is None:
+            self._handles.append(handle := mounts.open_exact(source))
+        self._binds[target] = Bind(target, source, writable, handle)
+
+    def _new(self, content: bytes | None, mode: int) -> str:
+        """A file, or without content a folder."""
+        self._serial += 1
+        path = f"{self._backing}/{self._serial}"
+        if content is None:
+            os.mkdir(path)
+        else:
+            with open(path, "xb") as file:
+                file.write(content)
+        os.chmod(path, mode)
+        return path
+
+
+def _holding(path: str, binds: dict[str, Bind]) -> Bind:
+    while path and path not in binds:
+        path = path.rpartition("/")[0]
+    return binds[path or "/"]
+
+
+def _check_spelling(path: str) -> None:
+    """An engine passes paths on as JSON, and its reader of CSV drops a carriage return."""
+    is_unicode = not any("\ud800" <= char <= "\udfff" for char in path)
+    if not is_unicode or "\r\n" in path or len(os.fsencode(path)) > _LONGEST_PATH:
+        raise SandboxError(
+            f"an engine cannot be given the path {printable(path[:300])}, which is too long or is not plain UTF-8:"
+            " rename it, or use the `container` back end"
+        )
