@@ -74,13 +74,15 @@ def _prepared_where_needed(request):
 
 
 @pytest.fixture
-def prepared_vm(home):
+def prepared_vm(home, monkeypatch):
     if reason := MicroVM().why_not_installed():
         missing(f"microvm: {reason}")
     for name in ("vm", "guests"):
         (_cache() / name).mkdir(exist_ok=True)
         if not (link := Path(state_folder(), name)).exists():
             link.symlink_to(_cache() / name)
+    shared = store.folder()
+    monkeypatch.setattr(store, "folder", lambda: shared)  # for a test that moves the state folder
     with open(_cache() / "vm.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not store.kernel():

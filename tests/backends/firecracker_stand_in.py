@@ -42,8 +42,7 @@ class Api(BaseHTTPRequestHandler):
         if wrong:
             self.send_header("Content-Length", str(len(fault)))
         self.end_headers()
-        self.wfile.write(fault)
-        told.update({} if wrong else body)
+        self.wfile.write(fault) if wrong else told.update(body)
 
     def log_message(self, *_):
         pass
@@ -52,9 +51,9 @@ class Api(BaseHTTPRequestHandler):
 with socketserver.UnixStreamServer(sys.argv[sys.argv.index("--api-sock") + 1], Api) as server:
     while "action_type" not in told:
         server.handle_request()
-words = f"""{QEMU} -nodefaults -no-user-config -no-reboot -display none -serial file:/dev/null -M microvm,rtc=on
+words = f"""{QEMU} -nodefaults -no-user-config -no-reboot -display none -serial stdio -M microvm,rtc=on
     -accel tcg -cpu max,la57=off -m {told["mem_size_mib"]} -kernel {told["kernel_image_path"]}
-    -initrd {told["initrd_path"]} -device virtio-serial-device,max_ports=3""".split()
+    -initrd {told["initrd_path"]} -global virtio-mmio.force-legacy=false -device virtio-serial-device,max_ports=3""".split()
 for port in (1, 2):
     words += ["-chardev", f"socket,id=c{port},path={told['uds_path']}_{port}"]
     words += ["-device", f"virtserialport,chardev=c{port},nr={port}"]

@@ -130,7 +130,10 @@ def test_what_the_host_changes_shows_at_once(sandbox, tmp_path):
     assert out(box, look) == "f two\n"
     write(tmp_path / "new", "three").replace(file)
     (tmp_path / "g").mkdir()
-    assert out(box, look) == "f g three\n"
+    assert out(box, f"{look}; : > g/h") == "f g three\n"
+    (tmp_path / "g").rename(tmp_path / "moved")
+    (tmp_path / "g").symlink_to("moved")
+    assert out(box, "[ -L g ] && echo g/*") == "g/h\n"
 
 
 def test_an_image_without_python_runs_in_a_vm(sandbox, busybox_image):

@@ -112,6 +112,7 @@ class MicroVM(Nested):
             "command_line": "" if self.uses_qemu else initramfs.command_line(shape),
             "live": [each.target for each in plan.mounts if _is_live(each, spec)],
             "capabilities": plan.capabilities,
+            "landlock_abi": plan.landlock_abi,
             "seccomp": plan.seccomp,
             "guest": {
                 "has_users": bool(plan.capabilities & privileges.OVER_USERS),
@@ -125,7 +126,7 @@ class MicroVM(Nested):
             Mount(FILE, monitor.SETTINGS, content=marshal.dumps(settings)),
         ]
         if shape.accelerator == "kvm":
-            stage.append(Mount(DEVICE, _KVM, _kvm_for_anyone() if plan.shift else _KVM))
+            stage.append(Mount(DEVICE, "/dev/kvm", _kvm_for_anyone() if plan.shift else _KVM))
         argv = guest.argv(f"from {monitor.__name__} import main; main()")
         return Runtime(
             name="the VM",

@@ -39,8 +39,9 @@ _SET_MODE, _SET_USER, _SET_GROUP, _SET_SIZE, _SET_ATIME, _SET_MTIME, _BY_FILE, _
 _KEEP_CACHE, _CACHE_LISTING = 2, 8
 _FROM_CACHE = 1  # a write of a mapped page
 _SECOND = 10**9
-# What only the VM changes, and the host's system folders, may be cached. A live name is looked up at each use,
-# which brings fresh attributes too; those need only last for the rest of that one system call.
+# What only the VM changes, and the host's system folders, may be cached. A live file's name is looked up at each use,
+# which brings attributes that need only last for that system call. A live folder's name may last a moment, since
+# each request finds the folder afresh, so long as its attributes do not.
 _STABLE = 60 * _SECOND
 _MOMENT = _SECOND // 50
 _OPEN_FLAGS = os.O_ACCMODE | os.O_TRUNC
@@ -113,6 +114,8 @@ class FileServer:
 
     def _reach(self, node: Node) -> int:
         self._reached.append(self.nodes.reach(node))
+        if stat.S_IFMT(os.fstat(self._reached[-1]).st_mode) != node.identity[2]:
+            raise OSError(errno.ESTALE, "replaced by the host")
         return self._reached[-1]
 
     def _reach_same(self, node: Node) -> int:
@@ -141,13 +144,15 @@ class FileServer:
         )
 
     def _entry(self, parent: Node, node: Node, status: os.stat_result) -> bytes:
-        is_fixed = not parent.is_live and (not node.is_live or stat.S_ISDIR(status.st_mode))
-        seconds, fraction = divmod(_MOMENT if node.is_live else _STABLE, _SECOND)
-        validity = _ENTRY.pack(node.number, 0, is_fixed * _STABLE // _SECOND, seconds, 0, fraction)
-        return validity + self._attributes(status)
+        if not parent.is_live and (not node.is_live or stat.S_ISDIR(status.st_mode)):
+            name_lasts = _STABLE
+        else:
+            name_lasts = _MOMENT * stat.S_ISDIR(status.st_mode)
+        seconds, fractions = zip(divmod(name_lasts, _SECOND), divmod(_validity(node), _SECOND), strict=True)
+        return _ENTRY.pack(node.number, 0, *seconds, *fractions) + self._attributes(status)
 
     def _status(self, node: Node, status: os.stat_result) -> bytes:
-        return _VALIDITY.pack(*divmod(_MOMENT if node.is_live else _STABLE, _SECOND), 0) + self._attributes(status)
+        return _VALIDITY.pack(*divmod(_validity(node), _SECOND), 0) + self._attributes(status)
 
     def _look_up(self, parent: Node, body: bytes) -> bytes:
         name = _name(body)
@@ -338,6 +343,11 @@ class FileServer:
             _LISTED.pack(inode ^ device, following, len(name), kind >> 12) + name + bytes(-len(name) % 8)
             for following, (name, inode, kind) in enumerate(found, 1)
         ]
+
+
+def _validity(node: Node) -> int:
+    """Of its attributes."""
+    return _MOMENT * (node.identity[2] != stat.S_IFDIR) if node.is_live else _STABLE
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

@@ -18,11 +18,14 @@ from kidglove.backends.microvm.machine import Machine, MachineError, Shape
 from kidglove.backends.microvm.qemu import Qemu
 from kidglove.guest import confinement
 from kidglove.guest.lean import signal, socket
+from kidglove.linux import landlock
 
 SETTINGS = "/settings"
 BOOT = "/boot"  # the folder of `snapshots.for_shape`
 _STREAM = (0, 1)
 _BELL = b"\0kidglove-monitor"  # in the keeper's network, which the VM is not part of
+# The mounts say what may be written. Landlock adds that no socket of the host's can be reached through them.
+_LANDLOCK_RULES = (("/", landlock.WRITE), ("/dev", landlock.EDIT | landlock.CONTROL_DEVICE))
 _FORMAT = 1
 _PARTS = ("memory", "devices", "removed", "files.json")
 
@@ -37,7 +40,9 @@ def main() -> None:
 def _run() -> None:
     with open(SETTINGS, "rb") as file:
         settings = marshal.load(file)
-    confinement.confine(settings["capabilities"], None, settings["seccomp"])
+    abi = settings["landlock_abi"]
+    rules = confinement.ruleset(abi, _LANDLOCK_RULES, lambda path: os.open(path, os.O_PATH)) if abi else None
+    confinement.confine(settings["capabilities"], rules, settings["seccomp"])
     shape = Shape(**settings["shape"])
     server = FileServer(os.open(VIEW, os.O_PATH), settings["live"], has_users=settings["guest"]["has_users"])
     for_guest = marshal.dumps(settings["guest"] | {"umask": os.umask(0)})
