@@ -9,6 +9,7 @@ from pathlib import Path
 import desktop
 import egress
 import images
+import ladder
 import microvm
 import sandbox
 import service
@@ -27,6 +28,7 @@ def main():
             *training.MEASURES,
             *images.MEASURES,
             *egress.MEASURES,
+            *ladder.MEASURES,
             *microvm.MEASURES,
             *service.MEASURES,
             *wasm.MEASURES,

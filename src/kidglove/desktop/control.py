@@ -40,7 +40,10 @@ class Control:
         self.is_taken = False
         self.request: str | None = None
         self.view_problem: str | None = None
-        self._session = Session(core, screen)
+        try:
+            self._session = Session(core, screen)
+        except (ConnectionError, TimeoutError) as error:
+            raise self._failure(error) from None
 
     @contextmanager
     def agents_turn(self) -> Iterator[Session]:
@@ -148,7 +151,10 @@ class Control:
             yield
         except (ConnectionError, TimeoutError) as error:
             self._session.disconnect()
-            raise SandboxError(self._core.wing.ended or f"the display server failed: {error}") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> SandboxError:
+        return SandboxError(self._core.wing.ended or f"the display server failed: {error}")
 
     def _drop_viewers(self) -> None:
         for tunnel in self._viewers:

@@ -19,7 +19,8 @@ from kidglove.errors import SandboxError
 # An abstract socket belongs to the sandbox's own network, and cannot be replaced while its server lives.
 _DISPLAY_SOCKET = f"\0/tmp/.X11-unix/X{DISPLAY[1:]}"
 # No TCP port, which a web page could reach; no clipboard; and no settings or orders from other programs.
-_VNC = "x11vnc -norc -rfbport 0 -no6 -nopw -shared -forever -nosel -nocmds -noremote -quiet -nowf -noscr -wait 30"
+_VNC = "x11vnc -norc -rfbport 0 -rfbportv6 0 -no6 -nosel -nocmds -noremote"
+_VNC += " -nopw -shared -forever -quiet -nowf -noscr -wait 30"
 _LOOK_AGAIN = 0.02
 _PAGE_QUIET, _PAGE_MOST = 0.5, 5.0
 _BUTTONS = range(1, 10)
@@ -89,7 +90,9 @@ class Session:
         settings = resources.files(__package__).joinpath("openbox.xml").read_bytes()
         argv = ["openbox", "--sm-disable", "--replace", "--config-file", "/dev/stdin", "--startup", "echo ready"]
         self._manager = Program(self._core, "openbox", argv, env=terminal, stdin=settings)
+        display = self.connect()
         self._manager.await_output()
+        display.await_window_manager()
 
     def perform(self, steps: list[Step], pause: Callable[[float], None]) -> None:
         """`pause` waits, and raises if the action is to stop."""

@@ -16,13 +16,14 @@ KEY_PRESS, KEY_RELEASE, BUTTON_PRESS, BUTTON_RELEASE, MOTION = range(2, 7)
 FIRST_KEYCODE, LAST_KEYCODE = 8, 255
 CAPS_LOCK = 1 << 1  # in the pointer's state
 
-_CHANGE_ATTRIBUTES, _INTERN_ATOM, _GET_PROPERTY, _SET_SELECTION_OWNER, _SEND_EVENT = 2, 16, 20, 22, 25
+_CREATE_WINDOW, _CHANGE_ATTRIBUTES, _DESTROY_WINDOW = 1, 2, 4
+_INTERN_ATOM, _GET_PROPERTY, _SET_SELECTION_OWNER, _SEND_EVENT = 16, 20, 22, 25
 _QUERY_POINTER, _GET_INPUT_FOCUS, _QUERY_KEYMAP, _GET_IMAGE = 38, 43, 44, 73
 _QUERY_EXTENSION, _CHANGE_KEYBOARD_MAPPING, _GET_KEYBOARD_MAPPING = 98, 100, 101
 _FAKE_INPUT = 2
 _DAMAGE_VERSION, _DAMAGE_CREATE, _DAMAGE_SUBTRACT, _WHEN_NOT_EMPTY = 0, 1, 3, 3
 _ERROR, _REPLY, _CLIENT_MESSAGE = 0, 1, 33
-_EVENT_MASK, _SUBSTRUCTURE_NOTIFY, _Z_PIXMAP = 1 << 11, 1 << 19, 2
+_EVENT_MASK, _SUBSTRUCTURE_NOTIFY, _SUBSTRUCTURE_REDIRECT, _Z_PIXMAP = 1 << 11, 1 << 19, 1 << 20, 2
 _PACKET = 32
 _SMALL_REPLY = 1 << 18
 
@@ -120,6 +121,20 @@ class Display:
         self._listen_to_root(0)
         return self._answered_ping == self._pings
 
+    def await_window_manager(self) -> None:
+        """Ask it about a window until it answers. Openbox sleeps on an event from just before its main loop."""
+        window, question = self._damage + 1, self._atom("_NET_REQUEST_FRAME_EXTENTS")
+        self._tell(_CREATE_WINDOW, 0, struct.pack("<II4xHH12x", window, self._root, 1, 1))
+        event = struct.pack("<BB2xII20x", _CLIENT_MESSAGE, 32, window, question)
+        deadline = time.monotonic() + PATIENCE
+        while not self._numbers(window, "_NET_FRAME_EXTENTS"):
+            if time.monotonic() > deadline:
+                raise TimeoutError("its window manager does not answer")
+            self._tell(_SEND_EVENT, 0, struct.pack("<II", self._root, _SUBSTRUCTURE_REDIRECT) + event)
+            self._packet(time.monotonic() + 0.003)
+        self._tell(_DESTROY_WINDOW, 0, struct.pack("<I", window))
+        self.sync()
+
     def forget_drawing(self) -> None:
         self._tell(self._damages, _DAMAGE_SUBTRACT, struct.pack("<III", self._damage, 0, 0))
         self._is_damaged = False
@@ -141,7 +156,7 @@ class Display:
                 return
 
     def _greet(self) -> tuple[int, int]:
-        """An id that is ours to use, and the root window."""
+        """The first id that is ours to use, and the root window."""
         self._unsent += struct.pack("<cxHH6x", b"l", 11, 0)
         deadline = time.monotonic() + PATIENCE
         if not self._fill(8, deadline) or not self._fill(8 + 4 * int.from_bytes(self._unread[6:8], "little"), deadline):
