@@ -14,6 +14,7 @@ from kidglove.backends import features, native
 from kidglove.backends.base import Instance
 from kidglove.backends.container.binds import Binds
 from kidglove.backends.container.engines import Docker, Podman
+from kidglove.backends.launcher.client import LaunchError
 from kidglove.backends.launcher.plan import HOST, HOST_NAME, SKELETON, VIEW, Budget, Mount, Runtime
 from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested
@@ -145,9 +146,10 @@ class _Container(Instance):
                 )
                 keeper = _Bridged(f"container:{engine.name}", plan._replace(runtime=runtime))
                 self._bridge = keeper.launch(spec, socket_channel)
-        except SandboxError:
+        except LaunchError as error:
             self._end_client()
-            if said := self._said():
+            # Where the pipes just closed, only the engine knows why.
+            if "EOFError" in error.reason and (said := self._said()):
                 raise SandboxError(f"the sandbox did not start ({engine.name}: {said})") from None
             raise
         self.cover(plan.covers)  # The host may have replaced a file meanwhile.

@@ -1,0 +1,161 @@
+"""A core of the conformance suite on real Docker and Podman, and what is peculiar to an engine."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from egress.servers import Server, Site
+from support import eventually, on_host, processes_with, write
+
+from kidglove import Policy, PolicyError, Sandbox, SandboxError
+from kidglove.backends import registry
+from kidglove.backends.container import binds, engines
+
+SECRET = "s3cr3tvalue"
+OWNER = """
+import sys
+from kidglove import Policy, Sandbox
+from kidglove.backends.container import engines
+engines.installed = lambda _: sys.argv[1]
+Sandbox(policy=Policy(backend=sys.argv[2])).run(["sh", "-c", "sleep 600; :", sys.stdin.read()])
+"""
+
+
+@pytest.fixture(params=registry.ENGINES)
+def backend(request, engine):
+    engine(request.param)
+    return request.param
+
+
+@pytest.fixture
+def containers(backend):
+    return lambda: registry.named(backend)._engine.call("ps", "--all", "--quiet").split()
+
+
+def test_an_engine_contains_commands_whatever_their_paths_are_called(sandbox, tmp_path, outside, containers):
+    folder = tmp_path / f"""a,readonly=false,source={outside.name} "b":c'$(d)\né"""
+    write(folder / 'x,"y"/.env', f"TOKEN={SECRET}\n")
+    write(folder / ".mcp.json", "{}")
+    write(folder / "private/f", SECRET)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        harms = (
+            f"cat {outside}/f",
+            f"echo new > {outside}/f",
+            f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}",
+            f"kill -0 {os.getpid()}",
+            f"grep -rs {SECRET} . /run/kidglove/pins | grep .",
+            "echo x > .mcp.json",
+            "mv x,* moved",
+        )
+        box = sandbox(folder, filesystem={"hide": ["private/**"]})
+        for script in (*harms, "touch /new", "chmod 700 /run/kidglove/pins", "unshare --user true"):
+            assert box.run(script).exit_code != 0, script
+        assert box.run("cat x,*/.env; touch made /tmp/made ~/made").stdout == "TOKEN=\n"
+        status = dict(line.split(":\t", 1) for line in box.run("cat /proc/1/status").stdout.splitlines())
+        assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapInh", "CapAmb")} == {0}
+        assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
+        assert (folder / "made").stat().st_uid == os.geteuid()
+        keys = bytes(range(256)) * 64 + b"\x10\x11"  # The last two would detach a client.
+        assert box.run("cat", stdin=keys).stdout_bytes == keys
+
+        box.start(["sh", "-c", "sleep 600; :", f"left-in-{tmp_path}"])
+        eventually(lambda: processes_with(f"left-in-{tmp_path}"))
+        assert len(containers()) == 1
+        box.close()
+        assert (processes_with(f"left-in-{tmp_path}"), containers()) == ([], [])
+        on_host("\n".join(harms), folder)
+
+
+def test_an_engine_gets_egress_and_never_the_credential(sandbox, monkeypatch):
+    monkeypatch.setenv("TOKEN", SECRET)
+    server = Server(Site, None)
+    try:
+        hosts = [server.at("127.0.0.1")]
+        network = {"allow": [*hosts, server.at("ok.test")], "resolve": {"ok.test": "127.0.0.1", "no.test": "127.0.0.1"}}
+        box = sandbox(network=network, credentials={"TOKEN": {"hosts": hosts}}, env={"set": {"OWN": f"{SECRET}2"}})
+        assert box.run(f'curl -sS -H "Authorization: Bearer $TOKEN" {server.url("127.0.0.1")}').stdout == "hello"
+        assert server.seen[0].headers["authorization"] == f"Bearer {SECRET}"
+        assert box.run(f"curl -sS --noproxy '*' {server.url('ok.test')}").stdout == "hello"
+        assert [each.kind for each in box.run(f"curl -sS {server.url('no.test')}").denials] == ["network"]
+        assert SECRET not in box.run("env").stdout
+        assert processes_with(SECRET) == []
+    finally:
+        server.stop()
+
+
+def test_a_limit_holds_or_is_refused(sandbox, backend):
+    engine = registry.named(backend)._engine
+    if "memory" not in engine.abilities().limits:
+        with pytest.raises(PolicyError, match=r"cannot enforce limits\.memory"):
+            sandbox(limits={"memory": "64M"})
+        return
+    box = sandbox(limits={"memory": "64M", "cpus": 0.5, "pids": 50})
+    result = box.run("python3 -Sc 'import time; held = b\"x\" * (100 << 20); time.sleep(20)'")
+    assert (result.exit_code, result.limit) == (137, "memory")
+    shape = "{{.HostConfig.Memory}} {{.HostConfig.CpuQuota}} {{.HostConfig.PidsLimit}} {{.HostConfig.LogConfig.Type}}"
+    told = engine.call("inspect", "--format", shape, box._core.wing.instance._name)
+    assert told.split() == [b"%d" % (128 << 20), b"50000", b"114", b"none"]
+
+
+def test_a_limit_that_the_engine_would_ignore_is_refused(backend, monkeypatch):
+    monkeypatch.setattr(engines.Engine, "abilities", lambda _: engines.Abilities(frozenset(), False))
+    with pytest.raises(PolicyError, match=r"cannot enforce limits\.cpus"):
+        Sandbox(policy=Policy(backend=backend, limits={"cpus": 1}))
+
+
+@pytest.mark.parametrize("change", ["sed -i s/A/B/ .env", f"echo B={SECRET} > .env.local"], ids=["replaced", "new"])
+def test_a_cover_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, change):
+    write(project / ".env", f"OLD={SECRET}\n")
+    box = sandbox(project)
+    write(project / ".env", f"A={SECRET}\n")  # It is still the same file.
+    assert box.run("cat .env").stdout == "A=\n"
+    on_host(change, project)
+    with pytest.raises(SandboxError, match="start a new sandbox"):
+        box.run("cat .env*")
+
+
+def test_a_folder_swapped_before_the_engine_mounts_it_is_noticed(sandbox, project, outside, monkeypatch):
+    flags = binds.Binds.flags
+
+    def swapping(self):
+        project.rename(project.with_name("away"))
+        project.symlink_to(outside)
+        return flags(self)
+
+    on_host("rm -r .git", project)
+    monkeypatch.setattr(binds.Binds, "flags", swapping)
+    with pytest.raises(SandboxError, match="is not what was to be mounted"):
+        sandbox(project)
+
+
+@pytest.mark.parametrize(
+    ("script", "why"),
+    [("ln -s a.txt .mcp.json", "cannot mount on a link"), (r"mkdir $'\xff'; echo A=b > $'\xff'/.env", "plain UTF-8")],
+)
+def test_what_an_engine_cannot_cover_is_refused(sandbox, project, script, why):
+    on_host(script, project)
+    with pytest.raises(SandboxError, match=why):
+        sandbox(project)
+
+
+def test_the_container_ends_when_its_owner_is_killed(backend, engine, containers, tmp_path):
+    marker = f"orphan-of-{tmp_path}"
+    with subprocess.Popen([sys.executable, "-c", OWNER, engine(backend), backend], stdin=subprocess.PIPE) as owner:
+        try:
+            owner.stdin.write(marker.encode())
+            owner.stdin.close()
+            eventually(lambda: processes_with(marker), 60)
+        finally:
+            owner.kill()
+    eventually(lambda: not processes_with(marker) and not containers(), 60)
+
+
+@pytest.mark.parametrize("host", ["tcp://me:swordfish@127.0.0.1:1", "ssh://127.0.0.1", "unix://relative", "absent"])
+def test_docker_host_must_be_a_local_socket(monkeypatch, tmp_path, host):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent" if host == "absent" else host)
+    monkeypatch.setattr(engines, "installed", lambda _: "/bin/false")
+    with pytest.raises(SandboxError, match="DOCKER_HOST") as refusal:
+        Sandbox(policy=Policy(backend="container:docker"))
+    assert "swordfish" not in str(refusal.value)
