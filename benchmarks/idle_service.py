@@ -1,4 +1,4 @@
-"""A server that answers E2B's create, run and kill at once and does nothing: what the SDK and HTTP cost by themselves."""
+"""A server that answers create, run and kill at once, to show what the SDK and HTTP cost by themselves."""
 
 import json
 import socket

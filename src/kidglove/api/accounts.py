@@ -46,6 +46,12 @@ class Account(Record):
         return {name: value for name, value in own.items() if name not in stated}
 
 
+class KnownUser(str):
+    """A name whose account has been looked up already. Reading the two files costs more than a short command."""
+
+    account: Account
+
+
 def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None:
     """None is root. Without `user` it is the image's own, unless there is a workspace, which only root could write."""
     if isinstance(user, bool) or not isinstance(user, str | int | None):
@@ -54,6 +60,8 @@ def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None
         raise PolicyError('only an image has users of its own: image = "host" needs no download')
     if wing.ended:
         raise SandboxError(wing.ended)
+    if isinstance(user, KnownUser):
+        return user.account
     has_users = wing.instance and wing.instance.has_users
     if user is None:
         user = origin.image.user if has_users and origin.folder is None else 0

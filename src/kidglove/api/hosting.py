@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kidglove.api import requests
+from kidglove.api.accounts import KnownUser
 from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox, _call
 from kidglove.api.core import Core
 from kidglove.api.entries import Channel
@@ -83,6 +84,14 @@ def has_users(box: AsyncSandbox) -> bool:
 async def home_of(box: AsyncSandbox, user: str) -> str:
     account = await _call(lambda: box._box._core.account(user))
     return account.home if account else "/root"
+
+
+async def looked_up(box: AsyncSandbox, user: str) -> str:
+    """The name, in a form that stands for its present account wherever a user is asked for."""
+    if account := await _call(lambda: box._box._core.account(user)):
+        user = KnownUser(user)
+        user.account = account
+    return user
 
 
 async def make_home(box: AsyncSandbox, folder: str, user: str | None) -> None:

@@ -62,11 +62,12 @@ class Running:
 
 
 class Hosted:
-    def __init__(self, box: AsyncSandbox, template: Prepared) -> None:
+    def __init__(self, box: AsyncSandbox, template: Prepared, *, is_fresh: bool) -> None:
         self.box = box
         self.template = template
         self._handles: dict[int, Running | Channel] = {}
         self._opening = 0
+        self._has_templates_accounts = is_fresh  # until anyone but `user` acts, who might change them
         self.is_saving = False
         self.saves = 0
         self._homes = {USER: template.home or box.workspace, "root": "/root" if template.home else box.workspace}
@@ -80,6 +81,9 @@ class Hosted:
 
     async def identity(self, user: str | None) -> Identity:
         name, has_users = user or USER, self.template.facts.has_users
+        self._has_templates_accounts &= name == USER
+        if has_users and self._has_templates_accounts:
+            return Identity(self.template.user, name, self._homes[name])
         if name not in self._homes:
             if not has_users:
                 raise NoSuchUser("this server's sandboxes have one user id: ask for `user` or `root`")

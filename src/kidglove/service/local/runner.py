@@ -69,7 +69,7 @@ class LocalRunner(Runner):
     async def create(self, sandbox: str, launch: Launch) -> None:
         template = self._templates[launch.template]
         box = await template.start(launch, await self._shelf.get(launch.snapshot) if launch.snapshot else None)
-        self._hosted[sandbox] = Hosted(box, template)
+        self._hosted[sandbox] = Hosted(box, template, is_fresh=launch.snapshot is None)
 
     async def kill(self, sandbox: str) -> list[Denial]:
         hosted = self._hosted.pop(sandbox, None)

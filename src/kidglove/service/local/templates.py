@@ -47,6 +47,7 @@ class Prepared:
             has_users = hosting.has_users(box)
             self.home = await self._add_account(box, has_users) if policy.image else None
             await self._set_up(box, has_users)
+            self.user = await hosting.looked_up(box, USER) if has_users else USER
             if can.has_snapshots:
                 self.snapshot = await box.snapshot()
         self.policy = hosting.without_image(policy) if self.snapshot else policy
