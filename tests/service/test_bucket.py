@@ -41,7 +41,7 @@ def s3(tmp_path):
     argv = [
         *(WEED, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3.config=s3.json"),
         *("-master.telemetry=false", "-s3.port.iceberg=0", "-filer.localSocket=filer", "-s3.localSocket=s3"),
-        *("-master.raftHashicorp", "-master.electionTimeout=500ms", "-master.volumeSizeLimitMB=100", "-volume.max=30"),
+        *("-master.peers=none", "-master.volumeSizeLimitMB=100", "-volume.max=30"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     client = boto3.client(
