@@ -170,7 +170,7 @@ def test_wasm_refuses_by_name_what_it_cannot_enforce(project, outside):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr(python, "package_folder", lambda name: None)
-    with pytest.raises(SandboxError, match=r"pip install 'kidglove\[wasm\]'"):
+    with pytest.raises(SandboxError, match=r'pip install ".\[wasm\]"'):
         Sandbox(policy=Policy(backend="wasm"))
 
 

@@ -199,5 +199,5 @@ def test_a_server_and_its_daemons_end_when_the_owner_is_killed(project, outside)
 
 def test_without_the_sdk_the_error_says_what_to_install(outside, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(PolicyError, match=r"kidglove\[mcp\]"):
+    with pytest.raises(PolicyError, match=r'pip install ".\[mcp\]"'):
         brokered(outside, tracker(outside))

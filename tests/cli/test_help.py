@@ -1,3 +1,4 @@
+import argparse
 import os
 import sys
 
@@ -10,6 +11,20 @@ from kidglove.cli.arguments import COMMANDS, parser_of
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_explains_itself(command):
     assert COMMANDS[command][1:] in " ".join(parser_of(command)[0].format_help().split())
+
+
+def with_its_actions(parser):
+    yield parser
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            yield from action.choices.values()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_that_lists_options_shows_an_example(command):
+    for parser in with_its_actions(parser_of(command)[0]):
+        if any(action.option_strings and action.dest != "help" for action in parser._actions):
+            assert parser.prog in (parser.epilog or "").partition("example")[2], parser.prog
 
 
 @pytest.mark.parametrize(

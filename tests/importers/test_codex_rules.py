@@ -131,5 +131,5 @@ def test_evaluation_is_bounded(imported, monkeypatch, rules, message):
 def test_without_starlark_the_error_names_the_extra(imported, monkeypatch):
     monkeypatch.setitem(sys.modules, "starlark", None)
     assert imported("codex", "").policy.sandbox == "read-only"
-    with pytest.raises(PolicyError, match=r"pip install 'kidglove\[codex\]'"):
+    with pytest.raises(PolicyError, match=r'pip install ".\[codex\]"'):
         imported("codex", RULES, "a.rules")

@@ -265,4 +265,4 @@ def test_the_sandbox_closes_when_the_client_goes(project, ending, status):
 def test_without_the_sdk_the_error_says_what_to_install(project):
     script = "import sys; sys.modules['mcp'] = None; from kidglove.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "mcp"], cwd=project, capture_output=True, text=True, input="")
-    assert done.returncode == 125 and "pip install 'kidglove[mcp]'" in done.stderr
+    assert done.returncode == 125 and 'pip install ".[mcp]"' in done.stderr

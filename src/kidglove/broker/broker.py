@@ -36,7 +36,7 @@ class Broker:
         except ValueError as problem:
             raise PolicyError(f"mcp: {problem}") from None
         if find_spec("mcp") is None:
-            raise PolicyError("the policy's [mcp] servers need the MCP SDK: pip install 'kidglove[mcp]'")
+            raise PolicyError('[mcp] servers need the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
         self._launches = tuple(launch.plan(server, exposed) for server in self._servers)
         self._token = os.urandom(24).hex()
         try:

@@ -6,10 +6,16 @@ from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
 from kidglove.review import actions, store
 
+_EXAMPLES = """Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID.
+
+examples:
+  kidglove apply
+  kidglove apply src README.md"""
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.usage = "kidglove apply [-C DIR] [ID] [PATH...]"
-    parser.epilog = "Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID."
+    parser.epilog = _EXAMPLES
     parser.add_argument("words", nargs="*", metavar="PATH", help="apply only this, relative to the workspace")
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
 

@@ -12,9 +12,15 @@ from kidglove.cli.dialogue import converse
 from kidglove.cli.project import chosen_workspace
 from kidglove.text import printable
 
+_EXAMPLES = """It waits until Ctrl-C, and meanwhile takes the questions of all your sandboxes.
+
+examples:
+  kidglove approve
+  kidglove approve --saved"""
+
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "It waits until Ctrl-C, and meanwhile takes the questions of all your sandboxes."
+    parser.epilog = _EXAMPLES
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument("--saved", action="store_true", help='list what was answered "always" in this project')
     actions.add_argument("--forget", action="store_true", help="drop those answers")

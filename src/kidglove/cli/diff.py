@@ -8,9 +8,15 @@ from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
 from kidglove.review import actions, display
 
+_EXAMPLES = """When piped, the output is a patch that `git apply` takes.
+
+examples:
+  kidglove diff --stat
+  kidglove diff > change.patch"""
+
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "When piped, the output is a patch that `git apply` takes."
+    parser.epilog = _EXAMPLES
     parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the folder's latest)")
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
     parser.add_argument("--stat", action="store_true", help="one line for each path")

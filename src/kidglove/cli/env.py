@@ -33,7 +33,9 @@ def configure(parser: ArgumentParser) -> None:
         "replay": "run episodes again, and name the first step and file that differ",
     }
     check, run, replay = (
-        actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.").add_argument
+        actions.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EXAMPLES
+        ).add_argument
         for name, summary in summaries.items()
     )
     for add in (check, run):
@@ -44,6 +46,7 @@ def configure(parser: ArgumentParser) -> None:
     run("--seeds", type=_count, default=1, metavar="N", help="run each task with the seeds 0 to N-1")
     run("--max-steps", type=_count, metavar="N", help="the most commands in an episode")
     run("--jobs", type=_count, metavar="N", help="how many run at once; default: one for each processor")
+    run("--cluster", metavar="ADDRESS", help="run on a Ray cluster: its head's HOST:PORT, or auto")
     run("--results", metavar="FILE", help="add each result here, and pass over those that it has")
     run("--episodes", metavar="DIR", help="keep each episode here, for replay")
     replay("episodes", metavar="EPISODE", nargs="+")
@@ -100,6 +103,11 @@ def _run(options: Namespace, policy: Policy | None) -> int:
         display = stack.enter_context(Progress(True))
 
         def schedule(jobs: Iterable[Job]) -> Iterator[Outcome]:
+            if options.cluster is not None:
+                from kidglove.fleet.episodes import run_on
+
+                folder = os.getcwd() if ":" in options.agent else None
+                return stack.enter_context(closing(run_on(options.cluster, jobs, options.jobs, folder)))
             return stack.enter_context(closing(run_here(jobs, workers)))
 
         def draw(tally: batch.Tally) -> None:

@@ -16,6 +16,7 @@ _EXAMPLES = """examples:
   docker save app | kidglove image import app -
   kidglove image build tools --from debian:12 --allow-host deb.debian.org \\
       --run 'apt-get update && apt-get install -y gcc'
+  kidglove image ls --json
   kidglove run --image tools -- gcc --version"""
 
 
@@ -24,7 +25,9 @@ def configure(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
 
     def action(name: str, summary: str) -> ArgumentParser:
-        return actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        return actions.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EXAMPLES
+        )
 
     action("pull", "fetch an image from its registry, or refresh `host`").add_argument("ref", metavar="REF")
     add = action("import", "read an OCI archive, one from `docker save`, or a root filesystem's").add_argument

@@ -11,6 +11,7 @@ from kidglove.importers.draft import Site
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove import codex ~/.codex/config.toml"
     parser.add_argument("tool", type=str.lower, choices=TOOLS, help="whose settings these are")
     parser.add_argument("file", metavar="FILE", help="srt's settings, config.toml, a .rules file or settings.json")
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")

@@ -10,6 +10,7 @@ from kidglove.policy.template import starter
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove init && kidglove trust"
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
 
 

@@ -10,6 +10,7 @@ _PATIENCE = 10.0
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove run --name dev -- true && kidglove kill dev"
     parser.add_argument("names", nargs="+", metavar="NAME", help="as listed by `kidglove ps`")
     parser.add_argument("--server", metavar="URL", help="end those of `kidglove serve`, with KIDGLOVE_API_KEY")
 

@@ -24,6 +24,7 @@ _HEADING = (
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove run -- make test; kidglove learn"
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
     parser.add_argument("--policy", metavar="FILE", help="compare with this instead of the project's kidglove.toml")
 

@@ -39,6 +39,7 @@ _FIELDS = {event: {name for _, name, _, _ in Formatter().parse(text) if name} fo
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  kidglove log -n 20\n  kidglove log --follow --json"
     add = parser.add_argument
     add("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
     add("-n", dest="count", metavar="COUNT", help="only the last so many records (default: all)")

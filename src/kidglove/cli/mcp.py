@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
-_EXAMPLES = """An MCP client starts this, and talks to it on standard input and output:
+_EXAMPLES = """An MCP client starts this, and talks to it on standard input and output. For example:
   claude mcp add sandbox -- kidglove mcp --ask-for-approval on-request
   codex mcp add sandbox -- kidglove mcp -C ~/project"""
 
@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     if find_spec("mcp") is None or find_spec("mcp_types") is None:  # the second came with version 2
-        raise KidgloveError("this command needs version 2 of the MCP SDK: pip install 'kidglove[mcp]'")
+        raise KidgloveError('this needs version 2 of the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
     workspace, policy = workspace_and_policy(options)
     from kidglove.mcp.server import serve
 

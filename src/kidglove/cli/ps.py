@@ -16,6 +16,7 @@ _FIELDS = ("workspace", "sandbox", "pid", "started", "commands", "expires_in")
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove ps --server http://127.0.0.1:8700 --json"
     parser.add_argument("--json", action="store_true", help="print one JSON list")
     parser.add_argument("--server", metavar="URL", help="list those of `kidglove serve`, with KIDGLOVE_API_KEY")
 

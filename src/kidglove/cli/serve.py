@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from kidglove import KidgloveError, Policy
@@ -13,7 +14,10 @@ from kidglove.service.client import KEY_VARIABLE
 
 _LIBRARIES = ("obstore", "prometheus_client", "python_multipart", "starlette", "uvicorn", "websockets")
 _LAST_PORT = 65535
-_EXAMPLES = f"""The key is {KEY_VARIABLE}. To use the service from E2B's SDK:
+_EXAMPLES = f"""The key is {KEY_VARIABLE}. For example:
+  kidglove serve --port 8700
+
+To use the service from E2B's SDK:
   E2B_API_URL=http://127.0.0.1:8700 E2B_SANDBOX_URL=http://127.0.0.1:8700 E2B_API_KEY=${KEY_VARIABLE}"""
 
 
@@ -23,6 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="to listen on; default 127.0.0.1")
     parser.add_argument("--config", metavar="FILE", help="tenants, templates, the store and TLS")
     parser.add_argument("--backend", metavar="NAME", help="for every template")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="run on a Ray cluster: its head's HOST:PORT, or auto")
     parser.add_argument("--new-key", action="store_true", help="print a new key and its hash, and exit")
 
 
@@ -31,7 +36,7 @@ def main(options: Namespace) -> int:
         print(key := tenants.new_key(), tenants.hashed(key), sep="\n")
         return 0
     if not all(map(find_spec, _LIBRARIES)):
-        raise KidgloveError("this command needs the service's libraries: pip install 'kidglove[service]'")
+        raise KidgloveError('the service needs its libraries: run `pip install ".[service]"` in a clone of kidglove')
     if not 0 <= options.port <= _LAST_PORT:
         raise KidgloveError(f"--port takes a number from 0 to {_LAST_PORT}")
     settings = config.load(options.config) if options.config is not None else config.Config()
@@ -42,5 +47,11 @@ def main(options: Namespace) -> int:
     from kidglove.service.server import serve
 
     # Out of the environment, where a template's `env.pass` could pick it up.
-    serve(settings, options.host, options.port, os.environ.pop(KEY_VARIABLE, "").strip() or None)
+    key = os.environ.pop(KEY_VARIABLE, "").strip()
+    if options.cluster is None:
+        serve(settings, options.host, options.port, key or None)
+    else:
+        from kidglove.fleet.runner import ClusterRunner
+
+        serve(settings, options.host, options.port, key or None, partial(ClusterRunner, options.cluster))
     return 0

@@ -12,8 +12,13 @@ from kidglove.layers.store import Store
 from kidglove.policy.units import format_size
 from kidglove.text import printable
 
+_EXAMPLES = """examples:
+  kidglove snapshot export base base.tar
+  kidglove snapshot import base.tar --name copy"""
+
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
     actions = parser.add_subparsers(metavar="ACTION", title="actions", required=True)
     actions.add_parser("ls", help="list the named snapshots").set_defaults(action=_list)
 
@@ -22,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     export.add_argument("file", metavar="FILE", help="/dev/stdout for a pipe")
     export.set_defaults(action=_export)
 
-    load = actions.add_parser("import", help="store the snapshot that is in a file")
+    load = actions.add_parser("import", help="store the snapshot that is in a file", epilog=_EXAMPLES)
     load.add_argument("file", metavar="FILE")
     load.add_argument("--name", help="its name (default: the file's, without the extension)")
     load.set_defaults(action=_import)

@@ -9,6 +9,7 @@ from kidglove.policy.trust import find_project_file, revoke, trust
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "examples:\n  kidglove trust\n  kidglove trust --revoke -C ~/project"
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
     parser.add_argument("--revoke", action="store_true", help="stop trusting it")
 

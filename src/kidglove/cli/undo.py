@@ -8,6 +8,7 @@ from kidglove.review import actions
 
 
 def configure(parser: ArgumentParser) -> None:
+    parser.epilog = "example:\n  kidglove apply && kidglove undo"
     parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the one applied last)")
     parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
 

@@ -17,7 +17,8 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
     summary = "get a kernel, try KVM, and boot once so that later starts need not"
-    add = actions.add_parser("prepare", help=summary, description=f"{summary.capitalize()}.").add_argument
+    description = f"{summary[0].upper()}{summary[1:]}."
+    add = actions.add_parser("prepare", help=summary, description=description, epilog=_EXAMPLES).add_argument
     add("--kernel", metavar="FILE", help=f"a vmlinuz, vmlinux or .deb; default: {kernel.PACKAGE}, from apt")
     add("--modules", metavar="DIR", help="that kernel's modules; default: /lib/modules/RELEASE")
     names = ["microvm", *(f"microvm:{flavour}" for flavour in FLAVOURS)]

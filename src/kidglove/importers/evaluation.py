@@ -35,7 +35,7 @@ class Call(Record):
 def evaluate(source: str) -> list[Call]:
     spec = importlib.util.find_spec("starlark")
     if spec is None or spec.origin is None:
-        raise ValueError("reading a .rules file needs Starlark: pip install 'kidglove[codex]'")
+        raise ValueError('reading a .rules file needs Starlark: run `pip install ".[codex]"` in a clone of kidglove')
     request = {
         "library": os.path.dirname(os.path.dirname(spec.origin)),
         "seconds": MAX_SECONDS,

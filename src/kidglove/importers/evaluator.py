@@ -34,7 +34,9 @@ def _evaluate(source: str, functions: list[str]) -> dict[str, object]:
 
         dialect, module = starlark.Dialect.extended(), starlark.Module()
     except (ImportError, AttributeError):
-        return {"error": "the starlark package here is not a working starlark-pyo3: pip install 'kidglove[codex]'"}
+        return {
+            "error": 'this starlark is not a working starlark-pyo3: run `pip install ".[codex]"` in a clone of kidglove'
+        }
     calls: list[object] = []
 
     def record(function: str, /, *values: object, **named: object) -> None:

@@ -14,7 +14,7 @@ try:
     import gymnasium
     from gymnasium.vector import utils as vector
 except ImportError:
-    raise KidgloveError("the Gymnasium environment needs an extra: pip install 'kidglove[train]'") from None
+    raise KidgloveError('this needs Gymnasium: run `pip install ".[train]"` in a clone of kidglove') from None
 
 SUBMIT = "submit"
 _LONGEST = 1 << 16  # characters

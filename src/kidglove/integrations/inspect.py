@@ -20,7 +20,7 @@ from kidglove.text import printable
 try:
     from inspect_ai import util
 except ImportError:
-    raise KidgloveError("the Inspect provider needs an extra: pip install 'kidglove[inspect]'") from None
+    raise KidgloveError('this needs Inspect: run `pip install ".[inspect]"` in a clone of kidglove') from None
 
 _USER = "inspect"
 _HOME = f"/home/{_USER}"

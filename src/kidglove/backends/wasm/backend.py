@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from kidglove.host.shares import Share
     from kidglove.policy.model import Policy
 
-_INSTALL = "pip install 'kidglove[wasm]'"
+_INSTALL = 'run `pip install ".[wasm]"` in a clone of kidglove'
 _MAIN = "from kidglove.backends.wasm.supervisor import main; main()"
 
 zygote = Child(lambda: (python.command(_MAIN), interpreter.least_environment()))
@@ -99,7 +99,7 @@ class Wasm(Backend):
                 zygote.send(theirs.fileno())
             finally:
                 theirs.close()
-            instance.start(plan.encode(), lambda: f"wasmtime could not be loaded; try {_INSTALL}")
+            instance.start(plan.encode(), lambda: f"wasmtime could not be loaded: {_INSTALL}")
         except BaseException:
             instance.close()
             raise
