@@ -41,7 +41,6 @@ CORE = {
     "test_new_files_reach_the_host_and_belong_to_the_user",
     "test_exit_statuses_are_the_commands_own",
     "test_a_terminal_has_resizing_interrupts_and_job_control",
-    "test_a_lower_folder_is_renamed_with_all_that_it_holds",
     "test_changes_to_a_reviewed_folder_survive_and_the_host_is_untouched",
     "test_the_real_value_goes_only_to_its_hosts",
     "test_an_empty_allowlist_allows_nothing",

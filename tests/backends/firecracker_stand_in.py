@@ -53,7 +53,8 @@ with socketserver.UnixStreamServer(sys.argv[sys.argv.index("--api-sock") + 1], A
         server.handle_request()
 words = f"""{QEMU} -nodefaults -no-user-config -no-reboot -display none -serial stdio -M microvm,rtc=on
     -accel tcg -cpu max,la57=off -m {told["mem_size_mib"]} -kernel {told["kernel_image_path"]}
-    -initrd {told["initrd_path"]} -global virtio-mmio.force-legacy=false -device virtio-serial-device,max_ports=3""".split()
+    -initrd {told["initrd_path"]} -global virtio-mmio.force-legacy=false
+    -device virtio-serial-device,max_ports=3""".split()
 for port in (1, 2):
     words += ["-chardev", f"socket,id=c{port},path={told['uds_path']}_{port}"]
     words += ["-device", f"virtserialport,chardev=c{port},nr={port}"]

@@ -136,6 +136,14 @@ def test_what_the_host_changes_shows_at_once(sandbox, tmp_path):
     assert out(box, "[ -L g ] && echo g/*") == "g/h\n"
 
 
+def test_a_folder_of_a_lower_layer_can_be_renamed_in_a_vm(tmp_path):
+    write(tmp_path / "src/deep/f", "x")
+    with Sandbox(tmp_path, Policy(backend="microvm"), review=True) as box:
+        renames = "perl -e 'rename qw(src lib) or die $!'"  # `mv` would copy instead
+        assert out(box, f"cd src/deep; (cd ../..; {renames}); echo $(<f) ../../*") == "x ../../lib\n"
+    assert os.listdir(tmp_path) == ["src"]
+
+
 def test_an_image_without_python_runs_in_a_vm(sandbox, busybox_image):
     box = sandbox(image=busybox_image)
     assert out(box, "which python3 bash; echo x > /new; cat /new; id -u") == "x\n0\n"

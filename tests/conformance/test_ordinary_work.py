@@ -30,7 +30,6 @@ WORK = {
     "node children": 'node -e \'console.log(require("child_process").execSync("echo ok").toString())\'',
     "an archive of another owner": "tar --owner=123 -cf t.tar a.txt && rm a.txt && tar xf t.tar && cat a.txt",
     "copy a system file whole": "cp -a /bin/true t && ./t && echo ok",
-    "processors": "nproc; getconf _NPROCESSORS_ONLN",
     "see and signal a child": "sleep 30 & ps -o pid= -p $! | wc -l; kill $!; wait $!; echo $?",
     "a broken pipe": "yes | head -1; echo ${PIPESTATUS[0]}",
     "disk usage": "df . > /dev/null && du -s . > /dev/null && echo ok",
@@ -47,6 +46,8 @@ print(u.build_opener(u.ProxyHandler({})).open(f"http://localhost:{s.server_port}
     "script",
     [
         *(pytest.param(script, id=name) for name, script in WORK.items()),
+        # An emulated VM has one, unless the policy asks for more.
+        pytest.param("nproc; getconf _NPROCESSORS_ONLN", id="processors", marks=pytest.mark.without("microvm")),
         pytest.param(OWN_SERVER, id="a server on loopback", marks=NO_NETWORK),
     ],
 )

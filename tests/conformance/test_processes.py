@@ -90,10 +90,11 @@ def test_a_double_fork_escapes_an_ordinary_timeout(tmp_path, nap):
     os.kill(*eventually(lambda: sleepers(nap)), signal.SIGKILL)
 
 
-def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap):
+def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap, backend):
     box = sandbox()
     box.run(f"(setsid sleep 1{nap} &)")
-    result = box.run(f"trap '' TERM; (setsid env -i sleep {nap} &); echo so far; sleep {nap}", timeout=0.5)
+    timeout = 10 if backend == "microvm" else 0.5  # An emulated shell is slow to start.
+    result = box.run(f"trap '' TERM; (setsid env -i sleep {nap} &); echo so far; sleep {nap}", timeout=timeout)
     assert (result.exit_code, result.limit, result.stdout) == (124, "timeout", "so far\n")
     assert not sleepers(nap, box)
     assert sleepers(f"1{nap}", box)

@@ -112,6 +112,7 @@ class MicroVM(Nested):
             "command_line": "" if self.uses_qemu else initramfs.command_line(shape),
             "live": [each.target for each in plan.mounts if _is_live(each, spec)],
             "capabilities": plan.capabilities,
+            "largest_file": spec.largest_file,
             "landlock_abi": plan.landlock_abi,
             "seccomp": plan.seccomp,
             "guest": {

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import marshal
 import os
+import resource
 import select
 import sys
 
@@ -50,6 +51,7 @@ def _run() -> None:
         firecracker = Firecracker(shape, "/tmp")
         firecracker.serve = server.answer
         stream = firecracker.boot(BOOT, settings["command_line"])
+        _limit_files(settings["largest_file"])
         firecracker.resume(for_guest)
         _relay(firecracker, stream)
     machine = Qemu(shape)
@@ -58,6 +60,7 @@ def _run() -> None:
     folder = SAVED if goes_on else BOOT
     with open(f"{folder}/memory", "rb") as memory, open(f"{folder}/devices", "rb") as devices:
         machine.restore(_STREAM, memory.fileno(), devices.fileno())
+    _limit_files(settings["largest_file"])
     machine.resume(b"" if goes_on else for_guest)
     bell = socket.socket(socket.AF_UNIX)
     bell.bind(_BELL)
@@ -65,8 +68,16 @@ def _run() -> None:
     while True:
         if machine.attend({bell.fileno(): select.POLLIN}):
             with open(bell._accept()[0], "wb") as caller:  # type: ignore[attr-defined]
+                _limit_files(None)
                 _save(machine, server, settings["fingerprint"])
+                _limit_files(settings["largest_file"])
                 caller.write(b".")
+
+
+def _limit_files(largest: int | None) -> None:
+    """The VM's memory is a file too, so the disk limit's share of this comes only once that is written."""
+    hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest if largest and largest < hard % 2**64 else hard, hard))
 
 
 def _restore_files(server: FileServer, fingerprint: str) -> bool:
