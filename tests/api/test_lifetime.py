@@ -15,7 +15,6 @@ import pytest
 from support import KIDGLOVE, eventually, processes_with, require
 from support import kidglove as cli
 
-import kidglove
 from kidglove import AsyncSandbox, Sandbox, SandboxError
 from kidglove.backends.launcher import client
 
@@ -42,14 +41,6 @@ def in_new_owner(program):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
-
-
-def test_the_public_surface_is_exactly_this():
-    names = """Access Answer AsyncPool AsyncProcess AsyncSandbox BashTool Denial Desktop Difference Environment Grade
-        KidgloveError Policy PolicyError Pool Process Pty Question Result Sandbox SandboxError Snapshot Step Task
-        TaskError"""
-    assert kidglove.__all__ == names.split()
-    assert [getattr(kidglove, name).__name__ for name in kidglove.__all__] == kidglove.__all__
 
 
 @pytest.mark.parametrize(

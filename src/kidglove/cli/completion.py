@@ -64,4 +64,4 @@ def _candidates(before: list[str], typed: str) -> list[str]:
 
 
 def _actions(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
-    return next((each.choices for each in parser._actions if isinstance(each.choices, dict)), {})
+    return next((each.choices for each in parser._actions if isinstance(each, argparse._SubParsersAction)), {})
