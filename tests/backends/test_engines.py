@@ -1,14 +1,18 @@
 """A core of the conformance suite on real Docker and Podman, and what is peculiar to an engine."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from egress.servers import Server, Site
 from support import eventually, on_host, processes_with, write
 
+import kidglove
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import registry
 from kidglove.backends.container import binds, engines
@@ -20,6 +24,15 @@ from kidglove import Policy, Sandbox
 from kidglove.backends.container import engines
 engines.installed = lambda _: sys.argv[1]
 Sandbox(policy=Policy(backend=sys.argv[2])).run(["sh", "-c", "sleep 600; :", sys.stdin.read()])
+"""
+AS_ANOTHER = """
+import sys
+from kidglove import Policy, Sandbox
+from kidglove.backends.container import engines
+engines.installed = lambda _: sys.argv[1]
+with Sandbox("work", Policy(backend="container:docker")) as box:
+    result = box.run("id -u; id -G; grep CapPrm /proc/1/status; cat .env; touch made ~/made; cat /etc/shadow")
+    print(result.stdout, result.exit_code, box.read_file("made"))
 """
 
 
@@ -68,6 +81,41 @@ def test_an_engine_contains_commands_whatever_their_paths_are_called(sandbox, tm
         on_host("\n".join(harms), folder)
 
 
+def test_an_engine_keeps_locks_and_what_is_opened_beneath_them(sandbox, project):
+    write(project / "data/rows", "rows")
+    write(project / "data/out/log", "")
+    write(project / "a/b/.envrc", "")
+    box = sandbox(project, filesystem={"git": "commit", "read": [project / "data"], "write": [project / "data/out"]})
+    assert box.run("touch data/out/new && git mv a.txt a/b && git commit -qm moved").exit_code == 0
+    scripts = ("git config core.pager x", "touch .git/hooks/x", "echo > data/rows", "mv a/b a/c", "mv .git g")
+    for script in scripts:
+        assert box.run(script).exit_code != 0, script
+    box.close()
+    on_host("\n".join(scripts), project)
+
+
+def test_under_roots_daemon_an_ordinary_users_commands_are_that_users(engine):
+    client = Path(engine("container:docker"))
+    client.parent.chmod(0o711)
+    os.chown(client.with_name("docker.sock"), 65534, 0)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        shutil.copytree(Path(kidglove.__file__).parent, f"{home}/kidglove")  # Root's may be closed to others.
+        write(Path(home, "work/.env"), f"A={SECRET}\n")
+        on_host("chown -R 65534:65534 .", home)
+        done = subprocess.run(
+            ["/usr/bin/python3", "-c", AS_ANOTHER, client],
+            env={"HOME": home, "DOCKER_HOST": os.environ["DOCKER_HOST"], "PATH": "/usr/bin:/bin"},
+            user=65534,
+            group=65534,
+            extra_groups=[],
+            cwd=home,
+            capture_output=True,
+            text=True,
+        )
+        assert done.stdout.split() == ["65534", "65534", "CapPrm:", "0" * 16, "A=", "1", "b''"], done.stderr
+        assert Path(home, "work/made").stat().st_uid == 65534
+
+
 def test_an_engine_gets_egress_and_never_the_credential(sandbox, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
     server = Server(Site, None)
@@ -105,7 +153,11 @@ def test_a_limit_that_the_engine_would_ignore_is_refused(backend, monkeypatch):
         Sandbox(policy=Policy(backend=backend, limits={"cpus": 1}))
 
 
-@pytest.mark.parametrize("change", ["sed -i s/A/B/ .env", f"echo B={SECRET} > .env.local"], ids=["replaced", "new"])
+@pytest.mark.parametrize(
+    "change",
+    ["sed -i s/A/B/ .env", "cp .env .env.local", "ln .env ../x; rm .env; mv ../x .env"],
+    ids=["replaced", "new", "linked again"],
+)
 def test_a_cover_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, change):
     write(project / ".env", f"OLD={SECRET}\n")
     box = sandbox(project)

@@ -47,7 +47,7 @@ def test_write_wins_over_read_on_the_same_path(sandbox, project):
     assert box.run("echo > a.txt && touch new").exit_code == 0
 
 
-@pytest.mark.without("native", "container", "gvisor", "microvm")
+@pytest.mark.without("native", "container", "container:docker", "container:podman", "gvisor", "microvm")
 def test_a_read_grant_that_cannot_be_locked_is_refused_by_name(sandbox, project):
     with pytest.raises(PolicyError, match=r"landlock back end cannot enforce filesystem\.read for .*a\.txt"):
         sandbox(project, filesystem={"read": [project / "a.txt"]})

@@ -51,7 +51,8 @@ class Binds:
         self._serial = 0
         self._binds: dict[str, Bind] = {}
         self._handles: list[int] = []
-        self._placed: dict[tuple[str, str], tuple[os.stat_result, bytes | None]] = {}
+        self._placed: dict[tuple[str, str], tuple[int, bytes | None]] = {}  # (kind, path): (handle, content)
+        self._shares: dict[str, Bind] = {}  # as they are without covers
         self._shadows: dict[str, str] = {}
         self.root = self._new(None, 0o755)
         self.root_links: tuple[tuple[str, str], ...] = ()
@@ -86,10 +87,12 @@ class Binds:
         for cover in covers:
             if (handle := self._open(cover)) is None:
                 continue
-            status = os.fstat(handle)
-            os.close(handle)
             before, content = self._placed.get((cover.kind, cover.path), (None, None))
-            if before and os.path.samestat(before, status) and (content is None) == (cover.content is None):
+            try:
+                status, is_same = os.fstat(handle), before is not None and _is_same_entry(before, handle)
+            finally:
+                os.close(handle)
+            if before is not None and is_same and (content is None) == (cover.content is None):
                 if cover.content is not None and content != cover.content:
                     with open(self._binds[cover.path].source, "wb") as stand_in:
                         stand_in.write(cover.content)
@@ -149,8 +152,9 @@ class Binds:
             return
         self._handles.append(handle)
         path, status = cover.path, os.fstat(handle)
-        self._placed[cover.kind, path] = status, cover.content
-        if self._is_needless(cover, status, self._binds):
+        is_masked = (MASK, path) in self._placed
+        self._placed[cover.kind, path] = handle, cover.content
+        if (is_masked and cover.kind != MASK) or self._is_needless(cover, status, self._binds):
             return
         if stat.S_ISLNK(status.st_mode):
             raise SandboxError(
@@ -227,6 +231,12 @@ def _holding(path: str, binds: dict[str, Bind]) -> Bind:
     while path and path not in binds:
         path = path.rpartition("/")[0]
     return binds[path or "/"]
+
+
+def _is_same_entry(held: int, fresh: int) -> bool:
+    """A file that was unlinked and linked again has lost its mount too. The old handle's name then says "deleted"."""
+    names = {os.readlink(f"/proc/self/fd/{handle}") for handle in (held, fresh)}
+    return len(names) == 1 and os.path.sameopenfile(held, fresh)
 
 
 def _check_spelling(path: str) -> None:

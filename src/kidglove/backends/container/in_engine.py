@@ -108,6 +108,7 @@ class _Container(Instance):
         self._client: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
         self._is_closed = False
+        self._unwatched: list[Cover] = []
         self._complaints = os.memfd_create("complaints")
 
     def start(self, abilities: Abilities, socket_channel: int | None) -> None:
@@ -152,10 +153,16 @@ class _Container(Instance):
             if "EOFError" in error.reason and (said := self._said()):
                 raise SandboxError(f"the sandbox did not start ({engine.name}: {said})") from None
             raise
+        self._unwatched = list(plan.covers[len(spec.covers) :])  # over root's private settings
         self.cover(plan.covers)  # The host may have replaced a file meanwhile.
 
     def connect(self) -> socket.socket:
         assert self._bridge
+        try:
+            self.cover(self._unwatched)
+        except SandboxError:
+            self.close()
+            raise
         return self._bridge.connect()
 
     def cover(self, covers: Sequence[Cover]) -> None:
