@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kidglove.api.sandbox import Sandbox
     from kidglove.approval.questions import Access, Answer, Question
     from kidglove.desktop.desktop import Desktop
-    from kidglove.errors import KidgloveError, PolicyError, SandboxError, TaskError
+    from kidglove.errors import KidgloveError, NodeLostError, PolicyError, SandboxError, TaskError
     from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
     from kidglove.tools.bash import BashTool
@@ -40,6 +40,7 @@ __all__ = [
     "Environment",
     "Grade",
     "KidgloveError",
+    "NodeLostError",
     "Policy",
     "PolicyError",
     "Pool",
@@ -65,7 +66,7 @@ _MODULES = {
     "api.sandbox": ("Sandbox",),
     "approval.questions": ("Access", "Answer", "Question"),
     "desktop.desktop": ("Desktop",),
-    "errors": ("KidgloveError", "PolicyError", "SandboxError", "TaskError"),
+    "errors": ("KidgloveError", "NodeLostError", "PolicyError", "SandboxError", "TaskError"),
     "layers.snapshots": ("Snapshot",),
     "policy.model": ("Policy",),
     "tools.bash": ("BashTool",),

@@ -13,5 +13,9 @@ class SandboxError(KidgloveError):
     """The sandbox could not start, or is no longer running."""
 
 
+class NodeLostError(SandboxError):
+    """The cluster's node on which the sandbox ran has died. The work can be tried again in another sandbox."""
+
+
 class TaskError(KidgloveError):
     """A training task is invalid, its setup failed, or its grader gave no reward."""

@@ -32,8 +32,11 @@ class AsyncPool:
         setup: str | Sequence[Command] = (),
         size: int = 4,
         max_size: int | None = None,
+        cluster: str | None = None,
     ) -> None:
-        self._make = partial(Pool, workspace, policy, snapshot=snapshot, setup=setup, size=size, max_size=max_size)
+        self._make = partial(
+            Pool, workspace, policy, snapshot=snapshot, setup=setup, size=size, max_size=max_size, cluster=cluster
+        )
         self._started: Pool | None = None
         self._starting = asyncio.Lock()
 
@@ -52,6 +55,8 @@ class AsyncPool:
         return _Claim(self._claim(timeout))
 
     async def _claim(self, timeout: float | str | None) -> AsyncSandbox:
+        if claim_on_cluster := getattr(self._pool, "_claim_on_loop", None):
+            return AsyncSandbox._around(await claim_on_cluster(timeout))
         stock, deadline = self._pool._stock, Deadline(timeout)
         loop, called = asyncio.get_running_loop(), asyncio.Semaphore(0)
 

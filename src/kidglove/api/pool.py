@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from queue import Empty, SimpleQueue
 from types import EllipsisType
 from typing import TYPE_CHECKING
@@ -27,7 +28,14 @@ class Pool:
 
     They start from a copy of `workspace` or from `snapshot`, with whatever the `setup` commands made of it. Those run
     once, here. `size` are kept ready, as far as `max_size` allows: it counts claimed ones too, and defaults to `size`.
+
+    With `cluster`, the address of a Ray cluster, they run on its nodes.
     """
+
+    def __new__(cls, *_: object, cluster: object = None, **__: object) -> Pool:
+        # By name, because the fleet is built on this class.
+        kind = cls if cluster is None else import_module("kidglove.fleet.pool").ClusterPool
+        return object.__new__(kind)
 
     def __init__(
         self,
@@ -38,6 +46,7 @@ class Pool:
         setup: str | Sequence[Command] = (),
         size: int = 4,
         max_size: int | None = None,
+        cluster: str | None = None,
     ) -> None:
         self._stock = Stock(Recipe(workspace, policy, snapshot, setup), size, max_size)
         weakref.finalize(self, self._stock.abandon)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from kidglove import KidgloveError, PolicyError
+from kidglove import KidgloveError, NodeLostError, PolicyError
 from kidglove.service.runner import Gone, NoSuchUser, StoreError, TooManyHandles
 from kidglove.service.telemetry import log
 
@@ -45,6 +45,8 @@ def explained(error: Exception) -> Problem:
     match error:
         case Problem():
             return error
+        case NodeLostError():
+            return Problem(502, "the sandbox was not found running: its node was lost")
         case Gone():
             return not_running()
         case NoSuchUser():
