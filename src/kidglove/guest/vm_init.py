@@ -16,7 +16,7 @@ from kidglove.guest import vm_sandbox, vm_wire
 from kidglove.guest.lean import signal, socket
 from kidglove.guest.vm_sandbox import mount
 from kidglove.linux import namespaces
-from kidglove.linux.syscall import syscall
+from kidglove.linux.syscall import pidfd_open, syscall
 
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 # Reading ahead in the background, O_TRUNC within the open, large writes, dropping cached data when a file's time
@@ -112,7 +112,7 @@ class _Carrier:
         self._filled = 0
 
     def run(self) -> None:
-        guest_ended = os.pidfd_open(self._guest)
+        guest_ended = pidfd_open(self._guest)
         for descriptor in (self._files, guest_ended):
             self._poller.register(descriptor, select.POLLIN)
         self._send(vm_wire.ACKNOWLEDGEMENT)

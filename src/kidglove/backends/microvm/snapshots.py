@@ -61,7 +61,7 @@ def for_shape(shape: Shape, tell: Callable[[str], None] = lambda _: None) -> str
                 tell(f"making the boot files for a VM of {shape.memory >> 20} MiB")
                 _make(shape, Path(draft, "boot")).rename(folder)
                 _tidy(folder.parent)
-    folder.touch()
+    os.utime(folder)
     return str(folder)
 
 
