@@ -16,6 +16,7 @@ from contextlib import suppress
 from kidglove.backends.launcher import wire
 from kidglove.broker.settings import Settings
 from kidglove.linux import privileges
+from kidglove.linux.syscall import pidfd_open
 
 # A server is first left to notice that its input has ended, so that `docker run` and the like can tidy up.
 _STEPS = ((None, 1.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 10.0))
@@ -29,12 +30,12 @@ def main() -> None:
     for stream in 0, 1:
         os.dup2(2, stream)
     settings: Settings = pickle.loads(wire.receive(lifeline))  # Both ends are ours.
-    owner = [lifeline.fileno(), os.pidfd_open(settings.owner)]  # A fork of the owner would keep the lifeline open.
+    owner = [lifeline.fileno(), pidfd_open(settings.owner)]  # A fork of the owner would keep the lifeline open.
     service = os.fork()
     if service == 0:
         _be_the_service(settings, listener)
     try:
-        select.select([*owner, os.pidfd_open(service)], [], [])
+        select.select([*owner, pidfd_open(service)], [], [])
     finally:
         os.kill(service, signal.SIGKILL)
         _end_descendants()

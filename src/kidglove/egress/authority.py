@@ -16,6 +16,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from kidglove.guest.lean import IS_LINUX
+from kidglove.linux.syscall import memfd_create
+
 LIFETIME = timedelta(days=7)
 
 _BACKDATE = timedelta(hours=1)  # for clocks that are a little behind
@@ -53,7 +56,7 @@ class Authority:
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.set_alpn_protocols(["http/1.1"])
         # `ssl` loads keys only from a path.
-        if not hasattr(os, "memfd_create"):  # On macOS that is on disk, so the key goes there encrypted.
+        if not IS_LINUX:  # On macOS that is on disk, so the key goes there encrypted.
             password = os.urandom(32).hex().encode()
             sealed = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password))
             with tempfile.NamedTemporaryFile() as file:
@@ -61,7 +64,7 @@ class Authority:
                 file.flush()
                 context.load_cert_chain(file.name, password=password)
             return context
-        with open(os.memfd_create("kidglove-leaf", os.MFD_CLOEXEC), "wb") as memory:
+        with open(memfd_create("kidglove-leaf"), "wb") as memory:
             memory.write(self._sign(leaf) + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
             memory.flush()
             context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")

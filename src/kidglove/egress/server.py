@@ -17,6 +17,7 @@ from kidglove.egress.streams import Tasks
 from kidglove.errors import KidgloveError
 from kidglove.guest.lean import IS_LINUX, close_from
 from kidglove.linux import privileges
+from kidglove.linux.syscall import pidfd_open
 
 _RESOLVER_THREADS = 128
 _MOST_FILES_ON_MACOS = 10240
@@ -32,7 +33,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         most_files = min(most_files, _MOST_FILES_ON_MACOS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    asyncio.run(_serve(socket.socket(fileno=0), os.pidfd_open(os.getppid()) if IS_LINUX else None))
+    asyncio.run(_serve(socket.socket(fileno=0), pidfd_open(os.getppid()) if IS_LINUX else None))
 
 
 async def _serve(door: socket.socket, owner: int | None) -> None:

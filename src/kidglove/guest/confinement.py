@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 
+from kidglove.guest.lean import close_from
 from kidglove.linux import landlock, privileges, seccomp
 
 TYPE_CHECKING = False
@@ -51,4 +52,4 @@ def close_all_but(kept: list[int]) -> None:
     for descriptor in sorted(kept):
         os.closerange(first, descriptor)
         first = descriptor + 1
-    os.closerange(first, 2**31 - 1)
+    close_from(first)

@@ -20,8 +20,13 @@ NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def close_from(first: int) -> None:
-    """macOS would close a range one number at a time."""
-    os.closerange(first, 2**31 - 1 if IS_LINUX else 1 + max(map(int, os.listdir("/dev/fd"))))
+    """On macOS, or built against an old C library, `os.closerange` would try two billion numbers one at a time."""
+    from kidglove.linux.syscall import syscall
+
+    try:
+        syscall("close_range", first, 2**31 - 1, 0)
+    except OSError:
+        os.closerange(first, 1 + max(map(int, os.listdir("/proc/self/fd" if IS_LINUX else "/dev/fd"))))
 
 
 def pipe_without_waits() -> tuple[int, int]:

@@ -14,6 +14,7 @@ import stat
 from kidglove.guest import processes, rebuilding
 from kidglove.guest.lean import signal
 from kidglove.linux import notifications, numbers, seccomp
+from kidglove.linux.syscall import pidfd_open
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class Renames:
         if not notifications.is_waiting(self.descriptor, self._queue[0]):
             # It gives up as soon as the tree is whole. The owner may end the sandbox on hearing of the caller's end.
             try:
-                handle = os.pidfd_open(self.worker)
+                handle = pidfd_open(self.worker)
             except OSError:
                 return
             poller = select.poll()

@@ -61,8 +61,10 @@ class Spawner:
                     return os.posix_spawn(
                         program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
                     )
-                except OSError:
-                    pass  # The slower way below explains the failure, or runs a script that lacks `#!`.
+                except (OSError, NotImplementedError):
+                    # The slower way below explains the failure, runs a script that lacks `#!`, and works on a Python
+                    # that was built without `setsid`.
+                    pass
             return self.fork(lambda: _execute(program, argv, env, account), streams, terminal)
         finally:
             self._set_oom_score(self._own_oom_score)

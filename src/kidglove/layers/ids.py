@@ -145,7 +145,7 @@ def _write_map(program: str, holder: int, kind: str, numbers: list[int]) -> None
 def _spawn(argv: list[str], env: dict[str, str], *, stream: int, descriptor: int) -> int:
     silenced = [(os.POSIX_SPAWN_OPEN, other, os.devnull, os.O_RDWR, 0) for other in range(3) if other != stream]
     actions = [(os.POSIX_SPAWN_DUP2, descriptor, stream), *silenced]
-    return os.posix_spawn(argv[0], argv, env, file_actions=actions, setsid=True)
+    return interpreter.spawn_in_session(argv, env, file_actions=actions)
 
 
 def _reap(pid: int) -> None:

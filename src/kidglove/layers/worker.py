@@ -7,20 +7,21 @@ import threading
 
 from kidglove.backends.launcher import wire
 from kidglove.errors import KidgloveError
-from kidglove.guest.lean import socket
+from kidglove.guest.lean import close_from, socket
 from kidglove.linux import namespaces
 from kidglove.linux.settings import write_setting
+from kidglove.linux.syscall import pidfd_open
 
 _MOST_DESCRIPTORS = 253  # in one message: the kernel's limit
 
 
 def main(owner_pid: int, subordinate: bool) -> None:
-    os.closerange(3, 2**31 - 1)
+    close_from(3)
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.chdir("/")
     # The socket alone would not do as a lifeline: children forked by the owner may hold its other end.
-    owner = os.pidfd_open(owner_pid)
+    owner = pidfd_open(owner_pid)
     entered = False
     while os.getppid() == owner_pid and owner not in select.select([requests.fileno(), owner], [], [])[0]:
         try:

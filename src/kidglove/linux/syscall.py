@@ -9,6 +9,7 @@ from kidglove.linux import numbers
 
 libc = ctypes.CDLL(None, use_errno=True)
 
+_MFD_CLOEXEC = 1
 _NUMBERS = numbers.table(numbers.MACHINE)
 _syscall = libc.syscall
 _syscall.restype = ctypes.c_long
@@ -21,6 +22,15 @@ def syscall(name: str, *arguments: object) -> int:
     if sys.platform != "linux":  # where the same number means another call
         raise OSError(errno.ENOSYS, f"{name}: it needs Linux")
     return checked(name, _syscall(_NUMBERS[name], *arguments, *(0,) * (6 - len(arguments))))
+
+
+# A Python that was built against an old C library, as conda's is, lacks these two in `os` whatever the kernel has.
+def pidfd_open(pid: int) -> int:
+    return syscall("pidfd_open", pid, 0)
+
+
+def memfd_create(name: str) -> int:
+    return syscall("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
 def checked(name: str, result: int) -> int:

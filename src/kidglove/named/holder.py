@@ -11,7 +11,7 @@ import time
 from kidglove.api.sandbox import Sandbox
 from kidglove.api.upkeep import warm_up
 from kidglove.errors import SandboxError
-from kidglove.guest.lean import signal, socket
+from kidglove.guest.lean import close_from, signal, socket
 from kidglove.named import starting
 from kidglove.named.channel import VERSION, Channel
 from kidglove.named.registry import Claim
@@ -33,7 +33,7 @@ _FAREWELL = 2.0  # for clients to hear how their commands ended
 
 def main(name: str) -> NoReturn:
     # A descriptor that the first client inherited would keep its caller waiting for as long as we live.
-    os.closerange(starting.LISTENER + 1, 2**31 - 1)
+    close_from(starting.LISTENER + 1)
     for descriptor in (starting.STARTER, starting.LOCK, starting.LISTENER):
         os.set_inheritable(descriptor, False)
     os.chdir("/")

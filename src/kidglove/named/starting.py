@@ -8,7 +8,7 @@ import sys
 import time
 from _blake2 import blake2b
 
-from kidglove.backends.launcher.interpreter import PACKAGE_PARENT
+from kidglove.backends.launcher.interpreter import PACKAGE_PARENT, spawn_in_session
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.guest.lean import signal, socket
 from kidglove.named.channel import Channel
@@ -87,15 +87,13 @@ def _spawn(name: str, descriptors: dict[int, int]) -> None:
     # Copies above the final numbers, so that placing one cannot overwrite another.
     copies = {number: fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, LISTENER + 1) for number, each in descriptors.items()}
     try:
-        os.posix_spawn(
-            sys.executable,
+        spawn_in_session(
             [sys.executable, "-EP", "-X", f"utf8={sys.flags.utf8_mode}", "-c", _MAIN, PACKAGE_PARENT, name],
             os.environ,
             file_actions=[
                 *((os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)),
                 *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in copies.items()),
             ],
-            setsid=True,
             setsigmask=(),
             setsigdef=(signal.SIGCHLD,),
         )

@@ -5,6 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
 # Ubuntu grants user namespaces by executable path. A copy of the interpreter here, owned by root, can be
 # granted them without giving them to every Python program.
 LAUNCHERS = "/usr/local/libexec/kidglove"
@@ -37,3 +42,13 @@ def command() -> tuple[list[str], dict[str, str]]:
         env.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     # -S and -P: nothing is imported from site-packages or the current folder.
     return [executable, "-S", "-P", "-X", f"utf8={utf8:d}", "-c", _MAIN, PACKAGE_PARENT], env
+
+
+def spawn_in_session(argv: list[str], env: Mapping[str, str], **options: Any) -> int:
+    """`os.posix_spawn`, into a session of its own. That keeps the terminal, and Ctrl-C, away from it."""
+    try:
+        return os.posix_spawn(argv[0], argv, env, setsid=True, **options)
+    except NotImplementedError:  # a Python that was built against an old C library, as conda's is
+        # It forks only for a group's leader, so the process id holds.
+        program = "/bin/setsid" if os.path.exists("/bin/setsid") else "/usr/bin/setsid"
+        return os.posix_spawn(program, [program, *argv], env, **options)

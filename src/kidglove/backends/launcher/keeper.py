@@ -28,6 +28,7 @@ from kidglove.guest import processes
 from kidglove.guest.lean import signal, socket
 from kidglove.linux import cgroups, mounts, namespaces, privileges
 from kidglove.linux.settings import write_setting
+from kidglove.linux.syscall import pidfd_open
 
 # The guest makes the cgroup namespace, once it is in its groups.
 _NAMESPACES = namespaces.MOUNT | namespaces.PID | namespaces.NETWORK | namespaces.IPC | namespaces.UTS
@@ -70,7 +71,7 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
         for descriptor in (door, *pipes):
             os.close(descriptor)
         door = -1
-        _serve(control, services, sockets, os.pidfd_open(guest), owner)
+        _serve(control, services, sockets, pidfd_open(guest), owner)
     except Exception as error:
         if door >= 0:
             os.write(door, encode(failure_of(error)))

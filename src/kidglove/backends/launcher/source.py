@@ -68,15 +68,8 @@ class Child:
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
                     (os.POSIX_SPAWN_DUP2, 1, 2),
                 ]
-                # A session of its own keeps the terminal, and Ctrl-C, away from it.
-                self._pid = os.posix_spawn(
-                    argv[0],
-                    argv,
-                    env,
-                    file_actions=streams,
-                    setsid=True,
-                    setsigmask=(),
-                    setsigdef=_RESETTABLE,
+                self._pid = interpreter.spawn_in_session(
+                    argv, env, file_actions=streams, setsigmask=(), setsigdef=_RESETTABLE
                 )
             except OSError as error:
                 ours.close()

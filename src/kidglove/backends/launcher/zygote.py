@@ -7,7 +7,8 @@ import os
 import select
 
 from kidglove.backends.launcher import keeper, spare, wire
-from kidglove.guest.lean import signal, socket
+from kidglove.guest.lean import close_from, signal, socket
+from kidglove.linux.syscall import pidfd_open
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,13 +19,13 @@ _MOST_UNWANTED = 4
 
 
 def main() -> None:
-    os.closerange(3, 2**31 - 1)
+    close_from(3)
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.chdir("/")
     owner_pid = os.getppid()
     # The socket alone would not do as a lifeline: children forked by the owner may hold its other end.
-    owner = os.pidfd_open(owner_pid)
+    owner = pidfd_open(owner_pid)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()  # a collection in a child would copy every page that it shares with us

@@ -16,11 +16,12 @@ from kidglove.backends.wasm.plan import Plan
 from kidglove.backends.wasm.runner import Runner, limit_file_size
 from kidglove.backends.wasm.runtime import Runtime
 from kidglove.guest import files, processes
-from kidglove.guest.lean import signal, socket
+from kidglove.guest.lean import close_from, signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
 from kidglove.linux import privileges
+from kidglove.linux.syscall import pidfd_open
 
 if TYPE_CHECKING:
     from kidglove.guest.link import Link
@@ -32,11 +33,11 @@ _CONTROLS = ("kill", "kill_all", "signal", "resize", "require_line_mode", "stop_
 
 
 def main() -> None:
-    os.closerange(3, 2**31 - 1)
+    close_from(3)
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.chdir("/")
-    owner = os.pidfd_open(os.getppid())
+    owner = pidfd_open(os.getppid())
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     runtime = Runtime()
@@ -148,7 +149,7 @@ class _Runners(Spawner):
         for kept in sorted({*self._runtime.descriptors, *(folder.handle for folder in self._folders.all)}):
             os.closerange(first, kept)
             first = kept + 1
-        os.closerange(first, 2**31 - 1)
+        close_from(first)
 
     def _enter(self) -> None:
         privileges.die_with_parent()

@@ -1,0 +1,58 @@
+"""What stands in for the parts of `os` that conda's Python lacks, since it is built against an old C library."""
+
+import os
+import select
+import subprocess
+import sys
+
+import pytest
+
+from kidglove.backends.launcher.interpreter import spawn_in_session
+from kidglove.linux.syscall import memfd_create, pidfd_open
+
+
+def test_a_child_gets_its_own_session_where_posix_spawn_cannot_give_one(monkeypatch, tmp_path):
+    spawn = os.posix_spawn
+
+    def without_setsid(*arguments, setsid=False, **options):
+        if setsid:
+            raise NotImplementedError
+        return spawn(*arguments, **options)
+
+    monkeypatch.setattr(os, "posix_spawn", without_setsid)
+    output = [(os.POSIX_SPAWN_OPEN, 1, tmp_path / "ids", os.O_WRONLY | os.O_CREAT, 0o600)]
+    argv = [sys.executable, "-Sc", "import os; print(os.getpid(), os.getsid(0))"]
+    pid = spawn_in_session(argv, os.environ, file_actions=output)
+    os.waitpid(pid, 0)
+    assert (tmp_path / "ids").read_text() == f"{pid} {pid}\n"
+
+
+def test_a_process_descriptor_is_ready_once_the_process_has_ended():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child, open(pidfd_open(child.pid), "rb") as handle:
+        assert not os.get_inheritable(handle.fileno())
+        assert not select.select([handle], [], [], 0)[0]
+        child.stdin.close()
+        assert select.select([handle], [], [], 60)[0]
+    with pytest.raises(ProcessLookupError):
+        pidfd_open(child.pid)
+
+
+@pytest.mark.parametrize("has_the_call", [True, False])
+def test_descriptors_are_closed_without_trying_every_number(has_the_call):
+    script = f"""if True:
+        import os
+        from kidglove.guest.lean import close_from
+        from kidglove.linux import syscall
+        os.closerange = lambda first, end: [os.close(n) for n in range(first, end) if os.path.exists(f"/dev/fd/{{n}}")]
+        if not {has_the_call}:
+            syscall._NUMBERS["close_range"] = 9999
+        os.dup2(1, 8), os.dup2(1, 9), os.dup2(1, 700)
+        close_from(9)
+        print([n for n in (8, 9, 700) if os.path.exists(f"/dev/fd/{{n}}")])"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).stdout == b"[8]\n"
+
+
+def test_a_file_in_memory_is_not_inherited():
+    with open(memfd_create("sample"), "wb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:sample")
+        assert not os.get_inheritable(file.fileno())
