@@ -63,6 +63,7 @@ def test_temporary_files_and_the_home_carry_over(asking, outside):
 
 
 @pytest.mark.without("landlock")
+@pytest.mark.needs("grants")
 def test_servers_and_processes_from_before_stay_within_reach(asking, outside):
     box = asking("sandbox")
     server = box.start("echo $$ > /tmp/pid; exec python3 -m http.server 8000")
