@@ -104,6 +104,9 @@ class Sight:
         try:
             if self.guard:
                 moved = self.guard.close()
+                if self.guard.lost_track:
+                    self._journal_session.release()
+                    moved += recovery.sweep(self.written)[1]
             elif self.survey:
                 self.survey.close()
         except (OSError, SandboxError) as error:

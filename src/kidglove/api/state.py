@@ -155,8 +155,10 @@ class State:
         """Call once the overlays are no longer in use."""
         with self._discarding:
             if self._session.exists:
-                _remove(self._session.folder)
-                self._session.release()
+                try:
+                    _remove(self._session.folder)
+                finally:
+                    self._session.release()  # What is left is then for `gc`.
 
 
 def _mounted_in(folder: str, instance: Instance) -> frozenset[str]:

@@ -6,6 +6,7 @@ import fcntl
 import os
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
 
+from kidglove.host.reading import SHORTAGES
 from kidglove.policy.places import state_folder
 
 TYPE_CHECKING = False
@@ -43,14 +44,18 @@ class Session:
     def _claim(self, folder: str) -> bool:
         try:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except OSError:
+        except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
             return False
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.lstat(folder)
-        except OSError:
+        except OSError as error:
             os.close(lock)
-            return False
+            if isinstance(error, BlockingIOError | FileNotFoundError):
+                return False
+            raise
         self._folder, self._lock = folder, lock
         return True
 

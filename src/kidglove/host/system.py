@@ -117,7 +117,7 @@ def private_settings(top: str = "/etc") -> list[str]:
     while pending:
         try:
             entries = list(os.scandir(pending.pop()))
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             continue
         for entry in entries:
             if not entry.is_symlink():

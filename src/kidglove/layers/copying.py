@@ -78,7 +78,11 @@ class _Copy:
     def run(self, layers: list[int], destination: str) -> tuple[int, int]:
         self._destination = destination
         self._top = os.open(destination, FOLDER)
-        self._cursor = Cursor(self._top)
+        try:
+            self._cursor = Cursor(self._top)
+        except OSError:
+            os.close(self._top)
+            raise
         steps = walk(layers, cross_mounts=self._manner.cross_mounts)
         name = ""
         try:
@@ -115,9 +119,10 @@ class _Copy:
                 return
             self._stand_in(entry, replacement.content)
         elif entry.kind == stat.S_IFDIR:
-            self._open.append((entry, entry.attributes(), replacement))
+            attributes = entry.attributes()
             os.mkdir(entry.name, 0o700, dir_fd=folder)
             self._cursor.down(entry.name)
+            self._open.append((entry, attributes, replacement))
         elif entry.whiteout:
             making.make_whiteout(folder, entry.name)
         elif entry.kind in (stat.S_IFCHR, stat.S_IFBLK):
@@ -237,8 +242,8 @@ def _copy_range(source: int, target: int, offset: int, end: int) -> None:
     try:
         while offset < end and (count := os.copy_file_range(source, target, end - offset, offset, offset)):
             offset += count
-    except OSError:
-        pass  # Not between these file systems. A real fault shows again below.
+    except (OSError, AttributeError):
+        pass  # Not between these file systems, or not in this build of Python. A real fault shows again below.
     while offset < end and (data := os.pread(source, min(_CHUNK, end - offset), offset)):
         making.write_at(target, data, offset)
         offset += len(data)

@@ -40,6 +40,7 @@ class Guard:
         self._lock = threading.RLock()
         self._instances: dict[Instance, Callable[[str], None]] = {}
         self._failure: str | None = None
+        self.lost_track = False  # while commands ran, so what they made last has to be swept from the journal
         self._commands = 0
         self._has_run = False
         self._left_processes = False  # since the sandbox was last at rest
@@ -148,6 +149,7 @@ class Guard:
         except Exception as error:
             # Whatever went wrong, a secret may now lie open.
             self._failure = _failure(error)
+            self.lost_track |= self._sandbox_active
             for instance in list(self._instances):
                 self._stop(instance, self._failure)
 

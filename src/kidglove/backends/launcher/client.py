@@ -202,6 +202,8 @@ class _Launched(Instance):
             theirs.close()
         if isinstance(answer, Failure):
             raise SandboxError(printable(f"the snapshot failed, and the sandbox has ended ({answer.reason})"))
+        if isinstance(answer, str):
+            raise SandboxError(f"memory cannot be saved while {printable(answer)}: end that process, or keep only files")
         return folder if answer else None
 
     def last_words(self) -> str | None:
@@ -237,9 +239,14 @@ class _Launched(Instance):
                 answer = decode(wire.receive(self._control))
                 if isinstance(answer, Failure):
                     raise SandboxError(printable(f"{answer.step}: {answer.reason}"))
-                return answer, wire.receive_descriptors(self._control, descriptors) if descriptors else []
+                received = wire.receive_descriptors(self._control, descriptors) if descriptors else []
             except (OSError, EOFError):
                 raise SandboxError("the sandbox is no longer running") from None
+        if len(received) < descriptors:  # The kernel drops those that there is no room for.
+            for descriptor in received:
+                os.close(descriptor)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return answer, received
 
     def close(self) -> None:
         self.hang_up()
