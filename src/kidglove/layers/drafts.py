@@ -27,7 +27,10 @@ class Draft:
         self._fresh: set[str] = set()
 
     def __enter__(self) -> Draft:
-        os.mkdir(self.folder, 0o700)
+        try:
+            os.mkdir(self.folder, 0o700)
+        except OSError as error:
+            self.__exit__(OSError, error, None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

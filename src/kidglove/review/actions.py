@@ -99,7 +99,10 @@ def undo(workspace: str, id: str | None = None) -> str:
         if done[-1].id in shelf.ids():
             shelf.require(done[-1].id)
             upkeep.require_whole(shelf, done[-1].id)
-        rights.call(_begin_undo, shelf, done[-1].folder)
+        try:
+            rights.call(_begin_undo, shelf, done[-1].folder)
+        except OSError as error:
+            raise KidgloveError(f"nothing was undone: {printable(str(error))}") from None
         upkeep.recover(shelf)
         return done[-1].id
 

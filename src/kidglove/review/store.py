@@ -43,8 +43,12 @@ class Shelf:
             except FileNotFoundError:
                 continue  # It was empty, and was removed meanwhile.
             self.locks.append(lock)
-        for folder in (self.changes, self.applies):
-            os.makedirs(folder, 0o700, exist_ok=True)
+        try:
+            for folder in (self.changes, self.applies):
+                os.makedirs(folder, 0o700, exist_ok=True)
+        except BaseException:
+            self.__exit__()  # or the next attempt would wait for this one's lock
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

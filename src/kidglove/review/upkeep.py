@@ -21,7 +21,13 @@ LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 def recover(shelf: Shelf) -> None:
     """Finish or roll back what was interrupted. No sandbox can have that change, as each comes through here."""
     if any(not name.endswith((".done", ".kept")) for name in os.listdir(shelf.applies)):
-        rights.call(conclude, shelf)
+        try:
+            rights.call(conclude, shelf)
+        except OSError as error:
+            raise KidgloveError(
+                f"an apply or undo is unfinished ({error.strerror}): put that right, and `kidglove diff` finishes it"
+                " or rolls it back"
+            ) from None
 
 
 def conclude(shelf: Shelf) -> None:
