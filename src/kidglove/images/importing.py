@@ -20,6 +20,7 @@ from kidglove.text import printable
 
 _MOST_MEMBERS = 10_000  # of an image's archive. A root filesystem is told from one by its first few.
 _MOST_LINKS = 8
+_FARTHEST = 1 << 40  # beyond any archive, and within what can be sought
 _SYSTEM_NAMES = ("bin", "dev", "etc", "lib", "sbin", "usr", "var")
 _NAME_NOTES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 
@@ -140,7 +141,13 @@ class _Header(tarfile.TarInfo):
         """`tarfile` would read a long name or extended header of any size into memory."""
         if self.type in b"xXgLK" and not 0 <= self.size <= manifests.LARGEST_DOCUMENT:
             raise tarfile.ReadError("a header is too large")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+        try:
+            member: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        except (ValueError, IndexError):  # which it lets out for a damaged map of holes
+            raise tarfile.ReadError("a header makes no sense") from None
+        if member.size < 0 or not self.offset < archive.offset <= _FARTHEST:
+            raise tarfile.ReadError("a member has an impossible size")
+        return member
 
 
 class _Archive:
