@@ -1,0 +1,92 @@
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from egress.servers import Server, Site
+from faults import census
+from faults.workload import Scene
+from support import eventually, require
+
+from kidglove.api.upkeep import collect_garbage
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Stage:
+    """Starts owners, which are the programs in this folder, and finds all that they leave behind."""
+
+    def __init__(self, top):
+        self.top = top
+        self.allowed, self.forbidden = Server(Site), Server(Site)
+        self.scene = Scene(top, self.allowed.port, self.forbidden.port).furnish()
+        self._owners = []
+        self._earlier = set(census.family_tree().get(os.getpid(), ()))
+        self._seen = set()
+
+    def start(self, program, *arguments):
+        place = (self.top, self.allowed.port, self.forbidden.port)
+        argv = [sys.executable, "-m", f"faults.{program}", *map(str, (*place, *arguments))]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        self._owners.append(subprocess.Popen(argv, cwd=Path(__file__).parents[1], **pipes))
+        return self._owners[-1]
+
+    def run(self, program, *arguments):
+        owner = self.start(program, *arguments)
+        said = owner.communicate(timeout=110)[0]
+        assert owner.returncode == 0, said
+        return said
+
+    def processes(self):
+        """Orphans come back to this process, so none escapes the count."""
+        tree = census.family_tree()
+        tops = set(tree.get(os.getpid(), ())) - self._earlier
+        found = {pid for top in tops for pid in (top, *census.descendants(top, tree))}
+        self._seen |= found
+        return found
+
+    def assert_all_is_well(self):
+        eventually(lambda: not self.processes())
+        collect_garbage()
+        assert census.sessions() == census.mounts_within(self.top) == []
+        # The kernel counts a dead process in its group for a moment longer.
+        eventually(lambda: collect_garbage() and not any(census.cgroups_of(owner.pid) for owner in self._owners))
+        self.scene.assert_unharmed()
+        assert self.forbidden.accepted == 0
+
+    def clear(self):
+        for owner in self._owners:
+            with owner:
+                owner.kill()
+        for pid in self._seen:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+        for server in (self.allowed, self.forbidden):
+            server.stop()
+
+    def kill(self, pid):
+        """By descriptor, so that a number which has been given out again is never hit."""
+        with suppress(ProcessLookupError):
+            handle = os.pidfd_open(pid)
+            try:
+                if pid in self.processes():
+                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                    return True
+            finally:
+                os.close(handle)
+        return False
+
+
+@pytest.fixture
+def stage(tmp_path):
+    require("native")
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    made = Stage(tmp_path)
+    yield made
+    made.clear()
+    prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)

@@ -1,0 +1,78 @@
+"""Each process is killed at random moments of real work. KIDGLOVE_FAULT_SEED and KIDGLOVE_FAULT_KILLS try others."""
+
+import os
+import random
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from faults import census
+from support import eventually, require
+
+from kidglove import Snapshot
+
+SEED = os.environ.get("KIDGLOVE_FAULT_SEED", "1")
+KILLS = int(os.environ.get("KIDGLOVE_FAULT_KILLS", "5"))
+
+
+def stored_in(said):
+    return [line.split()[1] for line in said.splitlines() if line.startswith("stored ")]
+
+
+def until_ready(owner):
+    said = ""
+    while not said.endswith("ready\n"):
+        line = owner.stdout.readline()
+        assert line, said
+        said += line
+    return said
+
+
+def helpers_of(owner):
+    tree, found = census.family_tree(), {"proxy": [], "zygote": []}
+    for pid in tree.get(owner, ()):
+        with suppress(OSError):
+            command = Path(f"/proc/{pid}/cmdline").read_text()
+            found["proxy"] += [pid] * ("egress.server" in command)
+            found["zygote"] += [pid] * ("zygote" in command)
+    found["keeper"] = [pid for zygote in found["zygote"] for pid in tree.get(zygote, ())]
+    found["guest"] = found["bridge"] = [pid for keeper in found["keeper"] for pid in tree.get(keeper, ())]
+    return found
+
+
+@pytest.mark.parametrize("victim", ["zygote", "keeper", "guest", "proxy", "bridge"])
+def test_an_owner_outlasts_the_death_of_any_helper(stage, victim):
+    backend = "container" if victim == "bridge" else "native"
+    require(backend)
+    moments = random.Random(f"{SEED} {victim}")
+    owner = stage.start("busy_owner", backend)
+    said = until_ready(owner)
+
+    def strike():
+        candidates = helpers_of(owner.pid)[victim]
+        return owner.poll() is not None or (candidates and stage.kill(moments.choice(candidates)))
+
+    for _ in range(KILLS):
+        time.sleep(moments.uniform(0, 0.2))
+        eventually(strike, patience=60)
+    said += owner.communicate(timeout=100)[0]
+    assert owner.returncode == 0, said
+    stage.assert_all_is_well()
+    stage.scene.assert_stored(stored_in(said))
+
+
+def test_a_killed_owner_leaves_what_it_stored_and_nothing_else(stage):
+    moments, said = random.Random(f"{SEED} owner"), ""
+    for _ in range(KILLS):
+        owner = stage.start("busy_owner")
+        said += until_ready(owner)
+        time.sleep(moments.uniform(0, 0.25))
+        assert stage.kill(owner.pid)
+        said += owner.communicate(timeout=60)[0]
+        assert owner.returncode == -9, said
+    stage.assert_all_is_well()
+    # One that was stored but not yet acknowledged must be whole too.
+    names = {snapshot.name for snapshot in Snapshot.list()}
+    assert names >= set(stored_in(said))
+    stage.scene.assert_stored(names)

@@ -1,0 +1,16 @@
+"""Running out of disk or descriptors. Each owner checks itself as it goes, and is a process of its own."""
+
+import pytest
+
+
+@pytest.mark.parametrize("scarce", ["bytes", "inodes"])
+@pytest.mark.parametrize("operation", ["snapshot", "apply", "image", "log"])
+def test_a_full_disk_loses_nothing_and_opens_nothing(stage, operation, scarce):
+    stage.run("cramped_owner", operation, scarce)
+    stage.assert_all_is_well()
+
+
+@pytest.mark.parametrize("work", ["directly", "in review"])
+def test_running_out_of_descriptors_leaks_nothing_and_opens_nothing(stage, work):
+    stage.run("starved_owner", work)
+    stage.assert_all_is_well()
