@@ -8,6 +8,7 @@ from pathlib import Path
 
 import desktop
 import egress
+import fleet
 import images
 import ladder
 import microvm
@@ -31,6 +32,7 @@ def main():
             *ladder.MEASURES,
             *microvm.MEASURES,
             *service.MEASURES,
+            *fleet.MEASURES,
             *wasm.MEASURES,
         )
     }

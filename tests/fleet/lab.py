@@ -29,10 +29,13 @@ _IS_ROOT = os.geteuid() == 0
 
 
 class Lab:
-    def __init__(self, cpus=1):
+    """Each node has one processor. `settings` are Ray's own, for the head."""
+
+    def __init__(self, **settings):
         self.folder = Path(tempfile.mkdtemp(prefix="kg-", dir="/var/tmp"))  # short, for Ray's sockets
         self.token = secrets.token_hex(32)
-        self._cpus, self._driver = cpus, None
+        self._settings = {f"RAY_{name}": str(value) for name, value in settings.items()}
+        self._driver = None
         self._has_worker = False
         (self.folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         (self.folder / "hosts").write_text(
@@ -47,7 +50,7 @@ class Lab:
     def __enter__(self):
         as_user = [] if _IS_ROOT else ["--map-current-user", "--keep-caps"]
         argv = ["unshare", *as_user, "--net", "--mount", "--uts", sys.executable, __file__, "head", self.folder]
-        self._head = _talking([*argv, str(self._cpus)], self.variables("head"))
+        self._head = _talking(argv, self.variables("head") | self._settings)
         try:
             assert self._head.stdout.readline() == "ready\n", "the namespaces could not be made"
             self.start_worker()
@@ -136,17 +139,18 @@ def _shell(script):
     subprocess.run(["sh", "-ec", script], check=True, stdin=subprocess.DEVNULL)
 
 
-def _ray_start(folder, name, cpus, *more):
+def _ray_start(folder, name, *more):
     interfaces = {line.partition(":")[0].strip() for line in Path("/proc/net/dev").read_text().splitlines()[2:]}
     routes = [line.split()[1] for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     assert name in interfaces and len(routes) == 1 and routes != ["00000000"], "this network has a way out"
     plain = [] if _IS_ROOT else ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
     argv = [*plain, sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={ADDRESSES[name]}"]
-    argv += [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=200000000", "--disable-usage-stats"]
+    argv += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=200000000", "--disable-usage-stats"]
+    variables = os.environ if name == "head" else _variables(folder / name)
     with open(folder / f"{name}.log", "a") as log:
         quiet = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         argv += ["--include-log-monitor=false", *more]
-        return subprocess.Popen(argv, env=_variables(folder / name), cwd=folder / name, **quiet)
+        return subprocess.Popen(argv, env=variables, cwd=folder / name, **quiet)
 
 
 def _end(is_chosen):
@@ -185,8 +189,8 @@ def _serve(orders):
         print("ready", flush=True)
 
 
-def _be_head(folder, cpus):
-    worker = _talking(["unshare", "--net", "--mount", "--uts", sys.executable, __file__, "worker", folder, cpus], None)
+def _be_head(folder):
+    worker = _talking(["unshare", "--net", "--mount", "--uts", sys.executable, __file__, "worker", folder], None)
     worker.stdout.readline()
     _shell(f"ip link add head type veth peer name worker netns {worker.pid}")
     _settle(folder, "head")
@@ -197,7 +201,7 @@ def _be_head(folder, cpus):
 
     try:
         passed_on("settle")
-        _ray_start(folder, "head", cpus, "--head", "--port=6379", "--include-dashboard=false", "--no-monitor")
+        _ray_start(folder, "head", "--head", "--port=6379", "--include-dashboard=false", "--no-monitor")
         _serve({"start": lambda: passed_on("start"), "kill": lambda: passed_on("kill")})
     finally:
         worker.stdin.close()
@@ -205,13 +209,13 @@ def _be_head(folder, cpus):
         _end(_lives_here)
 
 
-def _be_worker(folder, cpus):
+def _be_worker(folder):
     def start():
         for _ in range(600):  # Ray's own retries are slow.
             with suppress(OSError), socket.create_connection(CLUSTER.split(":")):
                 break
             time.sleep(0.1)
-        if _ray_start(folder, "worker", cpus, f"--address={CLUSTER}").wait():
+        if _ray_start(folder, "worker", f"--address={CLUSTER}").wait():
             sys.exit((folder / "worker.log").read_text() + (folder / "head.log").read_text())
 
     try:
@@ -252,4 +256,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "driver":
         _be_driver()
     else:
-        {"head": _be_head, "worker": _be_worker}[sys.argv[1]](Path(sys.argv[2]), sys.argv[3])
+        {"head": _be_head, "worker": _be_worker}[sys.argv[1]](Path(sys.argv[2]))

@@ -1,10 +1,13 @@
 import json
 import os
+import re
+import shutil
 import subprocess
+import tarfile
 
 from fleet.lab import CLUSTER
 from image_fixtures import imported
-from support import KIDGLOVE, eventually, write
+from support import KIDGLOVE, eventually, on_host, write
 from training.task_folders import scoring, task_folder
 
 # It runs in Ray's worker. On the node `worker` it stops half-way through, so that the kill finds it there.
@@ -45,11 +48,15 @@ def test_episodes_on_a_killed_node_are_run_again_and_counted_once(lab, tmp_path)
     assert sorted(name for node, name in attempts if node == "head") == names and len(attempts) == 6
 
 
-def test_an_episodes_image_is_sent_to_the_node_that_can_run_it(lab, tmp_path, debian_archive):
-    lab.call(imported, "small", debian_archive)
+def test_an_episodes_image_is_sent_to_the_node_that_can_run_it(lab, tmp_path, busybox_archive):
+    libraries = re.findall(r"/\S+", on_host("ldd /bin/bash", "/"))
+    with tarfile.open(shutil.copy(busybox_archive, tmp_path / "small.tar"), "a", dereference=True) as archive:
+        for path in ("/bin/bash", *libraries):
+            archive.add(path)
+    lab.call(imported, "small", tmp_path / "small.tar")
     changes = {
         "environment/Dockerfile": "FROM small\n",
-        "tests/test.sh": "#!/bin/bash\n" + scoring("! ls /usr/bin/git"),
+        "tests/test.sh": "#!/bin/bash\n" + scoring("test -e /home/app"),
     }
     task = task_folder(tmp_path / "task", changes)
     policy = write(tmp_path / "policy.toml", 'env.pass = ["RAY_ONLY_ON_HEAD"]')
@@ -57,7 +64,7 @@ def test_an_episodes_image_is_sent_to_the_node_that_can_run_it(lab, tmp_path, de
         summary, errors = run.communicate()
     assert "scored 1     1\n" in summary, errors
     assert len(os.listdir(tmp_path / "episodes")) == 1
-    has_it = [bool(list(lab.state(name).glob("images/*/*/images/*/0/usr/bin/apt"))) for name in ("head", "worker")]
+    has_it = [bool(list(lab.state(name).glob("images/*/*/images/*/0/bin/bash"))) for name in ("head", "worker")]
     assert has_it == [False, True]
 
 

@@ -15,6 +15,7 @@ from image_fixtures import imported
 from support import eventually, processes_with, unsandboxed, write
 
 from kidglove import AsyncPool, KidgloveError, NodeLostError, Policy, PolicyError, Pool, Sandbox, SandboxError
+from kidglove.images import store
 
 RAY_PORTS = [CLUSTER, "127.0.0.1:6379"]
 
@@ -148,6 +149,8 @@ def ray_is_out_of_reach(token):
         for attempt in attempts:
             assert unsandboxed(attempt, "/").returncode == 0, attempt
             assert box.run(attempt).exit_code != 0, attempt
+    with Sandbox(policy=Policy(network={"allow": RAY_PORTS})) as unshielded:  # The policy alone would let it through.
+        assert [unshielded.run(attempt).exit_code for attempt in attempts[-4:-2]] == [0, 0]
 
 
 class _Trap:
@@ -182,9 +185,9 @@ def fill_up():
 
 
 def test_a_dead_node_fails_its_sandboxes_distinctly_and_keeps_nothing(lab, busybox_archive):
-    lab.call(start_on_both, busybox_archive)
+    image = lab.call(start_on_both, busybox_archive)
     try:
-        images = [list(lab.state(name).glob("images/*/*/images/*/0/bin/busybox")) for name in ADDRESSES]
+        images = [list(lab.state(name).glob(f"images/*/*/images/{image}/0/bin/busybox")) for name in ADDRESSES]
         assert list(map(len, images)) == [1, 1]
         arrived = images[1][0].stat()
         assert (left := list(lab.state("worker").rglob("unsaved")))
@@ -204,6 +207,7 @@ def start_on_both(archive):
     kept["boxes"] = _, worker = one_on_each(pool)
     worker.write_file("/unsaved", "x")
     kept["process"] = worker.start(["sleep", "600"])
+    return store.find("tiny", progress=False).id
 
 
 def notice_the_loss():

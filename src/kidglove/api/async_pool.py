@@ -101,7 +101,7 @@ class AsyncPool:
     async def __aenter__(self) -> AsyncPool:
         async with self._starting:
             if self._started is None:
-                self._started = await _call(self._make, Pool.close)
+                self._started = await _call(self._make, lambda late: late.close())
         return self
 
     async def __aexit__(self, *_: object) -> None:

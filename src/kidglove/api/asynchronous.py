@@ -233,7 +233,7 @@ class AsyncSandbox:
         await _call(lambda: self._box.reset(snapshot))
 
     async def fork(self) -> AsyncSandbox:
-        return AsyncSandbox._around(await _call(self._box.fork, Sandbox.close))
+        return AsyncSandbox._around(await _call(self._box.fork, lambda late: late.close()))
 
     @classmethod
     def _around(cls, box: Sandbox) -> AsyncSandbox:
@@ -256,7 +256,7 @@ class AsyncSandbox:
     async def __aenter__(self) -> AsyncSandbox:
         if self._started is None:
             approver = _on_loop(self._approver, asyncio.get_running_loop())
-            self._started = await _call(lambda: self._make(approver=approver), Sandbox.close)
+            self._started = await _call(lambda: self._make(approver=approver), lambda late: late.close())
         return self
 
     async def __aexit__(self, *_: object) -> None:

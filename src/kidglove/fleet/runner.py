@@ -28,6 +28,7 @@ from kidglove.service.local.shelf import Shelf
 from kidglove.service.local.store import open_store
 from kidglove.service.problems import Problem
 from kidglove.service.runner import Gone, Launch, Runner, Survey, TemplateFacts
+from kidglove.service.telemetry import log
 
 _TIME_FOR_THE_FIRST_NODE = 900
 _TIME_FOR_A_PLACE = 30  # less than the SDK's patience
@@ -70,10 +71,14 @@ class ClusterRunner(Runner):
         facts: dict[str, TemplateFacts] = {}
 
         def prepare(link: Link) -> None:
-            link.supply(needs)
-            found = link.call("open", templates, self._private_paths)
-            for name, each in found.items():
-                _check_alike(name, facts.setdefault(name, each), each)
+            try:
+                link.supply(needs)
+                for name, each in link.call("open", templates, self._private_paths).items():
+                    _check_alike(name, facts.setdefault(name, each), each)
+            except KidgloveError as error:
+                log("node_left_out", level="warning", node=link.node, reason=str(error))
+                raise
+            log("node_ready", node=link.node)
 
         preferred = await on_thread(lambda: nodes_to_prefer(wanted))
         self._places = Places(RunnerHost, Demand(1, MOST_SANDBOXES), prepare, preferred)
