@@ -1,14 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 KIDGLOVE_PEERS ?= .peers
+KERNEL_TESTS ?= tests/conformance
 
-.PHONY: demo test lint bench peers
+.PHONY: demo test test-kernel test-layers fuzz soak lint bench peers
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q -n 2
+
+test-kernel: $(VENV)/installed
+	$(VENV)/bin/python tests/kernel/boot.py $(KERNEL_TESTS)
+
+test-layers: $(VENV)/installed
+	PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
+		tests/conformance tests/defences tests/backends/test_native.py tests/egress/test_routes.py
+
+fuzz: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --upgrade --target build/atheris 'atheris>=3,<4'
+	PYTHONPATH=build/atheris $(VENV)/bin/python fuzz/run.py $(FUZZ)
+
+soak: $(VENV)/installed
+	PYTHONPATH=tests $(VENV)/bin/python -m faults.soak
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
