@@ -120,4 +120,4 @@ def test_init_writes_a_policy_that_runs_and_overwrites_none(project):
 def test_doctor_says_what_enforces_each_limit(tmp_path):
     done = kidglove("doctor", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    assert all(word in done.stdout for word in ("native: works", "memory", "pids", "cpu", "disk"))
+    assert all(word in done.stdout for word in ("native: works", "memory", "pids", "cpu", "disk", "\ndesktop: "))

@@ -157,6 +157,7 @@ def test_the_hosts_display_is_out_of_reach(sandbox, desktop, monkeypatch):
 def test_what_is_missing_is_named(sandbox, installed, monkeypatch):
     monkeypatch.setattr(needs, "SEARCH_PATH", "/nonexistent")
     assert {"xvfb", "chromium", "libnss3-tools"} <= set(needs.missing())
+    assert "apt-get install --no-install-recommends xvfb openbox" in needs.advice()
     monkeypatch.setattr("kidglove.desktop.inside.SEARCH_PATH", "/nonexistent")
     with pytest.raises(SandboxError, match="apt-get install xvfb"):
         Desktop(sandbox())

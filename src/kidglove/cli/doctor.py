@@ -13,6 +13,7 @@ from kidglove.backends import enforcement, features, native, registry, remedies
 from kidglove.backends.base import Backend
 from kidglove.backends.landlock import shortcomings
 from kidglove.backends.launcher import client
+from kidglove.desktop import needs
 from kidglove.linux import landlock
 from kidglove.policy.layers import DEFAULT_BACKEND
 from kidglove.policy.paths import is_within
@@ -35,6 +36,8 @@ def main(options: Namespace) -> int:
         f"kidglove {__version__}, Python {sys.version.split()[0]}, {system.sysname} {system.release} {system.machine}"
     )
     usable = [name for name in dict.fromkeys((DEFAULT_BACKEND, *registry.LISTED)) if _report(name)]
+    if sys.platform == "linux":
+        print(f"\ndesktop: {needs.advice()}")
     print(f"\nstate: {printable(state_folder())}")
     here = os.getcwd()
     if is_within(os.path.realpath(sys.prefix), here) and here not in ("/", os.path.expanduser("~")):

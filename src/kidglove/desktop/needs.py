@@ -20,6 +20,7 @@ PACKAGES = {
     "x11vnc": "x11vnc",
 }
 _FILES = {f"{NOVNC}/core/rfb.js": "novnc", "/usr/share/fonts/truetype/dejavu": "fonts-dejavu-core"}
+_INSTALL_EXTRA = '`pip install ".[desktop]"` in a clone of kidglove'
 _CJK_FONTS = ("/usr/share/fonts/truetype/wqy", "/usr/share/fonts/opentype/noto")
 
 
@@ -32,6 +33,18 @@ def missing() -> list[str]:
     ]
 
 
+def advice() -> str:
+    """For `kidglove doctor`."""
+    commands = [] if _has_extra() else [_INSTALL_EXTRA]
+    if packages := missing():
+        commands.append(f"apt-get install --no-install-recommends {' '.join(packages)}")
+    return "\n  ".join(["to use it, run", *commands]) if commands else "all that it needs is installed"
+
+
 def require_extra() -> None:
-    if find_spec("PIL") is None or find_spec("websockets") is None:
-        raise KidgloveError("a desktop needs Pillow and websockets: pip install 'kidglove[desktop]'")
+    if not _has_extra():
+        raise KidgloveError(f"a desktop needs Pillow and websockets: run {_INSTALL_EXTRA}")
+
+
+def _has_extra() -> bool:
+    return bool(find_spec("PIL") and find_spec("websockets"))
