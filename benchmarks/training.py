@@ -82,9 +82,12 @@ def step_after_many_writes(scratch):
     with Environment(Task("", tests=NO_REWARD)) as env:
         env.reset()
         env.step("mkdir -p tree/{1..100}; for folder in tree/*; do touch $folder/{1..100}; done")
-        times = medians(20, ours=lambda: env.step("date +%N > note"), plain=command(["bash", "-c", "date +%N"]))
-    measure = "a step after the episode has written 10,000 files"
-    report(measure, ms(times["ours"]), f"bash -c {ms(times['plain'])}", times["ours"] / times["plain"])
+        for name, text in (("reads", "ls /usr"), ("writes", "date +%N > note"), ("removes", "touch a; rm a")):
+            times = medians(
+                30, ours=lambda text=text: env.step(text), plain=command(["bash", "-c", text], cwd=scratch)
+            )
+            measure = f"a step that {name}, after the episode has written 10,000 files"
+            report(measure, ms(times["ours"]), f"bash -c {ms(times['plain'])}", times["ours"] / times["plain"])
 
 
 def episode(scratch):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove import KidgloveError, Task
-from kidglove.training import changes, episode
+from kidglove.training import changes, episode, watching
 
 NOTHING = "echo 0 > /logs/verifier/reward.txt"
 UNIQUE = "cat /proc/sys/kernel/random/uuid"
@@ -74,6 +74,53 @@ def test_a_step_reads_only_the_files_that_it_changed(started, monkeypatch):
     assert environment.step("cat *; echo more > c/later").changed == ("/workspace/c/later",)
     assert read == ["later"]
     assert environment.step("echo more > a/b/earlier").changed == ("/workspace/a/b/earlier",)
+
+
+def test_a_watch_spares_most_looks_and_misses_no_change(started, monkeypatch):
+    commands = [
+        "echo 2 > a/f; echo > a/new; echo > /tmp/new",
+        "echo 3 >> a/new; chmod 600 /tmp/new; truncate -s 9 a/b/g",
+        "chmod 700 a/b",
+        "echo 2 >> given",
+        "ln a/f l; echo 3 >> l; rm l",
+        "mkdir t; ln a/f t/l; echo 4 >> t/l; rm t/l",
+        "ln a/f t/l; echo 5 >> t/l",
+        "echo 6 >> a/f",
+        "mv a c; mkdir -p a/b; echo > a/b/g",
+        "echo 7 >> a/b/g; echo 8 >> c/b/g",
+        "exec 7>> c/new",
+        "echo 9 >&7",
+        """python3 -c 'import mmap; f = open("c/new", "r+b"); mmap.mmap(f.fileno(), 0)[0] = 65'""",
+        "rm -r c; ln -s a c; mkfifo p",
+        "echo 10 >> c/b/g",
+    ]
+    monkeypatch.setattr(changes, "_WORTH_WATCHING", 1)
+    looked_at, stirred = [], changes._stirred
+    monkeypatch.setattr(changes, "_stirred", lambda top, seen: looked_at.extend(seen) or stirred(top, seen))
+    runs = {}
+    for is_watching in (False, watching.is_supported()):
+        monkeypatch.setattr(watching, "is_supported", lambda is_watching=is_watching: is_watching)
+        environment = started(Task("", tests=NOTHING, files={"given": "1"}))
+        environment.step("mkdir -p a/b far; echo 1 > a/f; touch a/b/g far/away")
+        runs[is_watching] = []
+        for command in commands:
+            environment.step("true")  # A folder counts as watched from the look after its watch began.
+            environment.step("true")
+            looked_at.clear()
+            step = environment.step(command)
+            assert step.exit_code == 0 and (step.changed or command.startswith("exec")), command
+            runs[is_watching].append((command, step.changed, step.state_hash))
+        assert ("./far/away" in looked_at) != is_watching
+    assert runs[False] == runs[is_watching]
+
+
+def test_files_that_could_not_be_read_leave_no_trace_once_they_can(started, monkeypatch):
+    environment = started()
+    settled = environment.step("touch a; rm a").state_hash
+    with monkeypatch.context() as patch:
+        patch.setattr(changes, "_scan", lambda *_: None)
+        assert environment.step("touch a").changed == ("/workspace",)
+    assert environment.step("rm a").state_hash == settled
 
 
 def test_hashing_follows_no_link_and_survives_a_deep_tree(started, outside):

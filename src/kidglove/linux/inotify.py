@@ -6,6 +6,8 @@ import sys
 
 from kidglove.linux.syscall import checked, libc
 
+MODIFIED = 0x2
+STATUS_CHANGED = 0x4
 WRITTEN = 0x8
 MOVED_AWAY = 0x40
 MOVED_HERE = 0x80

@@ -1,7 +1,8 @@
 """Hashing what a sandbox has written, and giving it fixed times.
 
 Only the writable layers are read, from outside: nothing in the sandbox has a say, and the tree beneath costs nothing.
-A look costs one `lstat` for each path written since the sandbox started, and reads only the files that have changed.
+A look reads only the files that have changed. It finds them by one `lstat` for each path written since the sandbox
+started, unless there are many and a `Watch` can say which.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kidglove.errors import KidgloveError
 from kidglove.layers import privileged
 from kidglove.layers.walk import Entry, extents, walk
+from kidglove.training import watching
 from kidglove.training.definition import digest
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ _BLOCK = 1 << 20
 _LONGEST_PATH = 2048
 _TICK_NS = 20_000_000  # File times may come from a clock that is this coarse.
 _TRIES = 3
+_WORTH_WATCHING = 500  # paths
 
 Signature = tuple[int, ...]
 
@@ -58,6 +61,8 @@ class FileState:
 
     def update(self, changed: dict[str, str | None]) -> None:
         for path, description in changed.items():
+            if description == UNSETTLED:  # A later look will tell what has changed there.
+                continue
             self._total -= self._by_path.pop(path, 0)
             if description is not None:
                 self._by_path[path] = int(digest((path, description)), 16)
@@ -75,34 +80,88 @@ class Tracker:
     def __init__(self, core: Core) -> None:
         assert core.wing.instance
         self._targets = core.state.targets
-        self._sources = core.state.open_parts(core.wing.instance)
-        self.close = weakref.finalize(self, _close, [source.descriptor for source in self._sources.values()])
+        sources = core.state.open_parts(core.wing.instance)
+        self._layers = {part: _Layer(source.descriptor, source.owner_shift) for part, source in sources.items()}
+        self.close = weakref.finalize(self, _close, list(self._layers.values()))
         self._since_ns = core.state.began_ns - _TICK_NS
-        self._seen: dict[str, dict[str, Seen]] = {part: {} for part in self._sources}
 
     def look(self, seconds: int) -> dict[str, str | None]:
         """What has changed since the last look, by path: None for what has gone. It all gets that time."""
         changed: dict[str, str | None] = {}
-        for part, source in self._sources.items():
-            before, top = self._seen[part], self._targets[part].rstrip("/")
-            stirred = _stirred(source.descriptor, before)
-            if before and not stirred:
-                continue
-            now = _scan(source.descriptor, source.owner_shift, before, stirred, Stamp(self._since_ns, seconds * 10**9))
-            if now is None:
-                changed[top or "/"] = UNSETTLED
-                continue
-            self._seen[part] = now
-            for path in (before.keys() - now.keys()).union(path for path in now if now[path] != before.get(path)):
-                old, new = (side[path].description if path in side else None for side in (before, now))
-                if old != new:
-                    changed[(top + path[1:]) or "/"] = new
+        for part, layer in self._layers.items():
+            top = self._targets[part].rstrip("/")
+            for path, description in layer.look(Stamp(self._since_ns, seconds * 10**9)).items():
+                changed[(top + path[1:]) or "/"] = description
         return dict(sorted(changed.items()))
 
 
-def _close(descriptors: Iterable[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+class _Layer:
+    """Paths start with ".", which is `top`."""
+
+    def __init__(self, top: int, owner_shift: int) -> None:
+        self._top, self._owner_shift = top, owner_shift
+        self._seen: dict[str, Seen] = {}
+        self._watch: watching.Watch | None = None
+        self._contents: dict[str, set[str]] | None = None  # by folder, for as long as the watch misses nothing
+
+    def look(self, stamp: Stamp) -> dict[str, str | None]:
+        touched = self._watch.touched() if self._watch else None
+        if touched is None or self._contents is None:
+            return self._look_at_all(stamp)
+        suspects = _with_folders_above(touched)
+        stirred = _stirred(self._top, {path: self._seen[path] for path in sorted(suspects) if path in self._seen})
+        stirred |= suspects - self._seen.keys()
+        if not stirred:
+            return {}
+        near = {"."}.union(*(self._contents.get(folder, ()) for folder in _with_folders_above(stirred)))
+        changed = self._rescan({path: self._seen[path] for path in sorted(near)}, stirred, stamp)
+        for path, description in changed.items():
+            if not (description and description.startswith("file") and (folder := path.rpartition("/")[0])):
+                self._contents = None
+                break
+            self._contents.setdefault(folder, set()).add(path)
+        return changed
+
+    def _look_at_all(self, stamp: Stamp) -> dict[str, str | None]:
+        stirred = _stirred(self._top, self._seen)
+        changed = self._rescan(dict(self._seen), stirred, stamp) if stirred or not self._seen else {}
+        self._contents = None
+        if len(self._seen) >= _WORTH_WATCHING and changed.get(".") != UNSETTLED and self._watch_all():
+            self._contents = {}
+            for path in self._seen:
+                self._contents.setdefault(path.rpartition("/")[0], set()).add(path)
+        return changed
+
+    def _watch_all(self) -> bool:
+        if not self._watch and watching.is_supported():
+            with suppress(OSError):
+                self._watch = watching.Watch(self._top)
+        folders = [path for path, each in self._seen.items() if each.description.startswith(("folder", "new folder"))]
+        return bool(self._watch and self._watch.cover(folders))
+
+    def _rescan(self, before: dict[str, Seen], stirred: set[str], stamp: Stamp) -> dict[str, str | None]:
+        """`before` has at least what is in each folder on the way to a stirred path."""
+        now = _scan(self._top, self._owner_shift, before, stirred, stamp)
+        if now is None:
+            return {".": UNSETTLED}
+        changed: dict[str, str | None] = dict.fromkeys(before.keys() - now.keys())
+        for path in changed:
+            del self._seen[path]
+        for path, each in now.items():
+            if path not in self._seen or self._seen[path].description != each.description:
+                changed[path] = each.description
+        self._seen |= now
+        return changed
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+        os.close(self._top)
+
+
+def _close(layers: Iterable[_Layer]) -> None:
+    for layer in layers:
+        layer.close()
 
 
 def _signature(status: os.stat_result) -> Signature:
