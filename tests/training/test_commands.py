@@ -24,8 +24,10 @@ def test_check_passes_a_sound_task_and_names_each_fault(store, tmp_path):
     assert (done.returncode, done.stdout.count("  ok  "), done.stderr) == (0, 4, "")
     unsteady = "cat /proc/sys/kernel/random/uuid > id"
     task_folder(tmp_path / "bad", {"tests/test.sh": scoring("test ! -e id"), "solution/solve.sh": unsteady})
-    done = kidglove("env", "check", "bad", cwd=tmp_path)
-    assert (done.returncode, [line for line in done.stdout.splitlines() if "FAILED" in line]) == (
+    assert "  note    the grader gets all of the agent's files" in done.stdout
+    task_folder(tmp_path / "a-bad-image", {"task.toml": "environment.docker_image = '!'"})
+    done = kidglove("env", "check", "a-bad-image", "bad", cwd=tmp_path)
+    assert (done.returncode, [line for line in done.stdout.splitlines() if "FAILED" in line][1:]) == (
         1,
         [
             "  FAILED  doing nothing scores 0: it scores 1",
@@ -71,6 +73,21 @@ def test_run_takes_an_agent_of_the_users(store, tmp_path):
     assert {result["seed"]: result["reward"] for result in results_in(tmp_path / "r")} == {0: 0, 1: 1}
     done = kidglove("env", "run", "task", "--agent", "mine:absent", cwd=tmp_path)
     assert (done.returncode, "there is no agent mine:absent" in done.stderr) == (125, True)
+
+
+def test_an_agent_that_is_async_is_awaited_and_one_that_exits_or_yields_is_an_error(store, tmp_path, monkeypatch):
+    agents = "async def waits(env): env.solve()\ndef exits(env): raise SystemExit(3)\ndef yields(env): yield 'ls'\n"
+    monkeypatch.syspath_prepend(write(tmp_path / "unusual_agents.py", agents).parent)
+    task = Task.load(task_folder(tmp_path / "task"))
+    waits, exits, yields = (run_job(Job(task, f"unusual_agents:{name}")) for name in ("waits", "exits", "yields"))
+    assert (waits["reward"], exits["reward"], exits["error"], yields["reward"]) == (1, None, "SystemExit: 3", None)
+
+
+def test_a_run_that_is_terminated_says_how_to_go_on(store, tmp_path):
+    write(tmp_path / "ending.py", "import os, time\ndef play(env): os.kill(os.getpid(), 15); time.sleep(60)\n")
+    task = task_folder(tmp_path / "task")
+    done = kidglove("env", "run", task, "--agent", "ending:play", "--results", "results.jsonl", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (130, "kidglove: stopped: run the same command to go on\n")
 
 
 def test_a_job_is_plain_data_and_so_is_its_result(store, tmp_path):

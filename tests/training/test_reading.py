@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from training.task_folders import task_folder
 
 from kidglove import Task, TaskError
-from kidglove.training import dockerfile, files, recipe, rewards
+from kidglove.training import checking, dockerfile, files, recipe, rewards
 from kidglove.training.dockerfile import Instruction
 
 CONTEXT = files.from_mapping({"a.txt": "a", "b.txt": "b", "src/x.py": "x", "src/deep/y.py": "y"}, "files")
@@ -86,6 +86,10 @@ def test_files_saved_on_windows_give_the_same_task(tmp_path):
         ({"task.toml": "agent = 1"}, "agent must be a table"),
         ({"task.toml": "[agent]\ntimeout_sec = nan"}, "timeout_sec must be more than zero"),
         ({"task.toml": "[verifier]\nenviroment_mode = 'separate'"}, "did you mean environment_mode"),
+        ({"task.toml": "environment_mode = 'separate'"}, r"wrong table: put it under \[verifier\]"),
+        ({"task.toml": "[verifier]\nartifacts = ['/a']"}, "verifier.artifacts is in the wrong table"),
+        ({"environment/dockerfile": "FROM host\nADD a /"}, "line 2: ADD is not supported"),
+        ({"environment/Dockerfile": "FROM $UNSET"}, "line 1: FROM names no image"),
         ({"task.toml": "[environment]\ngpus = 1"}, "environment.gpus is not supported"),
         ({"task.toml": "[environment]\nos = 'windows'"}, "os must be linux"),
         ({"task.toml": "[[steps]]\nname = 'one'"}, "steps is not supported"),
@@ -167,6 +171,28 @@ def test_copy_chooses_files(line, paths, destination, may_be_a_name):
 def test_other_instructions_are_refused_by_name(line):
     with pytest.raises(TaskError, match=f"line 2: {line.split()[0]}.* is not supported"):
         planned(f"FROM host\n{line}")
+
+
+def test_what_is_passed_over_is_named(tmp_path):
+    changes = {
+        "environment/Dockerfile": "LABEL a=b\nFROM --platform=linux/arm64 host\nexpose 80\nCMD serve\nMAINTAINER x",
+        "task.toml": "artifacts = ['/a']\n[agent]\nretries = 2",
+    }
+    task = Task.load(task_folder(tmp_path / "task", changes))
+    *passed_over, last = checking.notes(task)
+    named = [
+        "LABEL (line 1)",
+        "--platform (line 2)",
+        "EXPOSE (line 3)",
+        "CMD",
+        "MAINTAINER",
+        "agent.retries",
+        "artifacts",
+    ]
+    assert all(name in note for name, note in zip(named, passed_over, strict=True))
+    assert "can earn a reward" in last and task._definition.agent.recipe.instructions == ()
+    separate = {"task.toml": "artifacts = ['/a']\n[verifier]\nenvironment_mode = 'separate'"}
+    assert checking.notes(Task.load(task_folder(tmp_path / "separate", separate))) == []
 
 
 def test_dockerignore_keeps_files_out():

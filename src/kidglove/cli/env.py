@@ -1,13 +1,14 @@
 """`kidglove env`."""
 
 import os
+import signal
 import sys
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
-from kidglove import Environment, KidgloveError, Policy, Task, TaskError
+from kidglove import Environment, KidgloveError, Policy, Task
 from kidglove.cli import say
 from kidglove.images.progress import Progress
 from kidglove.text import printable
@@ -76,10 +77,12 @@ def _check(options: Namespace, policy: Policy | None) -> int:
         _show(printable(folder))
         try:
             with Environment(folder, policy, pin_clock=options.pin_clock, seed_random=options.seed_random) as fresh:
+                for note in checking.notes(fresh.task):
+                    _show(f"  note    {note}")
                 for check, problem in checking.check(fresh):
                     failures += bool(problem)
                     _show(f"  FAILED  {check}: {problem}".replace("\n", "\n    ") if problem else f"  ok      {check}")
-        except TaskError as error:
+        except KidgloveError as error:
             if len(folders) == 1:
                 raise
             failures += 1
@@ -98,6 +101,7 @@ def _run(options: Namespace, policy: Policy | None) -> int:
     work = batch.Batch(folders, range(options.seeds), options.agent, policy, chosen, options.episodes)
     workers = min(options.jobs or len(os.sched_getaffinity(0)), len(folders) * options.seeds)
     began = time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a job scheduler sends, so that workers are ended
     with ExitStack() as stack:
         results = stack.enter_context(closing(Results(options.results))) if options.results else None
         display = stack.enter_context(Progress(True))
@@ -114,7 +118,12 @@ def _run(options: Namespace, policy: Policy | None) -> int:
             bar = "#" * (_BAR * tally.done // tally.total)
             display.say(f"[{bar:<{_BAR}}] {tally.done} of {tally.total}, errors: {len(tally.errors)}")
 
-        tally = batch.run(work, schedule, results, draw)
+        try:
+            tally = batch.run(work, schedule, results, draw)
+        except KeyboardInterrupt:
+            stack.close()
+            say("stopped: " + ("run the same command to go on" if results else "--results would let a run resume"))
+            raise
     _summarise(tally, time.monotonic() - began)
     return int(bool(tally.errors))
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from kidglove.errors import TaskError
+from kidglove.errors import KidgloveError, TaskError
 from kidglove.host.sessions import label_for
 from kidglove.policy.model import Policy
 from kidglove.text import printable
@@ -87,7 +87,12 @@ def run(batch: Batch, schedule: Scheduler, results: Results | None, on_progress:
                     yield job
 
     if batch.episodes:
-        os.makedirs(batch.episodes, exist_ok=True)
+        try:
+            os.makedirs(batch.episodes, exist_ok=True)
+        except OSError as error:
+            raise KidgloveError(
+                f"cannot keep episodes in {printable(batch.episodes)} ({error.strerror}): name a folder"
+            ) from None
     on_progress(tally)
     for outcome in schedule(jobs()):
         keep(outcome)

@@ -10,14 +10,24 @@ from kidglove.errors import TaskError
 from kidglove.policy.spelling import excerpt
 from kidglove.training.environment import Environment
 from kidglove.training.grading import Grade
+from kidglove.training.task import Task
 
 _MOST_PROBED = 500
 _LAST_LINES = 10
+_NO_OUTPUTS = (
+    "the grader gets all of the agent's files, so a planted conftest.py or interpreter can earn a reward:"
+    ' list artifacts, and set environment_mode = "separate" under [verifier]'
+)
 
 
 class Finding(NamedTuple):
     check: str
     problem: str | None  # None if it holds
+
+
+def notes(task: Task) -> list[str]:
+    """What fails no check, but may not be what the task's writer expects."""
+    return [*task._notes, *[_NO_OUTPUTS] * (task._definition.outputs is None)]
 
 
 def check(environment: Environment, seed: int = 0) -> Iterator[Finding]:

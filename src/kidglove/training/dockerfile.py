@@ -13,7 +13,7 @@ from kidglove.errors import TaskError
 from kidglove.policy.spelling import excerpt
 
 TAKEN = ("FROM", "RUN", "COPY", "WORKDIR", "ENV", "ARG", "USER")
-_WITHOUT_EFFECT = ("CMD", "EXPOSE", "LABEL", "MAINTAINER")  # on a task, in Harbor too
+WITHOUT_EFFECT = ("CMD", "EXPOSE", "LABEL", "MAINTAINER")  # on a task, in Harbor too
 _FLAGS = {"FROM": ("--platform",), "COPY": ("--chown", "--chmod")}
 _FLAG = re.compile(r"(--[\w-]*)(?:=(\S*))?\s*")
 _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2(?![\w.-])""")
@@ -55,7 +55,8 @@ def parse(text: str) -> tuple[Instruction, ...]:
             continue
         name, rest = (*_continued(line, lines).split(None, 1), "", "")[:2]
         instruction = Instruction(name.upper(), rest.strip(), number)
-        if instruction.name in _WITHOUT_EFFECT:
+        if instruction.name in WITHOUT_EFFECT:
+            found.append(instruction)
             continue
         if instruction.name not in TAKEN:
             raise instruction.fault(
@@ -73,6 +74,14 @@ def parse(text: str) -> tuple[Instruction, ...]:
     if not any(each.name == "FROM" for each in found):
         raise TaskError("the Dockerfile has no FROM: start it with FROM IMAGE")
     return tuple(found)
+
+
+def passed_over(instructions: tuple[Instruction, ...]) -> Iterator[str]:
+    for each in instructions:
+        if each.name in WITHOUT_EFFECT:
+            yield f"{each.name} (line {each.line})"
+        elif each.name == "FROM" and each.flags:
+            yield f"FROM --platform (line {each.line})"
 
 
 def _is_blank(line: str) -> bool:

@@ -16,9 +16,9 @@ from kidglove.training import episode, grading, pinning
 from kidglove.training.changes import FileState, Tracker
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
 from kidglove.training.episode import Difference, Event, Step
-from kidglove.training.files import START
+from kidglove.training.files import START, as_tar, within
 from kidglove.training.grading import Grade
-from kidglove.training.stage import Stage, last_lines, resolved, stages_of, upload
+from kidglove.training.stage import Stage, last_lines, resolved, stages_of
 from kidglove.training.task import Task
 from kidglove.training.terminal import Terminal
 
@@ -102,7 +102,8 @@ class Environment:
         definition, box = self.task._definition, self._live(is_stepping=True)[0]
         if not definition.solution:
             raise TaskError(f"the task has no solution: add solution/{SOLUTION_SCRIPT}")
-        if (result := upload(box, definition.solution, SOLUTION)).exit_code:
+        archive = as_tar(within(SOLUTION.lstrip("/"), definition.solution))
+        if (result := box.run(["tar", "-xpf", "-", "-C", "/"], stdin=archive, user="root")).exit_code:
             raise TaskError(f"the solution could not be copied in{last_lines(box, result)}")
         variables = [f"{name}={value}" for name, value in resolved(definition.solution_variables, box).items()]
         command = shlex.join([*["env"] * bool(variables), *variables, f"{SOLUTION}/{SOLUTION_SCRIPT}"])

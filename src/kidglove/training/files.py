@@ -87,6 +87,10 @@ def with_folders(files: Iterable[File]) -> Files:
     return tuple(sorted(by_path.values()))
 
 
+def within(folder: str, files: Files) -> Files:
+    return with_folders(file._replace(path=f"{folder}/{file.path}") for file in files)
+
+
 def with_script(files: Files, name: str) -> Files:
     """Make that file executable, without the BOM and CRLF that an editor on Windows adds."""
 

@@ -22,15 +22,17 @@ from kidglove.training.recipe import Recipe, Variables, from_dockerfile
 
 _LARGEST_TEXT = 1 << 20
 _ALWAYS_HANDED_OVER = "/logs/artifacts"
+_HOMES = {"artifacts": "before the first [table]", "environment_mode": "under [verifier]"}
 _CANARY = re.compile(r"\s*(?:<!--|#)")
 _KINDS = {str: "text in quotes", dict: "a table", list: "a list", bool: "true or false"}
 
 
 class _Table:
-    """As in Harbor, keys that nobody asks for are passed over. A misspelt one is not: it could weaken the grading."""
+    """As in Harbor, unknown keys are passed over. A misspelt or misplaced one is not: it could weaken the grading."""
 
-    def __init__(self, name: str, values: dict[str, Any]) -> None:
+    def __init__(self, name: str, values: dict[str, Any], notes: list[str]) -> None:
         self._name = name
+        self.notes = notes
         self._unread = {fold(key): (key, value) for key, value in values.items()}
         self._asked: list[str] = []
 
@@ -47,7 +49,7 @@ class _Table:
         return value
 
     def table(self, key: str) -> _Table:
-        return _Table(f"{self._name}{key}.", self.take(key, dict) or {})
+        return _Table(f"{self._name}{key}.", self.take(key, dict) or {}, self.notes)
 
     def number(self, key: str) -> float | None:
         value = self.take(key, int, float)
@@ -80,6 +82,13 @@ class _Table:
         for key, _ in self._unread.values():
             for known in difflib.get_close_matches(key.lower()[:100], self._asked, n=1, cutoff=0.85):
                 raise self.fault(key, f"is not a known key: did you mean {known}?")
+            self.notes.append(f"task.toml: {excerpt(self._name + key)} is passed over")
+        self.refuse_misplaced()
+
+    def refuse_misplaced(self) -> None:
+        for key, home in _HOMES.items():
+            if fold(key) in self._unread:
+                raise self.fault(key, f"is in the wrong table: put it {home}")
 
 
 class _Folder:
@@ -93,6 +102,16 @@ class _Folder:
         if not is_within(path, self.path):
             raise TaskError(f"{name} is a link that leads out of the task: copy its target in")
         return path if os.path.exists(path) else None
+
+    def dockerfile(self, name: str) -> str | None:
+        """Its path within the task, in whatever letter case it was saved."""
+        path = self.place(name)
+        names = (
+            sorted(os.listdir(path), key=lambda each: (each != "Dockerfile", each))
+            if path and os.path.isdir(path)
+            else []
+        )
+        return next((f"{name}/{each}" for each in names if each.lower() == "dockerfile"), None)
 
     def content(self, name: str) -> bytes | None:
         if not (path := self.place(name)):
@@ -115,20 +134,22 @@ class _Folder:
         return files.read_folder(path, dockerfile.ignoring(ignored)) if path else ()
 
 
-def read(path: str) -> tuple[str | None, Definition]:
-    """The name that the task gives itself, and the rest. `path` is free of links."""
-    folder = _Folder(path)
+def read(path: str) -> tuple[str | None, Definition, list[str]]:
+    """The name that the task gives itself, the rest, and notes on what was passed over. `path` is free of links."""
+    folder, notes = _Folder(path), list[str]()
     settings, instruction = folder.content("task.toml"), folder.text("instruction.md")
     if settings is None:
         raise TaskError("there is no task.toml: name the folder that holds one, which may be empty")
     try:
-        top = _Table("", parse_toml(settings))
+        top = _Table("", parse_toml(settings), notes)
     except ValueError as problem:
         raise TaskError(f"task.toml: {problem}") from None
     top.refuse("steps")
     if instruction is None:
         raise TaskError("there is no instruction.md: write what the agent is to do in one")
-    name = top.table("task").take("name", str)
+    about = top.table("task")
+    name = about.take("name", str)
+    about.refuse_misplaced()
     place = _place(top.table("environment"), folder, "environment", copies_context=True)
     agent = _role(top.table("agent"), place, None)
 
@@ -138,14 +159,16 @@ def read(path: str) -> tuple[str | None, Definition]:
     if mode == "shared" and own is not None:
         raise verifier.fault("environment", 'needs environment_mode = "separate"')
     is_separate = mode == "separate" or own is not None
-    holds_tests = is_separate and bool(folder.place("tests/Dockerfile"))
+    holds_tests = is_separate and bool(folder.dockerfile("tests"))
     if holds_tests or own is not None:
-        place = _place(_Table("verifier.environment.", own or {}), folder, "tests", otherwise=place.recipe)
+        place = _place(_Table("verifier.environment.", own or {}, notes), folder, "tests", otherwise=place.recipe)
     grader = _role(verifier, place._replace(variables=place.variables + verifier.variables()), 600.0)
     tests = folder.files("tests")
     holds_tests |= not tests and grader.recipe != agent.recipe
 
-    artifacts = [_artifact(each, is_separate) for each in top.take("artifacts", list) or ()]
+    artifacts = [_artifact(each, is_separate, notes) for each in top.take("artifacts", list) or ()]
+    if artifacts and not is_separate:
+        notes.append('task.toml: artifacts is passed over without environment_mode = "separate" under [verifier]')
     solving = top.table("solution")
     definition = Definition(
         _without_canary(instruction),
@@ -158,7 +181,7 @@ def read(path: str) -> tuple[str | None, Definition]:
     )
     solving.finish()
     top.finish("schema_version", "version", "metadata", "source", "multi_step_reward_strategy")
-    return name, definition
+    return name, definition, notes
 
 
 def _with_script(found: files.Files, folder: str, name: str) -> files.Files:
@@ -178,11 +201,14 @@ def _place(
             raise TaskError(f"{compose} is not supported: a task has one sandbox")
     seconds = table.number("build_timeout_sec") or 600.0
     image, workdir = table.take("docker_image", str), table.take("workdir", str)
-    text = folder.text(f"{name}/Dockerfile")
+    path = folder.dockerfile(name)
+    text = folder.text(path) if path else None
+    if text is not None and image:
+        table.notes.append(f"{path} is passed over, because task.toml has a docker_image")
     if text is not None and not image:
-        recipe = from_dockerfile(
-            dockerfile.parse(text), folder.files(name, folder.text(f"{name}/.dockerignore") or ""), seconds
-        )
+        instructions = dockerfile.parse(text)
+        recipe = from_dockerfile(instructions, folder.files(name, folder.text(f"{name}/.dockerignore") or ""), seconds)
+        table.notes += [f"{path}: {step} is passed over" for step in dockerfile.passed_over(instructions)]
     elif otherwise and not image:
         recipe = otherwise
     else:
@@ -232,8 +258,8 @@ def _role(table: _Table, place: Role, seconds: float | None) -> Role:
     return role
 
 
-def _artifact(entry: object, is_used: bool) -> str:
-    table = _Table("artifacts.", entry if isinstance(entry, dict) else {"source": entry})
+def _artifact(entry: object, is_used: bool, notes: list[str]) -> str:
+    table = _Table("artifacts.", entry if isinstance(entry, dict) else {"source": entry}, notes)
     if is_used:
         table.refuse("exclude")
         table.choice("service", "main")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
 import time
 from collections.abc import Callable
@@ -43,16 +44,27 @@ def run_job(job: Job) -> Outcome:
     try:
         with Environment(job.task, job.policy, **job.options._asdict()) as environment:
             environment.reset(job.seed)
-            agent_named(job.agent)(environment)
+            _play(job.agent, environment)
             grade = environment.grade()
             outcome |= {"reward": grade.reward, "scores": grade.scores}
-    except Exception as error:  # The agent is the user's code, and one task must not end the others.
+    except (Exception, SystemExit) as error:  # The agent is the user's code, and must not end the other tasks.
         outcome["error"] = str(error) if isinstance(error, KidgloveError) else f"{type(error).__name__}: {error}"
     if environment and environment._events:
         outcome |= {"steps": environment._steps, "state_hash": environment._files.hash}
         if job.keeps_episode:
             outcome["episode"] = environment._events
     return outcome | {"seconds": round(time.monotonic() - began, 3)}
+
+
+def _play(name: str, environment: Environment) -> None:
+    """An async function or a generator has done nothing when it returns, and would score 0 for that."""
+    returned = agent_named(name)(environment)
+    if inspect.iscoroutine(returned):
+        import asyncio
+
+        asyncio.run(returned)
+    elif inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        raise KidgloveError(f"the agent {excerpt(name)} yields: it must call step() on the Environment, and return")
 
 
 def blank_outcome(task: str, agent: str, seed: int) -> Outcome:

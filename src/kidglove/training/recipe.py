@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kidglove.policy.spelling import excerpt
-from kidglove.training.dockerfile import Instruction, matches
+from kidglove.training.dockerfile import WITHOUT_EFFECT, Instruction, matches
 from kidglove.training.files import Files
 
 Variables = tuple[tuple[str, str], ...]
@@ -45,11 +45,14 @@ class Copy(NamedTuple):
 
 
 def from_dockerfile(instructions: tuple[Instruction, ...], context: Files, seconds: float) -> Recipe:
+    instructions = tuple(each for each in instructions if each.name not in WITHOUT_EFFECT)
     arguments: dict[str, str] = {}
     position = [each.name for each in instructions].index("FROM")
     for each in instructions[:position]:
         arguments |= _arguments(each, arguments, {})
     image = "".join(instructions[position].words(arguments)[:1])
+    if not image:
+        raise instructions[position].fault("FROM names no image: give its variable a value, with ARG before FROM")
     recipe = Recipe(image, instructions[position + 1 :], context, tuple(arguments.items()), seconds)
     plan(recipe, Setting())  # so that a fault shows when the task is loaded
     return recipe

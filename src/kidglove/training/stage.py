@@ -95,9 +95,9 @@ def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
     return found
 
 
-def upload(box: Sandbox, files: Files, folder: str, *, setup: bool = False) -> Result:
+def _upload(box: Sandbox, files: Files, folder: str) -> Result:
     script = 'umask 022 && mkdir -p "$1"' + ' && exec tar -xpf - -C "$1"' * bool(files)
-    return box.run(["/bin/sh", "-c", script, "sh", folder], stdin=as_tar(files), user="root", setup=setup)
+    return box.run(["/bin/sh", "-c", script, "sh", folder], stdin=as_tar(files), user="root", setup=True)
 
 
 def last_lines(box: Sandbox, result: Result) -> str:
@@ -179,7 +179,7 @@ def _copy(box: Sandbox, copy: Copy) -> Result:
         folder, name = posixpath.split(folder)
         files = (files[0]._replace(path=name),)
     is_new = bool(copy.owner) and bool(_run(box, ["test", "-d", folder], Setting()).exit_code)
-    result = upload(box, files, folder, setup=True)
+    result = _upload(box, files, folder)
     owner = copy.owner if ":" in copy.owner else f"{copy.owner}:{copy.owner}"
     paths = [*["."] * is_new, *(f"./{file.path}" for file in files)] if copy.owner else []
     for start in range(0, len(paths), 200):

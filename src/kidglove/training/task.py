@@ -62,10 +62,10 @@ class Task:
             solution=() if solution is None else _script(solution, "solution", SOLUTION_SCRIPT),
             outputs=None if outputs is None else checked_outputs(posixpath.join(workdir, path) for path in outputs),
         )
-        self._adopt(name, definition, None)
+        self._adopt(name, definition, None, ())
 
-    def _adopt(self, name: str, definition: Definition, folder: str | None) -> Task:
-        self._name, self._definition, self._folder = name, definition, folder
+    def _adopt(self, name: str, definition: Definition, folder: str | None, notes: Sequence[str]) -> Task:
+        self._name, self._definition, self._folder, self._notes = name, definition, folder, tuple(notes)
         self._digest = digest(definition)
         return self
 
@@ -74,12 +74,12 @@ class Task:
         """Read a folder in Harbor's layout."""
         path = os.path.realpath(folder)
         try:
-            name, definition = harbor.read(path)
+            name, definition, notes = harbor.read(path)
         except TaskError as problem:
             raise TaskError(f"{printable(os.fspath(folder))}: {problem}") from None
         except OSError as error:
             raise TaskError(f"cannot read {printable(str(error.filename or path))}: {error.strerror}") from None
-        return object.__new__(cls)._adopt(name or os.path.basename(path), definition, path)
+        return object.__new__(cls)._adopt(name or os.path.basename(path), definition, path, notes)
 
     @property
     def name(self) -> str:
