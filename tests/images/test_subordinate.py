@@ -20,8 +20,9 @@ image("build", "more", "--from", "base", "--run", add_bob)
 with Sandbox(policy=Policy(image="more")) as box:
     box.write_file("/home/bob/f", "bob's", user="bob")
     box.run("umask 77; echo > /tmp/f", user="bob")
+    box.run("chown bob .")
     with box.fork() as twin, pytest.raises(PermissionError):
-        print(twin.run("stat -c %U /home/bob/f /tmp/f /home/app/notes").stdout)
+        print(twin.run("stat -c %U . /home/bob/f /tmp/f /home/app/notes").stdout)
         twin.read_file("/home/bob/f", user="app")
     box.reset()
     assert box.run("test -e /home/bob/f").exit_code
@@ -41,7 +42,7 @@ with Sandbox(policy=Policy(image="base")) as box:
 def test_subordinate_ids_give_an_ordinary_user_several_inside():
     with subordinate_user() as user:
         write(user.project / "root.tar", busybox())
-        assert user.python(PRELUDE + SEVERAL).split() == ["bob", "bob", "app"]
+        assert user.python(PRELUDE + SEVERAL).split() == ["bob", "bob", "bob", "app"]
         assert [(user.project / name).stat().st_uid for name in ("roots", "apps")] == [USER, FIRST_ID + 999]
         removed = user.run(user.executable, "-m", "kidglove", "image", "rm", "more", "base")
         assert removed.returncode == 0, removed.stderr

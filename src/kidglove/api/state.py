@@ -47,6 +47,7 @@ class State:
         else:
             self._targets["home"] = layout.home
         self._overlays: dict[str, Overlay] = {}
+        self._first_owners: dict[str, tuple[int, int]] = {}  # of the overlays' top folders
         try:
             for part, target in self._targets.items():
                 layers, host_folder = bases.get(part, ((), None))
@@ -80,7 +81,21 @@ class State:
                 os.chmod(f"{folder}/upper", stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
             for name in ("upper", "work") if os.geteuid() == 0 else ():
                 os.chown(f"{folder}/{name}", status.st_uid, status.st_gid)
+        if origin.image:  # Only there can a folder be given to another user.
+            self._restore_owner(part, f"{folder}/upper")
+            self._first_owners[part] = _owner(f"{folder}/upper")
         return folder
+
+    def _restore_owner(self, part: str, upper: str) -> None:
+        origin = self._origin
+        if not self.start or not (layers := self.start._layers(part)):
+            return
+        if part == WORKSPACE and (origin.pending or self.start._workspace != origin.folder):
+            return  # The snapshot's owner means nothing to this folder.
+        if _owner(layers[0]) != _owner(upper):
+            from kidglove.layers import making, privileged
+
+            privileged.call(making.copy_owner, layers[0], upper)
 
     def with_memory(self, spec: Spec, backend: str) -> Spec:
         """For a back end with checkpoints. Another's memory means nothing to it, so it gets only the files."""
@@ -103,11 +118,14 @@ class State:
         in_memory = {part: target for part, target in self._targets.items() if part not in self._overlays}
         try:
             descriptors, owner_shift = instance.open_scratch(list(in_memory.values()))
+            root = (owner_shift, owner_shift) if owner_shift else (os.geteuid(), os.getegid())
             for (part, target), descriptor in zip(in_memory.items(), descriptors, strict=True):
-                sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance))
+                is_given = bool(self._origin.image) and _owner(descriptor) != root
+                sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance), is_given)
             for part, overlay in self._overlays.items():
                 descriptor = os.open(f"{overlay.folder}/upper", os.O_PATH | os.O_NOFOLLOW)
-                sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance))
+                is_given = bool(self._origin.image) and _owner(descriptor) != self._first_owners[part]
+                sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance), is_given)
         except BaseException:
             for source in sources.values():
                 os.close(source.descriptor)
@@ -159,6 +177,11 @@ class State:
                     _remove(self._session.folder)
                 finally:
                     self._session.release()  # What is left is then for `gc`.
+
+
+def _owner(folder: str | int) -> tuple[int, int]:
+    status = os.stat(folder)
+    return status.st_uid, status.st_gid
 
 
 def _mounted_in(folder: str, instance: Instance) -> frozenset[str]:

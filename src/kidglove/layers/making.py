@@ -50,6 +50,11 @@ def describe_special(folder: int, name: str, owner: tuple[int, int], mode: int, 
     os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
 
 
+def copy_owner(model: str, folder: str) -> None:
+    status = os.stat(model)
+    _give((status.st_uid, status.st_gid), folder)
+
+
 def _give(owner: tuple[int, int], what: int | str, folder: int | None = None) -> None:
     if os.geteuid() != 0:
         return

@@ -26,6 +26,7 @@ class Source(Record):
     descriptor: int
     owner_shift: int = 0
     leave_out: frozenset[str] = frozenset()  # mount points, dropped with the folders that only hold them
+    has_new_owner: bool = False  # which must be kept even if the folder is empty
 
 
 class Snapshot:
@@ -159,13 +160,13 @@ def take(
     parts = {part: chain for part, chain in inherited.items() if not part.startswith("memory-")}  # It is never layered.
     with Draft(store) as draft:
         for part, source in sources.items():
-            if _is_plainly_empty(source.descriptor):
+            if not source.has_new_owner and _is_plainly_empty(source.descriptor):
                 continue
             left_out = tuple((path, None) for path in source.leave_out)
             manner = copying.Manner(source.owner_shift, cross_mounts=False, replaced=left_out, drop_holders=True)
             layer, tree = draft.new_layer()
             entries, size = privileged.call(copying.copy, tree, manner, descriptors=[source.descriptor])
-            if entries:
+            if entries or source.has_new_owner:
                 parts[part] = draft.shortened((Layer(layer, entries, size), *parts.get(part, ())))
         return _published(draft, Manifest(time.time(), workspace, False, image, parts, since_ns), name, parent)
 
