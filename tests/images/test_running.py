@@ -139,6 +139,38 @@ def test_owners_survive_snapshots(box):
 
 
 @several_users
+@pytest.mark.parametrize("fill", ["true", "touch f /tmp/f"], ids=["empty", "filled"])
+@pytest.mark.parametrize("is_review", [False, True], ids=["throwaway", "review"])
+def test_the_owner_of_a_top_folder_survives_snapshots(busybox_image, project, fill, is_review):
+    with Sandbox(project if is_review else None, Policy(image=busybox_image), review=is_review) as box:
+        assert box.run(f"{fill} && chown app:app . /tmp").exit_code == 0
+        box.reset(box.snapshot())
+        with box.fork() as twin:
+            assert twin.run("touch new && stat -c %U:%G . /tmp", user="app").stdout == "app:app\n" * 2
+        assert box.run("chown 0:0 .").exit_code == 0
+        box.reset(box.snapshot())
+        assert box.run("stat -c %U . /tmp").stdout == "root\napp\n"
+    assert project.stat().st_uid == os.geteuid()
+
+
+def test_a_denial_in_an_image_suggests_no_grant_of_the_hosts_system(box):
+    (denial,) = box.run("echo 10.0.0.1 db >> /etc/hosts").denials
+    assert (denial.target, denial.fix) == ("/etc/hosts", "give the name an address in network.resolve")
+    assert os.path.isdir("/var/lib")
+    failed = box.run("rm -rf /var/lib; ls /var/lib; touch /var/lib/new")
+    assert (failed.stderr.count("No such file"), failed.denials) == (2, [])
+
+
+def test_a_denial_in_an_image_still_suggests_the_users_own_folders(sandbox, busybox_image, project):
+    beside = write(project.parent / "data" / "f", "text")
+    (denial,) = sandbox(project, image=busybox_image).run(f"cat {beside}").denials
+    assert denial.fix == f"--read {beside}"
+    granted = sandbox(project, image=busybox_image, filesystem={"read": [beside]})
+    assert granted.run(f"cat {beside}").stdout == "text"
+    assert [denial.fix for denial in granted.run(f"echo > {beside}").denials] == [f"--write {beside}"]
+
+
+@several_users
 def test_async_file_calls_take_a_user(busybox_image):
     async def main():
         async with AsyncSandbox(policy=Policy(image=busybox_image)) as box:

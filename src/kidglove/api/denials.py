@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 _MOST = 10
 _COULD_NOT_RUN = (126, 127)
 _PRIVATE_TEMP = ("/tmp", "/var/tmp")
+_NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
 _NETWORK_FAILURES = (OFFLINE, UNRESOLVED)
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 _USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
@@ -48,10 +49,11 @@ def for_quarantined(moved: Quarantined) -> Denial:
 class Explainer:
     """A complaint counts only if the policy does forbid that path. With no `survey`, nothing is forbidden."""
 
-    def __init__(self, spec: Spec, survey: Survey | None, *, has_own_root: bool) -> None:
+    def __init__(self, spec: Spec, survey: Survey | None, *, has_own_root: bool, in_image: bool) -> None:
         self._spec = spec
         self._survey = survey
         self._has_own_root = has_own_root
+        self._in_image = in_image
 
     def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
         if self._survey is None or not (stdout or stderr):
@@ -170,6 +172,10 @@ class Explainer:
             return None
         if share and share.writable:
             return None
+        if self._in_image and share is None and not self._is_among_users_files(path):
+            if refused and path in _NETWORK_FILES:
+                return Denial("write", path, "it is the sandbox's own", "give the name an address in network.resolve")
+            return None
         is_visible = share is not None or system.is_system(path)
         # Landlock refuses with the same error as file modes do, and for reading or running a file too.
         if refused and (symptom.writing or self._has_own_root or (is_visible and not os.path.lexists(path))):
@@ -183,6 +189,13 @@ class Explainer:
         folder = os.path.dirname(path)
         exists_inside = folder in (*_PRIVATE_TEMP, spec.layout.home)
         return self._write_outside(path) if symptom.writing and os.path.isdir(folder) and not exists_inside else None
+
+    def _is_among_users_files(self, path: str) -> bool:
+        """Elsewhere, a command in an image means the image's path, and the host's of that name is beside the point."""
+        layout = self._spec.layout
+        is_hosts = any(share.source == layout.workspace for share in self._spec.shares)
+        places = {real_home(), os.path.dirname(layout.workspace) if is_hosts else "/"} - {"/", layout.home}
+        return any(is_within(path, place) for place in places)
 
     def _is_installation(self, symptom: Symptom, path: str) -> bool:
         """Into a toolchain or the user's site, where a grant would let a sandbox plant code that the host imports."""

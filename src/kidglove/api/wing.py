@@ -65,7 +65,9 @@ class Wing:
         variables = _variables(spec, image, egress) if isolates else environment.inherited(self.policy.env)
         self.spec = spec
         self.environment = requests.environment(variables)
-        self.explainer = denials.Explainer(spec, self.sight.survey, has_own_root=self.backend.can_cover)
+        self.explainer = denials.Explainer(
+            spec, self.sight.survey, has_own_root=self.backend.can_cover, in_image=bool(image)
+        )
 
         written = [
             *self.sight.written,
