@@ -67,7 +67,8 @@ print(made[0].run("sleep 0.1; echo alive").stdout)"""
 
 
 def test_a_forked_child_makes_its_own_sandbox_and_leaves_its_parents_alone(nap):
-    program = """import kidglove, os, sys
+    program = """import kidglove, os, sys, warnings
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12, for this program's own fork
 with kidglove.Sandbox() as box, box.start("cat") as process:
     if os.fork() == 0:
         try:
