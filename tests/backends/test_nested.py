@@ -1,6 +1,8 @@
 """What the rungs with a runtime have in common, beyond the conformance suite."""
 
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,9 @@ from image_fixtures import busybox_archive, busybox_image, host_image, image_sto
 from support import IS_ROOT, eventually, processes_with, write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
+from kidglove.backends import native
+from kidglove.backends.nested import backend as nested
+from kidglove.host import system
 
 pytestmark = pytest.mark.parametrize("backend", ["container", "gvisor"])
 
@@ -65,3 +70,70 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(sandbox, backend):
             assert counted(each)[0] == secret
         twin.reset(twin.snapshot())  # Memory is not inherited by a snapshot that did not ask for it.
         assert twin.run("pgrep -f 'secret=[$]RANDOM'").stdout == ""
+
+
+@pytest.mark.parametrize(
+    "holder", ["exec 3>x; rm x", "mkdir d; cd d; rmdir ../d", "cp /bin/sleep x; ./x 999 & sleep 0.5; rm x"]
+)
+def test_memory_that_cannot_be_saved_is_refused_and_the_sandbox_lives_on(sandbox, backend, holder):
+    if backend != "gvisor" or not IS_ROOT:
+        pytest.skip("memory is kept only by gvisor, with a range of user ids")
+    box = sandbox()
+    holding = box.start(f"cd /tmp; {holder}; touch /tmp/ready; sleep 999")
+    box.start("exec 3>/dev/shm/x; rm /dev/shm/x; sleep 999")  # gVisor's own files are no obstacle
+    eventually(lambda: box.run("test -e /tmp/ready").exit_code == 0)
+    with pytest.raises(SandboxError, match=r"process \d+ still uses the deleted /tmp/[xd]"):
+        box.snapshot(memory=True)
+    holding.kill()
+    holding.wait()
+    box.snapshot(memory=True)
+    assert box.run("pgrep -c sleep").stdout == "1\n"
+
+
+def runtime_of(box):
+    """The ids of a sandbox's runtime and of its bridge."""
+    mark = os.urandom(8).hex()
+    box.run(f"touch /tmp/{mark}")
+    parents = {
+        int(pid): int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        for pid in processes_with("/bundle")
+        if os.path.exists(f"/proc/{pid}/root/view/tmp/{mark}")
+    }
+    return next((pid, parent) for pid, parent in parents.items() if parent not in parents)
+
+
+def test_the_runtime_cannot_trace_the_bridge(sandbox):
+    """The kernel gives an untraceable process's entries in /proc to the host's root."""
+    runtime, bridge = runtime_of(sandbox())
+    assert os.stat(f"/proc/{runtime}/mem").st_uid != 0
+    assert os.stat(f"/proc/{bridge}/mem").st_uid == 0
+
+
+def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_view(sandbox, monkeypatch):
+    shared = Path(tempfile.mkdtemp(dir="/var/tmp"))
+    try:
+        shared.chmod(0o755)
+        for name in ("app/.env", "hidden", "tool"):
+            write(shared / name, "TOKEN=canary\n")
+        host = system.survey()
+        monkeypatch.setattr(system, "survey", lambda: host._replace(folders=(*host.folders, str(shared))))
+        monkeypatch.setattr(system, "FOLDERS", (*system.FOLDERS, str(shared)))
+        monkeypatch.setattr(nested, "_NOT_ON_STAGE", ("/etc",))
+        runtime, _ = runtime_of(sandbox(shared / "app", filesystem={"hide": [str(shared / "hidden")]}))
+        staged = Path(f"/proc/{runtime}/root{shared}")
+        assert (staged / "tool").read_text() == "TOKEN=canary\n"
+        assert (staged / "hidden").stat().st_size == 0
+        assert not os.path.exists(staged / "app/.env")
+    finally:
+        shutil.rmtree(shared)
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="only user 0 owns the kernel's files")
+def test_root_without_id_mapping_cannot_touch_the_kernels_files(sandbox, backend, monkeypatch):
+    if backend == "gvisor":
+        pytest.skip("its /proc is its own")
+    monkeypatch.setattr(native, "can_shift_root", lambda: False)
+    box = sandbox()
+    assert Path("/proc/vmallocinfo").read_text()
+    assert box.run("cat /proc/vmallocinfo").stdout == ""
+    assert box.run("chmod 444 /proc/meminfo").exit_code != 0  # the mode that it has

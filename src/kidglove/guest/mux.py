@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 DATA, CREDIT, HALF_CLOSE, CLOSE = range(1, 5)
-# These three open a stream. The bridge numbers its own evenly, and the guest oddly.
+# These two open a stream. The bridge numbers its own evenly, and the guest oddly.
 REQUEST = 5  # to the guest's server
 DIAL = 6  # to "ADDRESS PORT" in the other side's network
 # The rest stand alone.
@@ -27,7 +27,7 @@ READY = 8
 LISTEN = 9  # to the guest: catch connections to "ADDRESS PORT"
 DATAGRAM = 10  # to or from the resolver; the number is the asking program's port
 PAUSE = 11  # to the guest; after PAUSED it sends nothing, so that its memory can be saved between two frames
-PAUSED = 12  # the number is 1 if there are processes worth saving
+PAUSED = 12  # the number is 1 if there are processes worth saving, and the payload says what prevents that
 CONTINUE = 13  # from the same bridge; START comes from another one. Either is answered by READY.
 
 WINDOW = 1 << 18
@@ -112,7 +112,8 @@ class Mux:
         ready = dict(poller.poll(None if patience is None else 1000 * patience))
         for descriptor, events in ready.items():
             if descriptor in streams:
-                self._attend(streams[descriptor], events)
+                if streams[descriptor].number in self._streams:  # A callback may have taken turns of its own.
+                    self._attend(streams[descriptor], events)
             elif descriptor in watched and self.watched.get(descriptor) is watched[descriptor]:
                 watched[descriptor]()
         if ready.get(self._reading, 0) & ~select.POLLOUT:

@@ -14,7 +14,7 @@ import resource
 import stat
 import sys
 
-from kidglove.guest import confinement, mux, processes, relay, renames
+from kidglove.guest import confinement, deleted, mux, processes, relay, renames
 from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner, become
@@ -62,6 +62,7 @@ class _Guest:
         self._arrivals: list[int] = []
         self._resolver: socket.socket | None = None
         self._askers: dict[int, str] = {}
+        self._can_save_deleted = True
 
     def serve(self) -> None:
         while self._server is None:
@@ -91,13 +92,15 @@ class _Guest:
             self._answer_lookup(number, payload)
         elif kind == mux.PAUSE:
             self._mux.is_paused = True
-            self._mux.send(mux.PAUSED, any(not each.dead for each in processes.descendants()))
+            obstacle = b"" if self._can_save_deleted else deleted.in_use()
+            self._mux.send(mux.PAUSED, any(not each.dead for each in processes.descendants()), obstacle)
         else:
             self._mux.is_paused = False
             self._mux.send(mux.READY, 0, self._start(marshal.loads(payload)) if kind == mux.START else b"")
 
     def _start(self, settings: dict[str, Any]) -> bytes:
         """Returns what failed."""
+        self._can_save_deleted = settings.get("can_save_deleted", True)
         try:
             if self._on_start:
                 self._on_start(settings)

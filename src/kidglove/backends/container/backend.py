@@ -21,6 +21,7 @@ _FLAGS = {"runc": ("--rootless", "true"), "crun": ("--cgroup-manager", "disabled
 
 class Container(Nested):
     enforces = Nested.enforces | {"devices"}
+    mounts_proc = True
 
     def __init__(self, flavour: str | None) -> None:
         self.name = f"container:{flavour}" if flavour else "container"
@@ -28,6 +29,8 @@ class Container(Nested):
         self.is_verified = self._runtime == "runc"
 
     def why_unusable(self) -> str | None:
+        if self._runtime == "runsc":
+            return "runsc needs other settings than a container's: use the gvisor back end"
         if installed(self._runtime):
             return None
         return f"install {self._runtime} in /usr/bin or /usr/local/bin, as with `apt install {self._runtime}`"

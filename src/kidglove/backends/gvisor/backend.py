@@ -26,7 +26,7 @@ class Gvisor(Nested):
     name = "gvisor"
     kernel = "own"
     enforces = Nested.enforces | {"checkpoints"}
-    wants_ids = True
+    wants_ids = mounts_proc = True
     own_memory = 256 << 20
     own_tasks = 256
     host_tasks_per_task = 4
@@ -67,6 +67,7 @@ class Gvisor(Nested):
             stage=(oci.bundle(plan, self.guest(), changing, shares_kernel=False),),
             settings=(
                 ("marking_limit", resource.RLIMIT_MEMLOCK),  # It cannot set the usual one.
+                ("can_save_deleted", False),
                 ("scratch", "/var/tmp"),
                 ("most_tasks", spec.policy.limits.or_defaults().pids),
                 ("statx_shim", statx_shim.PATH.encode() if numbers.MACHINE == "x86_64" else None),

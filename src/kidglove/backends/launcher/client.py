@@ -203,7 +203,9 @@ class _Launched(Instance):
         if isinstance(answer, Failure):
             raise SandboxError(printable(f"the snapshot failed, and the sandbox has ended ({answer.reason})"))
         if isinstance(answer, str):
-            raise SandboxError(f"memory cannot be saved while {printable(answer)}: end that process, or keep only files")
+            raise SandboxError(
+                f"memory cannot be saved while {printable(answer)}: end that process, or keep only files"
+            )
         return folder if answer else None
 
     def last_words(self) -> str | None:

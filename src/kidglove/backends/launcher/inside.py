@@ -95,10 +95,10 @@ def _become_ordinary(root: Root, *, is_hosts_root: bool) -> None:
         os.setresgid(0, 0, 0)
         os.setresuid(0, 0, 0)
     elif is_hosts_root:
-        _cover_kernel_files()
+        cover_kernel_files()
 
 
-def _cover_kernel_files() -> None:
+def cover_kernel_files() -> None:
     """User 0 owns what /proc shows of the kernel, and needs no capability to write there."""
     for name in os.listdir("/proc"):
         mode = 0 if name.isdigit() else os.lstat(f"/proc/{name}").st_mode

@@ -75,6 +75,8 @@ class Runtime(Record):
     argv: tuple[str, ...]
     environment: tuple[tuple[str, str], ...] = (("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),)
     stage: tuple[Mount, ...] = ()  # all that it sees
+    covers: tuple[Cover, ...] = ()  # on the stage
+    covers_proc: bool = False  # It is the host's user 0, and need not mount a /proc, which covers would forbid.
     seccomp: bytes = b""  # for the runtime, where `Plan.seccomp` is for commands
     settings: tuple[tuple[str, object], ...] = ()  # further ones for the guest
     patience: float = 60.0  # for the guest to answer

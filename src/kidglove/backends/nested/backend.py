@@ -10,6 +10,7 @@ import os
 from abc import abstractmethod
 
 from kidglove.backends import enforcement, native
+from kidglove.backends.base import MASK, Cover
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import (
     DEVICE,
@@ -33,6 +34,7 @@ from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
 from kidglove.linux import privileges, seccomp
 from kidglove.policy.paths import is_within
+from kidglove.policy.places import state_folder
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -51,6 +53,7 @@ class Nested(native.Native):
     own_memory = 64 << 20
     own_tasks = 64
     host_tasks_per_task = 1
+    mounts_proc = False  # whether the runtime makes a /proc of its own
 
     @abstractmethod
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
@@ -81,7 +84,11 @@ class Nested(native.Native):
         # Root's files keep their owner on the host, so not even a runtime that was taken over may make them setuid.
         no_setuid = seccomp.compile_rules(GROUPS["no setuid files"]) if os.geteuid() == 0 else b""
         stage = stage_for(spec, runtime.exchange) + runtime.stage
-        return plan._replace(runtime=runtime._replace(stage=stage, seccomp=no_setuid))
+        covers = _covers_on(stage, spec, runtime.argv[0])
+        covers_proc = is_hosts_root(plan) and not self.mounts_proc
+        return plan._replace(
+            runtime=runtime._replace(stage=stage, covers=covers, covers_proc=covers_proc, seccomp=no_setuid)
+        )
 
     def _budget(self, spec: Spec) -> Budget:
         """The guest's watchdog holds commands to the limits. Cgroups hold them and the runtime to a little more."""
@@ -107,6 +114,23 @@ def stage_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
         *([Mount(HOST, EXCHANGE, exchange, writable=True, personal=True)] if exchange else []),
         *([Mount(HOST, SAVED, spec.memory, personal=True)] if spec.memory else []),
     )
+
+
+def _covers_on(stage: tuple[Mount, ...], spec: Spec, program: str) -> tuple[Cover, ...]:
+    """A workspace may lie in a system folder, as /usr/src/app does. The runtime must see it only through the view."""
+    hidden = {state_folder(), *(cover.path for cover in spec.covers if cover.kind == MASK)}
+    hidden |= {share.source for share in spec.shares if share.path == spec.layout.workspace}
+    shown = [mount.target for mount in stage if mount.kind == HOST and mount.target == mount.source]
+    return tuple(
+        Cover(MASK, path)
+        for path in hidden
+        if any(is_within(path, folder) for folder in shown) and not is_within(program, path)
+    )
+
+
+def is_hosts_root(plan: Plan) -> bool:
+    """Whether the runtime and commands keep user 0, who needs no capability to change the kernel's settings."""
+    return os.geteuid() == 0 and not plan.shift
 
 
 def installed(program: str) -> str | None:

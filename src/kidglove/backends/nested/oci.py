@@ -1,12 +1,13 @@
-"""The OCI bundle that runc, crun, runsc and their like are given. Pure."""
+"""The OCI bundle that runc, crun, runsc and their like are given."""
 
 from __future__ import annotations
 
 import json
 import os
+import stat
 
 from kidglove.backends.launcher.plan import FILE, HOST_NAME, VIEW, Mount
-from kidglove.backends.nested.backend import starting_capabilities
+from kidglove.backends.nested.backend import is_hosts_root, starting_capabilities
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,8 +44,9 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[Mount], *, shares_kerne
     }
     own_mounts = [] if shares_kernel else [in_memory]
     if shares_kernel:
-        linux |= {"sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}, "readonlyPaths": _OF_THE_KERNEL}
-        linux["maskedPaths"] = [path for path in _TELLING if os.path.exists(path)]
+        locked, private = _kernel_files() if is_hosts_root(plan) else (_OF_THE_KERNEL, ())
+        linux |= {"sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}, "readonlyPaths": locked}
+        linux["maskedPaths"] = sorted({*private, *filter(os.path.exists, _TELLING)})
     configuration = {
         "ociVersion": "1.0.2",
         "hostname": HOST_NAME,
@@ -66,6 +68,13 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[Mount], *, shares_kerne
         "linux": linux,
     }
     return Mount(FILE, f"{BUNDLE}/config.json", content=json.dumps(configuration).encode())
+
+
+def _kernel_files() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """All that /proc shows of the kernel, and those files of it that only user 0 may read."""
+    modes = {f"/proc/{name}": os.lstat(f"/proc/{name}").st_mode for name in os.listdir("/proc") if not name.isdigit()}
+    every = tuple(path for path, mode in modes.items() if not stat.S_ISLNK(mode))
+    return every, tuple(path for path in every if stat.S_ISREG(modes[path]) and not modes[path] & stat.S_IROTH)
 
 
 def _bind(mount: Mount) -> dict[str, object]:
