@@ -18,6 +18,7 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     """Remove what killed owners left, and caches. Returns counts by kind, and what the sweep had to report."""
     from kidglove.api.denials import for_quarantined
     from kidglove.backends.launcher import client
+    from kidglove.backends.nested import shelf
     from kidglove.host.sessions import abandoned
     from kidglove.images import store as images
     from kidglove.layers import privileged, snapshots
@@ -40,4 +41,5 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     counts = {"abandoned sandboxes": sessions, "cgroups": groups, "cached scans": len(indexes)}
     counts |= {"snapshots": snapshots.collect(), "reviews": actions.collect()}
     counts["image layers"] = images.collect(snapshots.images_in_use())
+    counts["outdated guests"] = shelf.collect()
     return counts, [str(for_quarantined(each)) for each in moved]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import re
 import stat
 import struct
@@ -13,7 +12,6 @@ from pathlib import Path
 from kidglove.backends.microvm import store
 from kidglove.backends.microvm.machine import Shape
 from kidglove.backends.nested import payload
-from kidglove.host import sessions
 from kidglove.linux.settings import read_setting
 
 _INIT = "kidglove.guest.vm_init"
@@ -28,13 +26,7 @@ _READ_COUNTER = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; 
 
 
 def guest() -> payload.Payload:
-    """It holds the monitor too, whose sources its name does not follow."""
-    found = payload.payload(_INIT, _MONITOR)
-    newest = max(each.stat().st_mtime for each in os.scandir(os.path.dirname(__file__)) if each.is_file())
-    if os.stat(found.folder).st_mtime < newest < time.time():
-        sessions.remove_tree(found.folder)
-        found = payload.payload(_INIT, _MONITOR)
-    return found._replace(folder=os.path.realpath(found.folder))
+    return payload.payload(_INIT, _MONITOR)
 
 
 def command_line(shape: Shape) -> str:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 import os
 import sys
-import zlib
 
 from kidglove.backends.launcher import interpreter
+from kidglove.backends.nested import shelf
 from kidglove.errors import SandboxError
-from kidglove.host import sessions
-from kidglove.policy.places import state_folder
 from kidglove.record import Record
 from kidglove.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 FOLDER = "/run/kidglove/guest"  # where a sandbox has it
 MAIN = "kidglove.guest.nested"
-_FORMAT = 1
-_LISTING = "listing.json"
 
 # Run by a fresh interpreter, so that it lists what the guest loads and nothing else.
 _SURVEY = """
@@ -56,30 +56,20 @@ _known: dict[tuple[str, ...], Payload] = {}
 
 
 def payload(*further_modules: str) -> Payload:
-    """Built once for each interpreter and each state of our code."""
+    """Built once for each interpreter, and again when any file that went into it has changed."""
     modules = (MAIN, "zipimport", *further_modules)
     if modules not in _known or not os.path.isdir(_known[modules].folder):
-        folder = f"{state_folder()}/guests/{_FORMAT}-{_stamp(modules)}"
-        if not os.path.isdir(folder):
-            _build(folder, modules)
-        with open(f"{folder}/{_LISTING}") as file:
-            loader, libraries = json.load(file)
+        family = shelf.digest(modules, os.path.realpath(sys.executable), interpreter.PACKAGE_PARENT)
+        with shelf.locked():
+            folder, (loader, libraries) = shelf.find(family) or _build(family, modules)
+            shelf.hold(folder)
         _known[modules] = Payload(folder, loader, tuple(libraries))
     return _known[modules]
 
 
-def _stamp(modules: tuple[str, ...]) -> str:
-    package = f"{interpreter.PACKAGE_PARENT}/kidglove"
-    sources = [each.path for part in ("guest", "linux") for each in os.scandir(f"{package}/{part}") if each.is_file()]
-    statuses = {path: os.stat(path) for path in (sys.executable, f"{package}/version.py", *sorted(sources))}
-    described = repr([modules, *((path, each.st_size, each.st_mtime_ns) for path, each in statuses.items())]).encode()
-    return f"{zlib.crc32(described):08x}{zlib.adler32(described):08x}"
-
-
-def _build(folder: str, modules: tuple[str, ...]) -> None:
+def _build(family: str, modules: tuple[str, ...]) -> tuple[str, Any]:
     import shutil
     import subprocess
-    import tempfile
 
     argv = [sys.executable, "-S", "-P", "-X", "utf8", "-c", _SURVEY, interpreter.PACKAGE_PARENT, *modules]
     survey = subprocess.run(argv, env=interpreter.least_environment(), capture_output=True, text=True)
@@ -87,26 +77,23 @@ def _build(folder: str, modules: tuple[str, ...]) -> None:
         raise SandboxError(f"the guest could not be prepared: {printable(survey.stderr[-300:])}")
     files, mapped = json.loads(survey.stdout)
     program = os.path.realpath(sys.executable)
+    sources = {name: path for name, path in files.items() if path.endswith(".py")}
     extensions = {os.path.realpath(path) for path in files.values() if not path.endswith((".py", ".pyc"))}
     libraries = [os.path.basename(path) for path in mapped if path != program and path not in extensions]
     loader = next((name for name in libraries if name.startswith("ld-")), "")
 
-    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-    draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
-    try:
+    def fill(folder: str) -> None:
         for path in mapped:
-            shutil.copyfile(path, f"{draft}/{'python' if path == program else os.path.basename(path)}")
-        _write_modules(f"{draft}/modules.zip", {name: path for name, path in files.items() if path.endswith(".py")})
-        with open(f"{draft}/{_LISTING}", "w") as file:
-            json.dump([loader, [name for name in libraries if name != loader]], file)
-        for name in (*os.listdir(draft), "."):
-            os.chmod(f"{draft}/{name}", 0o755)
-        os.rename(draft, folder)
-    except OSError:
-        if not os.path.isdir(folder):  # If it is, another process was quicker.
-            raise
-    finally:
-        sessions.remove_tree(draft)
+            shutil.copyfile(path, f"{folder}/{'python' if path == program else os.path.basename(path)}")
+        _write_modules(f"{folder}/modules.zip", sources)
+        for name in (*os.listdir(folder), "."):
+            os.chmod(f"{folder}/{name}", 0o755)
+
+    facts = loader, [name for name in libraries if name != loader]
+    try:
+        return shelf.add(family, [*mapped, *sources.values(), __file__], fill, facts), facts
+    except OSError as error:
+        raise SandboxError(f"the guest could not be prepared: {printable(str(error))}") from None
 
 
 def _write_modules(path: str, sources: dict[str, str]) -> None:
