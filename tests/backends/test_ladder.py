@@ -12,6 +12,7 @@ from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import features, registry
 from kidglove.backends.gvisor.backend import Gvisor
 from kidglove.backends.microvm.backend import MicroVM
+from kidglove.host import devices
 
 PAGE = Path(__file__).parents[2] / "docs/backends.md"
 KEYS = {
@@ -103,6 +104,17 @@ def test_some_devices_are_never_granted(sandbox, path, why):
         sandbox(devices=[path])
 
 
+def test_a_disk_is_known_by_its_class_where_its_number_varies(tmp_path, monkeypatch):
+    assert devices.find(("/dev/null",))
+    (tmp_path / "1:3").mkdir()
+    (tmp_path / "1:3/subsystem").symlink_to("../../class/nvme")
+    monkeypatch.setattr(devices, "_CLASSES", str(tmp_path))
+    monkeypatch.setattr(devices, "_HARMLESS_MEMORY", ())
+    monkeypatch.setattr(devices, "_NEVER", {})
+    with pytest.raises(PolicyError, match="a raw disk"):
+        devices.find(("/dev/null",))
+
+
 def test_doctor_lists_every_rung(project):
     require("gvisor")
     said = kidglove("doctor", cwd=project).stdout
@@ -119,6 +131,14 @@ def test_bench_times_a_rung_beside_no_sandbox(project):
         ("container", 0),
     ]
     assert len((project / "runs").read_text().split()) == 4
+
+
+@pytest.mark.parametrize("asked", ['isolation = "shared-kernel"', 'sandbox = "read-only"'])
+def test_bench_does_not_run_outside_what_must_stay_inside(project, outside, asked):
+    write(project / "kidglove.toml", asked)
+    done = kidglove("bench", "--backend", "native", "--runs", 1, "--", "rm", outside / "f", cwd=project)
+    assert re.search(r"no sandbox +not run.*\nnative .* ms", done.stdout)
+    assert (outside / "f").exists()
 
 
 def test_bench_does_not_run_outside_what_the_policy_refuses(project):

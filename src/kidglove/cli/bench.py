@@ -18,6 +18,7 @@ from kidglove.text import printable
 
 _BASELINE = "no sandbox"
 _MOST_RUNS = 1000
+_NEVER_STARTED = (126, 127)
 _EXAMPLES = """The command really runs, several times on each back end and also with no sandbox at all.
 
 examples:
@@ -56,11 +57,22 @@ def main(options: Namespace) -> int:
         say(f"timing {name}")
         timings.append(_on_rung(name, command, workspace, policy, options.runs))
     # A command that the policy refuses, or that no sandbox could start, must not get to run outside one.
-    if any(each.exit_code not in (None, 126) for each in timings):
+    has_run = any(each.skipped is None for each in timings)
+    if has_run and (reason := _why_not_outside(policy)):
+        timings.insert(0, _Timing(_BASELINE, skipped=reason))
+    elif has_run:
         say(f"timing it with {_BASELINE}")
         timings.insert(0, _unsandboxed(argv, workspace, policy, options.runs))
     print(json.dumps([each._asdict() for each in timings]) if options.json else _table(timings))
-    return 0 if timings[0].backend == _BASELINE else 1
+    return 0 if has_run else 1
+
+
+def _why_not_outside(policy: Policy) -> str | None:
+    if policy.isolation:
+        return f'the policy says isolation = "{policy.isolation}"'
+    if policy.image:
+        return "the command is meant for an image, and would change the host instead"
+    return "the policy lets it change no file" if policy.sandbox == "read-only" else None
 
 
 def _on_rung(name: str, command: str | list[str], workspace: str, policy: Policy, runs: int) -> _Timing:
@@ -76,6 +88,9 @@ def _on_rung(name: str, command: str | list[str], workspace: str, policy: Policy
                 result = box.run(command)
                 starts.append(started - began)
                 durations.append(time.perf_counter() - started)
+            if result.exit_code in _NEVER_STARTED:
+                said = printable(result.stderr.strip().rpartition("\n")[2][:200].removeprefix("kidglove: "))
+                return _Timing(name, exit_code=result.exit_code, skipped=said or f"exit status {result.exit_code}")
     except KidgloveError as error:
         return _Timing(name, skipped=str(error))
     return _Timing(name, statistics.median(starts[1:]), statistics.median(durations[1:]), result.exit_code)
