@@ -63,7 +63,7 @@ def payload(*further_modules: str) -> Payload:
         with shelf.locked():
             folder, (loader, libraries) = shelf.find(family) or _build(family, modules)
             shelf.hold(folder)
-        _known[modules] = Payload(folder, loader, tuple(libraries))
+        _known[modules] = Payload(os.path.realpath(folder), loader, tuple(libraries))
     return _known[modules]
 
 
