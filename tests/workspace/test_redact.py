@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kidglove.workspace import redact
+from kidglove.workspace import env_files, redact
 
 VALUE_SHAPES = [
     "{0}",
@@ -42,13 +42,13 @@ assignments = st.tuples(
 )
 def test_env_keeps_every_key_and_no_value(assignments, newline, encoding):
     text = "# café\n" + "\n".join("".join(parts) for parts in assignments)
-    shown = redact.env_keys(redact.decode(text.replace("\n", newline).encode(encoding, "replace")))
+    shown = env_files.env_keys(redact.decode(text.replace("\n", newline).encode(encoding, "replace")))
     assert shown == "".join(f"{prefix}{key}=\n" for prefix, key, _, _ in assignments)
 
 
 @given(st.binary(min_size=58, max_size=200))
 def test_wrapped_base64_is_no_key(secret):
-    assert redact.env_keys(f"BLOB={base64.encodebytes(secret).decode()}NEXT=1") == "BLOB=\nNEXT=\n"
+    assert env_files.env_keys(f"BLOB={base64.encodebytes(secret).decode()}NEXT=1") == "BLOB=\nNEXT=\n"
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def test_wrapped_base64_is_no_key(secret):
     ],
 )
 def test_env_stops_where_it_loses_track(text):
-    assert redact.env_keys(text) == "A=\n"
+    assert env_files.env_keys(text) == "A=\n"
 
 
 @pytest.mark.parametrize("text", ["", "A=\n\nexport B = \nC=''\n", "use flake\ndotenv\n"])
 def test_env_without_values_is_left_alone(text):
-    assert redact.env_keys(text) is None
+    assert env_files.env_keys(text) is None
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,6 @@ def test_settings_without_secrets_are_left_alone(text):
 def test_time_is_linear(unit):
     text = unit * (300_000 // len(unit))
     start = time.process_time()
-    redact.env_keys(text)
+    env_files.env_keys(text)
     redact.settings_without_secrets(text)
     assert time.process_time() - start < 5

@@ -27,7 +27,6 @@ def split(path):
 )
 def test_suspects(path):
     assert secrets.is_suspect(*split(path))
-    assert secrets.depends_on_folder(*split(path)) == ("/" in path)
 
 
 @pytest.mark.parametrize(

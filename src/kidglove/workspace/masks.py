@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 GIT_CONFIG = "git config"
 _BACKUP_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".save", ".tmp", "#")
-_KEY = Disguise(None, "a private key")
 
 
 class Masks:
@@ -128,7 +127,7 @@ def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: byt
     folder_name = os.path.basename(folder)
     if secrets.is_suspect(folder_name, name):
         return secrets.disguise(folder_name, name, content)
-    return _KEY if secrets.is_worth_a_look(name) and secrets.holds_private_key(content) else None
+    return secrets.UNREADABLE_KEY if secrets.is_worth_a_look(name) and secrets.holds_private_key(content) else None
 
 
 def _is_masked_unlinked(path: str, kind: str) -> bool:

@@ -1,4 +1,4 @@
-"""Taking secrets out of text. Every function here runs in linear time."""
+"""Taking secrets out of settings and URLs. Every function here runs in linear time."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 _ALPHANUMERIC = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
-_WORD_CHARS = _ALPHANUMERIC | frozenset("_-")
-_ENV_KEY_CHARS = _WORD_CHARS | frozenset(".")
-_BASE64_CHARS = _WORD_CHARS | frozenset("+/")
+WORD_CHARS = _ALPHANUMERIC | frozenset("_-")
+_BASE64_CHARS = WORD_CHARS | frozenset("+/")
 
 
 def decode(content: bytes) -> str:
@@ -37,132 +36,7 @@ def is_base64(text: str) -> bool:
     return _BASE64_CHARS.issuperset(text.rstrip("="))
 
 
-# Environment files. The result is built from the keys alone, and where dialects disagree
-# about the end of a value, we would rather lose a key than show a piece of the value.
-
-_DIRENV_COMMANDS = ("use", "layout", "dotenv", "dotenv_if_exists", "source_up", "watch_file", "PATH_add")
-
-
-def env_keys(text: str) -> str | None:
-    """One `KEY=` line for each variable, or None if the text holds nothing else anyway."""
-    shown = list(_shown_env_lines(text))
-    original = [line.strip().removesuffix('""').removesuffix("''") for line in text.split("\n")]
-    if "".join("".join(original).split()) == "".join("".join(shown).split()):
-        return None
-    return "".join(f"{line}\n" for line in shown)
-
-
-def _shown_env_lines(text: str) -> Iterator[str]:
-    position = 0
-    maybe_in_value = False
-    while position < len(text):
-        line_end = _line_end(text, position)
-        line = text[position:line_end].strip()
-        if not line or line.startswith("#"):
-            position = line_end + 1
-            continue
-        export, key, value = _split_assignment(line)
-        is_key = bool(key) and not _could_be_base64_tail(key, value, maybe_in_value)
-        if is_key:
-            yield f"{export}{key}="
-        elif _is_direnv_command(line) and not maybe_in_value:
-            yield line
-            position = line_end + 1
-            continue
-        is_stray = not is_key and line not in (")", "fi")
-        maybe_in_value = is_stray or (len(value) >= 40 and is_base64(value))
-        value_start = position + len(text[position:line_end].rstrip()) - len(value)
-        position = _value_end(text, value_start, is_assigned=is_key) + 1
-
-
-def _line_end(text: str, position: int) -> int:
-    end = text.find("\n", position)
-    return len(text) if end < 0 else end
-
-
-def _split_assignment(line: str) -> tuple[str, str, str]:
-    """The `export ` if any, the key and the value. A line that assigns nothing is all value."""
-    export = "export " if line.startswith(("export ", "export\t")) else ""
-    for separator in ("=", ": ", ":\t"):
-        key, found, value = line[len(export) :].partition(separator)
-        key = key.strip()
-        if found and (key[:1].isalpha() or key[:1] == "_") and _ENV_KEY_CHARS.issuperset(key):
-            return export, key, value.lstrip()
-    return "", "", line
-
-
-def _could_be_base64_tail(key: str, value: str, maybe_in_value: bool) -> bool:
-    """The last line of wrapped base64, `c2VjcmV0cw==`, reads as an assignment."""
-    if value.rstrip("=\"'\\") or (key.isupper() and "_" in key):
-        return False
-    if value in ('""', "''"):
-        return False
-    is_padded_block = not value and len(key) % 4 == 3 and not key.isupper()
-    return maybe_in_value or value.startswith("=") or is_padded_block
-
-
-def _is_direnv_command(line: str) -> bool:
-    words = line.split()
-    return words[0] in _DIRENV_COMMANDS and all(_ENV_KEY_CHARS.issuperset(word) for word in words)
-
-
-def _value_end(text: str, start: int, *, is_assigned: bool) -> int:
-    """The end of the value's last line, or of the whole text if that cannot be told."""
-    line_end = _line_end(text, start)
-    first_line = text[start:line_end].rstrip()
-    if first_line in ("|", "|-", "|+", ">", ">-", ">+"):  # A YAML block.
-        while text.startswith((" ", "\t", "\n"), line_end + 1):
-            line_end = _line_end(text, line_end + 1)
-        return line_end
-    if "<<" in first_line and (not is_assigned or first_line.startswith(("$(", "<<"))):  # A here-document.
-        marker = first_line.partition("<<")[2].lstrip("- '\"").split(" ")[0].rstrip("'\")")
-        while line_end < len(text):
-            line_start, line_end = line_end + 1, _line_end(text, line_end + 1)
-            if text[line_start:line_end].strip() == marker:
-                break
-        return line_end
-    is_bracketed = first_line.startswith(("$(", '{"', "[{", '["')) or first_line in ("{", "[", "(")
-    return _scan_value(text, start, is_bracketed=is_bracketed)
-
-
-def _scan_value(text: str, start: int, *, is_bracketed: bool) -> int:
-    position = start
-    depth = 0
-    while position < len(text):
-        char = text[position]
-        if char == "\n" and depth <= 0:
-            return position
-        if char == "\\":
-            position += 1
-        elif char in "\"'`":
-            position = _skip_quoted(text, position, starts_value=position == start)
-        elif char == "#" and depth <= 0 and text[position - 1] in " \t":
-            return _line_end(text, position)
-        elif char == "-" and text.startswith("-----BEGIN", position):
-            position = text.find("-----END", position)
-            if position < 0:
-                break
-        elif is_bracketed:
-            depth += (char in "([{") - (char in ")]}")
-        position += 1
-    return len(text)
-
-
-def _skip_quoted(text: str, opening: int, *, starts_value: bool) -> int:
-    closing = _closing_quote(text, opening)
-    inside = text[opening + 1 : closing]
-    if closing < len(text) and "\n" not in inside:
-        return closing
-    closes_cleanly = closing < len(text) and text[closing + 1 : closing + 2] in " \t\n,;)]}"
-    if not closes_cleanly:
-        # Inside a value it was a mere apostrophe. At the start, we have lost track of what is quoted.
-        return len(text) if starts_value else opening
-    if text[opening] == "'" and "\\'" in inside:  # An escape to dotenv, the end of the string to a shell.
-        return len(text)
-    return closing
-
-
-def _closing_quote(text: str, opening: int) -> int:
+def closing_quote(text: str, opening: int) -> int:
     position = opening + 1
     while position < len(text) and text[position] != text[opening]:
         position += 2 if text[position] == "\\" else 1
@@ -245,7 +119,7 @@ def _line_without_secrets(line: str) -> str:
             continue
         is_quoted = line.startswith(('"', "'"), start)
         is_inline = is_quoted and 0 <= inline_table < start
-        end = _closing_quote(line, start) + 1 if is_inline else len(line)
+        end = closing_quote(line, start) + 1 if is_inline else len(line)
         value = line[start:end]
         pieces += [line[done:start], value if _is_harmless(value) or not value else '""' * is_quoted]
         done = end
@@ -255,7 +129,7 @@ def _line_without_secrets(line: str) -> str:
 def _words(text: str) -> Iterator[tuple[int, str]]:
     start = 0
     for index, char in enumerate(text + " "):
-        if char not in _WORD_CHARS:
+        if char not in WORD_CHARS:
             if index > start:
                 yield start, text[start:index]
             start = index + 1

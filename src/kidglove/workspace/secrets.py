@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kidglove.record import Record
-from kidglove.workspace import redact
+from kidglove.workspace import env_files, redact
 
 MAX_BYTES = 1 << 20
 
@@ -13,7 +13,7 @@ class Disguise(Record):
     what: str
 
 
-_UNREADABLE_KEY = Disguise(None, "a private key")
+UNREADABLE_KEY = Disguise(None, "a private key")
 _UNREADABLE_ENV = Disguise(None, "an environment file")
 _UNREADABLE_CREDENTIALS = Disguise(None, "a file with credentials")
 
@@ -77,11 +77,6 @@ def is_suspect(folder_name: str, name: str) -> bool:
     return _kind(folder_name, name) is not None
 
 
-def depends_on_folder(folder_name: str, name: str) -> bool:
-    """Whether renaming the folder would change what the file is taken for."""
-    return _kind(folder_name, name) != _kind("", name)
-
-
 def is_worth_a_look(name: str) -> bool:
     """Whether a file that is no suspect could still be a private key."""
     name = name.lower()
@@ -135,11 +130,11 @@ def disguise(folder_name: str, name: str, content: bytes) -> Disguise | None:
     if kind in (_ENV, _SETTINGS, _GIT_SETTINGS):
         return _redacted(kind, content)
     if holds_private_key(content):
-        return _UNREADABLE_KEY
+        return UNREADABLE_KEY
     if kind == _JSON and _holds_json_credentials(redact.decode(content)):
         return _UNREADABLE_CREDENTIALS
     is_key_by_name = kind == _KEY or (kind == _KEY_IF_SMALL and len(content) <= _LARGEST_OPAQUE_KEY)
-    return _UNREADABLE_KEY if is_key_by_name and not _is_plainly_public(content) else None
+    return UNREADABLE_KEY if is_key_by_name and not _is_plainly_public(content) else None
 
 
 def disguise_git_config(content: bytes) -> bytes | None:
@@ -160,7 +155,7 @@ def _redacted(kind: str, content: bytes) -> Disguise | None:
     if kind == _GIT_SETTINGS:
         shown = disguise_git_config(content)
     else:
-        cleaned = redact.env_keys(text) if kind == _ENV else redact.settings_without_secrets(text)
+        cleaned = env_files.env_keys(text) if kind == _ENV else redact.settings_without_secrets(text)
         shown = None if cleaned is None else redact.encode(cleaned)
     if holds_private_key(content if shown is None else shown):
         return unreadable
