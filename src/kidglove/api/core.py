@@ -8,6 +8,7 @@ import threading
 from kidglove.api.hold import Hold
 from kidglove.api.ledger import Ledger
 from kidglove.api.results import Denial
+from kidglove.api.setup_phase import SetupPhase
 from kidglove.api.sight import Sight
 from kidglove.api.state import State
 from kidglove.api.wing import Wing
@@ -56,8 +57,7 @@ class Core:
         self._secrets: tuple[Secret, ...] = parent._secrets if parent else ()
         self.broker: Broker | None = None
         self._published: dict[int, int] = {}
-        self._has_worked: bool = bool(parent and parent._has_worked)
-        self._phase = threading.Lock()  # held for as long as a setup command runs
+        self.setup: SetupPhase = SetupPhase(is_over=bool(parent and parent.setup.is_over))
         self._owner = os.getpid()
         self._lock = threading.RLock()
         self._wings: list[Wing] = []
@@ -231,32 +231,6 @@ class Core:
             late = wing.close("its grant has ended")
             self.ledger.denials(late)
             return late
-
-    def begin_setup(self) -> None:
-        """Must be followed by `end_setup`. Commands that are not part of the setup wait until then."""
-        self._phase.acquire()
-        try:
-            if self._has_worked:
-                raise SandboxError("the setup phase ended with the first other command: run setup before those")
-            if self.egress:
-                self.egress.set_setup(True)
-        except BaseException:
-            self._phase.release()
-            raise
-
-    def end_setup(self) -> None:
-        try:
-            if self.egress:
-                self.egress.set_setup(False)
-        except SandboxError:
-            pass  # The proxy has gone, and its connections with it.
-        finally:
-            self._phase.release()
-
-    def leave_setup_behind(self) -> None:
-        if not self._has_worked:
-            with self._phase:
-                self._has_worked = True
 
     def publish(self, port: int, host_port: int) -> int:
         if self.egress is None or not self.backend.can_publish:

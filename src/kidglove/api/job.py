@@ -89,9 +89,9 @@ class Job:
         self._disk_hits = wing.disk.hits if wing.disk else 0
         self._in_setup = setup
         if setup:
-            core.begin_setup()
+            core.setup.begin_command(core.egress)
         else:
-            core.leave_setup_behind()
+            core.setup.leave_behind()
         wing.before_command()
         self._began = time.monotonic()
         try:
@@ -181,7 +181,7 @@ class Job:
     def finish(self, *, others_alive: bool) -> list[Denial]:
         if self._in_setup:
             self._in_setup = False
-            self.core.end_setup()
+            self.core.setup.end_command(self.core.egress)
         moved = self.wing.after_command(others_alive=others_alive) if self._is_counted else []
         return moved + self._on_end()
 

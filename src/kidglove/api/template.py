@@ -89,7 +89,7 @@ class Template:
     def start(self) -> Core:
         anchor = self._living_anchor()
         member = self._sibling(anchor) if anchor else self._afresh()
-        member.leave_setup_behind()
+        member.setup.leave_behind()
         return member
 
     def close(self) -> None:

@@ -108,7 +108,7 @@ class Turn:
     def __enter__(self) -> Turn:
         """For a command that is handed to a shell from `start`. Its result comes from `finish`."""
         if not self.refusal and not self._number:
-            self._core.leave_setup_behind()
+            self._core.setup.leave_behind()
             self._number, self._began, self._is_open = next_number(), time.monotonic(), True
             self._disk_hits = self.place.disk.hits if self.place.disk else 0
             self.place.before_command()
