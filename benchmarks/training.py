@@ -83,9 +83,7 @@ def step_after_many_writes(scratch):
         env.reset()
         env.step("mkdir -p tree/{1..100}; for folder in tree/*; do touch $folder/{1..100}; done")
         for name, text in (("reads", "ls /usr"), ("writes", "date +%N > note"), ("removes", "touch a; rm a")):
-            times = medians(
-                30, ours=lambda text=text: env.step(text), plain=command(["bash", "-c", text], cwd=scratch)
-            )
+            times = medians(30, ours=lambda text=text: env.step(text), plain=command(["bash", "-c", text], cwd=scratch))
             measure = f"a step that {name}, after the episode has written 10,000 files"
             report(measure, ms(times["ours"]), f"bash -c {ms(times['plain'])}", times["ours"] / times["plain"])
 

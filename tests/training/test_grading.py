@@ -87,6 +87,16 @@ def test_outputs_are_carried_as_the_agent_left_them(started):
         ]
 
 
+def test_links_pipes_and_open_folders_reach_a_fork_but_not_a_grader_of_outputs(started):
+    tests = {"test.sh": "stat -c %a /etc /workspace; ls out; " + scoring("cmp -s out/a /tests/want"), "want": "42"}
+    traps = "chmod 777 /etc /workspace; touch /etc/answer; mkfifo out/pipe; ln -s ../../tests/want out/a"
+    for outputs, reward, seen in ((None, 1, "777 777 a pipe"), (["out", "/etc/answer"], 0, "755 755")):
+        environment = started(Task("", tests=tests, setup="mkdir out; chmod 755 .", outputs=outputs))
+        assert environment.step(traps).exit_code == 0
+        grade = environment.grade()
+        assert (grade.reward, grade.output.split()) == (reward, seen.split())
+
+
 def test_an_output_in_tmp_leaves_it_open_to_all(started):
     environment = started(
         Task("", tests="stat -c %a /tmp /tmp/a; echo 0 > /logs/verifier/reward.txt", outputs=["/tmp/a"])

@@ -88,6 +88,7 @@ def _outputs(
     graders_parts = {part: target for part, target in agents_parts.items() if target in _TEMPORARY}
     graders_parts |= {} if grader.image.workdir else {WORKSPACE: "/workspace"}
     graders_parts |= {part_name(each.target): each.target for each in grader.image.mounts}
+    image_layers = {part_name(each.target): each.layers for each in grader.image.mounts}
     for path in paths:
         for each in (path, *(target for target in agents_parts.values() if target != path and is_within(target, path))):
             (part, names), (new_part, new_names) = _locate(each, agents_parts), _locate(each, graders_parts)
@@ -95,7 +96,8 @@ def _outputs(
             if grader.baseline == agent.baseline:  # The grader has the lowest already.
                 layers = layers[: len(layers) - len(agent.baseline._layers(part))]
             if layers:
-                yield outputs.Output(layers, names, f"{folder}/{new_part}", new_names)
+                beneath = grader.baseline._layers(new_part) + image_layers.get(new_part, ())
+                yield outputs.Output(layers, names, f"{folder}/{new_part}", new_names, beneath)
 
 
 def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import stat
 
@@ -37,10 +38,12 @@ class Results:
         file = self._file
         file.seek(0)
         for place, outcome in lines.read(file, "a results file"):
-            if outcome.get("version") != VERSION or not isinstance(outcome.get("reward", ""), float | int | None):
+            reward = outcome.get("reward", "")
+            is_number = type(reward) in (int, float) and -math.inf < reward < math.inf
+            if outcome.get("version") != VERSION or not (is_number or reward is None):
                 raise KidgloveError(f"{place} is not a result of version {VERSION}: name another file")
-            if outcome["reward"] is not None:
-                self.rewards[str(outcome.get("key"))] = outcome["reward"]
+            if is_number:
+                self.rewards[str(outcome.get("key"))] = reward
         end = file.truncate(file.tell())
         if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
             file.write(b"\n")
