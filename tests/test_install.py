@@ -17,7 +17,7 @@ ENVIRONMENT = dict(os.environ)
 
 
 def uv(*arguments, cwd):
-    argv = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
+    argv = [sys.executable, "-m", "uv", "--quiet", "--system-certs", *map(str, arguments)]
     done = subprocess.run(argv, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -100,13 +100,14 @@ def test_a_command_names_the_extra_that_it_lacks(from_the_wheel, project, comman
     write(project / "servers.toml", '[mcp.tracker]\ncommand = ["true"]\ntools = ["list"]\n')
     done = shell(f"kidglove {command}", from_the_wheel, project)
     assert done.returncode == 125 and done.stderr.count("\n") == 1, done.stderr
-    assert "pip install" in done.stderr and f"[{extra}]" in done.stderr
+    assert f'pip install ".[{extra}]"' in done.stderr
 
 
 @pytest.mark.parametrize(
     ("statement", "extra"),
     [
         ("kidglove.Desktop(kidglove.Sandbox())", "desktop"),
+        ("import kidglove.fleet", "fleet"),
         ("import kidglove.integrations.gymnasium", "train"),
         ("import kidglove.integrations.inspect", "inspect"),
     ],
@@ -114,7 +115,7 @@ def test_a_command_names_the_extra_that_it_lacks(from_the_wheel, project, comman
 def test_a_class_names_the_extra_that_it_lacks(from_the_wheel, project, statement, extra):
     write(project / "use.py", f"import kidglove\ntry: {statement}\nexcept kidglove.KidgloveError as e: print(e)")
     done = shell("python use.py", from_the_wheel, project)
-    assert "pip install" in done.stdout and f"[{extra}]" in done.stdout, done.stderr
+    assert f'pip install ".[{extra}]"' in done.stdout, done.stderr
 
 
 def test_every_commands_help_needs_no_extra(from_the_wheel, project):
