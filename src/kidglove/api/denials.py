@@ -20,7 +20,7 @@ from kidglove.api.symptoms import (
 from kidglove.host import system
 from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
 from kidglove.policy.places import real_home
 from kidglove.text import shell_word
 
@@ -38,7 +38,6 @@ _NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
 _NETWORK_FAILURES = (OFFLINE, UNRESOLVED)
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 _USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
-_CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
 
 
 def for_quarantined(moved: Quarantined) -> Denial:
@@ -211,9 +210,7 @@ class Explainer:
     def _write_outside(self, path: str) -> Denial:
         if self._spec.policy.sandbox == "read-only":
             return Denial("write", path, "the sandbox is read-only", "--sandbox workspace-write")
-        existing = path
-        while not os.path.exists(existing):
-            existing = os.path.dirname(existing)
+        existing = nearest_existing(path)
         if share_holding(existing, self._spec.shares) is None and system.is_special(existing):
             return Denial("write", path, "it is outside the workspace", "create it on the host, and --write it")
         return Denial("write", path, "it is outside the workspace", _grant("--write", existing))
@@ -221,5 +218,4 @@ class Explainer:
 
 def _grant(flag: str, path: str) -> str:
     """The command chose this path, and may be fishing for a grant."""
-    is_sensitive = any(is_within(path, f"{real_home()}/{name}") for name in _CREDENTIAL_FOLDERS)
-    return f"{flag} {shell_word(path)}" + ", which hands over your credentials" * is_sensitive
+    return f"{flag} {shell_word(path)}" + ", which hands over your credentials" * holds_credentials(path, real_home())

@@ -13,13 +13,12 @@ from kidglove.host import shares
 from kidglove.policy.layers import READ_ONLY, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
 from kidglove.policy.network import Rule
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
 from kidglove.policy.places import real_home
 from kidglove.text import printable, shell_word
 
 MOST_GRANTS = 20  # more than a person can weigh in one question
 _FLAGS = {"read": "--read", "write": "--write", "hosts": "--allow-host", "git": "--git"}
-_KEY_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
 
 
 def wanted(access: Access, policy: Policy, workspace: str | None, cwd: str) -> Saved:
@@ -81,7 +80,7 @@ def after_failure(denials: Iterable[tuple[str, str]], workspace: str, had: Acces
         except ValueError:
             continue
         if words == ["--sandbox", WORKSPACE_WRITE]:
-            words = ["--write", workspace if is_within(target, workspace) else _existing(target)]
+            words = ["--write", workspace if is_within(target, workspace) else nearest_existing(target)]
         if len(words) % 2 == 0 and set(words[::2]) <= found.keys():
             for flag, value in zip(words[::2], words[1::2], strict=True):
                 found[flag].append(value)
@@ -116,14 +115,8 @@ def _granted_for(path: str, is_read_only: bool) -> str:
     return real
 
 
-def _existing(path: str) -> str:
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return path
-
-
 def _warning(path: str) -> str:
     home = os.path.realpath(real_home())
     if is_within(home, path):
         return "  (YOUR WHOLE HOME)"
-    return "  (HOLDS YOUR KEYS)" * any(is_within(path, f"{home}/{name}") for name in _KEY_FOLDERS)
+    return "  (HOLDS YOUR KEYS)" * holds_credentials(path, home)

@@ -7,7 +7,7 @@ import os
 import sys
 
 from kidglove import KidgloveError
-from kidglove.cli.policy_flags import _policy_of_flags, add_policy_flags, workspace_and_policy
+from kidglove.cli.policy_flags import add_policy_flags, policy_of_flags, workspace_and_policy
 from kidglove.integrations import claude
 from kidglove.named.starting import parse_idle
 
@@ -34,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     idle = parse_idle(options.idle)
     if options.settings:
-        _policy_of_flags(options)  # A mistake is better found now than by every tool call.
+        policy_of_flags(options)  # A mistake is better found now than by every tool call.
         print(json.dumps(claude.settings([word for word in sys.argv[1:] if word != "--settings"]), indent=2))
         return 0
     if os.isatty(0):

@@ -43,7 +43,7 @@ def add_policy_flags(parser: ArgumentParser) -> None:
 
 def workspace_and_policy(options: Namespace) -> tuple[str, Policy]:
     workspace = chosen_workspace(options.workspace)
-    policy = Policy.discover(workspace, file=options.policy).merge(_policy_of_flags(options))
+    policy = Policy.discover(workspace, file=options.policy).merge(policy_of_flags(options))
     return workspace, _with_profiles(policy, options.profile, workspace) if options.profile else policy
 
 
@@ -57,7 +57,7 @@ def _with_profiles(policy: Policy, names: list[str], workspace: str) -> Policy:
     return policy
 
 
-def _policy_of_flags(options: Namespace) -> Policy:
+def policy_of_flags(options: Namespace) -> Policy:
     variables = [entry.partition("=") for entry in options.env or ()]
     return Policy(
         sandbox=options.sandbox,

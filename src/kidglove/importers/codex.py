@@ -8,9 +8,8 @@ from kidglove.importers import codex_profiles, commands, paths
 from kidglove.importers.draft import ASK, Draft
 from kidglove.importers.reading import Table, one_of
 from kidglove.importers.secrets import secret_start
-from kidglove.policy.layers import FULL_ACCESS, MODES, WORKSPACE_WRITE
+from kidglove.policy.layers import APPROVALS, FULL_ACCESS, MODES, ON_REQUEST, UNTRUSTED, WORKSPACE_WRITE
 
-_APPROVALS = ("untrusted", "on-request", "on-failure", "never")
 _FORCED_REMOVAL = ("rm -*f*", "rm * -*f*")  # what Codex calls dangerous, and asks about whatever the mode
 _CORE_VARIABLES = ("PATH", "SHELL", "HOME", "LOGNAME", "USER", "TMPDIR")
 _DEFAULT_EXCLUDES = ("*KEY*", "*SECRET*", "*TOKEN*")
@@ -74,12 +73,12 @@ def _approval(draft: Draft, layer: Table, projects: Table) -> str:
     if levels:
         draft.note("projects", "trust gives nothing; one untrusted project makes approval untrusted, unless stated")
     if value is None:
-        return "untrusted" if "untrusted" in levels else "on-request"
+        return UNTRUSTED if "untrusted" in levels else ON_REQUEST
     if not isinstance(value, dict):
-        return one_of(value, _APPROVALS, place)
+        return one_of(value, APPROVALS, place)
     kinds = layer.table("approval_policy").table("granular")
     if {kinds.flag(key) for key in ("sandbox_approval", "rules", "request_permissions")} == {True}:
-        return "on-request"
+        return ON_REQUEST
     draft.note(place, 'narrowed to "never": kidglove cannot refuse some kinds of question and ask others')
     return "never"
 

@@ -14,7 +14,7 @@ from kidglove.host import system
 from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
 from kidglove.policy.layers import READ_ONLY
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import is_within, nearest_existing
 from kidglove.text import shell_word
 from kidglove.workspace.findings import Restriction
 from kidglove.workspace.locks import RUNS_IN_GIT, RUNS_ON_HOST
@@ -62,7 +62,7 @@ def _unseen(survey: Survey, real: str, links: list[str], use: str) -> Restrictio
             return Restriction(f"the policy hides {pattern}", "remove it from `hide`")
     flag = "--write" if use == WRITE else "--read"
     if not survey.views(real):
-        return Restriction("it is outside the sandbox", f"{flag} {shell_word(_nearest_existing(real))}")
+        return Restriction("it is outside the sandbox", f"{flag} {shell_word(nearest_existing(real))}")
     for masked, why in survey.masked.items():
         if is_within(real, masked):
             return why._replace(fix=why.fix.replace("--read", flag, 1))
@@ -73,7 +73,7 @@ def _unwritable(survey: Survey, real: str, *, is_read_only: bool) -> Restriction
     if not survey.is_writable(real):
         if is_read_only:
             return Restriction("the sandbox is read-only", "--sandbox workspace-write")
-        return Restriction("it is outside the workspace", f"--write {shell_word(_nearest_existing(real))}")
+        return Restriction("it is outside the workspace", f"--write {shell_word(nearest_existing(real))}")
     if lock := survey.locks.lock_above(real):
         return survey.locks.locked[lock]
     # What a command creates here is set aside or vetted afterwards. What the host creates is not.
@@ -108,10 +108,3 @@ def _closed_in_system(box: Sandbox, real: str, use: str) -> Restriction | None:
         if os.path.lexists(real):
             return Restriction(f"a command could not read it ({error.strerror})", "copy it into the workspace")
     return None
-
-
-def _nearest_existing(path: str) -> str:
-    """Only what exists can be granted."""
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return path

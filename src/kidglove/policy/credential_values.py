@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kidglove.policy import values
-from kidglove.policy.hosts import authority, is_loopback, split_authority
+from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_authority
 from kidglove.policy.network import WEB_PORTS, Credential, Rule
 from kidglove.policy.network_values import host_rule, is_preset
 from kidglove.policy.paths import absolute
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _SOURCES = ("from_env", "from_file", "from_command")
 _PUNCTUATION_IN_TOKENS = "!#$%&'*+-.^_`|~"
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 # These say where a request goes or where it ends.
 _RESERVED_HEADERS = (
     *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade"),
@@ -122,11 +121,11 @@ def _base_url(text: str) -> str:
     scheme, _, rest = text.partition("://")
     scheme = scheme.lower()
     place, slash, path = rest.partition("/")
-    if scheme not in _DEFAULT_PORTS or "@" in place or any(mark in rest for mark in "?#\\ "):
+    if scheme not in SCHEME_PORTS or "@" in place or any(mark in rest for mark in "?#\\ "):
         raise ValueError("expected https://HOST[:PORT][/PATH], without a user, password or query")
     if not (path.isascii() and path.isprintable()) or {".", ".."} & set(path.split("/")):
         raise ValueError("write the URL's path in percent-encoded ASCII, without . or .. as a part")
-    host, port = split_authority(place, _DEFAULT_PORTS[scheme])
+    host, port = split_authority(place, SCHEME_PORTS[scheme])
     if scheme == "http" and not is_loopback(host):
         raise ValueError("http would send the secret unencrypted, so it is only for loopback: use https")
     return f"{scheme}://{authority(host, port)}{slash}{path}".rstrip("/")

@@ -6,6 +6,7 @@ No message here quotes the text: it may come from a sandbox, or hold a password.
 from __future__ import annotations
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")  # one host, as far as rules go
+SCHEME_PORTS = {"http": 80, "https": 443}
 _MAX_NAME, _MAX_LABEL = 253, 63
 _MAX_TEXT = 1024  # bounds the work of IDNA, which may shorten a name
 _HEX_DIGITS = frozenset("0123456789abcdef")

@@ -6,6 +6,8 @@ import os
 
 from kidglove.policy.places import real_home
 
+_CREDENTIAL_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker", ".netrc", ".config/gcloud", ".config/gh")
+
 
 def split_root(text: str) -> tuple[str | None, str]:
     """Return the folder that the text starts from (None if it is relative), and the rest."""
@@ -46,3 +48,14 @@ def current_folder() -> str:
         return os.getcwd()
     except OSError:
         raise ValueError("the current folder no longer exists: change to another") from None
+
+
+def nearest_existing(path: str) -> str:
+    """Only what exists can be granted."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def holds_credentials(path: str, home: str) -> bool:
+    return any(is_within(path, f"{home}/{name}") for name in _CREDENTIAL_FOLDERS)

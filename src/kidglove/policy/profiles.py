@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.errors import PolicyError
-from kidglove.policy.hosts import authority, is_loopback, split_authority
+from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_authority
 from kidglove.policy.layers import FULL_ACCESS
 from kidglove.policy.model import Policy
 from kidglove.policy.spelling import excerpt, fold, nearest
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # Scripts that run inside, and start each agent with the settings that it takes only as arguments.
 _LAUNCHERS = os.path.join(os.path.dirname(os.path.realpath(__file__)), "launchers")
-_PORTS = {"http": 80, "https": 443}
 
 
 class Profile(Record):
@@ -116,9 +115,9 @@ def _endpoint(variable: str, url: str) -> tuple[str, bool]:
     scheme = scheme.lower()
     try:
         # The sandbox sees this URL, so it must have no place for a secret.
-        if scheme not in _PORTS or not rest.isprintable() or any(mark in rest for mark in "@?#\\ "):
+        if scheme not in SCHEME_PORTS or not rest.isprintable() or any(mark in rest for mark in "@?#\\ "):
             raise ValueError("expected https://HOST[:PORT][/PATH], without a user, password or query")
-        host, port = split_authority(rest.partition("/")[0], _PORTS[scheme])
+        host, port = split_authority(rest.partition("/")[0], SCHEME_PORTS[scheme])
     except ValueError as problem:
         raise PolicyError(f"{variable}: {problem}") from None
     return authority(host, port), scheme == "https" or is_loopback(host)

@@ -19,7 +19,6 @@ class Pair:
         self.path = path
         self.old = old
         self.new = None if own is None or is_whiteout(own) else own
-        self.in_upper = own is not None
         self.shadowed = shadowed  # A folder above it was deleted or replaced.
         self.clears = False  # It is a folder on the host, and none of what that holds shows through.
         self.same_content = False

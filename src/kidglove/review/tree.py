@@ -7,18 +7,19 @@ import os
 import stat
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
 
+from kidglove.workspace.files import descend, open_folder
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import BinaryIO
 
-_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _BLOCK = 1 << 16
 
 
 class Tree:
     def __init__(self, top: str) -> None:
-        self._top = _descend(os.open("/", _FOLDER), top)
+        self._top = open_folder(top)
         self._folder, self._handle = "", os.dup(self._top)
         self.status = os.fstat(self._top)
 
@@ -35,7 +36,7 @@ class Tree:
         if folder != self._folder:
             is_below = folder.startswith(f"{self._folder}/")
             start, rest = (self._handle, folder[len(self._folder) :]) if is_below else (self._top, folder)
-            handle = _descend(os.dup(start), rest)
+            handle = descend(os.dup(start), rest)
             os.close(self._handle)
             self._folder, self._handle = folder, handle
         return self._handle, name or "."
@@ -108,17 +109,6 @@ class Tree:
     def _open(self, path: str, flags: int) -> int:
         parent, name = self.at(path)
         return os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
-
-
-def _descend(handle: int, path: str) -> int:
-    """Closes the handle that it is given."""
-    for name in filter(None, path.split("/")):
-        parent = handle
-        try:
-            handle = os.open(name, _FOLDER, dir_fd=parent)
-        finally:
-            os.close(parent)
-    return handle
 
 
 def digest(source: int, copy_to: int | None = None) -> str:

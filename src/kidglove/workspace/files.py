@@ -22,7 +22,11 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)  # A git pointer can
 
 
 def open_folder(path: str) -> int:
-    handle = os.open("/", _FOLDER)
+    return descend(os.open("/", _FOLDER), path)
+
+
+def descend(handle: int, path: str) -> int:
+    """Closes the handle that it is given."""
     for name in filter(None, path.split("/")):
         parent = handle
         try:
