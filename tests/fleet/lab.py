@@ -242,6 +242,7 @@ def _be_driver():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background ignores it.
     for line in sys.stdin:
         path, name, arguments, folders = json.loads(line)
         sys.path += [folder for folder in folders if folder not in sys.path]

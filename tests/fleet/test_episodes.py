@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tarfile
 
+import pytest
 from fleet.lab import CLUSTER
 from image_fixtures import imported
 from support import KIDGLOVE, eventually, on_host, write
@@ -28,10 +29,43 @@ def env_run(lab, *arguments):
     return lab.popen(*KIDGLOVE, "env", "run", "--cluster", CLUSTER, *arguments, **pipes)
 
 
-def test_episodes_on_a_killed_node_are_run_again_and_counted_once(lab, tmp_path):
+@pytest.fixture(scope="module")
+def small(_lab, busybox_archive, tmp_path_factory):
+    """The changes that put a task on an image which only the driver has."""
+    path = shutil.copy(busybox_archive, tmp_path_factory.mktemp("small"))
+    with tarfile.open(path, "a", dereference=True) as archive:
+        for each in ("/bin/bash", *re.findall(r"/\S+", on_host("ldd /bin/bash", "/"))):
+            archive.add(each)
+    _lab.call(imported, "small", path)
+    return {"environment/Dockerfile": "FROM small\n"}
+
+
+def test_an_episodes_image_is_sent_only_to_the_node_that_can_run_it(lab, tmp_path, small):
+    task = task_folder(tmp_path / "task", small | {"tests/test.sh": "#!/bin/bash\n" + scoring("test -e /home/app")})
+    policy = write(tmp_path / "policy.toml", 'env.pass = ["RAY_ONLY_ON_HEAD"]')
+
+    def copies():
+        return [len(list(lab.state(name).glob("images/*/*/images/*/0/bin/bash"))) for name in ("head", "worker")]
+
+    before = copies()
+    with env_run(lab, task, "--policy", policy, "--episodes", tmp_path / "episodes") as run:
+        summary, errors = run.communicate()
+    assert "scored 1     1\n" in summary, errors
+    assert len(os.listdir(tmp_path / "episodes")) == 1
+    assert copies() == [before[0], 1]
+
+
+def test_what_no_node_can_run_is_refused(lab, tmp_path):
+    policy = write(tmp_path / "policy.toml", 'backend = "container:absent"')
+    with env_run(lab, task_folder(tmp_path / "task"), "--policy", policy) as run:
+        errors = run.communicate()[1]
+    assert run.returncode == 125 and "no node of the cluster can run this: install absent" in errors
+
+
+def test_episodes_on_a_killed_node_are_run_again_and_counted_once(lab, tmp_path, small):
     names = [f"task-{number}" for number in range(5)]
     for name in names:
-        task_folder(tmp_path / "tasks" / name)
+        task_folder(tmp_path / "tasks" / name, small)
     log, results = write(tmp_path / "log", ""), tmp_path / "results.jsonl"
     write(lab.folder / "driver/stalling.py", AGENT.format(log=str(log)))
     with env_run(lab, tmp_path / "tasks", "--agent", "stalling:play", "--results", results) as run:
@@ -46,30 +80,3 @@ def test_episodes_on_a_killed_node_are_run_again_and_counted_once(lab, tmp_path)
     assert sorted(outcome["task"] for outcome in outcomes) == names
     attempts = [line.split() for line in log.read_text().splitlines()]
     assert sorted(name for node, name in attempts if node == "head") == names and len(attempts) == 6
-
-
-def test_an_episodes_image_is_sent_to_the_node_that_can_run_it(lab, tmp_path, busybox_archive):
-    libraries = re.findall(r"/\S+", on_host("ldd /bin/bash", "/"))
-    with tarfile.open(shutil.copy(busybox_archive, tmp_path / "small.tar"), "a", dereference=True) as archive:
-        for path in ("/bin/bash", *libraries):
-            archive.add(path)
-    lab.call(imported, "small", tmp_path / "small.tar")
-    changes = {
-        "environment/Dockerfile": "FROM small\n",
-        "tests/test.sh": "#!/bin/bash\n" + scoring("test -e /home/app"),
-    }
-    task = task_folder(tmp_path / "task", changes)
-    policy = write(tmp_path / "policy.toml", 'env.pass = ["RAY_ONLY_ON_HEAD"]')
-    with env_run(lab, task, "--policy", policy, "--episodes", tmp_path / "episodes") as run:
-        summary, errors = run.communicate()
-    assert "scored 1     1\n" in summary, errors
-    assert len(os.listdir(tmp_path / "episodes")) == 1
-    has_it = [bool(list(lab.state(name).glob("images/*/*/images/*/0/bin/bash"))) for name in ("head", "worker")]
-    assert has_it == [False, True]
-
-
-def test_what_no_node_can_run_is_refused(lab, tmp_path):
-    policy = write(tmp_path / "policy.toml", 'backend = "container:absent"')
-    with env_run(lab, task_folder(tmp_path / "task"), "--policy", policy) as run:
-        errors = run.communicate()[1]
-    assert run.returncode == 125 and "no node of the cluster can run this: install absent" in errors

@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,11 @@ def works_as_usual():
         assert process.wait(30).exit_code == 128 + signal.SIGTERM
     assert box.start("stty size", pty=True).wait(30).stdout.split() == ["24", "80"]
 
+    threading.Thread(target=_interrupt_once_running, args=(mark := f"marked-{os.urandom(6).hex()}",)).start()
+    with pytest.raises(KeyboardInterrupt):
+        box.run(f"exec -a {mark} sleep 600")
+    eventually(lambda: not processes_with(mark))
+
     with box.fork() as twin:
         twin.write_file("notes", "the twin's")
         assert twin.read_file("a/large") == content and box.read_file("notes") == b"from the driver"
@@ -104,6 +110,11 @@ def works_as_usual():
         twin.run("true")
     box.reset()
     assert box.run("ls").stdout.split() == ["built", "notes"]
+
+
+def _interrupt_once_running(mark):
+    eventually(lambda: processes_with(mark))
+    signal.raise_signal(signal.SIGINT)
 
 
 def snapshot_travels():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import resource
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from kidglove.api.hosting import on_thread
@@ -14,12 +14,10 @@ from kidglove.fleet import images, parcels
 from kidglove.fleet.needs import Needs
 from kidglove.layers.snapshots import Snapshot
 
+MOST_CALLS = 100_000  # at once. Many wait for output, and none may hold up another.
 _KEPT_READY = 32
 
-
-class Reply(NamedTuple):
-    value: Any = None
-    error: Exception | None = None
+Reply = tuple[Any, Exception | None]
 
 
 class Host:
@@ -30,12 +28,13 @@ class Host:
         self._snapshots: dict[str, Snapshot] = {}  # by digest, oldest first
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def call(self, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Reply:
+    async def call(self, request: tuple[str, tuple[Any, ...], dict[str, Any]]) -> Reply:
         """The errors that a caller expects go back as they are. Ray would wrap them, and log their text."""
+        method, arguments, options = request  # in one, since Ray serialises each argument by itself
         try:
-            return Reply(await getattr(self, method)(*arguments, **options))
+            return await getattr(self, method)(*arguments, **options), None
         except (KidgloveError, OSError, ValueError, TypeError) as error:
-            return Reply(error=error)
+            return None, error
 
     async def outlive(self) -> None:
         """It never returns, so it fails when Ray finds that the node or this actor has died."""

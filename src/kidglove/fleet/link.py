@@ -12,11 +12,10 @@ import ray
 
 from kidglove.errors import NodeLostError, SandboxError
 from kidglove.fleet import cluster, images, parcels
-from kidglove.fleet.host import Reply
+from kidglove.fleet.host import MOST_CALLS, Reply
 from kidglove.fleet.needs import Cargo, Needs
 from kidglove.layers.snapshots import Snapshot
 
-_MOST_CALLS = 100_000  # at once. Many wait for output, and none may hold up another.
 _LOSSES = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError, ray.exceptions.ObjectLostError)
 
 
@@ -30,13 +29,13 @@ class Link:
         self._cargo, self._on_loss = cargo, on_loss
         self._images: set[str] = set()
         # It takes no processor itself: the places on its node do.
-        options = {"num_cpus": 0, "max_concurrency": _MOST_CALLS, "label_selector": {cluster.NODE_ID: node}}
-        self._actor = _actor_class(kind).options(**options).remote()
+        options = {"num_cpus": 0, "max_concurrency": MOST_CALLS, "label_selector": {cluster.NODE_ID: node}}
+        self._actor = _actor_class(kind).options(**options, enable_task_events=False).remote()
         self.send("outlive").future().add_done_callback(lambda _: self._lose())
 
     def send(self, method: str, /, *arguments: object, **options: object) -> Any:
         """None once this process has left the cluster, when Ray would start one of its own."""
-        return self._actor.call.remote(method, arguments, options) if ray.is_initialized() else None
+        return self._actor.call.remote((method, arguments, options)) if ray.is_initialized() else None
 
     def call(self, method: str, /, *arguments: object, **options: object) -> Any:
         with self._calling(method, arguments, options) as reference:
@@ -92,9 +91,10 @@ class Link:
 
 
 def _opened(reply: Reply) -> Any:
-    if reply.error:
-        raise reply.error
-    return reply.value
+    value, error = reply
+    if error:
+        raise error
+    return value
 
 
 @functools.cache

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from kidglove import AsyncPool, AsyncSandbox, Denial, Policy, Pty, Result, SandboxError
+from kidglove import AsyncPool, AsyncSandbox, Denial, Policy, Pty, SandboxError
 from kidglove.api.demand import MOST_SANDBOXES
 from kidglove.api.hosting import on_thread
+from kidglove.api.job import Job
 from kidglove.api.remote.transport import Ended, Message
-from kidglove.fleet.host import Host
+from kidglove.fleet.host import MOST_CALLS, Host
 from kidglove.fleet.parcels import Parcel
 from kidglove.fleet.shield import shielded
 from kidglove.service.local.hosted import Running
@@ -31,6 +34,7 @@ class PoolHost(Host):
         self._awaited: set[str] = set()
         self._commands: dict[str, dict[int, Running]] = {}
         self._handles = itertools.count(1)
+        self._threads = ThreadPoolExecutor(MOST_CALLS)
 
     async def open(self, edition: str, policy: Policy, parcel: Parcel | None) -> None:
         """In place of any pool that it has."""
@@ -77,8 +81,19 @@ class PoolHost(Host):
         box = self._boxes.pop(name, None)
         return await box.close() if box else []
 
-    async def run(self, name: str, command: Any, **options: Any) -> Result:
-        return await self._box(name).run(command, **options)
+    async def run(self, name: str, command: str | list[str], cwd: str | None, **options: Any) -> tuple[object, ...]:
+        """The fields of a Result. It takes one thread that is there already, where `AsyncSandbox` starts two."""
+        box = self._box(name)._box
+        started: Future[Job] = Future()
+
+        def work() -> tuple[object, ...]:
+            return tuple(box._turn(command, cwd, None).run(started.set_result, **options)._asdict().values())
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except asyncio.CancelledError:
+            started.add_done_callback(lambda job: self._threads.submit(job.result().kill))
+            raise
 
     async def read_file(self, name: str, path: str, user: str | int | None) -> bytes:
         return await self._box(name).read_file(path, user=user)

@@ -13,11 +13,12 @@ from kidglove.api import requests
 from kidglove.api.origin import found
 from kidglove.api.remote.sandbox import RemoteSandbox
 from kidglove.api.remote.transport import Ended, Message, Transport
+from kidglove.api.results import Result
 from kidglove.errors import NodeLostError, PolicyError
 from kidglove.fleet import parcels
 
 if TYPE_CHECKING:
-    from kidglove import Access, Denial, Result, Sandbox, Snapshot
+    from kidglove import Access, Denial, Sandbox, Snapshot
     from kidglove.api.core import Core
     from kidglove.api.requests import Command, Path
     from kidglove.fleet.link import Link
@@ -69,8 +70,10 @@ class ClusterSandbox(RemoteSandbox):
         access: Access | None = None,
     ) -> Result:
         """In one call, where following a command takes at least two."""
+        if access is not None:
+            _refuse("access")
         words = list(map(os.fsdecode, requests.argv(command)))
-        result: Result = self._live().call(
+        fields = self._live().call(
             "run",
             self._id,
             command if isinstance(command, str) else words,
@@ -80,9 +83,8 @@ class ClusterSandbox(RemoteSandbox):
             timeout=timeout,
             setup=setup,
             user=user,
-            access=access,
         )
-        return result
+        return Result(*fields)
 
     def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
         content: bytes = self._live().call("read_file", self._id, _plain(path), user)
