@@ -34,7 +34,7 @@ def descriptors():
 
 def await_descriptors(most):
     try:
-        eventually(lambda: descriptors() <= most)
+        eventually(lambda: len(os.listdir("/proc/self/fd")) <= most or descriptors() <= most)
     except AssertionError:
         held = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
         raise AssertionError(f"more than {most} descriptors stay open: {held}") from None

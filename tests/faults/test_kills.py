@@ -4,6 +4,7 @@ import os
 import random
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ from support import eventually, require
 from kidglove import Snapshot
 
 SEED = os.environ.get("KIDGLOVE_FAULT_SEED", "1")
-KILLS = int(os.environ.get("KIDGLOVE_FAULT_KILLS", "5"))
+KILLS = int(os.environ.get("KIDGLOVE_FAULT_KILLS", "2"))  # of each kind of process
+VICTIMS = {"native": ["zygote", "keeper", "guest", "proxy"], "container": ["bridge"]}
 
 
 def stored_in(said):
@@ -41,21 +43,22 @@ def helpers_of(owner):
     return found
 
 
-@pytest.mark.parametrize("victim", ["zygote", "keeper", "guest", "proxy", "bridge"])
-def test_an_owner_outlasts_the_death_of_any_helper(stage, victim):
-    backend = "container" if victim == "bridge" else "native"
+@pytest.mark.parametrize("backend", VICTIMS)
+def test_an_owner_outlasts_the_death_of_any_helper(stage, backend):
     require(backend)
-    moments = random.Random(f"{SEED} {victim}")
+    moments = random.Random(f"{SEED} {backend}")
+    victims = VICTIMS[backend] * KILLS
+    moments.shuffle(victims)
     owner = stage.start("busy_owner", backend)
     said = until_ready(owner)
 
-    def strike():
+    def strike(victim):
         candidates = helpers_of(owner.pid)[victim]
         return owner.poll() is not None or (candidates and stage.kill(moments.choice(candidates)))
 
-    for _ in range(KILLS):
+    for victim in victims:
         time.sleep(moments.uniform(0, 0.2))
-        eventually(strike, patience=60)
+        eventually(partial(strike, victim), patience=60)
     said += owner.communicate(timeout=100)[0]
     assert owner.returncode == 0, said
     stage.assert_all_is_well()

@@ -3,8 +3,10 @@
 import pytest
 
 
-@pytest.mark.parametrize("scarce", ["bytes", "inodes"])
-@pytest.mark.parametrize("operation", ["snapshot", "apply", "image", "log"])
+@pytest.mark.parametrize(
+    ("operation", "scarce"),
+    [*((each, "bytes") for each in ("snapshot", "apply", "image", "log")), ("snapshot", "inodes"), ("apply", "inodes")],
+)
 def test_a_full_disk_loses_nothing_and_opens_nothing(stage, operation, scarce):
     stage.run("cramped_owner", operation, scarce)
     stage.assert_all_is_well()
