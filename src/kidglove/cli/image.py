@@ -14,7 +14,7 @@ from kidglove.text import printable
 _EXAMPLES = """examples:
   kidglove image pull debian:12
   docker save app | kidglove image import app -
-  kidglove image build tools --from debian:12 --allow-host deb.debian.org \\
+  kidglove image build tools --from debian:12 --allow-host preset:apt \\
       --run 'apt-get update && apt-get install -y gcc'
   kidglove image ls --json
   kidglove run --image tools -- gcc --version"""
