@@ -51,10 +51,32 @@ def test_policy_examples_load(code, tmp_path):
     assert Policy.load(tmp_path / "kidglove.toml") != Policy()
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_architecture_lists_every_package_and_state_folder():
+    source = ROOT / "src/kidglove"
+    packages = {file.parent.name for file in source.glob("*/__init__.py")}
+    uses = "".join(file.read_text() for file in source.rglob("*.py"))
+    folders = set(re.findall(r"""state_folder\(["']([\w-]+)""", uses))
+    first_cells = "".join(re.findall(r"^\| [^|]+", (ROOT / "docs/architecture.md").read_text(), re.M))
+    assert packages and packages - set(re.findall(r"`(\w+)`", first_cells)) == set()
+    assert folders and folders - set(re.findall(r"`([\w-]+)/", first_cells)) == set()
 
 
 def test_each_guarantee_names_a_test_that_exists():
