@@ -81,12 +81,16 @@ def _in_memory():
     return {"TMPDIR": "/dev/shm"} if room.f_bavail * room.f_frsize > 1 << 30 and not room.f_flag & os.ST_NOEXEC else {}
 
 
+def share_images(state):
+    shared = _cache() / f"images-{os.geteuid()}"
+    shared.mkdir(0o700, exist_ok=True)
+    Path(state, "images").symlink_to(shared)
+
+
 @pytest.fixture
 def image_store(home):
     """The test's store becomes the shared one. Import or build nothing else in it."""
-    shared = _cache() / f"images-{os.geteuid()}"
-    shared.mkdir(0o700, exist_ok=True)
-    Path(state_folder(), "images").symlink_to(shared)
+    share_images(state_folder())
 
 
 @pytest.fixture

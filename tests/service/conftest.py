@@ -6,6 +6,7 @@ import pytest
 from e2b import Sandbox
 from egress.servers import Server as Origin
 from egress.servers import Site
+from image_fixtures import share_images
 from service.serving import Server, tenant
 from support import KIDGLOVE, require
 
@@ -32,6 +33,8 @@ def origin():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, shared_state, origin):
+    (shared_state / "kidglove").mkdir(0o700)
+    share_images(shared_state / "kidglove")
     with socket.socket() as reserved:  # The template has to name the service's own port.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))

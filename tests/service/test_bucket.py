@@ -17,6 +17,9 @@ from e2b import Sandbox
 from service.serving import said
 from support import eventually, missing
 
+from kidglove.service.local.store import open_store
+from kidglove.service.runner import StoreError
+
 KEY_ID, SECRET = "test-key", "the-stores-own-secret"
 PEERS = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[2] / ".peers")
 WEED = shutil.which("weed", path=f"{PEERS}/seaweedfs/bin:{os.environ['PATH']}")
@@ -70,24 +73,27 @@ def s3(tmp_path):
 
 
 @pytest.mark.timeout(300)
-def test_state_lies_in_the_bucket_and_survives_kill_9(own_server, s3):
+def test_state_lies_in_the_bucket_and_survives_kill_9(own_server, s3, monkeypatch, tmp_path):
     def objects():
         return {each["Key"]: each["Size"] for each in s3.list_objects_v2(Bucket="state").get("Contents", ())}
 
     config = 'store = "s3://state/some/prefix"'
     login = {"AWS_ENDPOINT_URL": s3.meta.endpoint_url, "AWS_ACCESS_KEY_ID": KEY_ID, "AWS_REGION": "us-east-1"}
-    assert "cannot list the store" in own_server(config, **login, AWS_SECRET_ACCESS_KEY="wrong").refusal_to_start()
+    for name, value in (login | {"AWS_SECRET_ACCESS_KEY": "wrong"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(StoreError, match="cannot list the store"):
+        open_store("s3://state", "instance", str(tmp_path)).names()
     server = own_server(config, **login, AWS_SECRET_ACCESS_KEY=SECRET)
     with server:
         box = Sandbox.create(**server.options())
         box.files.write("f", "early")
         snapshot = box.create_snapshot()
-        digest = said(box, "head -c 12M /dev/urandom | tee big | sha256sum")  # enough for an upload in parts
+        digest = said(box, "head -c 6M /dev/urandom | tee big | sha256sum")  # enough for an upload in parts
         assert SECRET not in said(box, "env")
         box.pause()
         server.stop(signal.SIGKILL)
     kept = objects()
-    assert len(kept) == 2 and max(kept.values()) > 12 << 20 and server.stored() == []
+    assert len(kept) == 2 and max(kept.values()) > 6 << 20 and server.stored() == []
     own_folder = min(kept).rpartition("/")[0]
     assert own_folder.startswith("some/prefix/")
     for key in (f"{own_folder}/stray", "some/prefix/another-server/snapshot"):

@@ -30,6 +30,7 @@ def test_variables_and_the_working_folder(sdk):
     box = Sandbox.create(envs={"A": "sandbox", "B": "sandbox"})
     assert said(box, "echo $A $B $HOME $USER $PWD", envs={"B": "own"}) == "sandbox own /home/user user /home/user\n"
     assert said(box, "pwd", cwd="/tmp") == "/tmp\n"
+    assert said(box, "echo $0", shell=["/bin/sh", "-c"]) == "/bin/sh\n"
     assert "KIDGLOVE_API_KEY" not in said(box, "env")
     with pytest.raises(InvalidArgumentException, match="/nowhere"):
         box.commands.run("true", cwd="/nowhere")
@@ -43,6 +44,8 @@ def test_users(box, has_users):
         box.commands.run("true", user="stranger")
     writes_etc = said(box, "whoami; touch /etc/new 2>/dev/null; echo $?")
     assert writes_etc == ("user\n1\n" if has_users else "root\n0\n")
+    for user in ("user", "root"):  # /etc/profile sets it by the user's id, which only bash can tell without `id`.
+        assert said(box, "echo $PATH", user=user) == said(box, "echo $PATH", user=user, shell=["/bin/sh", "-lc"])
     if has_users:
         box.commands.run("useradd -m stranger", user="root")
         assert said(box, "whoami; pwd", user="stranger") == "stranger\n/home/stranger\n"
@@ -110,7 +113,7 @@ def test_a_timed_out_server_frees_its_port(box):
         box.commands.run(listen)
     control.kill()
     with pytest.raises(TimeoutException):
-        box.commands.run("python3 -m http.server & wait", timeout=1)
+        box.commands.run("python3 -m http.server & wait", timeout=0.5)
     assert box.commands.run(listen).exit_code == 0
 
 
@@ -128,7 +131,7 @@ def test_a_terminal(box):
     box.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
     terminal.disconnect()
     again, seen = box.pty.connect(terminal.pid), bytearray()
-    box.pty.send_stdin(terminal.pid, b"stty size; echo hi $WORD $TERM\n")
+    box.pty.send_stdin(terminal.pid, b"stty size; echo hi $WORD $TERM; ")
     box.pty.stream_input(terminal.pid, [b"exit\n"])
     assert again.wait(on_pty=seen.extend).exit_code == 0
     assert b"30 100\r\nhi there xterm-256color\r\n" in seen
@@ -153,3 +156,7 @@ def test_the_git_helpers(box):
     assert git.branches(work).current_branch == "side"
     assert git.get_config("user.name") == "Dev"
     assert box.files.read("copy/a.txt") == "one"
+    git.checkout_branch(work, "main")
+    git.delete_branch(work, "side")
+    assert git.branches(work).branches == ["main"] and git.remote_get(work, "origin") == "/home/user/remote"
+    git.pull("/home/user/copy")

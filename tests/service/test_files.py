@@ -37,6 +37,21 @@ def test_several_files_in_one_request(box):
     assert [box.files.read(name) for name in names] == [f"text of {name}" for name in names]
 
 
+def test_odd_names_arrive_as_they_are(box):
+    names = ['a"b', "C:\\c\\d", "\\\\e\\f", "g\nh", " i%20 ", "j\\"]
+    box.files.write_files([{"path": name, "data": name} for name in names])
+    assert [box.files.read(name) for name in names] == names
+
+
+def test_too_much_metadata_is_refused_before_the_file_is_touched(box):
+    most = {"n" * 200: "v" * 3560}
+    box.files.write("f", "kept", metadata=most)
+    for metadata in ({"n" * 201: "v"}, {"n": "v" * 9000}):
+        with pytest.raises(InvalidArgumentException, match="metadata can take"):
+            box.files.write("f", "lost", metadata=metadata)
+    assert (box.files.read("f"), box.files.get_info("f").metadata) == ("kept", most)
+
+
 def test_a_transfer_is_streamed_in_both_directions(box):
     def upload():
         yield NOISE
@@ -157,6 +172,7 @@ def test_signed_links(sdk, box):
         sdk.request("GET", "/files?path=f"),
     ]
     assert [each.status_code for each in refused] == [401] * 5
+    assert "colon" in sdk.follow("GET", link + "&username=read:root").text
     assert "signature=" not in sdk.log_file.read_text()
 
 
@@ -167,6 +183,10 @@ def test_a_damaged_upload_is_not_acknowledged(sdk, box):
         ({"Content-Encoding": "gzip"}, gzip.compress(b"one") + b"more"),
         ({"Content-Type": "multipart/form-data; boundary=b"}, form),
         ({"Content-Type": "multipart/form-data"}, form),
+        (
+            {"Content-Type": "multipart/form-data; boundary=b", "Content-Encoding": "gzip"},
+            gzip.compress(form.replace(b'"file"', b'"note"') + bytes(9 << 20) + b"\r\n--b--\r\n"),
+        ),
     ):
         answer = sdk.follow("POST", box.upload_url("f"), headers=headers, content=content)
         assert answer.status_code == 400, answer.text

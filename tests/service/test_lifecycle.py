@@ -38,7 +38,7 @@ def test_info_timeout_and_kill(sdk):
     assert info.end_at.timestamp() - time.time() == pytest.approx(500, abs=60)
     Sandbox.connect(box.sandbox_id, timeout=10)
     assert box.get_info().end_at == info.end_at
-    box.set_timeout(2000)
+    box.set_timeout(2000.0)
     assert box.get_info().end_at.timestamp() - time.time() == pytest.approx(2000, abs=60)
     waiting = box.commands.run("sleep 100", background=True)
     assert [box.is_running(), box.kill(), box.kill(), box.is_running()] == [True, True, False, False]
@@ -207,6 +207,7 @@ def test_a_template_brings_its_setup_and_policy(sdk):
 def test_a_request_can_lower_a_templates_limits_and_not_raise_them(sdk):
     box = Sandbox.create("online", memory_mb=100, cpu_count=1)
     assert (box.get_info().memory_mb, box.get_info().cpu_count) == (100, 1)
+    assert box.connect(on_resume={"memory_mb": 200}).get_info().memory_mb == 100, "while it runs"
     box.pause()
     for widen in (
         lambda: Sandbox.create("online", memory_mb=257),
@@ -215,6 +216,7 @@ def test_a_request_can_lower_a_templates_limits_and_not_raise_them(sdk):
     ):
         with pytest.raises(SandboxException, match="cannot widen"):
             widen()
+    assert box.connect(on_resume={"memory_mb": 200}).get_info().memory_mb == 200
 
 
 def test_what_is_not_supported_says_so(sdk):
@@ -226,4 +228,6 @@ def test_what_is_not_supported_says_so(sdk):
     ):
         with pytest.raises(Exception, match="kidglove does not support"):
             call()
+    for path in ("/sandboxes/metrics", "/v2/sandboxes/any/logs"):
+        assert sdk.request("GET", path, "default").status_code == 501
     assert ids() == []

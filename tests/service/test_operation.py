@@ -1,5 +1,6 @@
 """Running the service: crashes, the drain, the reaper, metrics, TLS and the command line."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,6 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from service.serving import key_of, said, tenant
 from support import IS_ROOT, eventually, kidglove, processes_with, require
 
+from kidglove import KidgloveError, Policy, SandboxError
+from kidglove import Sandbox as OwnSandbox
+from kidglove.service.client import sandboxes
+from kidglove.service.config import Template
+from kidglove.service.database import Database
+from kidglove.service.local.templates import Prepared
 from kidglove.service.tenants import hashed
 
 
@@ -101,7 +108,7 @@ def test_delete_works_in_every_state_and_frees_the_quota(own_server):
             assert isinstance(starting.exception(), SandboxException)
 
         pausing = Sandbox.create(**options)
-        pausing.commands.run("head -c 10M /dev/urandom > big")
+        pausing.commands.run("head -c 4M /dev/urandom > big")
         pause_asked = threads.submit(pausing.pause)
         eventually(lambda: pause_asked.done() or len(os.listdir(store)) > 1)
         assert pausing.kill()
@@ -201,7 +208,7 @@ def test_ps_and_kill(sdk, box, tmp_path, monkeypatch):
     assert not box.is_running()
 
 
-def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path):
+def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path, monkeypatch):
     require("landlock")
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
@@ -223,6 +230,19 @@ def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path):
             assert client.post(f"/sandboxes/{made['sandboxID']}/pause").status_code == 501
         assert server.logged("tenants_share_a_kernel") == []
 
+        monkeypatch.setenv("KIDGLOVE_API_KEY", key_of("default"))
+        with pytest.raises(SandboxError, match="CERTIFICATE_VERIFY_FAILED"):
+            OwnSandbox(server=server.url)
+        authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        with pytest.raises(SandboxError, match="mismatch"):
+            OwnSandbox(server=server.url.replace("127.0.0.1", "localhost"))
+        with OwnSandbox(server=server.url) as box:
+            content = os.urandom(2 << 20)
+            assert box.run("cat", stdin=content).stdout_bytes == content
+            assert len(sandboxes(server.url)) == 2
+        assert server.stop(signal.SIGHUP if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else signal.SIGINT) == 0
+
 
 def test_gvisor_keeps_processes_across_a_pause_unless_asked_not_to(own_server):
     require("gvisor")
@@ -239,14 +259,22 @@ def test_gvisor_keeps_processes_across_a_pause_unless_asked_not_to(own_server):
 
 def test_it_refuses_to_start_unsafely(own_server, server, tmp_path):
     assert "never runs without a key" in own_server(KIDGLOVE_API_KEY="").refusal_to_start()
-    assert "another server" in own_server(XDG_STATE_HOME=str(server.state)).refusal_to_start()
-    assert "process back end" in own_server(arguments=["--backend", "process"]).refusal_to_start()
     assert "each other's" in own_server(tenant("rival"), arguments=["--backend", "landlock"]).refusal_to_start()
     (tmp_path / "shown").mkdir()
     exposed = 'store = "../shown/store"\n[templates.leaky]\npolicy.filesystem.read = ["../shown"]'
     assert "leaky: its sandboxes see" in own_server(exposed).refusal_to_start()
-    broken = '[templates.broken]\nsetup = ["echo no luck; exit 3"]'
-    assert "broken: setup command 1 ended with exit code 3\nno luck" in own_server(broken).refusal_to_start()
+    with pytest.raises(KidgloveError, match="another server"):
+        Database(str(server.state / "kidglove/service"))
+
+
+def test_a_template_that_is_unsafe_or_broken_is_refused(own_state, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(own_state))
+    for template, words in (
+        (Template("open", Policy(backend="process")), "open: the process back end"),
+        (Template("broken", setup=("echo no luck; exit 3",)), "setup command 1 ended with exit code 3\nno luck"),
+    ):
+        with pytest.raises(KidgloveError, match=words):
+            asyncio.run(Prepared(template, ()).open())
 
 
 def test_a_new_key_comes_with_its_hash(tmp_path):

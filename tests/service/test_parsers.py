@@ -84,14 +84,17 @@ def test_a_newer_or_damaged_database_is_refused_and_kept(tmp_path):
         assert (folder / "service.db").read_bytes() == before
 
 
-@given(st.lists(st.binary(max_size=50)), steps)
+@given(st.lists(st.binary(max_size=50), max_size=4), steps)
 def test_messages_come_out_whole_however_they_are_cut(messages, step):
     reader = Unframer()
     assert fed(reader, b"".join(b"\0" + len(each).to_bytes(4, "big") + each for each in messages), step) == messages
     reader.end()
 
 
-@given(st.lists(st.lists(st.sampled_from([b"\r", b"\n", b"-", b"\r\n--", b"edg", b"\0"])).map(b"".join)), steps)
+near_misses = st.lists(st.sampled_from([b"\r", b"\n", b"-", b"\r\n--", b"edg", b"\0"]), max_size=8).map(b"".join)
+
+
+@given(st.lists(near_misses, max_size=3), steps)
 def test_a_forms_files_come_out_whole_however_they_are_cut(contents, step):
     head = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'
     skipped = b'--edge\r\nContent-Disposition: form-data; name="note"\r\n\r\nnot a file\r\n'

@@ -27,6 +27,25 @@ def remote(url):
         yield box
 
 
+@pytest.fixture(scope="module", autouse=True)
+def mortal_client(server):
+    """It outlives its first lease and dies. That is all waiting, so it goes on beside the other tests."""
+    program = """if True:
+        import os, sys, time
+        sys.modules.update(dict.fromkeys(("starlette", "uvicorn", "prometheus_client", "httpx", "kidglove.service")))
+        from kidglove import Sandbox
+        box = Sandbox(server=sys.argv[1])
+        held = box.snapshot()
+        time.sleep(3.2)
+        box.reset(held)
+        os._exit(box.run("exit 7").exit_code)
+    """
+    variables = os.environ | {"KIDGLOVE_API_KEY": key_of("brief")}
+    with subprocess.Popen([sys.executable, "-c", program, server.url], env=variables) as client:
+        yield client
+        client.kill()
+
+
 def listed(server, what="/v2/sandboxes", name="default"):
     return server.request("GET", what, name).json()
 
@@ -232,17 +251,6 @@ def test_async_and_cancelling(url):
     asyncio.run(main())
 
 
-def test_a_client_needs_no_extra_and_leaves_nothing_when_it_dies(server):
-    program = """if True:
-        import os, sys, time
-        sys.modules.update(dict.fromkeys(("starlette", "uvicorn", "prometheus_client", "httpx", "kidglove.service")))
-        from kidglove import Sandbox
-        box = Sandbox(server=sys.argv[1])
-        held = box.snapshot()
-        time.sleep(3.2)
-        box.reset(held)
-        os._exit(box.run("exit 7").exit_code)
-    """
-    variables = os.environ | {"KIDGLOVE_API_KEY": key_of("brief")}
-    assert subprocess.run([sys.executable, "-c", program, server.url], env=variables).returncode == 7
+def test_a_client_needs_no_extra_and_leaves_nothing_when_it_dies(server, mortal_client):
+    assert mortal_client.wait(100) == 7
     eventually(lambda: listed(server, name="brief") == listed(server, "/snapshots", "brief") == [], 60)

@@ -1,6 +1,7 @@
 """Keys, tokens, quotas, rates and bad requests."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import AuthenticationException, RateLimitException, Sandbox, SandboxException
@@ -22,7 +23,8 @@ def test_every_route_needs_a_key_or_the_sandboxs_own_token(sdk, box):
     for token in ("", others, box.traffic_access_token, key_of("default")):
         headers = {"E2b-Sandbox-Id": box.sandbox_id, "X-Access-Token": token}
         for method, path in [*ENVD, ("GET", "/health")]:
-            assert b"token is missing or wrong" in sdk.request(method, path, "default", headers).content, path
+            answer = sdk.request(method, path, "default", headers).content
+            assert b"token is missing or wrong" in answer or b"no valid key, token" in answer, path
 
 
 def test_no_tenant_sees_or_touches_anothers_sandboxes_or_snapshots(sdk, box):
@@ -40,6 +42,16 @@ def test_no_tenant_sees_or_touches_anothers_sandboxes_or_snapshots(sdk, box):
     with pytest.raises(SandboxException, match=r"this server has base$"):
         Sandbox.create("online", **rival)
     assert sdk.request("GET", "/metrics", "rival").status_code == 403
+
+
+def test_a_quota_holds_when_many_ask_at_once(sdk):
+    with ThreadPoolExecutor(12) as threads:
+        answers = list(threads.map(lambda _: sdk.request("POST", "/v2/sandboxes", "small"), range(12)))
+        assert sorted(each.status_code for each in answers) == [201] * 2 + [429] * 10
+        path = f"/sandboxes/{min(answers, key=lambda each: each.status_code).json()['sandboxID']}/snapshots"
+        assert sorted(threads.map(lambda _: sdk.request("POST", path, "small").status_code, range(4))) == [
+            *(201, 429, 429, 429)
+        ]
 
 
 def test_quotas(sdk):
@@ -90,8 +102,8 @@ BAD_CREATES = [
     *(
         json.dumps(each).encode()
         for each in (
-            *({"timeout": value} for value in (-1, "5", True, 10**30)),
-            *({"envVars": value} for value in ([], {"A": 1}, {"A=B": ""}, {"A": "\0"})),
+            *({"timeout": value} for value in (-1, 0.5, "5", True, 10**30)),
+            *({"envVars": value} for value in ([], {"A": 1}, {"A=B": ""}, {"A": "\0"}, {"A": "é" * 140_000})),
             *({"metadata": value} for value in ({"a": "\ud800"}, {"a": "x" * 70_000})),
             *({"network": {"denyOut": value}} for value in ("all", [""], ["a b"], ["10.0.0.0/99"], ["a.test:80"])),
             {"network": {"maskRequestHost": "a\r\nb: c"}},
@@ -111,5 +123,8 @@ def test_a_bad_request_gets_a_clear_refusal(sdk, box):
     headers = box.connection_config.sandbox_headers | {"Content-Type": "application/connect+json"}
     start = frame({"process": {"cmd": "true"}})
     for body in (b"", start[:-1], start * 2, b"\1" + start[1:], b"\0\xff\xff\xff\xff", frame({"process": {"cmd": 1}})):
+        assert b"invalid_argument" in sdk.request("POST", "/process.Process/Start", None, headers, content=body).content
+    for extra in ({"tag": "x" * 2000}, {"unknown": [[]] * 300_000}):
+        body = frame({"process": {"cmd": "true"}} | extra)
         assert b"invalid_argument" in sdk.request("POST", "/process.Process/Start", None, headers, content=body).content
     assert len(Sandbox.list().next_items()) == 1 and sdk.logged("fault") == []

@@ -14,6 +14,7 @@ from kidglove.api.core import Core
 from kidglove.api.entries import Channel
 from kidglove.api.exchange import Lost
 from kidglove.api.origin import origin_of
+from kidglove.api.process import Process
 from kidglove.api.sandbox import Sandbox
 from kidglove.backends.base import LISTENER
 from kidglove.backends.registry import backend_for
@@ -121,6 +122,20 @@ def is_alive(box: AsyncSandbox) -> bool:
     except OSError as error:
         return error.errno in _SHORTAGES
     return True
+
+
+async def launch(
+    box: AsyncSandbox, command: requests.Command, *, cwd: str, has_input: bool, **options: Any
+) -> AsyncProcess:
+    """`box.start`, on one thread instead of three: a host has no approver to wait for in between."""
+
+    def make() -> Process:
+        process = box._box.start(command, cwd=cwd, **options)
+        if not has_input:
+            process.close_stdin()
+        return process
+
+    return AsyncProcess(await _call(make, Process.kill))
 
 
 def pid_of(process: AsyncProcess) -> int:

@@ -18,7 +18,8 @@ _EXAMPLES = f"""The key is {KEY_VARIABLE}. For example:
   kidglove serve --port 8700
 
 To use the service from E2B's SDK:
-  E2B_API_URL=http://127.0.0.1:8700 E2B_SANDBOX_URL=http://127.0.0.1:8700 E2B_API_KEY=${KEY_VARIABLE}"""
+  E2B_API_URL=http://127.0.0.1:8700 E2B_SANDBOX_URL=http://127.0.0.1:8700
+  E2B_DOMAIN=localhost E2B_API_KEY=${KEY_VARIABLE}"""
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import base64
 import secrets
-import string
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ ID_LENGTH = 20
 
 
 def new_id() -> str:
-    """Over 100 random bits, and fit for a host name."""
-    return "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(ID_LENGTH))
+    """100 random bits, and fit for a host name."""
+    return base64.b32encode(secrets.token_bytes(ID_LENGTH)).decode().lower()[:ID_LENGTH]
 
 
 @dataclass

@@ -6,7 +6,8 @@ import asyncio
 import enum
 import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kidglove.service.commands import Listener, Started
@@ -17,6 +18,7 @@ from kidglove.service.telemetry import Telemetry
 from kidglove.service.watchers import Watcher
 
 _REMEMBERED_SAMPLES = 720
+MOST_VISITS = 256
 
 
 class State(enum.Enum):
@@ -68,6 +70,7 @@ class Run:
         self.watchers: dict[str, Watcher] = {}
         self.opened: dict[int, object] = {}  # by handle, for `Sandbox(server=...)`
         self._telemetry = telemetry
+        self._visits = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def confirm(self) -> None:
@@ -75,6 +78,17 @@ class Run:
         await self.held.settle()
         if self.held.run is not self:
             raise not_running()
+
+    @contextmanager
+    def visited(self) -> Iterator[None]:
+        """Anyone may visit a public port, and must leave the owner room for commands and files."""
+        if self._visits >= MOST_VISITS:
+            raise Problem(429, f"a sandbox's ports can have {MOST_VISITS} connections at once", retry_after=1)
+        self._visits += 1
+        try:
+            yield
+        finally:
+            self._visits -= 1
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """It is cancelled when the run ends."""

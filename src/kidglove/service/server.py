@@ -27,6 +27,7 @@ from kidglove.service.service import Service
 from kidglove.service.telemetry import LibraryLog, log
 from kidglove.service.tenants import Tenants
 from kidglove.service.upkeep import Upkeep
+from kidglove.service.web import lobby
 from kidglove.service.web.app import App
 
 # Templates, the store, the service's name in it, a folder for passing files, and paths that no sandbox may see.
@@ -53,6 +54,8 @@ def serve(config: Config, host: str, port: int, own_key: str | None, make_runner
                 raise KidgloveError("KIDGLOVE_API_KEY is too short to face a network: use `kidglove serve --new-key`")
             if not config.tls:
                 log("no_tls", level="warning", message="keys and files cross the network in the clear: set [tls]")
+        elif own_key and len(own_key) < _SHORTEST_KEY:
+            log("short_key", level="warning", message="other users of this machine could guess it: use --new-key")
         denials = shield(address, port)
         templates = [replace(each, policy=each.policy.merge(denials)) for each in config.templates.values()]
         store = config.store or f"{folder}/store"
@@ -68,7 +71,8 @@ async def _run(service: Service, config: Config, listener: socket.socket) -> Non
         await service.open()
         _describe(service)
         stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         upkeep.start()
         server = _Server(_uvicorn_config(app, config))
@@ -105,10 +109,12 @@ class _Server(uvicorn.Server):
 
 def _uvicorn_config(app: App, config: Config) -> uvicorn.Config:
     certificate, key = config.tls or (None, None)
+    share_of_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
     return uvicorn.Config(
         app,
         interface="asgi3",
         lifespan="off",
+        http=lobby.protocol(min(share_of_files, 2 * _BACKLOG)),
         ws="websockets-sansio",
         log_config=None,
         access_log=False,  # A signed link is a credential.

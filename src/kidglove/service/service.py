@@ -87,7 +87,7 @@ class Service:
         return held
 
     async def connect(self, held: Held, timeout: float, **sizes: Any) -> bool:
-        """Resume it if it is paused, and say whether it was. A running one's end only moves later."""
+        """Resume it if it is paused, and say whether it was. A running one keeps its size, and ends no sooner."""
         async with self._changing(held):
             record = held.record
             if held.state is State.RUNNING:
@@ -199,11 +199,10 @@ class Service:
     async def amend(self, held: Held, **changes: Any) -> None:
         """Change its network rules or its retention."""
         async with self._changing(held):
-            record = replace(held.record, **changes)
-            narrowing = network.narrowing_of(record)
+            narrowing = network.narrowing_of(replace(held.record, **changes))
             if held.run and narrowing != network.narrowing_of(held.record):
-                await self.runner.narrow(record.id, narrowing)
-            held.record = record
+                await self.runner.narrow(held.record.id, narrowing)
+            held.record = record = replace(held.record, **changes)  # Its timeout may have been set meanwhile.
             if record.stored:
                 await self._database.put(replace(record, paused=record.ends) if held.run else record)
 

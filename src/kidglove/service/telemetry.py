@@ -34,10 +34,28 @@ def log(event: str, *, level: str = "info", error: BaseException | None = None, 
         sys.stderr.flush()
 
 
+class _Ration:
+    """For lines that a stranger can cause, who could otherwise fill the disk."""
+
+    def __init__(self) -> None:
+        self._second = self._taken = 0
+
+    def take(self) -> bool:
+        second = int(time.time())
+        self._second, self._taken = second, self._taken + 1 if second == self._second else 1
+        return self._taken <= _LOGGED_A_SECOND
+
+
 class LibraryLog(logging.Handler):
     """Brings the warnings of uvicorn and asyncio into the same log."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._ration = _Ration()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if not self._ration.take():
+            return
         error = record.exc_info[1] if record.exc_info else None
         message = record.getMessage().partition("\n")[0]
         log("library", level=record.levelname.lower(), error=error, source=record.name, message=message)
@@ -65,7 +83,7 @@ class Telemetry:
         self._refusals = Counter("kidglove_refusals", "What was refused", ["kind"], registry=registry)
         # By tenant, so that a flood of one's does not push out another's.
         self.recent_refusals: dict[str | None, deque[Refusal]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_REFUSALS))
-        self._second = self._logged = 0
+        self._ration = _Ration()
 
     def event(self, event: str, tenant: str, **fields: Any) -> None:
         self._events.labels(event).inc()
@@ -76,7 +94,5 @@ class Telemetry:
         refusal = Refusal(time.time(), kind, tenant, sandbox, reason[:_LONGEST_REASON])
         self._refusals.labels(kind).inc()
         self.recent_refusals[tenant].append(refusal)
-        self._logged = self._logged + 1 if int(refusal.time) == self._second else 1
-        self._second = int(refusal.time)
-        if self._logged <= _LOGGED_A_SECOND:
+        if self._ration.take():
             log("refused", level="warning", kind=kind, tenant=tenant, sandbox=sandbox, reason=refusal.reason)

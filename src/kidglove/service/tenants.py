@@ -6,11 +6,14 @@ import hashlib
 import secrets
 import time
 from dataclasses import replace
+from ipaddress import IPv6Address, ip_address
 
 from kidglove import KidgloveError
 from kidglove.service.config import Tenant
 
 DEFAULT = "default"
+STRANGERS_RATE = 100  # refused requests a second, from one address
+_MOST_BUCKETS = 10_000
 
 
 def new_key() -> str:
@@ -41,15 +44,34 @@ class Tenants:
                 "the service never runs without a key: make one with `kidglove serve --new-key`, and put it in"
                 " KIDGLOVE_API_KEY or its hash in the file of --config"
             )
-        self._allowances: dict[str, tuple[float, float]] = {}
+        self._own, self._strangers = _Buckets(), _Buckets()
 
     def with_key(self, key: str) -> Tenant | None:
         return self._by_hash.get(hashed(key))
 
     def take_turn(self, tenant: Tenant, kind: str) -> bool:
-        """A bucket for each kind of request, which holds one second's worth."""
-        now, name = time.monotonic(), f"{tenant.name} {kind}"
-        left, then = self._allowances.get(name, (tenant.rate, now))
-        left = min(tenant.rate, left + (now - then) * tenant.rate)
-        self._allowances[name] = (left - 1 if left >= 1 else left), now
+        """Each kind of request is counted apart."""
+        return self._own.take(f"{tenant.name} {kind}", tenant.rate, 1)
+
+    def take_strangers_turn(self, address: str, cost: float = 1) -> bool:
+        """For a request that is nobody's. An IPv6 host has a whole /64 to choose its address from."""
+        parsed = ip_address(address)
+        if isinstance(parsed, IPv6Address):
+            address = str(parsed.ipv4_mapped or int(parsed) >> 64)
+        return self._strangers.take(address, STRANGERS_RATE, cost)
+
+
+class _Buckets:
+    """Each holds one second's worth. One turn may cost more than is left, and the debt must then be waited out."""
+
+    def __init__(self) -> None:
+        self._levels: dict[str, tuple[float, float]] = {}  # the least lately used first
+
+    def take(self, name: str, rate: int, cost: float) -> bool:
+        now = time.monotonic()
+        left, then = self._levels.pop(name, (rate, now))
+        left = min(rate, left + (now - then) * rate)
+        self._levels[name] = (left - cost if left >= 1 else left), now
+        if len(self._levels) > _MOST_BUCKETS:
+            del self._levels[next(iter(self._levels))]
         return left >= 1

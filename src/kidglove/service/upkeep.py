@@ -12,7 +12,9 @@ from kidglove.service.service import Service
 from kidglove.service.telemetry import log
 
 _EXPIRY_ROUNDS = 0.1
-_REAPER_ROUNDS = 5.0
+_SLOW_ROUNDS = 5.0
+_FASTEST_REAPER = 0.5
+_LOOKS_A_SECOND = 20  # Each wakes a sandbox.
 _AFTER_A_FAILED_PAUSE = 10.0
 _PAUSES_AT_ONCE = 8
 
@@ -24,7 +26,11 @@ class Upkeep:
         self._expiring: dict[Held, asyncio.Task[None]] = {}
 
     def start(self) -> None:
-        for pause, work in ((_EXPIRY_ROUNDS, self._expire), (_REAPER_ROUNDS, self._reap)):
+        for pause, work in (
+            (lambda: _EXPIRY_ROUNDS, self._expire),
+            (lambda: min(_SLOW_ROUNDS, _FASTEST_REAPER + len(self._service.sandboxes) / _LOOKS_A_SECOND), self._reap),
+            (lambda: _SLOW_ROUNDS, self._delete_again),
+        ):
             self._rounds.append(asyncio.create_task(_repeat(pause, work)))
 
     async def drain(self) -> None:
@@ -72,8 +78,10 @@ class Upkeep:
         for snapshot in list(service.snapshots.values()):
             if snapshot.ends and snapshot.ends < time.time():
                 await service.delete_snapshot(service.tenants.by_name[snapshot.tenant], snapshot.id)
-        for key in list(service.undeleted):
-            await service.forget(key)
+
+    async def _delete_again(self) -> None:
+        for key in list(self._service.undeleted):
+            await self._service.forget(key)
 
 
 def _is_due(held: Held, now: float) -> bool:
@@ -91,10 +99,10 @@ async def _tried(held: Held, work: Awaitable[object]) -> bool:
     return True
 
 
-async def _repeat(pause: float, work: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(pause: Callable[[], float], work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await work()
         except Exception as error:
             log("upkeep_failed", level="error", reason=explained(error).message)
-        await asyncio.sleep(pause)
+        await asyncio.sleep(pause())

@@ -109,7 +109,8 @@ class LocalRunner(Runner):
             timeouts = (command.timeout, hosted.template.policy.limits.timeout)
 
             async def launch() -> Running:
-                process = await hosted.box.start(
+                process = await hosting.launch(
+                    hosted.box,
                     command.argv[-1] if command.is_script else command.argv,
                     env={"HOME": who.home, "USER": who.name, "LOGNAME": who.name} | command.env,
                     cwd=who.resolve(command.cwd or ""),
@@ -117,9 +118,8 @@ class LocalRunner(Runner):
                     pty=Pty(*command.terminal) if command.terminal else False,
                     merge_stderr=command.merge_stderr,
                     user=who.user,
+                    has_input=command.has_input or bool(command.terminal),
                 )
-                if not (command.has_input or command.terminal):
-                    await process.close_stdin()
                 return Running(process)
 
             handle = await hosted.add(launch)

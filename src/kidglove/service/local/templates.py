@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from kidglove import AsyncPool, AsyncSandbox, KidgloveError, Policy, PolicyError, Snapshot
 from kidglove.api import hosting
@@ -46,6 +47,8 @@ class Prepared:
             self._check_sight(box)
             has_users = hosting.has_users(box)
             self.home = await self._add_account(box, has_users) if policy.image else None
+            if policy.image == "host":
+                await _quicken_login(box)
             await self._set_up(box, has_users)
             self.user = await hosting.looked_up(box, USER) if has_users else USER
             if can.has_snapshots:
@@ -121,6 +124,13 @@ class Prepared:
                 raise PolicyError("\n".join(map(str, filter(None, lines))))
         if self._template.setup and has_users and self.home:
             await hosting.make_home(box, self.home, USER)
+
+
+async def _quicken_login(box: AsyncSandbox) -> None:
+    """The SDK runs each command in a login shell, where Debian's profile starts `id` to learn what bash knows."""
+    with suppress(OSError):
+        profile = await box.read_file("/etc/profile", user="root")
+        await box.write_file("/etc/profile", profile.replace(b'"$(id -u)"', b'"${EUID:-$(id -u)}"'), user="root")
 
 
 async def _lines(box: AsyncSandbox, path: str) -> list[bytes]:

@@ -15,6 +15,8 @@ from kidglove.service.problems import Problem, not_running
 from kidglove.service.records import ID_LENGTH
 from kidglove.service.sandboxes import Held, Run
 from kidglove.service.service import Service
+from kidglove.service.tenants import STRANGERS_RATE
+from kidglove.service.web import lobby
 from kidglove.service.web.fields import checked
 
 ENVD_PORT = 49983
@@ -22,6 +24,7 @@ ACCESS, TRAFFIC = "access", "traffic"  # a sandbox's two tokens: for commands an
 TRAFFIC_HEADER = "e2b-traffic-access-token"
 _HOST = re.compile(rf"([0-9]{{1,5}})-([a-z0-9]{{{ID_LENGTH}}})(?:[.:]|$)")
 _PORT = re.compile(r"[0-9]{1,5}")
+_TRIES_A_TURN = 100  # Trying so many tokens costs about as much as a request.
 
 
 def addressee(request: HTTPConnection) -> tuple[str, int] | None:
@@ -64,16 +67,22 @@ async def run_by_signature(service: Service, request: HTTPConnection, operation:
     """A signed link does not say whose it is, so each sandbox's token is tried."""
     query = request.query_params
     signature, expiry = query["signature"], query.get("signature_expiration")
-    start = hashlib.sha256(f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode())
+    if ":" in (user := query.get("username", "")):  # The signed text could then be read in two ways.
+        raise Problem(400, "the username of a signed link cannot hold a colon")
+    start = hashlib.sha256(f"{query.get('path', '')}:{operation}:{user}:".encode())
     named = addressee(request)
-    for sandbox in [named[0]] if named else list(service.sandboxes):
+    if not named and (refusal := over_strangers_rate(service, request, cost=0)):
+        raise refusal
+    candidates = [named[0]] if named else list(service.sandboxes)
+    for sandbox in candidates:
         digest = start.copy()
         digest.update((service.token(sandbox, ACCESS) + ("" if expiry is None else f":{expiry}")).encode())
         if _same(signature, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")):
             if expiry is not None and not (re.fullmatch("[0-9]{1,12}", expiry) and time.time() <= int(expiry)):
-                raise Problem(401, "the signature has expired")
+                break
             return await service.running(_counted(service, request, sandbox, "sandbox"))
-    raise Problem(401, "the signature is wrong, or its sandbox has ended")
+    over_strangers_rate(service, request, cost=len(candidates) / _TRIES_A_TURN)
+    raise Problem(401, "the signature is wrong or has expired, or its sandbox has ended")
 
 
 async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: str) -> Run:
@@ -85,6 +94,13 @@ async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: st
     ):
         raise Problem(403, f"the sandbox was not found, or its ports are private: send its token as {TRAFFIC_HEADER}")
     return await service.running(_counted(service, request, sandbox, "ports"))
+
+
+def over_strangers_rate(service: Service, request: HTTPConnection, cost: float = 1) -> Problem | None:
+    if request.client is None or service.tenants.take_strangers_turn(request.client.host, cost):
+        return None
+    message = f"over {STRANGERS_RATE} requests a second from this address have no valid key, token or signature"
+    return Problem(429, message, retry_after=1)
 
 
 def user_of(request: HTTPConnection) -> str | None:
@@ -109,6 +125,7 @@ def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str)
 
 def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
     request.state.tenant = tenant.name
+    lobby.admit(request)
     if not service.tenants.take_turn(tenant, kind):
         raise Problem(429, f"the limit of {tenant.rate} requests a second is passed", retry_after=1)
 

@@ -13,16 +13,22 @@ from starlette.types import Receive, Scope, Send
 
 from kidglove.service.problems import Problem, explained
 from kidglove.service.service import Service
+from kidglove.service.web import access
 
 _REFUSALS = {401: "key", 403: "forbidden", 429: "quota"}
 
 
-def noted(service: Service, request: HTTPConnection, error: Exception) -> Problem:
+async def noted(service: Service, request: HTTPConnection, error: Exception) -> Problem:
+    """Only failures count against an address, so a flood through a shared proxy locks no valid key out."""
     if isinstance(error, ClientDisconnect):
         return Problem(400, "the client hung up")
     problem = explained(error)
     if problem is error and (kind := _REFUSALS.get(problem.status)):
-        service.telemetry.refused(kind, problem.message, getattr(request.state, "tenant", None))
+        tenant = getattr(request.state, "tenant", None)
+        service.telemetry.refused(kind, problem.message, tenant)
+        if tenant is None and (refusal := access.over_strangers_rate(service, request)):
+            await asyncio.sleep(1)  # A refusal at once would slow nobody.
+            return refusal
     return problem
 
 

@@ -24,8 +24,15 @@ from kidglove.service.web import (
 from kidglove.service.web.answers import failure, noted
 from kidglove.service.web.connect import Endpoint
 
+
+async def _unsupported(_: Service, request: Request) -> Response:
+    hint = ": the operator defines templates in the server's configuration" * ("templates" in request.scope["path"])
+    raise unsupported(f"{request.method} {request.scope['path'][:200]}{hint}")
+
+
 _ROUTES = (
     *processes.ROUTES,
+    ("GET", "/sandboxes/metrics", _unsupported),  # which would pass for a sandbox's id
     *control.ROUTES,
     *own.ROUTES,
     *transfers.ROUTES,
@@ -62,13 +69,8 @@ class App:
             try:
                 response = await endpoint(service, request)
             except Exception as error:
-                response = failure(noted(service, request, error))
+                response = failure(await noted(service, request, error))
             service.telemetry.requests.labels(label, response.status_code).inc()
             return response
 
         return Route(path, answer, methods=methods)
-
-
-async def _unsupported(_: Service, request: Request) -> Response:
-    hint = ": the operator defines templates in the server's configuration" * ("templates" in request.scope["path"])
-    raise unsupported(f"{request.method} {request.scope['path'][:200]}{hint}")

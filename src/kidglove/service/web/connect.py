@@ -98,7 +98,7 @@ def unary(handle: Callable[[Call, Fields], Awaitable[Message]]) -> Endpoint:
             await call.run.confirm()
             return JSONResponse(answer)
         except Exception as error:
-            problem = noted(service, request, error)
+            problem = await noted(service, request, error)
             return failure(problem, _code(problem))
 
     return endpoint
@@ -110,7 +110,7 @@ def streaming_in(handle: Callable[[Call, AsyncIterator[Fields]], Awaitable[None]
             await handle(await Call.of(service, request, _STREAM), _messages(request))
             return Response(frame({}) + _last(None), media_type=_STREAM)
         except Exception as error:
-            return Response(_last(noted(service, request, error)), media_type=_STREAM)
+            return Response(_last(await noted(service, request, error)), media_type=_STREAM)
 
     return endpoint
 
@@ -127,7 +127,7 @@ def streaming_out(begin: Callable[[Call, Fields], Awaitable[Stream]]) -> Endpoin
             messages, cleanup = await begin(call, Fields.parse(asked[0]))
             return Streamed(_framed(messages), cleanup, {"Content-Type": _STREAM})
         except Exception as error:
-            return Response(_last(noted(service, request, error)), media_type=_STREAM)
+            return Response(_last(await noted(service, request, error)), media_type=_STREAM)
 
     return endpoint
 
@@ -158,14 +158,17 @@ async def _messages(request: Request) -> AsyncIterator[Fields]:
 
 
 async def _framed(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[bytes, None]:
-    problem = None
+    problem, held = None, b""
     try:
         async with aclosing(messages):
             async for message in messages:
-                yield frame(message)
+                if "end" in message.get("event", ()):  # Nothing follows, so it shares a write with the stream's end.
+                    held = frame(message)
+                else:
+                    yield frame(message)
     except Exception as error:
         problem = explained(error)
-    yield _last(problem)
+    yield held + _last(problem)
 
 
 def _last(problem: Problem | None) -> bytes:

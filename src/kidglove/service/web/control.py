@@ -40,8 +40,8 @@ async def _create(service: Service, request: Request) -> Response:
         if earlier.is_gone:
             raise Problem(409, "the first request with this idempotency key failed: send it again")
         return JSONResponse(views.detailed(service, earlier), 201)
-    alias = asked.text("templateID") or BASE
-    template, stored = alias.strip().lower().removesuffix(":default"), None
+    alias = (asked.text("templateID") or BASE).strip()
+    template, stored = alias.lower().removesuffix(":default"), None
     snapshot = service.snapshots.get((tenant.name, orders.snapshot_id(alias, tenant) or ""))
     if snapshot and template not in service.templates:
         template, stored = snapshot.template, snapshot.stored
@@ -78,12 +78,10 @@ async def _kill(service: Service, _: Tenant, held: Held, __: Fields) -> None:
 
 async def _connect(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
     facts = service.template(tenant, held.record.template)
+    await held.settle()
     if held.state is State.PAUSED and held.record.stored_has_memory and asked.truth("memory") is False:
         raise unsupported("resuming without the memory that a pause has kept")
-    sizes = orders.sizes(asked, facts)
-    if held.state is State.RUNNING and replace(held.record, **sizes) != held.record:
-        raise Problem(409, "a running sandbox keeps its size: pause it first")
-    await service.connect(held, orders.timeout(asked, tenant), **sizes)
+    await service.connect(held, orders.timeout(asked, tenant), **orders.sizes(asked, facts))
     return views.detailed(service, held)
 
 

@@ -12,6 +12,7 @@ from kidglove.service.problems import Problem
 
 LARGEST_BODY = 1 << 20
 _MOST_ITEMS = 4096
+_MOST_MARKS = 1 << 19
 
 T = TypeVar("T")
 
@@ -33,6 +34,9 @@ class Fields:
 
     @classmethod
     def parse(cls, body: bytes) -> Fields:
+        # Parsed, `[[],[],...]` takes twenty times its size, and every tenant waits meanwhile.
+        if len(body) > _MOST_MARKS and sum(map(body.count, b",[{")) > _MOST_MARKS:
+            raise Problem(400, f"the request has over {_MOST_MARKS:,} commas and brackets")
         try:
             values = json.loads(body) if body.strip() else {}
         except (ValueError, RecursionError):
@@ -53,7 +57,8 @@ class Fields:
 
     def whole(self, name: str, least: int, most: int) -> int | None:
         expected = f"a whole number from {least} to {most}"
-        number = self._get(name, int, expected)
+        given = self.values.get(name)
+        number = int(given) if isinstance(given, float) and given.is_integer() else self._get(name, int, expected)
         if number is not None and not least <= number <= most:
             raise Problem(400, f"{name} must be {expected}")
         return number

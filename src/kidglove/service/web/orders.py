@@ -15,7 +15,7 @@ from kidglove.service.web.fields import Fields
 _LEAST_MEMORY = 64  # MiB
 _LARGEST = 2**31
 _CENTURY = 100 * 366 * 86400
-_LARGEST_METADATA = 64 << 10
+_LARGEST_TABLES = {"metadata": 64 << 10, "envVars": 256 << 10}  # The server holds these while it keeps the sandbox.
 _HOST_MASK = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){1,260}")
 _TAG = re.compile(r"[a-z0-9._-]{1,63}")
 
@@ -56,12 +56,13 @@ def settings(asked: Fields, facts: TemplateFacts, *, public_by_default: bool) ->
     mask, is_public = network.text("maskRequestHost"), network.truth("allowPublicTraffic")
     if mask and not _HOST_MASK.fullmatch(mask):
         raise Problem(400, "maskRequestHost must be a host, as in localhost:${PORT}")
-    metadata = asked.names("metadata")
-    if sum(map(len, (*metadata, *metadata.values()))) > _LARGEST_METADATA:
-        raise Problem(400, "metadata can hold at most 64 KiB")
+    metadata, env = asked.names("metadata"), asked.variables("envVars")
+    for name, table in (("metadata", metadata), ("envVars", env)):
+        if len("".join((*table, *table.values())).encode()) > _LARGEST_TABLES[name]:
+            raise Problem(400, f"{name} can hold at most {_LARGEST_TABLES[name] >> 10} KiB")
     return {
         "metadata": metadata,
-        "env": asked.variables("envVars"),
+        "env": env,
         "has_internet": asked.truth("allow_internet_access"),
         "is_public": public_by_default if is_public is None else is_public,
         "host_mask": mask or None,

@@ -40,17 +40,20 @@ async def forward(service: Service, scope: Scope, receive: Receive, send: Send, 
         run = await access.run_for_visitor(service, request, sandbox)
         if not 0 < port <= _LAST_PORT:
             raise Problem(400, f"a port is a number from 1 to {_LAST_PORT}")
-        try:
-            visit = _Visit(run, await run.runner.dial(run.id, port), request, port, service)
-        except ConnectionRefusedError:
-            raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
-        if scope["type"] == "websocket":
-            await visit.carry_websocket(WebSocket(scope, receive, send))
-        else:
-            await visit.carry_http(Request(scope, receive), send)
+        with run.visited():
+            try:
+                visit = _Visit(run, await run.runner.dial(run.id, port), request, port, service)
+            except ConnectionRefusedError:
+                raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
+            if scope["type"] == "websocket":
+                await visit.carry_websocket(WebSocket(scope, receive, send))
+            else:
+                await visit.carry_http(Request(scope, receive), send)
     except Exception as error:
-        is_theirs = isinstance(error, h11.ProtocolError | WebSocketException | ConnectionError | EOFError)
-        problem = Problem(502, f"port {port} gave no valid answer") if is_theirs else noted(service, request, error)
+        if isinstance(error, h11.ProtocolError | WebSocketException | ConnectionError | EOFError):
+            problem = Problem(502, f"port {port} gave no valid answer")
+        else:
+            problem = await noted(service, request, error)
         if not (visit and visit.has_answered):
             await failure(problem)(scope, receive, send)
     finally:

@@ -14,6 +14,7 @@ from kidglove.service.web.connect import Call, Message, Stream, or_quiet, stream
 from kidglove.service.web.fields import Fields
 
 _LARGEST_TERMINAL = 0xFFFF
+_LONGEST_TAG = 1024
 _SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
 _LIMITS = {
     "memory": "the sandbox ran out of memory, and its largest process was killed",
@@ -24,7 +25,9 @@ _LIMITS = {
 
 async def _start(call: Call, asked: Fields) -> Stream:
     process = asked.table("process")
-    own_env = process.variables("envs")
+    own_env, tag = process.variables("envs"), asked.text("tag")
+    if len(tag or "") > _LONGEST_TAG:
+        raise Problem(400, f"a tag can have at most {_LONGEST_TAG} characters")
     command = Command(
         argv=[process.required("cmd"), *(process.texts("args") or ())],
         user=call.user,
@@ -35,7 +38,7 @@ async def _start(call: Call, asked: Fields) -> Stream:
         terminal=_size(asked) if asked.has("pty") else None,
     )
     try:
-        started, listener = await call.run.start(command, asked.text("tag"), own_env)
+        started, listener = await call.run.start(command, tag, own_env)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise Problem(400, f"the cwd {error.filename} is not a folder") from None
     except ValueError as error:

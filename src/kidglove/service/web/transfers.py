@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import posixpath
+import re
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -20,9 +22,14 @@ from kidglove.service.web.answers import Streamed
 from kidglove.service.web.fields import checked
 
 _LABEL_HEADER = "x-metadata-"
+# Labels are extended attributes, for which ext4 has one block a file.
+_LONGEST_LABEL_NAME, _ROOM_FOR_LABELS, _LABEL_OVERHEAD = 200, 3800, 40
+_QUOTED_NAME = re.compile(rb';\s*filename="((?:[^"\\]|\\.)*)"', re.IGNORECASE)
+_NAME_ESCAPE = re.compile(rb'\\([\\"])|%(22|0[1-9A-F]|1[0-9A-F])')
 _PIECE = 1 << 18
 _LONGEST_PART_HEAD = 1 << 14
 _MOST_FILES = 10_000
+_MOST_WRAPPING = 8 << 20
 # A sandbox chooses the content, so no browser may take it for a page of this server's.
 _DOWNLOAD_HEADERS = {
     "Content-Type": "application/octet-stream",
@@ -46,9 +53,7 @@ async def _download(service: Service, request: Request) -> Response:
 
 async def _upload(service: Service, request: Request) -> Response:
     run = await _admitted(service, request, "write")
-    path, user = _query(request, "path"), _user(request)
-    headers = request.headers.items()
-    labels = {name.removeprefix(_LABEL_HEADER): value for name, value in headers if name.startswith(_LABEL_HEADER)}
+    path, user, labels = _query(request, "path"), _user(request), _labels(request)
     written: list[dict[str, Any]] = []
     handle = 0
     try:
@@ -78,6 +83,20 @@ async def _admitted(service: Service, request: Request, operation: str) -> Run:
 def _user(request: Request) -> str | None:
     """Only from the query, which a signature covers."""
     return _query(request, "username") or None
+
+
+def _labels(request: Request) -> dict[str, str]:
+    """Checked here, since the sandbox would find out only after it has emptied the file."""
+    headers = request.headers.items()
+    labels = {name.removeprefix(_LABEL_HEADER): value for name, value in headers if name.startswith(_LABEL_HEADER)}
+    size = sum(len(name) + len(value.encode()) + _LABEL_OVERHEAD for name, value in labels.items())
+    if size > _ROOM_FOR_LABELS or any(len(name) > _LONGEST_LABEL_NAME for name in labels):
+        raise Problem(
+            400,
+            f"a file's metadata can take {_ROOM_FOR_LABELS} bytes, with {_LABEL_OVERHEAD} more counted for each name,"
+            f" and a name {_LONGEST_LABEL_NAME}",
+        )
+    return labels
 
 
 def _query(request: Request, name: str) -> str:
@@ -119,6 +138,7 @@ async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
                 if inflater.unused_data:
                     break
                 yield piece
+                await asyncio.sleep(0)  # One read can grow a thousandfold, and others wait meanwhile.
             if inflater.unused_data:
                 raise zlib.error
         if not inflater.eof:
@@ -133,6 +153,7 @@ class Form:
     def __init__(self, boundary: bytes) -> None:
         self._pieces: list[Piece] = []
         self._head = b""
+        self._wrapping = 0  # bytes that are no file's content, and so count against no disk limit
         self._in_file = self._is_whole = False
         try:
             if not boundary:
@@ -158,6 +179,9 @@ class Form:
         except (FormParserError, ValueError):
             raise Problem(400, "the form is malformed") from None
         pieces, self._pieces = self._pieces, []
+        self._wrapping += len(data) - sum(len(piece) for piece in pieces if isinstance(piece, bytes))
+        if self._wrapping > _MOST_WRAPPING:
+            raise Problem(400, f"the form holds over {_MOST_WRAPPING >> 20} MiB besides its files")
         return pieces
 
     def end(self) -> None:
@@ -175,7 +199,11 @@ class Form:
         options = parse_options_header(disposition)[1]
         self._in_file = options.get(b"name") == b"file"
         if self._in_file:
-            self._pieces.append(checked(options.get(b"filename", b"").decode(), "a file's name"))
+            name = options.get(b"filename", b"")
+            if quoted := _QUOTED_NAME.search(disposition):
+                # The library would cut a name that looks like a Windows path, and leave a client's %22 for a quote.
+                name = _NAME_ESCAPE.sub(lambda found: found[1] or bytes.fromhex(found[2].decode()), quoted[1])
+            self._pieces.append(checked(name.decode(), "a file's name"))
 
     def _add_content(self, data: bytes, start: int, end: int) -> None:
         if self._in_file:
