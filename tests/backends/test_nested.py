@@ -137,3 +137,13 @@ def test_root_without_id_mapping_cannot_touch_the_kernels_files(sandbox, backend
     assert Path("/proc/vmallocinfo").read_text()
     assert box.run("cat /proc/vmallocinfo").stdout == ""
     assert box.run("chmod 444 /proc/meminfo").exit_code != 0  # the mode that it has
+
+
+def test_ctrl_c_ends_the_foreground_job_and_no_other(sandbox):
+    box = sandbox()
+    shell = box.start(["bash", "--norc", "-i"], pty=True, timeout=60)
+    shell.write("sleep 998 &\nsleep 999\n")
+    eventually(lambda: box.run(["pgrep", "-fx", "sleep 999"]).exit_code == 0)
+    shell.write("\x03")
+    eventually(lambda: box.run(["pgrep", "-fx", "sleep 999"]).exit_code == 1)
+    assert box.run(["pgrep", "-fx", "sleep 998"]).exit_code == 0

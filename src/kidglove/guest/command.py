@@ -6,7 +6,7 @@ import os
 import select
 import time
 
-from kidglove.guest import processes, protocol
+from kidglove.guest import interrupts, processes, protocol
 from kidglove.guest.link import Link, waiting
 from kidglove.guest.streams import Streams, enlarge
 
@@ -44,6 +44,7 @@ class Command:
         self._input = bytearray()
         self._input_ended = False
         self._mid_line = False
+        self._must_interrupt = False
         self._unwanted: set[int] = set()
         self._enlarged: set[int] = set()
         # Once the grace is over: for each stream, the bytes that were written in time.
@@ -54,6 +55,7 @@ class Command:
         try:
             os.chdir(request["cwd"])
             self.streams.open(request)
+            self._must_interrupt = spawner.must_interrupt and self.streams.input == self.streams.terminal
             processes.mark_next_child(self.number)
             self.pid = spawner.command(
                 request["argv"], request["env"], self.streams.theirs, self.streams.their_terminal, request["account"]
@@ -118,6 +120,8 @@ class Command:
     def take(self, frames: list[tuple[int, bytes]]) -> None:
         for kind, payload in frames:
             if kind == protocol.INPUT:
+                if self._must_interrupt and self.streams.input >= 0:
+                    payload = interrupts.deliver(payload, self.streams.terminal, self.pid)
                 self._input += payload
                 self._mid_line = payload[-1:] not in b"\r\n" + _END_OF_FILE
             elif self.streams.input == self.streams.terminal:

@@ -189,6 +189,7 @@ def _confined_server(settings: dict[str, Any], door: int, accept: Callable[[], i
         syscall, "statx", 0, b"/", _AT_NO_AUTOMOUNT, 0, ctypes.create_string_buffer(256)
     ):
         spawner.preload = settings["statx_shim"]
+        spawner.must_interrupt = True  # A gVisor that is so old has this fault too.
     listener = renames.listen(settings["layered"], spawner) if settings.get("layered") else None
     return Server(
         door,

@@ -36,6 +36,7 @@ class Process:
         fields = stat.rpartition(b")")[2].split()
         self.pid = pid
         self.parent = int(fields[1])
+        self.group = int(fields[2])
         self.session = int(fields[3])
         self.ticks = sum(map(int, fields[11:15]))  # with those of the children that it has reaped
         self.threads = int(fields[17])

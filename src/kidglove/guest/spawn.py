@@ -29,6 +29,7 @@ class Spawner:
 
     def __init__(self, confine: Callable[[], None] | None, oom_score: int | None) -> None:
         self.preload = b""  # a library for every command
+        self.must_interrupt = False  # whether terminals leave Ctrl-C to us
         self._confine = confine
         self._oom_score = oom_score
         self._own_oom_score = b"" if oom_score is None else os.pread(oom_score, 16, 0)
