@@ -1,8 +1,10 @@
 """Real programs on a real display, in a sandbox."""
 
 import json
+import signal
 import ssl
 import subprocess
+import threading
 
 import pytest
 import trustme
@@ -135,6 +137,18 @@ def test_an_action_waits_for_drawing_to_stop_but_not_for_ever(sandbox, desktop, 
         patient.setattr("kidglove.desktop.desktop._LONGEST_SETTLING", 60)
         assert middle_of(BUTTON, screen.act("key", text="Return"))
     assert middle_of(BUTTON, screen.act("key", text="Return"))
+
+
+def test_typing_waits_for_a_program_that_is_slow_to_begin(sandbox, desktop, monkeypatch):
+    box = sandbox()
+    screen = desktop(box)
+    terminal = screen.launch(TERMINAL)
+    screen.act("left_click", coordinate=find(screen, RED))
+    monkeypatch.setattr("kidglove.desktop.keyboard._FIRST_ECHO", 60)
+    terminal.send_signal(signal.SIGSTOP)
+    before = screen.act("wait", duration=0.1)
+    threading.Timer(1, terminal.send_signal, [signal.SIGCONT]).start()
+    assert screen.act("type", text="你好") != before
 
 
 def test_the_hosts_display_is_out_of_reach(sandbox, desktop, monkeypatch):

@@ -30,6 +30,8 @@ def test_the_command_answers_a_call_on_each_line(project):
 
     done = kidglove("desktop", "--size", "10x10", cwd=project)
     assert done.returncode == 125 and "from 200 to 4096" in done.stderr and "Traceback" not in done.stderr
+    done = kidglove("desktop", "--record", "run.html", "--url", "example.test", cwd=project)
+    assert done.returncode == 125 and "https://" in done.stderr and not (project / "run.html").exists()
 
 
 def test_mcp_offers_the_desktop_and_a_takeover(project):

@@ -59,7 +59,11 @@ def main(options: Namespace) -> int:
     box = Sandbox(workspace, policy, review=review, keep_home=True, approver=Prompt(workspace))
     try:
         with Desktop(box, size=(int(size[1]), int(size[2])), record=options.record) as desktop:
-            _open(box, desktop, options)
+            try:
+                _open(box, desktop, options)
+            except (ValueError, KidgloveError):
+                desktop._recording.discard()  # or it would be in the way of the next try
+                raise
             while os.isatty(0):
                 signal.pause()
             _answer_calls(desktop)

@@ -63,6 +63,8 @@ class Keyboard:
             for keysym in batch:
                 self._tap(display, keysym)
             done += len(batch)
+        if done and not display.ping(_FIRST_ECHO):
+            display.await_drawing(_FIRST_ECHO)  # or a slow program would seem to have settled before it began
         if has_caps_lock:
             self._tap(display, keys.CAPS_LOCK)
 
