@@ -99,7 +99,7 @@ def test_a_job_is_plain_data_and_so_is_its_result(store, tmp_path):
     assert (outcome["key"], outcome["reward"], len(outcome["episode"])) == (job.key, 1, 3)
 
 
-@pytest.mark.parametrize("content", ["my notes", '{"other": 1}\n', '{"unfinished'])
+@pytest.mark.parametrize("content", ["my notes", '{"other": 1}\n', '{"version": 1, "reward": NaN}\n', '{"unfinished'])
 def test_another_file_is_not_taken_for_results(tmp_path, content):
     path = write(tmp_path / "file", content)
     with pytest.raises(KidgloveError, match="line 1"):
