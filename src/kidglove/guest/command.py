@@ -120,9 +120,8 @@ class Command:
     def take(self, frames: list[tuple[int, bytes]]) -> None:
         for kind, payload in frames:
             if kind == protocol.INPUT:
-                if self._must_interrupt and self.streams.input >= 0:
-                    payload = interrupts.deliver(payload, self.streams.terminal, self.pid)
-                self._input += payload
+                is_ours = self._must_interrupt and self.streams.input >= 0
+                self._input += interrupts.deliver(payload, self.streams.terminal, self.pid) if is_ours else payload
                 self._mid_line = payload[-1:] not in b"\r\n" + _END_OF_FILE
             elif self.streams.input == self.streams.terminal:
                 self._input += _END_OF_FILE * (1 + self._mid_line)  # In mid-line, the first only ends the line.
