@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.review import actions, store
 
 _EXAMPLES = """Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID.
@@ -17,7 +17,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.usage = "kidglove apply [-C DIR] [ID] [PATH...]"
     parser.epilog = _EXAMPLES
     parser.add_argument("words", nargs="*", metavar="PATH", help="apply only this, relative to the workspace")
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
 
 
 def main(options: Namespace) -> int:

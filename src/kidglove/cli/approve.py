@@ -9,7 +9,7 @@ from kidglove import KidgloveError, Question
 from kidglove.approval import desk, grants, saved
 from kidglove.cli import say
 from kidglove.cli.dialogue import converse
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.text import printable
 
 _EXAMPLES = """It waits until Ctrl-C, and meanwhile takes the questions of all your sandboxes.
@@ -24,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument("--saved", action="store_true", help='list what was answered "always" in this project')
     actions.add_argument("--forget", action="store_true", help="drop those answers")
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+    add_workspace_flag(parser)
 
 
 def main(options: Namespace) -> int:

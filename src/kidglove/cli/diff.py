@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.review import actions, display
 
 _EXAMPLES = """When piped, the output is a patch that `git apply` takes.
@@ -18,7 +18,7 @@ examples:
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the folder's latest)")
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
     parser.add_argument("--stat", action="store_true", help="one line for each path")
 
 

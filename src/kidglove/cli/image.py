@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from kidglove import KidgloveError, Policy
 from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
+from kidglove.cli.tables import print_table
 from kidglove.images import shelf, store
 from kidglove.policy.units import format_size
 from kidglove.text import printable
@@ -92,9 +93,7 @@ def _list(options: Namespace) -> int:
     for name, stored in found:
         added = time.strftime("%Y-%m-%d %H:%M", time.localtime(stored.created // 10**9))
         rows.append((printable(name), stored.id[: store.SHORT_ID], format_size(stored.size), added))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print_table(rows)
     return 0
 
 

@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host.environment import ALLOWED
 from kidglove.importers.conversion import TOOLS, convert
 from kidglove.importers.draft import Site
@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  kidglove import codex ~/.codex/config.toml"
     parser.add_argument("tool", type=str.lower, choices=TOOLS, help="whose settings these are")
     parser.add_argument("file", metavar="FILE", help="srt's settings, config.toml, a .rules file or settings.json")
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+    add_workspace_flag(parser)
 
 
 def main(options: Namespace) -> int:

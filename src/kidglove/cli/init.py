@@ -4,14 +4,14 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.policy.files import FILE_NAME
 from kidglove.policy.template import starter
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  kidglove init && kidglove trust"
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+    add_workspace_flag(parser)
 
 
 def main(options: Namespace) -> int:

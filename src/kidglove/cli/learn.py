@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from kidglove import Policy
 from kidglove.cli import say
 from kidglove.cli.audit_records import Reader
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.proposals import Proposal, Refused, propose
 from kidglove.host import audit
 from kidglove.text import printable
@@ -25,7 +25,7 @@ _HEADING = (
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  kidglove run -- make test; kidglove learn"
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
     parser.add_argument("--policy", metavar="FILE", help="compare with this instead of the project's kidglove.toml")
 
 

@@ -13,7 +13,7 @@ from string import Formatter
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.audit_records import Entry, Reader
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host import audit
 from kidglove.policy.spelling import excerpt
 from kidglove.text import printable, shell_word
@@ -41,7 +41,7 @@ _FIELDS = {event: {name for _, name, _, _ in Formatter().parse(text) if name} fo
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "examples:\n  kidglove log -n 20\n  kidglove log --follow --json"
     add = parser.add_argument
-    add("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
     add("-n", dest="count", metavar="COUNT", help="only the last so many records (default: all)")
     add("-f", "--follow", action="store_true", help="keep showing new records, until interrupted")
     add("--json", action="store_true", help="print each record as one JSON object")

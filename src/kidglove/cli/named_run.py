@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from kidglove.cli import say
 from kidglove.cli.exec import run_in
 from kidglove.cli.policy_flags import workspace_and_policy
-from kidglove.cli.running import chosen_command, published_ports
+from kidglove.cli.running import chosen_command, publish, published_ports
 from kidglove.named.registry import check_name
 from kidglove.named.starting import ensure, parse_idle
 
@@ -19,8 +18,5 @@ def main(options: Namespace) -> int:
     ports = [published_ports(text) for text in options.publish or ()]
     workspace, policy = workspace_and_policy(options)
     box = ensure(name, options.workspace or workspace, policy, idle)
-    for port, host_port in ports:
-        bound = box.publish(port, host_port)
-        if host_port == 0:
-            say(f"port {port} is published at 127.0.0.1:{bound}")
+    publish(box, ports)
     return run_in(box, options.setup or [], command, as_json=options.json)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove import Policy
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def add_policy_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
     add("--sandbox", metavar="MODE", help="read-only, workspace-write (default) or danger-full-access")
     add("--ask-for-approval", metavar="WHEN", help="untrusted, on-request, on-failure or never (default)")
     add("--policy", metavar="FILE", help="use this instead of the project's kidglove.toml")

@@ -9,6 +9,14 @@ from kidglove.host import shares, system
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+
+def add_workspace_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+
 
 def chosen_workspace(given: str | None) -> str:
     if given is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kidglove import KidgloveError
 from kidglove.cli import say
+from kidglove.cli.tables import print_table
 from kidglove.named import registry
 from kidglove.named.client import NamedSandbox
 from kidglove.policy.units import format_duration
@@ -32,7 +33,8 @@ def main(options: Namespace) -> int:
     for each in found:
         expires = "-" if each["expires_in"] is None else format_duration(round(each["expires_in"]))
         rows.append((each["name"], each["sandbox"], str(each["commands"]), expires, printable(each["workspace"])))
-    return _print(rows)
+    print_table(rows)
+    return 0
 
 
 def _list_served(options: Namespace) -> int:
@@ -47,13 +49,7 @@ def _list_served(options: Namespace) -> int:
         started, ends = (printable(each[name][:19]) + "Z" for name in ("startedAt", "endAt"))
         identity, template, state = (printable(each[name]) for name in ("sandboxID", "templateID", "state"))
         rows.append((identity, template, state, started, ends if state == "running" else "-"))
-    return _print(rows)
-
-
-def _print(rows: list[tuple[str, str, str, str, str]]) -> int:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print_table(rows)
     return 0
 
 

@@ -11,7 +11,7 @@ from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
-from kidglove.cli.running import add_command_flags, chosen_command, published_ports, report, run_phases
+from kidglove.cli.running import add_command_flags, chosen_command, publish, published_ports, report, run_phases
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,10 +77,7 @@ def main(options: Namespace) -> int:
     with Sandbox(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt) as box:
         if warning := box._core.backend.warning:
             say(warning)
-        for port, host_port in ports:
-            bound = box.publish(port, host_port)
-            if host_port == 0:
-                say(f"port {port} is published at 127.0.0.1:{bound}")
+        publish(box, ports)
         result = run_phases(
             box, options.setup or [], lambda: _run_and_offer(box, prompt, command, capture=options.json)
         )

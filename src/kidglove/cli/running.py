@@ -47,6 +47,13 @@ def published_ports(text: str) -> tuple[int, int]:
     return numbers[-1], numbers[0]
 
 
+def publish(box: Sandbox | NamedSandbox, ports: list[tuple[int, int]]) -> None:
+    for port, host_port in ports:
+        bound = box.publish(port, host_port)
+        if host_port == 0:
+            say(f"port {port} is published at 127.0.0.1:{bound}")
+
+
 def run_phases(box: Sandbox | NamedSandbox, setup: list[str], run_command: Callable[[], Result]) -> Result:
     denials = []
     for script in setup:

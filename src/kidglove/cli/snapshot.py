@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import FAILED, say
+from kidglove.cli.tables import print_table
 from kidglove.layers.manifest import is_word
 from kidglove.layers.snapshots import Snapshot, remove_named
 from kidglove.layers.store import Store
@@ -48,9 +49,7 @@ def _list(options: Namespace) -> int:
     for each in snapshots:
         created = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.created))
         rows.append((each.name or "", each.id, created, format_size(each.size), _beneath(each)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print_table(rows)
     for name in sorted(Store().names().keys() - {each.name for each in snapshots}):
         say(f"the snapshot {name} cannot be read: `kidglove snapshot rm {name}` removes it")
     return 0

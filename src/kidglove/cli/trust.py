@@ -4,13 +4,13 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.policy.trust import find_project_file, revoke, trust
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "examples:\n  kidglove trust\n  kidglove trust --revoke -C ~/project"
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the project (default: the current folder)")
+    add_workspace_flag(parser)
     parser.add_argument("--revoke", action="store_true", help="stop trusting it")
 
 

@@ -3,14 +3,14 @@
 from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
-from kidglove.cli.project import chosen_workspace
+from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.review import actions
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = "example:\n  kidglove apply && kidglove undo"
     parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the one applied last)")
-    parser.add_argument("-C", dest="workspace", metavar="DIR", help="the workspace (default: the current folder)")
+    add_workspace_flag(parser)
 
 
 def main(options: Namespace) -> int:
