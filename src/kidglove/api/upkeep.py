@@ -1,4 +1,4 @@
-"""What a front end needs beyond the public classes: starting early, checking the host, clearing up."""
+"""What a front end needs beyond the public classes: starting early, and clearing up."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     from kidglove.backends.launcher import client
     from kidglove.backends.nested import shelf
     from kidglove.host.sessions import abandoned
-    from kidglove.images import store as images
+    from kidglove.images import removal
     from kidglove.layers import privileged, snapshots
     from kidglove.linux import cgroups
     from kidglove.policy.places import state_folder
@@ -40,6 +40,6 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
             pass
     counts = {"abandoned sandboxes": sessions, "cgroups": groups, "cached scans": len(indexes)}
     counts |= {"snapshots": snapshots.collect(), "reviews": actions.collect()}
-    counts["image layers"] = images.collect(snapshots.images_in_use())
+    counts["image layers"] = removal.collect(snapshots.images_in_use())
     counts["outdated guests"] = shelf.collect()
     return counts, [str(for_quarantined(each)) for each in moved]

@@ -68,6 +68,7 @@ def make(*, progress: bool, instead_of: str | None) -> shelf.Stored:
     from kidglove.images.host_copy import HostCopy
     from kidglove.images.progress import Progress
     from kidglove.images.workshop import Workshop
+    from kidglove.linux import mount_table
 
     with Progress(progress) as display, Workshop() as workshop, workshop.alone(HOST):
         current, now = shelf.named(HOST), stamp()
@@ -75,7 +76,7 @@ def make(*, progress: bool, instead_of: str | None) -> shelf.Stored:
         if stored is None or is_outdated(stored):
             display.say("copying the host's settings and package lists")
             draft = workshop.draft()
-            copy = HostCopy(draft, _mount_points(), _hidden())
+            copy = HostCopy(draft, mount_table.own_points(), _hidden())
             copy.make()
             with open(f"{draft}/{OPENED}", "xb") as file:
                 file.write(os.fsencode("\0".join(copy.opened)))
@@ -93,9 +94,3 @@ def _hidden() -> list[str]:
     is_personal = home.count("/") > 1 and home not in ("/usr/sbin", "/usr/bin", "/usr/games")
     paths = [state_folder(), os.path.realpath(config_folder()), *([home] if is_personal else [])]
     return [path for path in paths if path.startswith(_TAKEN_FROM)]
-
-
-def _mount_points() -> list[str]:
-    with open("/proc/self/mountinfo", "rb") as table:
-        escaped = [line.split(b" ")[4] for line in table]
-    return [os.fsdecode(path.decode("unicode_escape").encode("latin-1")) for path in escaped]

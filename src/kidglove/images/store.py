@@ -1,4 +1,4 @@
-"""Finding images by name, and removing them."""
+"""Finding images by name or id."""
 
 from __future__ import annotations
 
@@ -53,13 +53,6 @@ def pull(ref: str, *, progress: bool) -> Stored:
     from kidglove.images import pulling
 
     return pulling.pull(reference.parse(ref), progress=progress)
-
-
-def collect(keep: set[str]) -> int:
-    """Remove the images that have no name, are not held and are not in `keep`. Returns how many went."""
-    from kidglove.images import removal
-
-    return removal.collect(keep)
 
 
 def canonical(ref: str) -> str:
