@@ -9,9 +9,10 @@ from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-from kidglove.api.asynchronous import AsyncSandbox, _call
+from kidglove.api.asynchronous import AsyncSandbox
 from kidglove.api.pool import Deadline, Pool
 from kidglove.api.stock import Ticket
+from kidglove.api.threads import on_thread
 from kidglove.errors import SandboxError
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class AsyncPool:
                         await called.acquire()
                 except TimeoutError:
                     raise deadline.missed(stock) from None
-                if box := await _call(partial(stock.collect, ticket), lambda late: late and late.close()):
+                if box := await on_thread(partial(stock.collect, ticket), lambda late: late and late.close()):
                     return AsyncSandbox._around(box)
         except BaseException:
             stock.withdraw(ticket)
@@ -88,12 +89,12 @@ class AsyncPool:
         snapshot: Snapshot | str | EllipsisType | None = ...,
         setup: str | Sequence[Command] | EllipsisType = ...,
     ) -> None:
-        await _call(partial(self._pool.update, workspace, policy, snapshot=snapshot, setup=setup))
+        await on_thread(partial(self._pool.update, workspace, policy, snapshot=snapshot, setup=setup))
 
     async def close(self) -> None:
         async with self._starting:
             if self._started:
-                await _call(self._started.close)
+                await on_thread(self._started.close)
 
     def __await__(self) -> Generator[Any, None, AsyncPool]:
         return self.__aenter__().__await__()
@@ -101,7 +102,7 @@ class AsyncPool:
     async def __aenter__(self) -> AsyncPool:
         async with self._starting:
             if self._started is None:
-                self._started = await _call(self._make, lambda late: late.close())
+                self._started = await on_thread(self._make, lambda late: late.close())
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -1,22 +1,19 @@
-"""The sandbox, for asyncio. Each call runs the synchronous code on a thread of its own.
-
-A pool would not do: a few long commands would use it up, and the call that ends them would wait for ever.
-"""
+"""The sandbox, for asyncio. Each call runs the synchronous code on a thread."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-import threading
-from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kidglove.api.process import Process
 from kidglove.api.results import Denial, Pty, Result
 from kidglove.api.sandbox import Sandbox
+from kidglove.api.threads import on_thread, start_thread
 from kidglove.api.turn import Turn
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
@@ -26,33 +23,6 @@ if TYPE_CHECKING:
     from kidglove.api.requests import Command, Path
     from kidglove.approval.questions import Access, Answer, Approver, Question
     from kidglove.layers.snapshots import Snapshot
-
-T = TypeVar("T")
-
-
-def _on_thread(work: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, name="kidglove-async", daemon=True).start()
-    return future
-
-
-async def _call(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """If the caller is cancelled, `undo` gets what the work went on to make."""
-    future = _on_thread(work)
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        if undo:
-            _on_thread(lambda: undo(future.result()))
-        raise
 
 
 def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:
@@ -76,13 +46,13 @@ def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Appr
 async def _run(turn: Turn, **options: Any) -> Result:
     started: Future[Job] = Future()
     try:
-        return await _call(lambda: turn.run(started.set_result, **options))
+        return await on_thread(lambda: turn.run(started.set_result, **options))
     except asyncio.CancelledError:
         if started.done():
             with suppress(SandboxError):
-                await _call(started.result().kill)
+                await on_thread(started.result().kill)
         else:
-            started.add_done_callback(lambda job: _on_thread(job.result().kill))
+            started.add_done_callback(lambda job: start_thread(job.result().kill))
         raise
 
 
@@ -97,7 +67,7 @@ class AsyncProcess:
         process._set_pace(by_reader=True)
         try:
             # The thread only waits, and the piece is taken here, so that a cancelled read loses nothing.
-            while await _call(process._await_output):
+            while await on_thread(process._await_output):
                 while piece := process._take_output():
                     yield piece
         finally:
@@ -105,26 +75,26 @@ class AsyncProcess:
 
     async def write(self, data: bytes | str) -> None:
         self._process._stop_own_reading()
-        await _call(lambda: self._process.write(data))
+        await on_thread(lambda: self._process.write(data))
 
     async def close_stdin(self) -> None:
-        await _call(self._process.close_stdin)
+        await on_thread(self._process.close_stdin)
 
     async def resize(self, rows: int, columns: int) -> None:
-        await _call(lambda: self._process.resize(rows, columns))
+        await on_thread(lambda: self._process.resize(rows, columns))
 
     async def send_signal(self, number: int) -> None:
-        await _call(lambda: self._process.send_signal(number))
+        await on_thread(lambda: self._process.send_signal(number))
 
     async def kill(self) -> None:
-        await _call(self._process.kill)
+        await on_thread(self._process.kill)
 
     def poll(self) -> Result | None:
         return self._process.poll()
 
     async def wait(self, timeout: float | None = None) -> Result:
         self._process._stop_own_reading()
-        return await _call(lambda: self._process.wait(timeout))
+        return await on_thread(lambda: self._process.wait(timeout))
 
     async def __aenter__(self) -> AsyncProcess:
         return self
@@ -176,11 +146,11 @@ class AsyncSandbox:
         access: Access | None = None,
     ) -> Result:
         box = self._box
-        turn: Turn | None = await _call(lambda: box._turn(command, cwd, access), Turn.close)
+        turn: Turn | None = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
         while turn:
             result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             turn = (
-                await _call(partial(turn.retry, result), lambda again: again and again.close())
+                await on_thread(partial(turn.retry, result), lambda again: again and again.close())
                 if result.denials
                 else None
             )
@@ -203,7 +173,7 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         box = self._box
         # Two steps, so that a command whose caller gave up during the question never starts.
-        turn = await _call(lambda: box._turn(command, cwd, access), Turn.close)
+        turn = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
         launch = partial(
             turn.launch,
             env=env,
@@ -215,25 +185,25 @@ class AsyncSandbox:
             setup=setup,
             user=user,
         )
-        return AsyncProcess(await _call(launch, Process.kill))
+        return AsyncProcess(await on_thread(launch, Process.kill))
 
     async def publish(self, port: int, host_port: int | None = None) -> int:
-        return await _call(lambda: self._box.publish(port, host_port))
+        return await on_thread(lambda: self._box.publish(port, host_port))
 
     async def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
-        return await _call(lambda: self._box.read_file(path, user=user))
+        return await on_thread(lambda: self._box.read_file(path, user=user))
 
     async def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
-        await _call(lambda: self._box.write_file(path, content, user=user))
+        await on_thread(lambda: self._box.write_file(path, content, user=user))
 
     async def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
-        return await _call(lambda: self._box.snapshot(name, memory=memory))
+        return await on_thread(lambda: self._box.snapshot(name, memory=memory))
 
     async def reset(self, snapshot: Snapshot | str | None = None) -> None:
-        await _call(lambda: self._box.reset(snapshot))
+        await on_thread(lambda: self._box.reset(snapshot))
 
     async def fork(self) -> AsyncSandbox:
-        return AsyncSandbox._around(await _call(self._box.fork, lambda late: late.close()))
+        return AsyncSandbox._around(await on_thread(self._box.fork, lambda late: late.close()))
 
     @classmethod
     def _around(cls, box: Sandbox) -> AsyncSandbox:
@@ -242,13 +212,13 @@ class AsyncSandbox:
         return wrapper
 
     async def diff(self) -> bytes:
-        return await _call(self._box.diff)
+        return await on_thread(self._box.diff)
 
     async def apply(self, paths: Sequence[Path] = ()) -> list[str]:
-        return await _call(lambda: self._box.apply(paths))
+        return await on_thread(lambda: self._box.apply(paths))
 
     async def close(self) -> list[Denial]:
-        return await _call(self._started.close) if self._started else []
+        return await on_thread(self._started.close) if self._started else []
 
     def __await__(self) -> Generator[Any, None, AsyncSandbox]:
         return self.__aenter__().__await__()
@@ -256,7 +226,7 @@ class AsyncSandbox:
     async def __aenter__(self) -> AsyncSandbox:
         if self._started is None:
             approver = _on_loop(self._approver, asyncio.get_running_loop())
-            self._started = await _call(lambda: self._make(approver=approver), lambda late: late.close())
+            self._started = await on_thread(lambda: self._make(approver=approver), lambda late: late.close())
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kidglove.api.asynchronous import _call
 from kidglove.api.exchange import Lost, error_from, input_frames
+from kidglove.api.threads import on_thread
 from kidglove.api.transfer import disk_was_hit
 from kidglove.errors import SandboxError
 from kidglove.guest import protocol
@@ -104,7 +104,7 @@ class Channel:
             account = core.account(user)
             return cls(core, {"action": action, "account": account.ids if account else None, **fields})
 
-        return await _call(start, Channel.close)
+        return await on_thread(start, Channel.close)
 
     async def await_start(self) -> None:
         async with asyncio.timeout(_PATIENCE):
@@ -196,5 +196,5 @@ class Channel:
             asyncio.get_running_loop().call_soon(self._stream.close)
 
     async def _check_disk(self) -> None:
-        if self._is_writing and await _call(lambda: disk_was_hit(self._wing, self._disk_hits)):
+        if self._is_writing and await on_thread(lambda: disk_was_hit(self._wing, self._disk_hits)):
             raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", self._subject)

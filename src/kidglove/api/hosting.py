@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from kidglove.api import requests
 from kidglove.api.accounts import KnownUser
-from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox, _call
+from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox
 from kidglove.api.core import Core
 from kidglove.api.entries import Channel
 from kidglove.api.exchange import Lost
 from kidglove.api.origin import origin_of
 from kidglove.api.process import Process
 from kidglove.api.sandbox import Sandbox
+from kidglove.api.threads import on_thread as on_thread
 from kidglove.backends.base import LISTENER
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 _PATIENCE = 10.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS, errno.EAGAIN)
-on_thread = _call
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ def has_users(box: AsyncSandbox) -> bool:
 
 
 async def home_of(box: AsyncSandbox, user: str) -> str:
-    account = await _call(lambda: box._box._core.account(user))
+    account = await on_thread(lambda: box._box._core.account(user))
     return account.home if account else "/root"
 
 
 async def looked_up(box: AsyncSandbox, user: str) -> str:
     """The name, in a form that stands for its present account wherever a user is asked for."""
-    if account := await _call(lambda: box._box._core.account(user)):
+    if account := await on_thread(lambda: box._box._core.account(user)):
         user = KnownUser(user)
         user.account = account
     return user
@@ -97,7 +97,7 @@ async def looked_up(box: AsyncSandbox, user: str) -> str:
 
 async def make_home(box: AsyncSandbox, folder: str, user: str | None) -> None:
     """Make the folder if need be, and give all that is in it to that user."""
-    account = await _call(lambda: box._box._core.account(user or "root"))
+    account = await on_thread(lambda: box._box._core.account(user or "root"))
     with closing(
         await open_action(box, "make_home", "root", path=folder, owner=account and account.ids[:2])
     ) as channel:
@@ -135,7 +135,7 @@ async def launch(
             process.close_stdin()
         return process
 
-    return AsyncProcess(await _call(make, Process.kill))
+    return AsyncProcess(await on_thread(make, Process.kill))
 
 
 def pid_of(process: AsyncProcess) -> int:
@@ -151,7 +151,7 @@ async def start(policy: Policy, snapshot: Snapshot | None, narrowing: Narrowing 
         origin = origin_of(None, policy, backend, keep_home=False, review=False, snapshot=snapshot)
         return object.__new__(Sandbox)._adopt(Core(backend, policy, origin._replace(narrowing=narrowing), None))
 
-    return AsyncSandbox._around(await _call(make, Sandbox.close))
+    return AsyncSandbox._around(await on_thread(make, Sandbox.close))
 
 
 async def narrow(box: AsyncSandbox, narrowing: Narrowing) -> None:
@@ -159,7 +159,7 @@ async def narrow(box: AsyncSandbox, narrowing: Narrowing) -> None:
     core = box._box._core
     core.origin = core.origin._replace(narrowing=narrowing)
     if egress := core.egress:
-        await _call(lambda: egress.narrow(narrowing))
+        await on_thread(lambda: egress.narrow(narrowing))
 
 
 async def open_action(box: AsyncSandbox, action: str, user: str | int | None, **fields: Any) -> Channel:
@@ -179,7 +179,7 @@ async def dial(box: AsyncSandbox, port: int) -> Channel:
 
 
 async def usage(box: AsyncSandbox) -> Usage:
-    return await _call(lambda: _usage(box))
+    return await on_thread(lambda: _usage(box))
 
 
 def _usage(box: AsyncSandbox) -> Usage:
