@@ -9,7 +9,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -q -n 2
+	$(VENV)/bin/python -m pytest -q -n 3 --dist worksteal
 
 test-kernel: $(VENV)/installed
 	$(VENV)/bin/python tests/kernel/boot.py $(KERNEL_TESTS)
@@ -40,9 +40,12 @@ bench: .venv-demo/installed
 	.venv-demo/bin/python -m pip install --quiet .
 	touch $@
 
+# uv is far quicker, but does not read pip's settings, such as a mirror.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+	$(VENV)/bin/python -m pip install --quiet -c requirements-dev.txt uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python -r requirements-dev.txt -e . \
+		|| $(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
 	touch $@
 
 # The agents that the tests run, and the rivals of `make bench`.
