@@ -1,16 +1,12 @@
 import json
 import os
-import re
-import shutil
 import subprocess
-import tarfile
 
-import pytest
 from fleet.lab import CLUSTER
-from image_fixtures import imported
-from support import KIDGLOVE, eventually, on_host, write
+from support import KIDGLOVE, eventually, write
 from training.task_folders import scoring, task_folder
 
+FROM_SMALL = {"environment/Dockerfile": "FROM small\n"}
 # It runs in Ray's worker. On the node `worker` it stops half-way through, so that the kill finds it there.
 AGENT = """
 import pathlib, socket, time
@@ -29,19 +25,10 @@ def env_run(lab, *arguments):
     return lab.popen(*KIDGLOVE, "env", "run", "--cluster", CLUSTER, *arguments, **pipes)
 
 
-@pytest.fixture(scope="module")
-def small(_lab, busybox_archive, tmp_path_factory):
-    """The changes that put a task on an image which only the driver has."""
-    path = shutil.copy(busybox_archive, tmp_path_factory.mktemp("small"))
-    with tarfile.open(path, "a", dereference=True) as archive:
-        for each in ("/bin/bash", *re.findall(r"/\S+", on_host("ldd /bin/bash", "/"))):
-            archive.add(each)
-    _lab.call(imported, "small", path)
-    return {"environment/Dockerfile": "FROM small\n"}
-
-
 def test_an_episodes_image_is_sent_only_to_the_node_that_can_run_it(lab, tmp_path, small):
-    task = task_folder(tmp_path / "task", small | {"tests/test.sh": "#!/bin/bash\n" + scoring("test -e /home/app")})
+    task = task_folder(
+        tmp_path / "task", FROM_SMALL | {"tests/test.sh": "#!/bin/bash\n" + scoring("test -e /home/app")}
+    )
     policy = write(tmp_path / "policy.toml", 'env.pass = ["RAY_ONLY_ON_HEAD"]')
 
     def copies():
@@ -65,7 +52,7 @@ def test_what_no_node_can_run_is_refused(lab, tmp_path):
 def test_episodes_on_a_killed_node_are_run_again_and_counted_once(lab, tmp_path, small):
     names = [f"task-{number}" for number in range(5)]
     for name in names:
-        task_folder(tmp_path / "tasks" / name, small)
+        task_folder(tmp_path / "tasks" / name, FROM_SMALL)
     log, results = write(tmp_path / "log", ""), tmp_path / "results.jsonl"
     write(lab.folder / "driver/stalling.py", AGENT.format(log=str(log)))
     with env_run(lab, tmp_path / "tasks", "--agent", "stalling:play", "--results", results) as run:

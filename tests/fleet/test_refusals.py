@@ -2,12 +2,15 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from support import write
 
 from kidglove import KidgloveError, Policy, PolicyError
 from kidglove.fleet import cluster, images, shield
 from kidglove.images.shelf import Stored
+from kidglove.images.workshop import Workshop
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +67,26 @@ def test_a_copy_of_host_is_only_for_a_node_with_the_same_packages(tmp_path, monk
     assert images.why_unfit(of_host) is None
     database.write_text("bash 5.3")
     assert "its packages" in images.why_unfit(of_host) and images.why_unfit(plain) is None
+
+
+def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, monkeypatch):
+    for name in ("put", "get"):  # A piece stands for itself, in place of the object store.
+        monkeypatch.setattr(f"ray.{name}", bytes)
+    with Workshop() as workshop:
+        draft = Path(workshop.draft())
+        files = {"0/etc/motd": b"hello", "1/share/note": b"over /usr", "opened": b"/usr/share"}
+        for name, content in files.items():
+            write(draft / name, content)
+        image = images.Wanted(workshop.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
+    shipment = images.pack(image)
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with pytest.raises(KidgloveError, match="changed on its way"):
+        images.receive(image, shipment._replace(parcel=shipment.parcel._replace(pieces=(b"other",))))
+    assert not images.is_here(image.id)
+    images.receive(image, shipment)
+    assert images.is_here(image.id) and image.stored.folder.startswith(str(tmp_path))
+    assert {name: Path(image.stored.folder, name).read_bytes() for name in files} == files
 
 
 def test_one_machine_never_needs_ray():

@@ -7,7 +7,7 @@ from service.serving import Server, said, wait_for_port
 from support import eventually
 
 
-def test_e2bs_sdk_pauses_on_one_node_and_resumes_on_another(lab, tmp_path):
+def test_e2bs_sdk_pauses_on_one_node_and_resumes_on_another(lab, tmp_path, small):
     lab.call(hold, "head")
     try:
         lab.call(start_and_pause, tmp_path)
@@ -23,9 +23,10 @@ def test_e2bs_sdk_pauses_on_one_node_and_resumes_on_another(lab, tmp_path):
 def start_and_pause(folder):
     from e2b import NotFoundException, Sandbox
 
-    config = '[templates.base]\npool = 1\nsetup = ["echo prepared > /etc/made"]'
-    variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    kept["server"] = server = Server(folder, os.environ["HOME"], config, arguments=["--cluster", CLUSTER], **variables)
+    config = '[templates.base]\npool = 1\nsetup = ["echo prepared > /etc/made"]\npolicy.image = "small"'
+    state = os.environ["XDG_STATE_HOME"]
+    variables = {name: value for name, value in os.environ.items() if name.startswith(("RAY_", "HOME"))}
+    kept["server"] = server = Server(folder, state, config, arguments=["--cluster", CLUSTER], **variables)
     os.environ |= server.start().variables()
 
     paused, running = kept["boxes"] = Sandbox.create(), Sandbox.create()
@@ -35,8 +36,8 @@ def start_and_pause(folder):
         paused.files.read("absent")
     paused.pause()
 
-    running.files.write("/var/lib/unsaved", "x", user="root")
-    running.commands.run("/usr/bin/python3 -m http.server 8000 -d /var/lib", background=True)
+    running.files.write("/var/unsaved", "x", user="root")
+    running.commands.run("httpd -f -p 8000 -h /var", background=True)
     wait_for_port(running, 8000)
     assert server.visit(running, 8000, path="/unsaved").text == "x"
 

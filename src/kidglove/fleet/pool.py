@@ -137,7 +137,7 @@ class ClusterPool(Pool):
     def close(self) -> None:
         if os.getpid() == self._owner and self._closer.detach():
             for link in self._places.ready:
-                with suppress(NodeLostError):
+                with suppress(SandboxError):  # Its actor is ended anyway.
                     link.call("stop")
             self._places.close()
 
