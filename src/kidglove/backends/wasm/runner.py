@@ -74,13 +74,13 @@ class Runner:
         component = self._runtime.python(self._plan.python)
         if component is None:
             raise Unrunnable(_NOT_EXECUTABLE, f"its build cannot be loaded: remove {self._plan.python} for a new one")
-        folder = os.getcwd()
-        store = self._store(self._wasi())
+        request = (os.getcwd(), str(len(arguments) - 1), *arguments[1:], *map("=".join, variables))
+        store = self._kept = self._store(self._wasi())  # The process ends sooner than wasmtime would free it.
         store.set_limits(memory_size=self._plan.memory)
         self._confine()
         run = self._runtime.components.instantiate(store, component).get_func(store, "run")
         assert run
-        outcome: int = run(store, arguments[1:], variables, folder)
+        outcome: int = run(store, "\0".join(request))
         if outcome & _OUT_OF_MEMORY:
             self._note_memory_hit()
         return outcome & 0xFF

@@ -77,8 +77,10 @@ def by_lines(stream: Any) -> io.TextIOWrapper:
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
-    def run(self, arguments: list[str], variables: list[tuple[str, str]], folder: str) -> int:
-        os.environ.update(variables)
+    def run(self, request: str) -> int:
+        folder, count, *rest = request.split("\0")
+        arguments = rest[: int(count)]
+        os.environ.update(variable.partition("=")[::2] for variable in rest[int(count) :])
         os.chdir(folder)
         sys.path[:] = ["", *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
         status = status_of(arguments)
