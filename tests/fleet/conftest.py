@@ -14,7 +14,7 @@ def _lab():
     require("native")
     if not (find_spec("ray") and shutil.which("ip", path="/usr/sbin:/usr/bin:/sbin:/bin")):
         missing("Ray and iproute2")
-    with Lab(health_check_initial_delay_ms=0, health_check_period_ms=300) as running:
+    with Lab(health_check_period_ms=500) as running:
         yield running
 
 

@@ -124,6 +124,7 @@ def _variables(home):
         "XDG_STATE_HOME": f"{home}/state",
         "RAY_TMPDIR": str(home.parent),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_raylet_start_wait_time_s": "200",  # for a busy machine
         "RAY_memory_monitor_refresh_ms": "0",
         f"RAY_ONLY_ON_{home.name.upper()}": "1",  # for tests that need the nodes to differ
     } | {name: os.environ[name] for name in ("PYTHONDONTWRITEBYTECODE",) if name in os.environ}

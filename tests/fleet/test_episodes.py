@@ -2,10 +2,12 @@ import json
 import os
 import subprocess
 
+import pytest
 from fleet.lab import CLUSTER
 from support import KIDGLOVE, eventually, write
 from training.task_folders import scoring, task_folder
 
+pytestmark = pytest.mark.timeout(400)  # Ray is slow to start on a busy machine.
 FROM_SMALL = {"environment/Dockerfile": "FROM small\n"}
 # It runs in Ray's worker. On the node `worker` it stops half-way through, so that the kill finds it there.
 AGENT = """

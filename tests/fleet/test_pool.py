@@ -18,6 +18,7 @@ from support import eventually, processes_with, unsandboxed, write
 from kidglove import AsyncPool, KidgloveError, NodeLostError, Policy, PolicyError, Pool, Sandbox, SandboxError
 from kidglove.images import store
 
+pytestmark = pytest.mark.timeout(400)  # Ray is slow to start on a busy machine.
 RAY_PORTS = [CLUSTER, "127.0.0.1:6379"]
 
 

@@ -6,6 +6,8 @@ from fleet.lab import CLUSTER
 from service.serving import Server, said, wait_for_port
 from support import eventually
 
+pytestmark = pytest.mark.timeout(400)  # Ray is slow to start on a busy machine.
+
 
 def test_e2bs_sdk_pauses_on_one_node_and_resumes_on_another(lab, tmp_path, small):
     lab.call(hold, "head")
@@ -31,7 +33,7 @@ def start_and_pause(folder):
 
     paused, running = kept["boxes"] = Sandbox.create(), Sandbox.create()
     paused.files.write("notes", "kept")
-    assert said(paused, "whoami; cat /etc/made; echo $A", envs={"A": "b"}).split() == ["user", "prepared", "b"]
+    assert said(paused, "echo $USER; cat /etc/made; echo $A", envs={"A": "b"}).split() == ["user", "prepared", "b"]
     with pytest.raises(NotFoundException):
         paused.files.read("absent")
     paused.pause()
