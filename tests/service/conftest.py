@@ -11,15 +11,19 @@ from service.serving import Server, tenant
 from support import KIDGLOVE, require
 
 
-def _state(tmp_path_factory):
+def _state(tmp_path_factory, request):
     require("native")
     folder = tmp_path_factory.mktemp("state")
+    if request.scope == "session":  # Making the image `host` takes seconds.
+        (folder / "kidglove").mkdir(0o700)
+        share_images(folder / "kidglove")
     yield folder
     subprocess.run([*KIDGLOVE, "gc"], env={"HOME": folder, "XDG_STATE_HOME": folder}, capture_output=True)
 
 
 shared_state = pytest.fixture(_state, scope="session", name="shared_state")
 own_state = pytest.fixture(_state, scope="session", name="own_state")
+empty_state = pytest.fixture(_state, name="empty_state")
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +37,6 @@ def origin():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, shared_state, origin):
-    (shared_state / "kidglove").mkdir(0o700)
-    share_images(shared_state / "kidglove")
     with socket.socket() as reserved:  # The template has to name the service's own port.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import ssl
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +13,9 @@ import httpx
 import pytest
 import trustme
 from e2b import Sandbox, SandboxException, ServiceBusyException
+from images.image_files import busybox
 from prometheus_client.parser import text_string_to_metric_families
-from service.serving import key_of, said, tenant
+from service.serving import Server, key_of, said, tenant
 from support import IS_ROOT, eventually, kidglove, processes_with, require
 
 from kidglove import KidgloveError, Policy, SandboxError
@@ -119,12 +121,19 @@ def test_delete_works_in_every_state_and_frees_the_quota(own_server):
         assert list(server.state.glob("kidglove/run/*")) == []
 
 
-def test_a_drain_finishes_requests_and_pauses_what_runs(own_server):
-    server = own_server('drain = "1m"')
+def test_a_drain_finishes_requests_and_pauses_what_runs(tmp_path, empty_state):
+    def manage(*command):
+        state = dict.fromkeys(("HOME", "XDG_STATE_HOME"), str(empty_state))
+        assert kidglove(*command, cwd=tmp_path, env=state).returncode == 0
+
+    (archive := tmp_path / "image.tar").write_bytes(busybox())
+    manage("image", "import", "small", archive)
+    server = Server(tmp_path, empty_state, 'drain = "1m"\n[templates.base]\nimage = "small"\npool = 0')
+    shell = ["/bin/sh", "-c"]
     with server:
         options = server.options() | {"retries": 0}
         box, brief = Sandbox.create(**options), Sandbox.create(**options)
-        working = box.commands.run("read word; echo $word | tee f", background=True, stdin=True)
+        working = box.commands.run("read word; echo $word | tee f", background=True, stdin=True, shell=shell)
         server.process.send_signal(signal.SIGTERM)
         eventually(lambda: server.request("GET", "/health").status_code == 503)
         with pytest.raises(ServiceBusyException):
@@ -134,12 +143,13 @@ def test_a_drain_finishes_requests_and_pauses_what_runs(own_server):
         assert working.wait().stdout == "finished\n"
         assert server.process.wait(60) == 0
     assert list(server.state.glob("kidglove/run/*")) == []
-    # As after an upgrade of the host's packages: the image is made anew, and what nothing needs is cleared away.
-    for command in (["image", "pull", "host"], ["gc"]):
-        state = dict.fromkeys(("HOME", "XDG_STATE_HOME"), str(server.state))
-        assert kidglove(*command, cwd=server.folder, env=state).returncode == 0
+    # The operator replaces the image, and what nothing needs is cleared away.
+    with tarfile.open(archive, "a") as image:
+        image.addfile(tarfile.TarInfo("newer"))
+    manage("image", "import", "small", archive)
+    manage("gc")
     with server:
-        assert said(box, "cat f") == "finished\n"
+        assert said(box, "cat f; test ! -e /newer", shell=shell) == "finished\n"
         eventually(lambda: list(listed(server)) == [box.sandbox_id])
 
 
