@@ -124,7 +124,6 @@ def _variables(home):
         "XDG_STATE_HOME": f"{home}/state",
         "RAY_TMPDIR": str(home.parent),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_raylet_start_wait_time_s": "200",  # for a busy machine
         "RAY_memory_monitor_refresh_ms": "0",
         f"RAY_ONLY_ON_{home.name.upper()}": "1",  # for tests that need the nodes to differ
     } | {name: os.environ[name] for name in ("PYTHONDONTWRITEBYTECODE",) if name in os.environ}
@@ -216,8 +215,11 @@ def _be_worker(folder):
             with suppress(OSError), socket.create_connection(CLUSTER.split(":")):
                 break
             time.sleep(0.1)
-        if _ray_start(folder, "worker", f"--address={CLUSTER}").wait():
-            sys.exit((folder / "worker.log").read_text() + (folder / "head.log").read_text())
+        for _ in range(3):  # Ray gives a node 30 seconds to start, which a busy machine can miss.
+            if _ray_start(folder, "worker", f"--address={CLUSTER}").wait() == 0:
+                return
+            _end(_lives_here)
+        sys.exit((folder / "worker.log").read_text() + (folder / "head.log").read_text())
 
     try:
         _serve({"settle": lambda: _settle(folder, "worker"), "start": start, "kill": lambda: _end(_lives_here)})
