@@ -161,3 +161,13 @@ def test_a_full_machine_runs_the_same_guest(sandbox):
 def test_a_device_is_refused_by_name():
     with pytest.raises(PolicyError, match="microvm back end cannot enforce devices"):
         Sandbox(policy=Policy(backend="microvm", devices=["/dev/null"]))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only user 0 owns the kernel's files")
+def test_a_hypervisor_that_stays_user_0_cannot_change_the_kernels_settings(sandbox, monkeypatch):
+    monkeypatch.setattr("kidglove.backends.native.can_shift_root", lambda: False)
+    mark = os.urandom(8).hex()
+    assert sandbox().run(["touch", f"/tmp/{mark}"]).exit_code == 0
+    ours = [pid for pid in processes_with("qemu-system") if os.path.exists(f"/proc/{pid}/root/view/tmp/{mark}")]
+    assert ours
+    assert all(os.statvfs(f"/proc/{pid}/root/proc/sys").f_flag & os.ST_RDONLY for pid in ours)
