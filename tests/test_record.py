@@ -23,7 +23,7 @@ def test_the_way_that_values_are_given_makes_no_difference():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: Point(), "needs x"),
+        (Point, "needs x"),
         (lambda: Named(1, 2), "needs name"),
         (lambda: Point(1, 2, 3), "too many"),
         (lambda: Point(1, x=1), "repeated"),

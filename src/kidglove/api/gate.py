@@ -154,7 +154,11 @@ class Gate:
         core = self._core
         lacking = grants.wanted(access, core.wing.policy, core.origin.folder, cwd)
         core.wing.backend.check(grants.widened(core.wing.policy, lacking, core.origin.folder))
-        if (lacking.read or lacking.write or lacking.git) and core.wing.backend.isolates and "grants" not in core.backend.enforces:
+        if (
+            (lacking.read or lacking.write or lacking.git)
+            and core.wing.backend.isolates
+            and "grants" not in core.backend.enforces
+        ):
             raise PolicyError(f"the {core.backend.name} back end cannot grant a path while it runs")
         if core.origin.review and not all(is_within(path, core.workspace) for path in lacking.write):
             raise PolicyError("review mode leaves the host's files untouched")
