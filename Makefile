@@ -31,8 +31,8 @@ lint: $(VENV)/installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-bench: .venv-demo/installed
-	.venv-demo/bin/python benchmarks/run.py
+bench: $(VENV)/installed
+	env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/python benchmarks/run.py
 
 # As a user would install it: from a wheel, compiled, without the development tools.
 .venv-demo/installed: pyproject.toml $(shell find src -name '*.py')

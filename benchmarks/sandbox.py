@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 from harness import (
     BWRAP,
@@ -66,7 +68,7 @@ def whole_process(scratch):
     peers = {name: [path, *arguments[name]] for name in arguments if (path := find_peer(name))}
     rivals = {"ours": [KIDGLOVE, "run"], **peers}
     took = medians(20, **{name: command([*argv, "--", "true"], cwd=folder, env=env) for name, argv in rivals.items()})
-    for name, target in (("srt", 0.25), ("codex", None)):
+    for name, target in (("srt", 0.25), ("codex", 1)):
         if name in took:
             peer = f"{name} {ms(took[name])}"
             report("`kidglove run -- true`", ms(took["ours"]), peer, took["ours"] / took[name], at_most=target)
@@ -85,6 +87,23 @@ def large_workspace(scratch):
     took = medians(20, large=command(run, cwd=large), empty=command(run, cwd=workspace(scratch, "empty")))
     measure = "the same in 100,000 files and 10,101 folders, once scanned"
     report(measure, ms(took["large"]), f"empty {ms(took['empty'])}", took["large"] / took["empty"], at_most=2)
+
+
+def real_work(scratch):
+    """A test suite and a build, both of this project, in a copy that has no compiled files."""
+    root, copy = Path(__file__).parents[1], scratch / "project"
+    for name in ("src", "tests"):
+        shutil.copytree(root / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(root / "pyproject.toml", copy)
+    env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    for measure, argv in (
+        ("a test suite", ["python", "-m", "pytest", "-q", "tests/policy"]),
+        ("compiling its modules", ["python", "-m", "compileall", "-fq", "src"]),
+    ):
+        ours = [KIDGLOVE, "run", "--read", str(root / "src"), "--", *argv]
+        took = medians(5, warm_up=1, ours=command(ours, cwd=copy, env=env), plain=command(argv, cwd=copy, env=env))
+        beside = f"no sandbox {ms(took['plain'])}"
+        report(f"{measure}, start included", ms(took["ours"]), beside, took["ours"] / took["plain"], at_most=1.03)
 
 
 def idle_memory(scratch):
@@ -118,4 +137,4 @@ def peak_memory(argv, folder):
         return field(process.pid, "status", "VmHWM:") / 1024
 
 
-MEASURES = (first_result, further_command, whole_process, large_workspace, idle_memory, throughput)
+MEASURES = (first_result, further_command, whole_process, large_workspace, real_work, idle_memory, throughput)

@@ -48,7 +48,7 @@ def test_the_runtime_sees_no_more_of_the_host_than_the_sandbox(sandbox, project,
         assert not IS_ROOT or Path(f"/proc/{pid}").stat().st_uid != 0
 
 
-def test_a_process_goes_on_after_a_snapshot_with_memory(sandbox, backend):
+def test_a_process_goes_on_after_a_snapshot_with_memory(monkeypatch, sandbox, backend):
     box = sandbox()
     box.start(COUNTER)
 
@@ -70,6 +70,9 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(sandbox, backend):
             assert counted(each)[0] == secret
         twin.reset(twin.snapshot())  # Memory is not inherited by a snapshot that did not ask for it.
         assert twin.run("pgrep -f 'secret=[$]RANDOM'").stdout == ""
+    monkeypatch.setattr("kidglove.backends.gvisor.backend.__version__", "later")
+    box.reset(saved)
+    assert box.run("cut -d' ' -f1 /tmp/now; pgrep -f 'secret=[$]RANDOM'").stdout == f"{secret}\n"
 
 
 @pytest.mark.parametrize(

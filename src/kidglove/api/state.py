@@ -97,11 +97,11 @@ class State:
 
             privileged.call(making.copy_owner, layers[0], upper)
 
-    def with_memory(self, spec: Spec, backend: str) -> Spec:
+    def with_memory(self, spec: Spec, kind: str) -> Spec:
         """For a back end with checkpoints. Another's memory means nothing to it, so it gets only the files."""
         self._exchange = f"{self._session.folder}/exchange"
         os.mkdir(self._exchange)
-        self._memory_part = f"memory-{backend.replace(':', '-')}"
+        self._memory_part = f"memory-{kind}"
         saved = self.start._layers(self._memory_part) if self.start else ()
         return spec._replace(exchange=self._exchange, memory=saved[0] if saved else None)
 

@@ -58,7 +58,7 @@ class Wing:
 
             spec = spec._replace(subordinate_ids=subordinate_namespace())
         if "checkpoints" in self.backend.enforces and not beside:
-            spec = core.state.with_memory(spec, self.backend.name)
+            spec = core.state.with_memory(spec, self.backend.memory_kind())
         if egress:
             bundle = ((_TRUST_BUNDLE, egress.trust_bundle),) if egress.trust_bundle else ()
             spec = spec._replace(wiring=egress.wiring, settings=spec.settings + bundle)

@@ -150,6 +150,10 @@ class Backend(ABC):
     enforces: frozenset[str] = frozenset()  # words of features.py
     warning: str | None = None  # what the command line says each time that it is used
 
+    def memory_kind(self) -> str:
+        """With checkpoints: a word that is the same wherever its saved memory can be restored."""
+        return self.name.replace(":", "-")
+
     def why_unusable(self) -> str | None:
         """What this host lacks, and how to get it."""
         return None

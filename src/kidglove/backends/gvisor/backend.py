@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import resource
+import sys
+import zlib
 
 from kidglove.backends.gvisor import statx_shim
 from kidglove.backends.launcher.plan import EXCHANGE, FILE, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
@@ -11,6 +14,7 @@ from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
 from kidglove.errors import SandboxError
 from kidglove.linux import numbers, seccomp
+from kidglove.version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +39,13 @@ class Gvisor(Nested):
         return (
             None if installed("runsc") else "install runsc in /usr/bin or /usr/local/bin, as with `apt install runsc`"
         )
+
+    def memory_kind(self) -> str:
+        """The guest is mapped again from its files, so after an upgrade a snapshot gives only its own files."""
+        folder = self.guest().folder
+        paths = [*filter(None, [installed("runsc")]), *(f"{folder}/{name}" for name in sorted(os.listdir(folder)))]
+        described = repr((__version__, sys.version, *map(os.path.getsize, paths)))
+        return f"{self.name}-{zlib.crc32(described.encode()):08x}"
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = super().plan(spec, shift=shift)
