@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends import enforcement, features, syscall_rules
+from kidglove.backends import enforcement, features, scratch, syscall_rules
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher import client
 from kidglove.backends.launcher.plan import Plan
@@ -73,17 +73,10 @@ class Landlock(Backend):
                         f"the landlock back end cannot hide {own}, where kidglove keeps its settings and what you"
                         f" trust. Grant something narrower than {share.path}"
                     )
-        return Layout(
-            workspace=workspace or session.scratch("workspace"),
-            home=kept_home or session.scratch("home"),
-            temp=session.scratch("tmp"),
-            settings=session.scratch("settings"),
-        )
+        return scratch.lay_out(workspace, kept_home, session)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
-        for name, content in spec.settings:
-            with open(f"{spec.layout.settings}/{name}", "wb") as file:
-                file.write(content)
+        scratch.write_settings(spec)
         abi = landlock.abi()
         limits = spec.policy.limits.or_defaults()
         budget = enforcement.budget(limits, client.cgroups(), spec.largest_file, own_user=False)

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from kidglove.backends import scratch
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher import interpreter, portable
 from kidglove.backends.seatbelt import profile
@@ -46,20 +47,13 @@ class Seatbelt(Backend):
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
     ) -> Layout:
-        return Layout(
-            workspace=workspace or session.scratch("workspace"),
-            home=kept_home or session.scratch("home"),
-            temp=session.scratch("tmp"),
-            settings=session.scratch("settings"),
-        )
+        return scratch.lay_out(workspace, kept_home, session)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         if spec.beside:
             raise PolicyError("the seatbelt back end cannot grant a path while it runs: start again with that flag")
         assert socket_channel is not None
-        for name, content in spec.settings:
-            with open(f"{spec.layout.settings}/{name}", "wb") as file:
-                file.write(content)
+        scratch.write_settings(spec)
         entrance = Entrance(socket_channel, spec.wiring.listeners[0])
         try:
             return _Confined(spec, entrance)

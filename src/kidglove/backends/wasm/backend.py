@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from kidglove.backends import enforcement
+from kidglove.backends import enforcement, scratch
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher import interpreter, wire
 from kidglove.backends.launcher.door import Supervised
@@ -68,12 +68,7 @@ class Wasm(Backend):
                         f"the wasm back end cannot hide {printable(own)}, where kidglove keeps compiled code and what"
                         f" you trust. Grant something other than {printable(share.path)}"
                     )
-        return Layout(
-            workspace=workspace or session.scratch("workspace"),
-            home=kept_home or session.scratch("home"),
-            temp=session.scratch("tmp"),
-            settings="",
-        )
+        return scratch.lay_out(workspace, kept_home, session, has_settings=False)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         limits = spec.policy.limits.or_defaults()

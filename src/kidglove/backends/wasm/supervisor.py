@@ -16,6 +16,7 @@ from kidglove.backends.wasm.plan import Plan
 from kidglove.backends.wasm.runner import Runner, limit_file_size
 from kidglove.backends.wasm.runtime import Runtime
 from kidglove.guest import files, processes
+from kidglove.guest.confinement import close_all_but
 from kidglove.guest.lean import close_from, signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
@@ -145,11 +146,7 @@ class _Runners(Spawner):
             self._is_for_command = False
 
     def close_the_rest(self) -> None:
-        first = 3
-        for kept in sorted({*self._runtime.descriptors, *(folder.handle for folder in self._folders.all)}):
-            os.closerange(first, kept)
-            first = kept + 1
-        close_from(first)
+        close_all_but([*self._runtime.descriptors, *(folder.handle for folder in self._folders.all)])
 
     def _enter(self) -> None:
         privileges.die_with_parent()
