@@ -38,8 +38,10 @@ def build(
                 image = known
                 continue
             tell(f"{step}: {command}")
-            with Sandbox(policy=_for_step(policy, image.id)) as box:
-                process = box.start(command, cwd=image.workdir or "/", user="root", setup=True, merge_stderr=True, stdout=output)
+            with Sandbox(policy=for_step(policy, image.id)) as box:
+                process = box.start(
+                    command, cwd=image.workdir or "/", user="root", setup=True, merge_stderr=True, stdout=output
+                )
                 process.close_stdin()
                 result = process.wait()
                 if result.exit_code or result.limit:
@@ -49,7 +51,7 @@ def build(
     return image.id
 
 
-def _for_step(policy: Policy, image_id: str) -> Policy:
+def for_step(policy: Policy, image_id: str) -> Policy:
     """A step cannot write down what it never sees: it has no variable, credential, broker or folder of the host."""
     stated = policy._layer
     return Policy._of(

@@ -9,7 +9,7 @@ import re
 import time
 
 from kidglove.api import requests
-from kidglove.api.build import _for_step
+from kidglove.api.build import for_step
 from kidglove.api.results import Result
 from kidglove.api.sandbox import Sandbox
 from kidglove.errors import PolicyError, TaskError
@@ -64,7 +64,7 @@ class Stage:
         if not Store().named(name):
             with Workshop() as workshop, workshop.alone(name):
                 if not Store().named(name):
-                    _set_up(actions, role.recipe.seconds, _for_step(policy, image.id), name)
+                    _set_up(actions, role.recipe.seconds, for_step(policy, image.id), name)
         self.baseline = _stored(state_folder(), name, Store().named(name))
 
     def enter(self, box: Sandbox, seed: int) -> None:
