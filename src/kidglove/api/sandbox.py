@@ -64,7 +64,7 @@ class Sandbox:
 
     def _adopt(self, core: Core) -> Sandbox:
         self._core = core
-        self._closer = weakref.finalize(self, core.close)
+        self._closer: weakref.finalize[..., Sandbox] = weakref.finalize(self, core.close)
         return self
 
     @property
