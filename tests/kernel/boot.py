@@ -33,6 +33,8 @@ ETC = {
     "group": "root:x:0:\nuser:x:1000:\n",
     "shadow": "root:*:::::::\nuser:*:::::::\n",
     "hosts": "127.0.0.1 localhost\n",
+    "subuid": "",
+    "subgid": "",
 }
 
 
