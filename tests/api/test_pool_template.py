@@ -90,7 +90,7 @@ def test_no_secret_or_hidden_file_is_copied(project, home):
 
 
 def test_a_secret_saved_during_the_copy_is_not_kept(project, monkeypatch):
-    def import_late(*arguments, real=snapshots.import_folder):
+    def import_late(*arguments, real=snapshots.import_folder, **options):
         write(project / ".env", f"TOKEN={TOKEN}\n")
         return real(*arguments)
 
@@ -118,3 +118,11 @@ def test_a_snapshot_on_a_live_folder_is_refused(project):
         Pool(snapshot=box.snapshot())
     with Sandbox() as box, pytest.raises(ValueError, match="not both"):
         Pool(project, snapshot=box.snapshot())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can copy with other owners")
+def test_roots_copy_of_another_users_folder_can_be_edited(project):
+    for path in (project, project / "a.txt"):
+        os.chown(path, 4000, 4000)
+    with Pool(project, size=1) as pool, pool.claim() as box:
+        assert box.run("echo more >> a.txt && touch new").exit_code == 0

@@ -24,7 +24,7 @@ def take(folder: str, policy: Policy) -> snapshots.Snapshot:
     try:
         masks = _masks(folder, policy)
         for _ in range(_TRIES):
-            copy = snapshots.import_folder(folder, masks)
+            copy = snapshots.import_folder(folder, masks, keep_owners=bool(policy.image))  # Only it has users.
             used, masks = masks, _masks(folder, policy)
             if masks == used:
                 return snapshots.take({}, copy, workspace=None, image=policy.image) if policy.image else copy

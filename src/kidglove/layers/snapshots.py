@@ -171,14 +171,14 @@ def take(
         return _published(draft, Manifest(time.time(), workspace, False, image, parts, since_ns), name, parent)
 
 
-def import_folder(folder: str, masks: dict[str, bytes | None]) -> Snapshot:
+def import_folder(folder: str, masks: dict[str, bytes | None], *, keep_owners: bool = False) -> Snapshot:
     """A copy of a host folder as the workspace. Masked paths are relative to it, or absolute."""
     folder = os.path.realpath(folder)
     replaced = []
     for path, content in (*masks.items(), (state_folder(), None)):
         above, name = os.path.split(os.path.normpath(os.path.join(folder, path)))
         replaced.append((os.path.relpath(os.path.join(os.path.realpath(above), name), folder), content))
-    manner = copying.Manner(keep_owners=os.geteuid() == 0, replaced=tuple(replaced))
+    manner = copying.Manner(keep_owners=keep_owners and os.geteuid() == 0, replaced=tuple(replaced))
     try:
         source = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     except OSError as error:
