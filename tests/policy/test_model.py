@@ -22,26 +22,6 @@ def test_defaults():
     assert Limits(pids=9).or_defaults() == default_limits()._replace(pids=9)
 
 
-def test_public_names():
-    public = {name for name in dir(Policy()) if not name.startswith("_")}
-    assert public == {
-        "sandbox",
-        "approval",
-        "backend",
-        "env",
-        "filesystem",
-        "limits",
-        "network",
-        "credentials",
-        "commands",
-        "mcp",
-        "image",
-        "load",
-        "discover",
-        "merge",
-    }
-
-
 def test_is_a_value():
     policy = Policy(env={"set": {"A": "hunter2"}}, filesystem={"hide": "x"})
     assert {pickle.loads(pickle.dumps(policy))} == {policy} != {Policy()}

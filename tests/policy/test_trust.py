@@ -38,6 +38,7 @@ HARMLESS_BY_DEFAULT = {
     "commands.deny": '"rm *"',
     "commands.ask": '"mv *"',
     "limits.cpus": "64",
+    "limits.fuel": "1000",
     "limits.timeout": '"1d"',
 }
 

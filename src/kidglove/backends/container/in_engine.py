@@ -20,6 +20,7 @@ from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.linux import landlock
+from kidglove.linux.syscall import memfd_create
 from kidglove.policy.model import Policy
 from kidglove.text import printable
 
@@ -109,7 +110,7 @@ class _Container(Instance):
         self._lock = threading.RLock()
         self._is_closed = False
         self._unwatched: list[Cover] = []
-        self._complaints = os.memfd_create("complaints")
+        self._complaints = memfd_create("complaints")
 
     def start(self, abilities: Abilities, socket_channel: int | None) -> None:
         spec, engine, binds = self._spec, self._engine, self._binds

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from kidglove.backends.microvm.nodes import Node
 
+_RWF_APPEND = 0x10  # which `os` lacks when built against an old libc
 _ATTRIBUTES = struct.Struct("<3Q3q10I")
 _ENTRY = struct.Struct("<4Q2I")
 _VALIDITY = struct.Struct("<Q2I")
@@ -290,7 +291,7 @@ class FileServer:
         file, offset, _, origin, _, flags, _ = _TRANSFER.unpack_from(body)
         appends = flags & os.O_APPEND and not origin & _FROM_CACHE  # The host may have appended too.
         data = memoryview(body)[_TRANSFER.size :]
-        return struct.pack("<2I", os.pwritev(self.files[file], [data], offset, os.RWF_APPEND if appends else 0), 0)
+        return struct.pack("<2I", os.pwritev(self.files[file], [data], offset, _RWF_APPEND * bool(appends)), 0)
 
     def _sync(self, _node: Node, body: bytes) -> bytes:
         os.fsync(self.files[_number(body[:8])])

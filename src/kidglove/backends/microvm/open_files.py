@@ -7,6 +7,8 @@ import fcntl
 import os
 import stat
 
+from kidglove.linux.syscall import memfd_create
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -100,7 +102,7 @@ class OpenFiles:
                 if span and node.files:
                     descriptor = os.dup(node.files[0])
                 elif span:
-                    descriptor = os.memfd_create("removed")
+                    descriptor = memfd_create("removed")
                     _send(removed, span[0], span[1], descriptor)
                 else:
                     handle = nodes.reach(node)

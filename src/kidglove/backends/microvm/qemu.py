@@ -10,6 +10,7 @@ import time
 from kidglove.backends.microvm.machine import PATIENCE, Machine, socket_pair
 from kidglove.guest import vm_wire
 from kidglove.guest.lean import socket
+from kidglove.linux.syscall import memfd_create
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Qemu(Machine):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self._shape = shape
-        self._memory = os.memfd_create("vm")
+        self._memory = memfd_create("vm")
         os.ftruncate(self._memory, shape.memory)
         self._monitor, self._its_monitor = socket_pair()
         self._heard = b""
