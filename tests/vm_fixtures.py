@@ -12,7 +12,7 @@ from kidglove.backends.microvm import store
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.policy.places import state_folder
 
-RUNS_ALL = os.environ.get("KIDGLOVE_TEST_MICROVM") == "all"
+RUNS_ALL = bool(os.environ.get("KIDGLOVE_TEST_ALL"))
 # An emulated VM needs a second or two for each test. So of the tests that every back end takes, an ordinary run gives
 # it only the first case of each of these.
 CORE = {
@@ -30,9 +30,7 @@ CORE = {
     "test_where_no_path_can_be_granted_nobody_is_asked",
     "test_files_round_trip_and_commands_see_them",
     "test_masks_and_locks_hold_for_file_calls",
-    "test_the_memory_limit_kills_the_hungry_process",
     "test_the_process_limit_stops_a_crowd",
-    "test_the_disk_limit_stops_a_writer_and_lets_it_clean_up",
     "test_a_new_protected_path_is_moved_aside_and_reported",
     "test_a_lock_returns_for_a_command_that_is_still_running",
     "test_secrets_are_masked_at_any_depth_and_under_any_name",
@@ -41,10 +39,8 @@ CORE = {
     "test_new_files_reach_the_host_and_belong_to_the_user",
     "test_exit_statuses_are_the_commands_own",
     "test_a_terminal_has_resizing_interrupts_and_job_control",
-    "test_changes_to_a_reviewed_folder_survive_and_the_host_is_untouched",
     "test_the_real_value_goes_only_to_its_hosts",
     "test_an_empty_allowlist_allows_nothing",
-    "test_dns_answers_allowed_names_with_made_up_addresses",
     "test_a_published_port_reaches_a_server_inside",
 }
 

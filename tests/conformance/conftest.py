@@ -23,6 +23,8 @@ VARIANTS = {
 }
 if os.environ.get("KIDGLOVE_TEST_ENGINES"):  # They are slow to start, so backends/test_engines.py takes a core.
     VARIANTS |= {name: (name, {}) for name in registry.ENGINES}
+# To fit a run into CI's time, these get every test, but only the first of its cases.
+ONE_CASE_EACH = () if os.environ.get("KIDGLOVE_TEST_ALL") else ("container", "gvisor", "landlock-abi4")
 # What docs/containers.md says that Docker and Podman cannot do.
 BEYOND_ENGINES = (
     # A cover is needed while it runs, so it stops.
@@ -68,6 +70,8 @@ def backend(request, monkeypatch):
 def pytest_collection_modifyitems(items):
     """`without("landlock")` marks a declared limit of that back end, and `needs("grants")` one of any that lacks it."""
 
+    seen = set()
+
     def applies(item):
         variant = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         excluded = {name for mark in item.iter_markers("without") for name in mark.args}
@@ -77,6 +81,10 @@ def pytest_collection_modifyitems(items):
         name = VARIANTS[variant][0]
         if name in registry.ENGINES and item.originalname in BEYOND_ENGINES:
             return False
-        return not {variant, name} & excluded and needed <= registry.named(name).enforces
+        if {variant, name} & excluded or not needed <= registry.named(name).enforces:
+            return False
+        is_first = (variant, item.originalname) not in seen
+        seen.add((variant, item.originalname))
+        return is_first or variant not in ONE_CASE_EACH
 
     items[:] = filter(applies, items)

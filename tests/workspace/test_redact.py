@@ -43,7 +43,9 @@ assignments = st.tuples(
 def test_env_keeps_every_key_and_no_value(assignments, newline, encoding):
     text = "# café\n" + "\n".join("".join(parts) for parts in assignments)
     shown = env_files.env_keys(redact.decode(text.replace("\n", newline).encode(encoding, "replace")))
-    assert shown == "".join(f"{prefix}{key}=\n" for prefix, key, _, _ in assignments)
+    keys = "".join(f"{prefix}{key}=\n" for prefix, key, _, _ in assignments)
+    is_ambiguous = "it's" in text and "'\n" in text  # to a shell, the apostrophe ends at the next value's quote
+    assert keys.startswith(shown) if is_ambiguous else shown == keys
 
 
 @given(st.binary(min_size=58, max_size=200))
@@ -58,6 +60,7 @@ def test_wrapped_base64_is_no_key(secret):
         'A="x\nB="y\ncanary=1\n"',
         "A='x\\'\nB='\ncanary=1\n'",
         "A=-----BEGIN KEY-----\ncanary=1",
+        "A=it's\nB='\ncanary=1\n'",
         "A=1\nB<<EOF\ncanary=1",
     ],
 )

@@ -130,6 +130,8 @@ def _skip_quoted(text: str, opening: int, *, starts_value: bool) -> int:
     if not closes_cleanly:
         # Inside a value it was a mere apostrophe. At the start, we have lost track of what is quoted.
         return len(text) if starts_value else opening
+    if not starts_value and inside.rstrip(" \t").endswith(("=", ":")):  # It may as well open the next value.
+        return len(text)
     if text[opening] == "'" and "\\'" in inside:  # An escape to dotenv, the end of the string to a shell.
         return len(text)
     return closing
