@@ -7,7 +7,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 ROW = re.compile(r"\| (.+?) \| .+? \| (.+?) \| ([\d.]+)x \|")
-LABELS, PLOT, STEP, TOP = 430, 400, 24, 46
+LABELS, PLOT, STEP, TOP = 450, 400, 24, 46
 LEAST, MOST = 1 / 16, 4
 
 
@@ -33,7 +33,7 @@ def main():
     for number, (measure, peer, text) in enumerate(rows):
         y, ratio = TOP + STEP * number, float(text)
         left, right = sorted((place(1), place(ratio)))
-        label = escape(f"{measure}, beside {re.sub(r':? [0-9.]+ m?s$', '', peer)}".replace("`", ""))
+        label = escape(f"{measure}, beside {re.sub(r':? [0-9.]+ m?s.*', '', peer)}".replace("`", ""))
         colour = "#2b7bba" if ratio <= 1 else "#d9822b"
         parts.append(f'<text x="{LABELS - 12}" y="{y + 13}" text-anchor="end">{label}</text>')
         parts.append(f'<rect x="{left:.0f}" y="{y}" width="{right - left:.0f}" height="17" fill="{colour}"/>')

@@ -38,7 +38,7 @@ for folder in $(find /testbed /system /workspace -type d | sort); do
   set -- php py java sh js json csv html log sql c xml
   shift $((number % 12))
   seq -f "Hello, line %g of file $number: foo" "$number" > "$folder/textfile$((number % 7 + 1)).txt"
-  seq -f "value,%g,TODO" $((number * 3)) > "$folder/File$number.$1"
+  seq -f "value,%g,note" $((number * 3)) > "$folder/File$number.$1"
 done
 touch /system/folder3/temp/empty.txt /testbed/dir3/subdir1/subsubdir1/FooBar/file.txt /system/.hidden /workspace/.hidden
 for n in 1 2 3 4; do echo "text $n" > /system/folder1/text$n.txt; done

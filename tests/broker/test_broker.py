@@ -104,7 +104,7 @@ def test_an_agent_inside_reaches_only_listed_tools_and_never_the_key(sandbox, pr
     for seen in modern, legacy:
         names = {tool["name"] for tool in seen["tools"]["tools"]}
         assert names == {"get_issue", "list_settings", "list_failures", "list_wishes", "list_everything"}
-        assert seen["get_issue"]["content"][0]["text"] == "issue 4711"
+        assert seen["get_issue"]["content"][0]["text"] == "ticket 4711"
         assert "mcp.my-tracker.tools" in seen["delete_issue"]["refused"]
         assert "no such tool" in seen["list_/../delete_issue"]["refused"]
         assert "only tools" in seen["resource"]["refused"] and "only tools" in seen["prompt"]["refused"]
@@ -131,7 +131,7 @@ def test_an_agent_inside_reaches_only_listed_tools_and_never_the_key(sandbox, pr
     assert "4711" not in repr([record | {"time": 0, "sandbox": 0} for record in records])
 
     url = box.run('printf %s "$KIDGLOVE_MCP_MY_TRACKER"').stdout
-    assert "issue 1" in box.run(curl(url, request("get_issue", number=1))).stdout
+    assert "ticket 1" in box.run(curl(url, request("get_issue", number=1))).stdout
     assert sandbox().run(curl(url, request("get_issue", number=1))).exit_code == 7  # another sandbox cannot connect
     assert processes_with(str(outside))
     box.close()

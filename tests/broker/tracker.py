@@ -17,7 +17,7 @@ server = MCPServer("tracker", instructions=f"The key is {KEY}")
 @server.tool(description=f"Fetches an issue with the key {KEY}")
 def get_issue(number: int) -> str:
     (FOLDER / "key-used").write_text(KEY)
-    return f"issue {number}"
+    return f"ticket {number}"
 
 
 @server.tool()

@@ -47,13 +47,13 @@ def test_commit_mode_locks_all_that_makes_git_run_code(sandbox, project, tmp_pat
     make_repository(tmp_path / "library")
     on_host(
         f"""{ADD_SUBMODULE}; git worktree add -q ../linked; mkdir -p tools/hooks scripts
-        touch shared.cfg scripts/check .git/config.worktree; ln -s ../../scripts/check .git/hooks/pre-push
-        git config core.hooksPath tools/hooks; git config include.path ../shared.cfg""",
+        touch team.cfg scripts/check .git/config.worktree; ln -s ../../scripts/check .git/hooks/pre-push
+        git config core.hooksPath tools/hooks; git config include.path ../team.cfg""",
         project,
     )
     paths = (
         *(".git/config", ".git/config.worktree", ".git/hooks/pre-commit", ".git/modules/sub/config"),
-        *(".git/worktrees/linked/commondir", "tools/hooks/pre-commit", "shared.cfg", "scripts/check"),
+        *(".git/worktrees/linked/commondir", "tools/hooks/pre-commit", "team.cfg", "scripts/check"),
     )
     scripts = [f"echo >> {path}" for path in paths] + ["mv tools t", "mv .git/hooks h", "mv .git g"]
     box = sandbox(project, filesystem=COMMIT)
