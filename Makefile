@@ -15,7 +15,7 @@ test-kernel: $(VENV)/installed
 	$(VENV)/bin/python tests/kernel/boot.py $(KERNEL_TESTS)
 
 test-layers: $(VENV)/installed
-	PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
+	KIDGLOVE_TEST_ALL=1 PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
 		tests/conformance tests/defences tests/backends/test_native.py tests/egress/test_routes.py
 
 fuzz: $(VENV)/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -11,6 +12,10 @@ pytest_plugins = ["engine_fixtures", "image_fixtures", "vm_fixtures"]
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The SDKs that the tests import would be walked again at every full collection.
 
 
 @pytest.fixture(autouse=True)

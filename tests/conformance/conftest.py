@@ -24,7 +24,9 @@ VARIANTS = {
 if os.environ.get("KIDGLOVE_TEST_ENGINES"):  # They are slow to start, so backends/test_engines.py takes a core.
     VARIANTS |= {name: (name, {}) for name in registry.ENGINES}
 # To fit a run into CI's time, these get every test, but only the first of its cases.
-ONE_CASE_EACH = () if os.environ.get("KIDGLOVE_TEST_ALL") else ("container", "gvisor", "landlock-abi4")
+ONE_CASE_EACH = (
+    () if os.environ.get("KIDGLOVE_TEST_ALL") else ("container", "gvisor", "landlock-abi4", "native-old-host")
+)
 # What docs/containers.md says that Docker and Podman cannot do.
 BEYOND_ENGINES = (
     # A cover is needed while it runs, so it stops.
