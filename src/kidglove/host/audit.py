@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import time
 
+from kidglove.host import json_text
 from kidglove.host.sessions import label_for
 from kidglove.policy.places import state_folder
 
@@ -14,8 +14,6 @@ VERSION = 1
 GENERATIONS = 4
 _FILE_SIZE = 16 << 20
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def path_for(workspace: str | None) -> str:
@@ -38,7 +36,7 @@ class Log:
         try:
             file = os.open(self.path, _APPEND, 0o600)
             try:
-                os.write(file, _encode(record).encode() + b"\n")
+                os.write(file, json_text.encode(record) + b"\n")
                 if os.lseek(file, 0, os.SEEK_CUR) > _FILE_SIZE:
                     self._rotate(file)
             finally:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 
-from kidglove.host import sessions
+from kidglove.host import json_text, sessions
 from kidglove.host.shares import Share
 from kidglove.policy.paths import is_within
 from kidglove.policy.patterns import Pattern
@@ -50,7 +49,7 @@ class Journal:
             "reserved": sorted(survey.locks.reserved),
         }
         if writable and record != self._written:
-            write_atomically(f"{self._session.folder}/{_FILE}", json.dumps(record).encode())
+            write_atomically(f"{self._session.folder}/{_FILE}", json_text.encode(record))
             self._written = record
 
 
@@ -73,6 +72,8 @@ def has_journal(session: sessions.Session) -> bool:
 
 
 def _read(path: str) -> dict[str, Any] | None:
+    import json
+
     try:
         with open(path, "rb") as file:
             record = json.load(file)
