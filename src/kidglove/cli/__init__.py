@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
+from kidglove import loading
 from kidglove.errors import KidgloveError
 
 TYPE_CHECKING = False
@@ -18,16 +20,15 @@ _HOOK_DEADLINE = 60.0
 
 def main() -> NoReturn:
     _fill_closed_streams()
+    loading.take_shortcut()
     if sys.argv[1:2] == ["hook"]:
         _run_hook()
     try:
-        if sys.argv[1:2] == ["run"] and "--name" not in sys.argv:  # A named sandbox's holder has its own zygote.
-            from kidglove.api.upkeep import warm_up
+        status = _run_if_plain(sys.argv[2:]) if sys.argv[1:2] == ["run"] else None
+        if status is None:
+            from kidglove.cli.arguments import dispatch
 
-            warm_up()
-        from kidglove.cli.arguments import dispatch
-
-        status = dispatch(sys.argv[1:])
+            status = dispatch(sys.argv[1:])
         if sys.stdout:
             sys.stdout.flush()
     except (KidgloveError, OSError) as error:
@@ -38,6 +39,21 @@ def main() -> NoReturn:
         status = 128 + 2
     # Every sandbox is closed by now, and the interpreter's own tidying would take longer than one did.
     os._exit(status)
+
+
+def _run_if_plain(words: list[str]) -> int | None:
+    """`kidglove run`, by the shortest way. None if these words need the full parser."""
+    gc.disable()  # Importing makes many objects, and no garbage.
+    if "--name" not in words:  # A named sandbox's holder has its own zygote.
+        from kidglove.api.upkeep import warm_up
+
+        warm_up()
+    from kidglove.cli import plain_flags, run
+
+    gc.freeze()
+    gc.enable()
+    options = plain_flags.read(run.configure, words)
+    return None if options is None else run.main(options)
 
 
 def _run_hook() -> NoReturn:

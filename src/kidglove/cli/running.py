@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
-from argparse import REMAINDER, SUPPRESS
 
 from kidglove import KidgloveError
 from kidglove.api.results import OwnShell
 from kidglove.cli import say
+from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
 from kidglove.policy.units import format_duration, format_size
 
 TYPE_CHECKING = False
@@ -72,6 +71,8 @@ def run_phases(box: Sandbox | NamedSandbox, setup: list[str], run_command: Calla
 def report(result: Result, policy: Policy, *, as_json: bool) -> int:
     """Returns the exit status."""
     if as_json:
+        import json
+
         fields = {name: getattr(result, name) for name in ("exit_code", "stdout", "stderr", "duration", "limit")}
         print(json.dumps(fields | {"denials": [denial._asdict() for denial in result.denials]}), flush=True)
     for denial in result.denials:
