@@ -56,15 +56,17 @@ class _Search:
     def still_holds(self) -> bool:
         return list(change_stamps(-1, list(map(os.fsencode, self._stamps)))) == list(self._stamps.values())
 
-    def _note(self, path: str) -> None:
+    def _note(self, path: str) -> bool:
+        """False if nothing is there."""
         try:
             self._stamps[path] = settled_stamp(os.lstat(path))
-        except OSError:
+        except OSError as error:
             self._stamps[path] = None
+            return not isinstance(error, FileNotFoundError)
+        return True
 
     def _list(self, folder: str) -> list[str]:
-        self._note(folder)
-        return files.names_in(folder)
+        return files.names_in(folder) if self._note(folder) else []
 
     def _installations(self, root: str) -> list[str]:
         found = [root]
@@ -77,10 +79,9 @@ class _Search:
 
     def _is_secret(self, path: str) -> bool:
         folder_name, name = path.split("/")[-2:]
-        if not secrets.is_suspect(folder_name, name):
+        if not secrets.is_suspect(folder_name, name) or not self._note(path):
             return False
         real = os.path.realpath(path)
-        self._note(path)
         self._note(real)
         content = files.read(real)
         return bool(content and secrets.disguise(folder_name, name, content))
