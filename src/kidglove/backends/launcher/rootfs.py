@@ -52,16 +52,17 @@ class Root:
         self.trees: dict[str, int] = {}  # the host's files and folders, by target
         self._skeletons: list[int] = []
         self._serial = 0
+        self._folders: dict[tuple[str, ...], int] = {}  # those that mounts are made in, kept open while building
         if shift:
             privileges.create_files_as(SHIFTED_IDS.start)
         self.descriptor = mounts.create("tmpfs", _INERT, mode="755")
         self._base = self.descriptor
         attach(self.descriptor, mounts.open_exact("/"))
         self.props = mounts.create("tmpfs", _INERT, mode="700")
-        attach(self.props, self._make_target("/proc/props", folder=True))
+        self._mount_at("/proc/props", self.props)
         inodes = scratch_size // _PAGE + 1024
         self.scratch = lent_scratch or mounts.create("tmpfs", _INERT, mode="700", size=scratch_size, nr_inodes=inodes)
-        attach(self.scratch, self._make_target("/proc/scratch", folder=True))
+        self._mount_at("/proc/scratch", self.scratch)
 
     def build(self) -> None:
         for overlay in () if self._is_lent else self._plan.overlays:
@@ -79,6 +80,7 @@ class Root:
         with step("sealing the root"):
             for tree in self._skeletons:
                 mounts.restrict(tree, READ_ONLY, recursive=False)
+        self._forget_folders()
 
     def set_apart(self, tree: int) -> None:
         """A runtime's view is shared, so a copy of a part of it would pass its own mounts back."""
@@ -92,11 +94,12 @@ class Root:
 
     def _move_into_image(self) -> None:
         image = mounts.clone(self.scratch, scratch_name("/"))
-        attach(image, self._make_target("/image", folder=True))
+        self._mount_at("/image", image)
         self.descriptor = image
-        attach(mounts.create("tmpfs", _INERT, mode="700"), self._make_target("/proc", folder=True))
+        self._forget_folders()
+        self._mount_at("/proc", mounts.create("tmpfs", _INERT, mode="700"))
         for name, tree in (("props", self.props), ("scratch", self.scratch)):
-            attach(tree, self._make_target(f"/proc/{name}", folder=True))
+            self._mount_at(f"/proc/{name}", tree)
 
     def enter(self) -> None:
         """Called by the guest, since a procfs shows the PID namespace of whoever creates it."""
@@ -116,8 +119,12 @@ class Root:
         if content is None:
             os.mkdir(name, dir_fd=parent)
         else:
-            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent), "wb") as file:
-                file.write(content)
+            file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent)
+            try:
+                while content:
+                    content = content[os.write(file, content) :]
+            finally:
+                os.close(file)
         os.chmod(name, mode, dir_fd=parent)
         return name
 
@@ -136,10 +143,10 @@ class Root:
             return
         tree = self._make_tree(mount)
         if mount.create:
-            target = self._make_target(mount.target, folder=stat.S_ISDIR(os.fstat(tree).st_mode))
+            self._mount_at(mount.target, tree)
         else:
-            target = mounts.open_beneath(self.descriptor, mount.target[1:])
-        attach(tree, target)
+            attach(tree, mounts.open_beneath(self.descriptor, mount.target[1:]))
+            self._forget_folders(_names(mount.target))
         if mount.kind in (HOST, LAYERED):
             self.trees[mount.target] = tree
         elif mount.kind == SKELETON:
@@ -170,23 +177,35 @@ class Root:
         return tree
 
     def _add_link(self, mount: Mount) -> None:
-        folder, name = os.path.split(mount.target)
-        parent = self._make_target(folder, folder=True)
+        names = _names(mount.target)
+        parent = self._folder(names[:-1])
         try:
-            os.symlink(mount.source, name, dir_fd=parent)
+            os.symlink(mount.source, names[-1], dir_fd=parent)
         except FileExistsError:
             pass  # A kept home has it from an earlier run, or something that the sandbox preferred.
-        finally:
-            os.close(parent)
 
-    def _make_target(self, path: str, *, folder: bool) -> int:
-        names = [name for name in path.split("/") if name]
-        handle = os.dup(self.descriptor)
-        for depth, name in enumerate(names, 1):
-            parent = handle
-            handle = make_entry(parent, name, folder=folder or depth < len(names))
-            os.close(parent)
-        return handle
+    def _mount_at(self, path: str, tree: int) -> None:
+        names = _names(path)
+        attach(tree, make_entry(self._folder(names[:-1]), names[-1], folder=stat.S_ISDIR(os.fstat(tree).st_mode)))
+        self._forget_folders(names)
+
+    def _folder(self, names: tuple[str, ...]) -> int:
+        """Made if need be. The descriptor is only lent."""
+        if not names:
+            return self.descriptor
+        if names not in self._folders:
+            self._folders[names] = make_entry(self._folder(names[:-1]), names[-1], folder=True)
+        return self._folders[names]
+
+    def _forget_folders(self, top: tuple[str, ...] = ()) -> None:
+        """Call once something has been mounted over them."""
+        if not top or top in self._folders:
+            for names in [names for names in self._folders if names[: len(top)] == top]:
+                os.close(self._folders.pop(names))
+
+
+def _names(path: str) -> tuple[str, ...]:
+    return tuple(filter(None, path.split("/")))
 
 
 def attach(tree: int, target: int) -> None:
