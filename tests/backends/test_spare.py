@@ -1,5 +1,6 @@
 """The keeper that is forked ahead."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -61,6 +62,30 @@ def test_a_spare_serves_one_sandbox_which_is_confined_like_any_other():
         with Sandbox() as usual:
             assert network_of(usual) not in (network, os.readlink("/proc/self/ns/net"))
             assert ahead.run(CONFINEMENT).stdout == usual.run(CONFINEMENT).stdout != ""
+
+
+def test_no_two_sandboxes_share_a_namespace():
+    seen = []
+    with contextlib.ExitStack() as alive:  # The number of one that has ended may be given out again.
+        for _ in range(3):
+            spare()
+            box = alive.enter_context(Sandbox())
+            seen += box.run("readlink /proc/self/ns/{user,net,ipc,uts,mnt,pid}").stdout.split()
+    assert len(set(seen)) == 18
+
+
+def test_the_first_keeper_is_forked_while_its_plan_is_being_made():
+    program = """from kidglove import Sandbox
+from kidglove.backends.launcher.source import zygote
+from kidglove.backends.native import Native
+plan = Native.plan
+Native.plan = lambda *given, **named: (print(zygote.start(), flush=True), input(), plan(*given, **named))[-1]
+print(Sandbox().run("readlink /proc/self/ns/net").stdout.strip())"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as owner:
+        its_zygote = int(owner.stdout.readline())
+        _, network = eventually(lambda: spare_of(its_zygote))
+        assert owner.communicate("\n\n")[0].split()[-1] == network
 
 
 def test_a_spare_is_left_alone_by_a_back_end_without_namespaces():

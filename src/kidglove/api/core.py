@@ -80,6 +80,7 @@ class Core:
 
     def _assemble(self, policy: Policy, parent: Core | None) -> None:
         origin = self.origin
+        self.backend.expect_launch()
         sight = parent._wings[0].sight.share() if parent else Sight(self.backend, policy, origin, self.session)
         self.wing = wing = Wing(self.backend, policy, sight)  # where the next command runs
         self._wings.append(wing)

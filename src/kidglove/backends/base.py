@@ -167,6 +167,9 @@ class Backend(ABC):
                     " `kidglove doctor` lists what each enforces"
                 )
 
+    def expect_launch(self) -> None:  # noqa: B027
+        """Begin what needs no plan, so that it runs while the workspace is being searched."""
+
     @abstractmethod
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session

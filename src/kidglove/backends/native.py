@@ -47,6 +47,9 @@ class Native(Backend):
             home = _SPARE_HOME
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
+    def expect_launch(self) -> None:
+        client.expect_launch()
+
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return plan(spec, shift=shift)
 

@@ -103,9 +103,9 @@ class Spawner:
 def _find(name: bytes, search_path: bytes) -> bytes | None:
     if b"/" in name:
         return name
-    candidates = [(folder or b".") + b"/" + name for folder in search_path.split(b":")]
     for mode in (os.X_OK, os.F_OK):
-        for candidate in candidates:
+        for folder in search_path.split(b":"):
+            candidate = (folder or b".") + b"/" + name
             if os.access(candidate, mode) and not os.path.isdir(candidate):
                 return candidate
     return None

@@ -29,6 +29,7 @@ _MNT_DETACH = 0x2
 _RESOLVE_NO_SYMLINKS = 0x4
 _RESOLVE_BENEATH = 0x8
 _STATX_ATTR_MOUNT_ROOT = 0x2000
+_Status = ctypes.c_char * 256
 
 _HANDLE = getattr(os, "O_PATH", 0) | os.O_CLOEXEC  # macOS lacks it, and must be able to import this
 
@@ -100,7 +101,7 @@ def attach(tree: int, target: int) -> None:
 
 
 def is_mount_root(handle: int) -> bool:
-    status = ctypes.create_string_buffer(256)
+    status = _Status()
     syscall("statx", handle, b"", _AT_EMPTY_PATH, 0, status)
     return bool(int.from_bytes(status.raw[8:16], "little") & _STATX_ATTR_MOUNT_ROOT)
 

@@ -24,18 +24,21 @@ _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 
 
+_Stack = ctypes.c_char * (1 << 14)
+_clone, _pause = getattr(libc, "clone", None), libc.pause  # macOS must be able to import this
+
 _made_ahead: dict[int, int] = {}  # kind: descriptor, in the order of entering
 
 
-def make_network_ahead(*, with_user: bool) -> None:
-    """Spare the next `unshare` its slowest part, if it asks for a network and agrees on the user namespace."""
-    names = {USER: "user", NETWORK: "net"} if with_user else {NETWORK: "net"}
+def make_ahead(*, with_user: bool) -> None:
+    """Spare the next `unshare` its slowest parts, if it asks for them all and agrees on the user namespace."""
+    names = ({USER: "user"} if with_user else {}) | {NETWORK: "net", IPC: "ipc"}
     with _Holder(sum(names)) as holder:
         _made_ahead.update({kind: os.open(f"{holder}/ns/{name}", os.O_RDONLY) for kind, name in names.items()})
 
 
 def unshare(kinds: int) -> None:
-    if kinds & (USER | NETWORK) == sum(_made_ahead):
+    if kinds & (USER | NETWORK | IPC) == sum(_made_ahead):
         for kind, namespace in _made_ahead.items():
             syscall("setns", namespace, kind)
             kinds &= ~kind
@@ -74,9 +77,10 @@ class _Holder:
     """A namespace can only be born with a process. This one shares our memory, to spare a fork, and only waits."""
 
     def __init__(self, kinds: int) -> None:
-        self._stack = ctypes.create_string_buffer(1 << 14)
+        assert _clone
+        self._stack = _Stack()
         top = ctypes.c_void_p((ctypes.addressof(self._stack) + len(self._stack)) & ~0xF)
-        self._pid = checked("clone", libc.clone(libc.pause, top, _CLONE_VM | kinds | _SIGCHLD, None))
+        self._pid = checked("clone", _clone(_pause, top, _CLONE_VM | kinds | _SIGCHLD, None))
 
     def __enter__(self) -> str:
         return f"/proc/{self._pid}"

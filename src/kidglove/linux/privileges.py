@@ -12,6 +12,7 @@ _PR_CAPBSET_DROP = 24
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_HEADER = words(0x20080522)  # version 3, this process
+_Capabilities = ctypes.c_char * 24
 _SIGKILL = 9
 
 NAMES = ("CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
@@ -38,7 +39,7 @@ def drop_all(*, but: int = 0) -> None:
 
 def create_files_as(owner: int) -> None:
     """Have new files belong to this user and group, while keeping root's powers."""
-    held = ctypes.create_string_buffer(24)
+    held = _Capabilities()
     syscall("capget", _CAPABILITY_HEADER, held)
     syscall("setfsgid", owner)
     syscall("setfsuid", owner)

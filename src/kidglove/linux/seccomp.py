@@ -84,8 +84,8 @@ def ahead_of(program: bytes, rules: tuple[Rule, ...]) -> bytes:
 
 def install(program: bytes, flags: int = 0) -> int:
     """The caller must already have given up gaining privileges. Returns the listener, if `flags` ask for one."""
-    buffer = ctypes.create_string_buffer(program, len(program))
-    return syscall("seccomp", _SET_MODE_FILTER, flags, words(len(program) // 8, ctypes.addressof(buffer)))
+    address = bytes(ctypes.c_char_p(program))
+    return syscall("seccomp", _SET_MODE_FILTER, flags, words(len(program) // 8) + address)
 
 
 def _compile_tests(rule: Rule) -> list[bytes]:

@@ -105,6 +105,8 @@ class Survey:
         return folder if folder != path and self.locks.lock_above(folder) else obstacle
 
     def vet_new_repositories(self) -> list[Quarantined]:
+        if not (self._bare_repositories or self.locks.new_repositories):
+            return []
         bare = [repos.Repository.at(folder) for folder in self._bare_repositories if repos.is_git_folder(folder)]
         folders = {folder for repo in (*self.locks.new_repositories, *bare) for folder in (repo.own, repo.common)}
         # Age excuses nothing in a new repository: an earlier run may have left its parts lying ready.

@@ -80,6 +80,11 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
         return _cgroups[0]
 
 
+def expect_launch() -> None:
+    cgroups()  # first, since a delegated group can be made ready only while it holds no third process
+    zygote.expect_first()
+
+
 def launch(
     plan: Plan, socket_channel: int | None = None, beside: Instance | None = None, users: int | None = None
 ) -> Instance:

@@ -16,13 +16,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.launcher.plan import Plan
 
+_namespaces: dict[tuple[int, int], int] = {}  # Only a keeper fills this, so no two sandboxes share one.
+
+
+def translating(user: int, group: int) -> int:
+    """A user namespace in which this owner becomes the sandbox's user."""
+    if (user, group) not in _namespaces:
+        _namespaces[user, group] = namespaces.create_user_namespace(id_map(user), id_map(group))
+    return _namespaces[user, group]
+
 
 class Shift:
     def __init__(self, plan: Plan) -> None:
-        self._namespaces: dict[tuple[int, int], int] = {}
         self._by_source: dict[str, int] = {}
         with step(IDMAP_STEP):
-            self.user_namespace = self._translating(0, 0)
+            self.user_namespace = translating(0, 0)
         personal = [
             mount.source for mount in plan.mounts + (plan.runtime.stage if plan.runtime else ()) if mount.personal
         ]
@@ -30,16 +38,11 @@ class Shift:
         for source in personal:
             with step(f"mounting {source}"):
                 status = os.stat(source)
-                self._by_source[source] = self._translating(status.st_uid, status.st_gid)
+                self._by_source[source] = translating(status.st_uid, status.st_gid)
 
     def owners(self, source: str | None) -> int:
         """For one of the user's folders, or with None for kidglove's own."""
         return self.user_namespace if source is None else self._by_source[source]
-
-    def _translating(self, user: int, group: int) -> int:
-        if (user, group) not in self._namespaces:
-            self._namespaces[user, group] = namespaces.create_user_namespace(id_map(user), id_map(group))
-        return self._namespaces[user, group]
 
 
 def beneath_subordinate_ids() -> int:

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 LAUNCHERS = "/usr/local/libexec/kidglove"
 
 PACKAGE_PARENT = os.path.abspath(__file__).rsplit("/", 4)[0]
-_MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.backends.launcher.zygote import main; main()"
+_MAIN = (
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kidglove import loading; loading.take_shortcut();"
+    " from kidglove.backends.launcher.zygote import main; main()"
+)
 
 
 def launcher_path() -> str:
@@ -41,7 +44,8 @@ def command() -> tuple[list[str], dict[str, str]]:
         env["PYTHONHOME"] = f"{sys.base_prefix}:{sys.base_exec_prefix}"
         env.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     # -S and -P: nothing is imported from site-packages or the current folder.
-    return [executable, "-S", "-P", "-X", f"utf8={utf8:d}", "-c", _MAIN, PACKAGE_PARENT], env
+    options = ["-S", "-P", "-X", f"utf8={utf8:d}", "-X", "no_debug_ranges"]  # The last makes each fork smaller.
+    return [executable, *options, "-c", _MAIN, PACKAGE_PARENT], env
 
 
 def spawn_in_session(argv: list[str], env: Mapping[str, str], **options: Any) -> int:

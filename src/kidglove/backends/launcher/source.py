@@ -44,6 +44,11 @@ class Child:
         self._send_if_running(descriptor)
         os.close(descriptor)
 
+    def expect_first(self) -> None:
+        """Call once a launch is sure to follow. The first one's keeper is then forked while its plan is being made."""
+        if not self._has_launched:
+            self._send_if_running()
+
     def expect_more(self) -> None:
         """Call after a launch. From the second on, the zygote keeps a spare keeper."""
         if self._has_launched:

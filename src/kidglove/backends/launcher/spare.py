@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher import wire
+from kidglove.backends.launcher import identity, wire
 from kidglove.backends.launcher.plan import FILE, Budget, Mount, Plan, decode, encode
 from kidglove.guest.lean import socket
 from kidglove.linux import namespaces
@@ -19,7 +19,9 @@ def await_request(channel: socket.socket) -> list[int]:
     """Raises EOFError once the zygote has gone."""
     try:
         # Root's keeper stays in its user namespace.
-        namespaces.make_network_ahead(with_user=os.geteuid() != 0)
+        namespaces.make_ahead(with_user=os.geteuid() != 0)
+        if os.geteuid() == 0:
+            identity.translating(0, 0)
     except OSError:
         pass  # The start tries for itself, and reports why it cannot.
     # A rehearsal copies the pages that reading the real plan will write to.

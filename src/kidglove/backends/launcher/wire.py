@@ -12,8 +12,9 @@ def pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
     if kind == socket.SOCK_SEQPACKET and not IS_LINUX:
         kind = socket.SOCK_STREAM  # macOS lacks the other. This does for single bytes, and for one message at a time.
     ends = socket.socketpair(socket.AF_UNIX, kind)
-    for end in ends:
-        end.settimeout(None)  # whatever default the application has set
+    if socket.getdefaulttimeout() is not None:  # the application's
+        for end in ends:
+            end.settimeout(None)
     return ends
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import select
+import sys
 
 from kidglove.backends.launcher import keeper, spare, wire
 from kidglove.guest.lean import close_from, signal, socket
@@ -28,7 +29,10 @@ def main() -> None:
     owner = pidfd_open(owner_pid)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()  # a collection in a child would copy every page that it shares with us
+    # A child copies each page that it writes to: a collection would write to all, and a cache's evictions to many.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # renamed in Python 3.13
+    gc.freeze()
+    gc.enable()
 
     _Zygote(requests, owner, owner_pid).serve()
     os._exit(0)
@@ -43,7 +47,7 @@ class _Zygote:
         self._owner_pid = owner_pid
         self._unwanted: list[int] = []
         self._spare: socket.socket | None = None
-        self._lacks_spare = False
+        self._lacks_spare = self._has_served = False
 
     def serve(self) -> None:
         while True:
@@ -65,9 +69,12 @@ class _Zygote:
     def _answer(self, descriptors: list[int]) -> None:
         if not descriptors:
             self._lacks_spare = self._spare is None
+            if self._lacks_spare and not self._has_served:  # There is no sandbox yet to delay.
+                self._fork_spare()
         elif len(descriptors) == 1:
             self._unwanted += descriptors
         else:
+            self._has_served = True
             if not self._use_spare(descriptors):
                 self._fork_keeper(lambda: descriptors)
             for descriptor in descriptors:
