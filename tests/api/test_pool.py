@@ -29,13 +29,13 @@ def _native(home):
 
 
 def guests():
-    """This process's living ones: its zygote's grandchildren that lead a PID namespace."""
+    """This process's living ones: its zygote's grandchildren that lead a PID namespace, but for the spare."""
     parents, leaders = {}, []
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             status = dict(line.partition(":")[::2] for line in (entry / "status").read_text().splitlines())
             parents[int(entry.name)] = int(status["PPid"])
-            if status["NSpid"].endswith("\t1") and "zombie" not in status["State"]:
+            if status["NSpid"].endswith("\t1") and "zombie" not in status["State"] and int(status["NoNewPrivs"]):
                 leaders.append(int(entry.name))
     return {leader for leader in leaders if parents.get(parents[leader]) == zygote.start()}
 

@@ -1,4 +1,4 @@
-"""The keeper that is forked ahead."""
+"""The keeper and the guest that are forked ahead."""
 
 import contextlib
 import os
@@ -10,10 +10,14 @@ from pathlib import Path
 import pytest
 from support import eventually, require
 
-from kidglove import Policy, Sandbox
+from kidglove import Policy, Sandbox, SandboxError
+from kidglove.backends import native
+from kidglove.backends.launcher.plan import HOST, Mount
 from kidglove.backends.launcher.source import zygote
 
-CONFINEMENT = "id; cat /proc/self/uid_map; grep -E '^(Cap|Seccomp|NoNew)' /proc/self/status; cut -d: -f1 /proc/net/dev"
+CONFINEMENT = """echo $$; id; hostname; grep -hv locks /proc/self/{uid_map,cgroup,limits}; cut -d: -f1 /proc/net/dev
+grep -hE '^(Cap|Seccomp|NoNew|Umask|.id:|Groups|Sig[BI])' /proc/{1,self}/status; ls /proc/self/fd /../..
+cut -d ' ' -f 5,6 /proc/self/mountinfo | sort"""
 
 
 @pytest.fixture(autouse=True)
@@ -21,17 +25,23 @@ def _native(home):
     require("native")
 
 
-def spare_of(zygote_pid):
-    """Its id and its network's name. Of the zygote's children, it alone holds a network that it is not in."""
+def children_of(pid):
+    found = []
     for status in Path("/proc").glob("[0-9]*/status"):
-        try:
-            if f"\nPPid:\t{zygote_pid}\n" in status.read_text():
-                process = status.parent
-                held = [name for name in map(os.readlink, (process / "fd").iterdir()) if name.startswith("net:")]
-                if held and os.readlink(process / "ns/net") == os.readlink("/proc/self/ns/net"):
-                    return int(process.name), held[0]
-        except OSError:
-            continue
+        with contextlib.suppress(OSError):
+            if f"\nPPid:\t{pid}\n" in status.read_text():
+                found.append(int(status.parent.name))
+    return found
+
+
+def spare_of(zygote_pid):
+    """Its id and its network's name. Of the zygote's children, it alone has a network of its own but no mounts."""
+    for pid in children_of(zygote_pid):
+        with contextlib.suppress(OSError):
+            network, mounts = (os.readlink(f"/proc/{pid}/ns/{name}") for name in ("net", "mnt"))
+            has_our_mounts = mounts == os.readlink("/proc/self/ns/mnt")
+            if has_our_mounts and network != os.readlink("/proc/self/ns/net") and children_of(pid):
+                return pid, network
     return None
 
 
@@ -52,16 +62,36 @@ def is_gone(pid):
         return True
 
 
-def test_a_spare_serves_one_sandbox_which_is_confined_like_any_other():
+@pytest.mark.parametrize("victim", ["keeper", "guest"])
+def test_a_spare_serves_one_sandbox_which_is_confined_like_any_other(tmp_path, victim):
+    (project := tmp_path / "project").mkdir()
+    if os.geteuid() == 0:
+        os.chown(project, 1234, 1234)  # which takes a further user namespace
     _, network = spare()
-    with Sandbox() as ahead:
+    with Sandbox(project) as ahead:
         assert network_of(ahead) == network
-        pid, _ = eventually(lambda: spare_of(zygote.start()))
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: is_gone(pid))
-        with Sandbox() as usual:
+        keeper, _ = eventually(lambda: spare_of(zygote.start()))
+        (guest,) = children_of(keeper)
+        os.kill(keeper if victim == "keeper" else guest, signal.SIGKILL)
+        eventually(lambda: is_gone(guest))
+        with Sandbox(project) as usual:
             assert network_of(usual) not in (network, os.readlink("/proc/self/ns/net"))
             assert ahead.run(CONFINEMENT).stdout == usual.run(CONFINEMENT).stdout != ""
+
+
+def test_a_spare_says_why_its_sandbox_cannot_start(tmp_path, monkeypatch):
+    keeper, _ = spare()
+    (guest,) = children_of(keeper)
+    plan = native.plan
+
+    def with_a_missing_folder(*given, **named):
+        made = plan(*given, **named)
+        return made._replace(mounts=(*made.mounts, Mount(HOST, "/missing", str(tmp_path / "missing"))))
+
+    monkeypatch.setattr(native, "plan", with_a_missing_folder)
+    with pytest.raises(SandboxError, match=r"mounting /missing: .*No such file"):
+        Sandbox()
+    assert is_gone(guest)
 
 
 def test_no_two_sandboxes_share_a_namespace():
@@ -113,6 +143,7 @@ input()"""
         try:
             its_zygote = int(owner.stdout.readline())
             pid, _ = eventually(lambda: spare_of(its_zygote))
+            (guest,) = children_of(pid)
         finally:
             owner.kill()
-    eventually(lambda: is_gone(pid))
+    eventually(lambda: is_gone(pid) and is_gone(guest))

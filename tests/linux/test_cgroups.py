@@ -156,7 +156,8 @@ def test_a_real_group_counts_refusals_and_goes_once_it_is_empty():
         pytest.skip("the pids controller is not delegated")
     before = set(Path(parent.path).glob(f"kidglove-{os.getpid()}-*"))
     groups = cgroups.Groups(os.getpid())
-    groups.limit(parent, 1)
+    groups.expect_in(parent)
+    groups.limit(((parent, 1),))
     (folder,) = set(Path(parent.path).glob(f"kidglove-{os.getpid()}-*")) - before
     try:
         script = "import os; input(); os.fork()"

@@ -107,19 +107,27 @@ class Groups:
         self.name = borrowed or f"{_PREFIX}{owner}-{os.urandom(4).hex()}"
         self._is_borrowed = bool(borrowed)
         self._parents: dict[str, int] = {}
-        self._entrances: list[int] = []
+        self._entrances: dict[str, int] = {}
         self.counters: dict[str, HitCounter] = {}
 
-    def limit(self, parent: Parent, amount: float) -> None:
-        """Bytes of memory, a number of tasks, or a number of processors."""
+    def expect_in(self, parent: Parent) -> None:
+        """`remove` will look there, whichever process has made the group."""
+        if parent.path not in self._parents:
+            self._parents[parent.path] = os.open(parent.path, os.O_PATH)
+
+    def limit(self, amounts: tuple[tuple[Parent, float], ...]) -> None:
+        """Each is bytes of memory, a number of tasks, or a number of processors."""
+        for parent, amount in amounts:
+            self._limit(parent, amount)
+
+    def _limit(self, parent: Parent, amount: float) -> None:
         path = f"{parent.path}/{self.name}"
         v1 = parent.version == 1
-        if parent.path not in self._parents:
+        if path not in self._entrances:
             if not self._is_borrowed:
                 os.mkdir(path)
-            self._parents[parent.path] = os.open(parent.path, os.O_PATH)
             # Moving one thread by `tasks` spares a machine-wide lock that takes tens of milliseconds.
-            self._entrances.append(os.open(f"{path}/{'tasks' if v1 else 'cgroup.procs'}", os.O_WRONLY))
+            self._entrances[path] = os.open(f"{path}/{'tasks' if v1 else 'cgroup.procs'}", os.O_WRONLY)
         if parent.controller == "memory":
             write_setting(f"{path}/{'memory.limit_in_bytes' if v1 else 'memory.max'}", int(amount))
             swap = f"{path}/{'memory.memsw.limit_in_bytes' if v1 else 'memory.swap.max'}"
@@ -137,7 +145,7 @@ class Groups:
 
     def join(self) -> None:
         """Move the calling process, which must have one thread, into the groups."""
-        for entrance in self._entrances:
+        for entrance in self._entrances.values():
             os.write(entrance, b"0")
 
     def remove(self) -> bool:

@@ -27,33 +27,27 @@ _IFF_UP = 0x1
 _Stack = ctypes.c_char * (1 << 14)
 _clone, _pause = getattr(libc, "clone", None), libc.pause  # macOS must be able to import this
 
-_made_ahead: dict[int, int] = {}  # kind: descriptor, in the order of entering
-
-
-def make_ahead(*, with_user: bool) -> None:
-    """Spare the next `unshare` its slowest parts, if it asks for them all and agrees on the user namespace."""
-    names = ({USER: "user"} if with_user else {}) | {NETWORK: "net", IPC: "ipc"}
-    with _Holder(sum(names)) as holder:
-        _made_ahead.update({kind: os.open(f"{holder}/ns/{name}", os.O_RDONLY) for kind, name in names.items()})
-
 
 def unshare(kinds: int) -> None:
-    if kinds & (USER | NETWORK | IPC) == sum(_made_ahead):
-        for kind, namespace in _made_ahead.items():
-            syscall("setns", namespace, kind)
-            kinds &= ~kind
-    _drop_those_made_ahead()
     syscall("unshare", kinds)
 
 
 def enter(namespace: int) -> None:
-    _drop_those_made_ahead()  # They would have the wrong owner.
     syscall("setns", namespace, 0)
 
 
-def _drop_those_made_ahead() -> None:
-    while _made_ahead:
-        os.close(_made_ahead.popitem()[1])
+class children_stay_outside:
+    """For a while, children are born in this process's own PID namespace again. Needs root."""
+
+    def __enter__(self) -> None:
+        self._theirs = os.open("/proc/self/ns/pid_for_children", os.O_RDONLY)
+        ours = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        enter(ours)
+        os.close(ours)
+
+    def __exit__(self, *_: object) -> None:
+        enter(self._theirs)
+        os.close(self._theirs)
 
 
 def unshare_as_self(kinds: int, *, as_root: bool = False) -> None:

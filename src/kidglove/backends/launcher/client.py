@@ -113,14 +113,20 @@ def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, use
         elif plan.runtime:
             lent = [os.dup(pipe) for pipe in plan.runtime.pipes]
         _keep_descriptors_spare(door.fileno())
+        suits_spare = plan.suits_spare(is_root=os.geteuid() == 0)
         try:
             extra = () if socket_channel is None else (socket_channel,)
-            zygote.send(keepers_end.fileno(), guests_end.fileno(), *extra)
+            zygote.send(
+                keepers_end.fileno(),
+                guests_end.fileno(),
+                *extra,
+                word=wire.LAUNCH_IN_SPARE if suits_spare else wire.LAUNCH,
+            )
         finally:
             keepers_end.close()
             guests_end.close()
         instance.start(plan, lent)
-        if socket_channel is not None:
+        if suits_spare:
             zygote.expect_more()
     except BaseException:
         instance.close()

@@ -29,8 +29,6 @@ def translating(user: int, group: int) -> int:
 class Shift:
     def __init__(self, plan: Plan) -> None:
         self._by_source: dict[str, int] = {}
-        with step(IDMAP_STEP):
-            self.user_namespace = translating(0, 0)
         personal = [
             mount.source for mount in plan.mounts + (plan.runtime.stage if plan.runtime else ()) if mount.personal
         ]
@@ -42,13 +40,20 @@ class Shift:
 
     def owners(self, source: str | None) -> int:
         """For one of the user's folders, or with None for kidglove's own."""
-        return self.user_namespace if source is None else self._by_source[source]
+        return translating(0, 0) if source is None else self._by_source[source]
 
 
-def beneath_subordinate_ids() -> int:
-    """A user namespace with the same ids as this process's, but no say over the namespaces made in this one."""
+def of(plan: Plan) -> tuple[Shift | None, int | None]:
+    """With a user namespace for the guest, which has no say over the other namespaces, unless one user is all there is.
+
+    Each user namespace is born with a helper process, so call this while children are not born inside the sandbox.
+    """
+    if plan.shift:
+        with step(IDMAP_STEP):
+            guests_users = translating(0, 0)
+        return Shift(plan), guests_users
     same = f"0 0 1\n1 1 {len(SHIFTED_IDS) - 1}\n"
-    return namespaces.create_user_namespace(same, same)
+    return None, namespaces.create_user_namespace(same, same) if plan.subordinate else None
 
 
 def id_map(owner: int) -> str:

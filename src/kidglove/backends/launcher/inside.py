@@ -20,17 +20,23 @@ from kidglove.linux import mounts, namespaces, privileges
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import NoReturn
+    from typing import NoReturn, Protocol
 
     from kidglove.backends.launcher.plan import Budget, Plan
-    from kidglove.backends.launcher.rootfs import Root
     from kidglove.linux.cgroups import Groups
+
+    class Root(Protocol):
+        user_namespace: int | None  # to enter, if the keeper's will not do
+
+        def enter(self) -> None: ...
 
 
 def main(plan: Plan, door: int, groups: Groups, root: Root | None) -> NoReturn:
     try:
         try:
             server = _prepare(plan, door, groups, root)
+        except EOFError:
+            pass  # The keeper has gone before the root was ready.
         except Exception as error:
             os.write(door, encode(failure_of(error)))
         else:
@@ -44,6 +50,8 @@ def main(plan: Plan, door: int, groups: Groups, root: Root | None) -> NoReturn:
 
 
 def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server:
+    with step("creating cgroups"):
+        groups.limit(plan.budget.cgroups)
     with step("joining cgroups"):
         groups.join()
     if root:

@@ -6,9 +6,9 @@ import os
 import select
 import time
 
-from kidglove.backends.launcher import inside, wire
+from kidglove.backends.launcher import identity, inside, wire
 from kidglove.backends.launcher.covers import Covers
-from kidglove.backends.launcher.identity import Shift, beneath_subordinate_ids
+from kidglove.backends.launcher.identity import Shift
 from kidglove.backends.launcher.plan import (
     COVER,
     HITS,
@@ -30,48 +30,58 @@ from kidglove.linux import cgroups, mounts, namespaces, privileges
 from kidglove.linux.settings import write_setting
 from kidglove.linux.syscall import pidfd_open
 
-# The guest makes the cgroup namespace, once it is in its groups.
-_NAMESPACES = namespaces.MOUNT | namespaces.PID | namespaces.NETWORK | namespaces.IPC | namespaces.UTS
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.launcher.newborn import Newborn
+
+# The mount namespace waits for the plan, so as to be no older. The guest makes the cgroup namespace, from its groups.
+_NAMESPACES = namespaces.PID | namespaces.NETWORK | namespaces.IPC | namespaces.UTS
+MOST_SOCKETS = 3  # in a request: the control socket, the door, and the proxy's channel
 
 
-def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel: int | None = None) -> None:
+def main(
+    owner: int,
+    owner_pid: int,
+    control_end: int,
+    door: int,
+    socket_channel: int | None = None,
+    *,
+    newborn: Newborn | None = None,
+) -> None:
+    """A spare keeper brings its `newborn` guest. Any other forks one when the root is ready, which takes less work."""
     control = socket.socket(fileno=control_end)
-    plan: Plan = decode(wire.receive(control))
+    encoded_plan = wire.receive(control)
+    plan: Plan = decode(encoded_plan)
     lent = wire.receive_descriptors(control, len(LENT_NAMESPACES) + 1) if plan.joins or plan.subordinate else []
     pipes = wire.receive_descriptors(control, 2) if plan.runtime and plan.runtime.pipes else []
-    groups = cgroups.Groups(owner_pid, borrowed=plan.joins)
-    guest = 0
+    groups = newborn.groups if newborn else cgroups.Groups(owner_pid, borrowed=plan.joins)
+    guest = newborn.pid if newborn else 0
+    services = sockets = None
     try:
         with step("creating cgroups"):
-            for parent, amount in plan.budget.cgroups:
-                groups.limit(parent, amount)
-        root = services = sockets = None
-        if plan.mounts:
-            root = _join_namespaces(plan, lent) if plan.joins else _enter_namespaces(plan, lent)
-            root.build()
-            services = _Services(root, groups)
-            services.covers.apply(plan.covers)
-            if plan.runtime:
-                with step("sharing the view"):
-                    mounts.share(root.descriptor)
-            elif socket_channel is not None:
-                sockets = Sockets(socket_channel, plan.wiring)
+            for parent, _ in plan.budget.cgroups:
+                groups.expect_in(parent)
+        if newborn:
+            newborn.tell_plan(encoded_plan, door)
+            services = _Services(_root_for_newborn(plan), plan, groups)
+            newborn.show_root(services.root)
+        elif plan.mounts:
+            services = _Services((_join_namespaces if plan.joins else _enter_namespaces)(plan, lent), plan, groups)
         else:
             privileges.adopt_orphans()
-        with step("starting the guest"):
-            guest = os.fork()
-        if guest == 0 and root and plan.runtime:
-            from kidglove.backends.launcher import bridge
-
-            bridge.main(plan, door, groups, root, socket_channel, pipes)
-        if guest == 0:
-            inside.main(plan, door, groups, root)
-        if plan.runtime and socket_channel is not None:
-            os.close(socket_channel)
-        for descriptor in (door, *pipes):
-            os.close(descriptor)
+        if services and socket_channel is not None and not plan.runtime:
+            sockets = Sockets(socket_channel, plan.wiring)
+        if newborn:
+            newborn.release()
+        elif services and plan.runtime:
+            guest = _fork_bridge(plan, door, groups, services.root, socket_channel, pipes)
+        else:
+            guest = _fork() or inside.main(plan, door, groups, services.root if services else None)
+        os.close(door)
         door = -1
         _serve(control, services, sockets, pidfd_open(guest), owner)
+    except ConnectionError:
+        pass  # The guest has said why it ended, or was killed while it waited. Silence makes the owner try again.
     except Exception as error:
         if door >= 0:
             os.write(door, encode(failure_of(error)))
@@ -81,23 +91,28 @@ def main(owner: int, owner_pid: int, control_end: int, door: int, socket_channel
         control.close()
 
 
-def _enter_namespaces(plan: Plan, lent: list[int]) -> Root:
+def isolate(guests_users: int | None, *, as_root: bool) -> None:
+    """The caller's next child is the first process of a sandbox. Without `guests_users`, they share new users."""
     with step(NAMESPACE_STEP):
-        if plan.subordinate:
-            namespaces.enter(lent[0])
-        shift, guests_users = _identity(plan)
         if guests_users is None:
-            namespaces.unshare_as_self(_NAMESPACES, as_root=plan.as_root)
+            namespaces.unshare_as_self(_NAMESPACES, as_root=as_root)
         else:
             namespaces.unshare(_NAMESPACES)
-        mounts.stop_propagation()
         namespaces.bring_up_loopback()
         socket.sethostname(HOST_NAME)
         try:
             write_setting("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0)
         except OSError:
             pass  # Only a convenience, and some containers mount /proc/sys read-only.
-        return Root(plan, shift, guests_users)
+
+
+def _enter_namespaces(plan: Plan, lent: list[int]) -> Root:
+    with step(NAMESPACE_STEP):
+        if plan.subordinate:
+            namespaces.enter(lent[0])
+        shift, guests_users = identity.of(plan)
+    isolate(guests_users, as_root=plan.as_root)
+    return _new_root(plan, shift, guests_users)
 
 
 def _join_namespaces(plan: Plan, lent: list[int]) -> Root:
@@ -106,28 +121,56 @@ def _join_namespaces(plan: Plan, lent: list[int]) -> Root:
         user, *others, scratch = lent
         if not plan.shift:
             namespaces.enter(user)
-        shift, guests_users = _identity(plan)
+        shift, guests_users = identity.of(plan)
         for namespace in others:
             namespaces.enter(namespace)
+    return _new_root(plan, shift, guests_users, scratch)
+
+
+def _root_for_newborn(plan: Plan) -> Root:
+    if not plan.shift:
+        return _new_root(plan, None, None)
+    with step(NAMESPACE_STEP), namespaces.children_stay_outside():
+        shift, guests_users = identity.of(plan)
+    return _new_root(plan, shift, guests_users)
+
+
+def _new_root(plan: Plan, shift: Shift | None, guests_users: int | None, lent_scratch: int | None = None) -> Root:
+    with step(NAMESPACE_STEP):
         namespaces.unshare(namespaces.MOUNT)
         mounts.stop_propagation()
-        return Root(plan, shift, guests_users, scratch)
+        return Root(plan, shift, guests_users, lent_scratch)
 
 
-def _identity(plan: Plan) -> tuple[Shift | None, int | None]:
-    """Call before there is a PID namespace, whose first process has to be the guest."""
-    if plan.shift:
-        shift = Shift(plan)
-        return shift, shift.user_namespace
-    return None, beneath_subordinate_ids() if plan.subordinate else None
+def _fork_bridge(
+    plan: Plan, door: int, groups: cgroups.Groups, view: Root, socket_channel: int | None, pipes: list[int]
+) -> int:
+    with step("creating cgroups"):
+        groups.limit(plan.budget.cgroups)  # here, since the keeper is asked for their counts
+    with step("sharing the view"):
+        mounts.share(view.descriptor)
+    if not (pid := _fork()):
+        from kidglove.backends.launcher import bridge
+
+        bridge.main(plan, door, groups, view, socket_channel, pipes)
+    for descriptor in pipes if socket_channel is None else (socket_channel, *pipes):
+        os.close(descriptor)
+    return pid
+
+
+def _fork() -> int:
+    with step("starting the guest"):
+        return os.fork()
 
 
 class _Services:
-    """What the owner can ask for while the sandbox runs."""
+    """It builds and covers the root, and then does what the owner asks while the sandbox runs."""
 
-    def __init__(self, root: Root, groups: cgroups.Groups) -> None:
-        self.covers = Covers(root)
-        self._root = root
+    def __init__(self, root: Root, plan: Plan, groups: cgroups.Groups) -> None:
+        root.build()
+        self.root = root
+        self._covers = Covers(root)
+        self._covers.apply(plan.covers)
         self._groups = groups
         self._namespaces = os.open("/proc/self/ns", os.O_PATH)  # Soon /proc will be the sandbox's.
 
@@ -139,14 +182,14 @@ class _Services:
             return True
         try:
             if op == COVER:
-                self.covers.apply(argument)
+                self._covers.apply(argument)
             elif op == SCRATCH_ONLY:
                 with step("opening the scratch folders"):
-                    lent = [mounts.open_beneath(self._root.scratch, name) for name in argument]
+                    lent = [mounts.open_beneath(self.root.scratch, name) for name in argument]
             else:
                 with step("lending the namespaces"):
                     lent = [os.open(name, os.O_RDONLY, dir_fd=self._namespaces) for name in LENT_NAMESPACES]
-                    lent.append(mounts.clone(self._root.scratch))
+                    lent.append(mounts.clone(self.root.scratch))
         except Exception as error:
             wire.send(control, encode(failure_of(error)))
             return False  # A sandbox whose cover cannot be restored must not run on.

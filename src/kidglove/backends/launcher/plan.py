@@ -104,6 +104,11 @@ class Plan(Record):
     runtime: Runtime | None = None
     joins: str = ""  # the cgroups' name of the sandbox whose lent descriptors follow the plan
 
+    def suits_spare(self, *, is_root: bool) -> bool:
+        """Whether it needs just the namespaces that a spare keeper has made."""
+        is_usual = bool(self.mounts) and not (self.runtime or self.joins or self.subordinate)
+        return is_usual and (self.shift if is_root else not self.as_root)
+
 
 class Failure(Record):
     step: str
@@ -148,6 +153,11 @@ def encode(value: object) -> bytes:
 
 def decode(data: bytes) -> Any:
     return _rebuild(marshal.loads(data))
+
+
+def rehearse_decoding() -> None:
+    """In a fresh fork, this copies the pages that reading the real plan will write to."""
+    decode(encode(Plan(Budget(), tuple(Mount(FILE, f"/{number}") for number in range(40)))))
 
 
 def _flatten(value: object) -> Any:

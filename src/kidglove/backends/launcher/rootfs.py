@@ -101,15 +101,12 @@ class Root:
         for name, tree in (("props", self.props), ("scratch", self.scratch)):
             self._mount_at(f"/proc/{name}", tree)
 
+    @property
+    def tops(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys((self._base, self.descriptor)))
+
     def enter(self) -> None:
-        """Called by the guest, since a procfs shows the PID namespace of whoever creates it."""
-        with step(NAMESPACE_STEP):
-            processes = mounts.create("proc", _INERT | NO_EXEC)
-            attach(processes, mounts.open_beneath(self.descriptor, "proc"))
-            # In one step, `_base` would be dropped in place of the host's root beneath it, and "/.." would lead there.
-            if self._base != self.descriptor:
-                mounts.switch_root(self._base)
-            mounts.switch_root(self.descriptor)
+        switch_to(*self.tops)
 
     def new_prop(self, content: bytes | None, mode: int) -> str:
         """Make a file, or without content a folder, in `props`, and return its name."""
@@ -202,6 +199,15 @@ class Root:
         if not top or top in self._folders:
             for names in [names for names in self._folders if names[: len(top)] == top]:
                 os.close(self._folders.pop(names))
+
+
+def switch_to(*tops: int) -> None:
+    """Called by the guest, since a procfs shows the PID namespace of whoever creates it."""
+    with step(NAMESPACE_STEP):
+        attach(mounts.create("proc", _INERT | NO_EXEC), mounts.open_beneath(tops[-1], "proc"))
+        # Going straight to an image would drop its base in place of the host's root, and "/.." would lead there.
+        for top in tops:
+            mounts.switch_root(top)
 
 
 def _names(path: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import _thread
 import os
 
 from kidglove.backends.launcher import interpreter, wire
+from kidglove.backends.launcher.wire import CLOSE, LAUNCH, MAKE_SPARE
 from kidglove.errors import SandboxError
 from kidglove.guest.lean import signal, socket
 
@@ -31,35 +32,35 @@ class Child:
             self._running()
             return self._pid
 
-    def send(self, *descriptors: int) -> None:
+    def send(self, *descriptors: int, word: bytes = LAUNCH) -> None:
         with self._lock:
             try:
-                wire.send_descriptors(self._running(), *descriptors)
+                wire.send_descriptors(self._running(), *descriptors, word=word)
             except ConnectionError:
                 self._bury()
-                wire.send_descriptors(self._running(), *descriptors)
+                wire.send_descriptors(self._running(), *descriptors, word=word)
 
     def close_slowly(self, descriptor: int) -> None:
         """The last close of an inotify instance waits for the kernel for some 10 ms. Let the zygote do that."""
-        self._send_if_running(descriptor)
+        self._send_if_running(CLOSE, descriptor)
         os.close(descriptor)
 
     def expect_first(self) -> None:
         """Call once a launch is sure to follow. The first one's keeper is then forked while its plan is being made."""
         if not self._has_launched:
-            self._send_if_running()
+            self._send_if_running(MAKE_SPARE)
 
     def expect_more(self) -> None:
         """Call after a launch. From the second on, the zygote keeps a spare keeper."""
         if self._has_launched:
-            self._send_if_running()
+            self._send_if_running(MAKE_SPARE)
         self._has_launched = True
 
-    def _send_if_running(self, *descriptors: int) -> None:
+    def _send_if_running(self, word: bytes, *descriptors: int) -> None:
         with self._lock:
             try:
                 if self._channel:
-                    wire.send_descriptors(self._channel, *descriptors)
+                    wire.send_descriptors(self._channel, *descriptors, word=word)
             except OSError:
                 pass
 

@@ -1,35 +1,28 @@
-"""A keeper that is forked before its owner asks, so that the slowest steps of a start are already done.
+"""A keeper and its guest, forked before the owner asks, so that the slowest steps of a start are already done.
 
-It holds nothing that could go stale or that another sandbox has used: no plan, no mount and no cgroup.
+They hold nothing that could go stale or that another sandbox has used: no plan, no mount and no cgroup.
 """
 
 from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher import identity, wire
-from kidglove.backends.launcher.plan import FILE, Budget, Mount, Plan, decode, encode
+from kidglove.backends.launcher import identity, keeper, wire
+from kidglove.backends.launcher.newborn import Newborn
+from kidglove.backends.launcher.plan import rehearse_decoding
 from kidglove.guest.lean import socket
-from kidglove.linux import namespaces
-
-SOCKETS = 3  # in the request for a sandbox with a network of its own
+from kidglove.linux.cgroups import Groups
 
 
-def await_request(channel: socket.socket) -> list[int]:
-    """Raises EOFError once the zygote has gone."""
-    try:
-        # Root's keeper stays in its user namespace.
-        namespaces.make_ahead(with_user=os.geteuid() != 0)
-        if os.geteuid() == 0:
-            identity.translating(0, 0)
-    except OSError:
-        pass  # The start tries for itself, and reports why it cannot.
-    # A rehearsal copies the pages that reading the real plan will write to.
-    decode(encode(Plan(Budget(), tuple(Mount(FILE, f"/{number}") for number in range(40)))))
-    try:
-        return wire.receive_descriptors(channel, SOCKETS)
-    finally:
-        channel.close()
+def main(owner: int, owner_pid: int, zygote: socket.socket) -> None:
+    """Its namespaces are those of `Plan.suits_spare`. If it fails, a start tries for itself and reports why."""
+    guests_users = identity.translating(0, 0) if os.geteuid() == 0 else None
+    keeper.isolate(guests_users, as_root=False)
+    newborn = Newborn(Groups(owner_pid), guests_users)
+    rehearse_decoding()
+    sockets = wire.receive_descriptors(zygote, keeper.MOST_SOCKETS)
+    zygote.close()
+    keeper.main(owner, owner_pid, *sockets, newborn=newborn)
 
 
 def hand_over(channel: socket.socket, sockets: list[int]) -> bool:

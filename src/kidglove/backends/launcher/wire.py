@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from kidglove.guest.lean import IS_LINUX, NO_SIGNAL, socket
 
+# What a zygote can be asked.
+LAUNCH = b"."  # with a keeper's sockets
+LAUNCH_IN_SPARE = b"s"  # the same, where a spare keeper would do
+MAKE_SPARE = b"m"
+CLOSE = b"c"  # with one descriptor
+
 _INT = 4
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 
@@ -40,17 +46,22 @@ def _exactly(channel: socket.socket, size: int) -> bytes:
     return data
 
 
-def send_descriptors(channel: socket.socket, *descriptors: int) -> None:
+def send_descriptors(channel: socket.socket, *descriptors: int, word: bytes = b".") -> None:
+    """`word` is one byte."""
     packed = b"".join([descriptor.to_bytes(_INT, "little") for descriptor in descriptors])
-    channel.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], NO_SIGNAL)
+    channel.sendmsg([word], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], NO_SIGNAL)
 
 
 def receive_descriptors(channel: socket.socket, most: int) -> list[int]:
     """Fewer than were sent if this process has no room for them. Raises EOFError once the sender has gone."""
+    return receive_word(channel, most)[1]
+
+
+def receive_word(channel: socket.socket, most: int) -> tuple[bytes, list[int]]:
     try:
         data, extras, _, _ = channel.recvmsg(1, socket.CMSG_LEN(most * _INT), _CLOSE_ON_EXEC)
     except ConnectionError:
         raise EOFError from None
     if not data:
         raise EOFError
-    return [descriptor for _, _, packed in extras for descriptor in memoryview(packed).cast("i")]
+    return data, [descriptor for _, _, packed in extras for descriptor in memoryview(packed).cast("i")]

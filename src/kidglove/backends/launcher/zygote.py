@@ -8,6 +8,7 @@ import select
 import sys
 
 from kidglove.backends.launcher import keeper, spare, wire
+from kidglove.backends.launcher.wire import CLOSE, LAUNCH_IN_SPARE, MAKE_SPARE
 from kidglove.guest.lean import close_from, signal, socket
 from kidglove.linux.syscall import pidfd_open
 
@@ -39,8 +40,6 @@ def main() -> None:
 
 
 class _Zygote:
-    """A request is a keeper's sockets, or one descriptor to close, or with none the wish for a spare keeper."""
-
     def __init__(self, requests: socket.socket, owner: int, owner_pid: int) -> None:
         self._requests = requests
         self._owner = owner
@@ -62,26 +61,26 @@ class _Zygote:
                 os.close(self._unwanted.pop(0))
             else:
                 try:
-                    self._answer(wire.receive_descriptors(self._requests, spare.SOCKETS))
+                    self._answer(*wire.receive_word(self._requests, keeper.MOST_SOCKETS))
                 except EOFError:
                     return
 
-    def _answer(self, descriptors: list[int]) -> None:
-        if not descriptors:
+    def _answer(self, word: bytes, descriptors: list[int]) -> None:
+        if word == MAKE_SPARE:
             self._lacks_spare = self._spare is None
             if self._lacks_spare and not self._has_served:  # There is no sandbox yet to delay.
                 self._fork_spare()
-        elif len(descriptors) == 1:
+        elif word == CLOSE:
             self._unwanted += descriptors
         else:
             self._has_served = True
-            if not self._use_spare(descriptors):
-                self._fork_keeper(lambda: descriptors)
+            if not (word == LAUNCH_IN_SPARE and self._use_spare(descriptors)):
+                self._fork(lambda: keeper.main(self._owner, self._owner_pid, *descriptors))
             for descriptor in descriptors:
                 os.close(descriptor)
 
     def _use_spare(self, sockets: list[int]) -> bool:
-        if self._spare is None or len(sockets) != spare.SOCKETS:
+        if self._spare is None:
             return False
         channel, self._spare = self._spare, None
         return spare.hand_over(channel, sockets)
@@ -92,10 +91,10 @@ class _Zygote:
             self._spare, theirs = wire.pair(socket.SOCK_SEQPACKET)
         except OSError:
             return
-        self._fork_keeper(lambda: spare.await_request(theirs))
+        self._fork(lambda: spare.main(self._owner, self._owner_pid, theirs))
         theirs.close()
 
-    def _fork_keeper(self, its_sockets: Callable[[], list[int]]) -> None:
+    def _fork(self, become_keeper: Callable[[], None]) -> None:
         try:
             if os.fork():
                 return
@@ -107,6 +106,6 @@ class _Zygote:
             if self._spare:
                 self._spare.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            keeper.main(self._owner, self._owner_pid, *its_sockets())
+            become_keeper()
         finally:
             os._exit(0)

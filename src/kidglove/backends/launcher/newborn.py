@@ -1,0 +1,70 @@
+"""A guest that is forked before its root exists, by a spare keeper. It gets ready while the keeper builds that.
+
+It begins with the keeper's privileges and runs nothing. The keeper tells it three things, in this order: the plan, with
+the owner's door; the finished root; and that the network is wired. If the keeper stops short, it ends.
+"""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.backends.launcher import inside, rootfs, wire
+from kidglove.backends.launcher.plan import NAMESPACE_STEP, decode, rehearse_decoding, step
+from kidglove.guest.lean import socket
+from kidglove.linux import namespaces
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.linux.cgroups import Groups
+
+
+class Newborn:
+    """The keeper's side."""
+
+    def __init__(self, groups: Groups, guests_users: int | None) -> None:
+        self.groups = groups
+        with step("starting the guest"):
+            self._channel, its_end = wire.pair()
+            self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                self._channel.close()
+                rehearse_decoding()
+                plan, (door,) = decode(wire.receive(its_end)), wire.receive_descriptors(its_end, 1)
+                inside.main(plan, door, groups, _ComingRoot(its_end, guests_users))
+            finally:
+                os._exit(0)
+        its_end.close()
+
+    def tell_plan(self, encoded_plan: bytes, door: int) -> None:
+        wire.send(self._channel, encoded_plan)
+        wire.send_descriptors(self._channel, door)
+
+    def show_root(self, root: rootfs.Root) -> None:
+        """Every cover must be in place. From here on the keeper's own root may change at any moment."""
+        with step("handing over the root"):
+            our_place = [os.open("/proc/self/ns/mnt", os.O_RDONLY), os.open("/", os.O_PATH)]
+        wire.send_descriptors(self._channel, *our_place, *root.tops)
+        for descriptor in our_place:
+            os.close(descriptor)
+
+    def release(self) -> None:
+        wire.send(self._channel, b"")
+        self._channel.close()
+
+
+class _ComingRoot:
+    def __init__(self, keeper: socket.socket, user_namespace: int | None) -> None:
+        self.user_namespace = user_namespace
+        self._keeper = keeper
+
+    def enter(self) -> None:
+        with step(NAMESPACE_STEP):
+            mount_namespace, hosts_root, *tops = wire.receive_descriptors(self._keeper, 4)
+            namespaces.enter(mount_namespace)
+            # That lands on the new root, which is mounted over the host's. Only from beneath can the host's be dropped.
+            os.fchdir(hosts_root)
+            os.chroot(".")
+        rootfs.switch_to(*tops)
+        wire.receive(self._keeper)
+        self._keeper.close()
