@@ -168,7 +168,7 @@ def test_no_old_sandbox_is_handed_out_after_an_update():
         ({"setup": ["true", r"printf 'no \033[2J luck' >&2; exit 3"]}, SandboxError, "2 ended with exit code 3\n  no "),
         ({"workspace": "/no/such/folder"}, PolicyError, "not a folder"),
         ({"snapshot": "absent"}, KidgloveError, "no snapshot"),
-        ({"setup": "true", "policy": Policy(sandbox="danger-full-access")}, PolicyError, "native back end"),
+        ({"setup": "true", "policy": Policy(sandbox="danger-full-access")}, PolicyError, "gvisor or microvm"),
     ],
 )
 def test_a_bad_template_fails_in_the_constructor(arguments, error, words):

@@ -44,7 +44,7 @@ def origin_of(
         raise ValueError("a home is kept for each workspace, so keep_home needs one")
     for feature, is_used in (("review mode", review), ("a snapshot", snapshot), ("an image", policy.image)):
         if is_used and not backend.has_layers:
-            raise PolicyError(f"{feature} needs the native back end, and cannot be had with {backend.name}")
+            raise PolicyError(f"{feature} {needs_layers(backend)}")
     folder = None if workspace is None else shares.real_workspace(workspace)
     image = _image(policy.image) if policy.image else None
     start = None if snapshot is None else found(snapshot)
@@ -67,6 +67,10 @@ def origin_of(
     if start:
         check_fit(start, origin)
     return origin
+
+
+def needs_layers(backend: Backend) -> str:
+    return f"cannot be had with {backend.name}: use the native, container, gvisor or microvm back end"
 
 
 def found(snapshot: Snapshot | str) -> Snapshot:

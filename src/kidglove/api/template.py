@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kidglove.api import requests
-from kidglove.api.origin import found
+from kidglove.api.origin import found, needs_layers
 from kidglove.api.sandbox import Sandbox
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
@@ -47,9 +47,7 @@ class Template:
         backend = backend_for(policy)
         for feature, is_used in (("workspace", recipe.workspace is not None), ("setup", commands)):
             if is_used and not backend.has_layers:
-                raise PolicyError(
-                    f"a pool's {feature} needs the native back end, and cannot be had with {backend.name}"
-                )
+                raise PolicyError(f"a pool's {feature} {needs_layers(backend)}")
         if policy.image and backend.has_layers:
             from kidglove.images.store import find
 
