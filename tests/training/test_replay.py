@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -83,6 +84,13 @@ def test_a_watch_spares_most_looks_and_misses_no_change(started, monkeypatch):
         "chmod 700 a/b",
         "echo 2 >> given",
         "ln a/f l; echo 3 >> l; rm l",
+        "touch gone; rm gone a/b/g",
+        "rm given",
+        "echo 3 > given; sed -i s/3/4/ a/f; mv a/new a/b/g; ln -s f a/new; rm a/new; echo > a/new",
+        "ln a/b/g l; mv l m; echo 4 >> m; mv /tmp/new m",
+        "ln /tmp/f /tmp/l; echo 1 >> /tmp/l; rm /tmp/l",
+        "exec 6>> m; ln m a/m; rm m",
+        "echo 5 >&6",
         "mkdir t; ln a/f t/l; echo 4 >> t/l; rm t/l",
         "ln a/f t/l; echo 5 >> t/l",
         "echo 6 >> a/f",
@@ -101,7 +109,7 @@ def test_a_watch_spares_most_looks_and_misses_no_change(started, monkeypatch):
     for is_watching in (False, watching.is_supported()):
         monkeypatch.setattr(watching, "is_supported", lambda is_watching=is_watching: is_watching)
         environment = started(Task("", tests=NOTHING, files={"given": "1"}))
-        environment.step("mkdir -p a/b far; echo 1 > a/f; touch a/b/g far/away")
+        environment.step("mkdir -p a/b far; echo 1 > a/f; touch a/b/g far/away /tmp/f")
         runs[is_watching] = []
         for command in commands:
             environment.step("true")  # A folder counts as watched from the look after its watch began.
@@ -110,7 +118,8 @@ def test_a_watch_spares_most_looks_and_misses_no_change(started, monkeypatch):
             step = environment.step(command)
             assert step.exit_code == 0 and (step.changed or command.startswith("exec")), command
             runs[is_watching].append((command, step.changed, step.state_hash))
-        assert ("./far/away" in looked_at) != is_watching
+            if not re.search("mkdir|rm -r", command):
+                assert ("./far/away" in looked_at) != is_watching, command
     assert runs[False] == runs[is_watching]
 
 

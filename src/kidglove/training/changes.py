@@ -31,6 +31,7 @@ _BLOCK = 1 << 20
 _LONGEST_PATH = 2048
 _TICK_NS = 20_000_000  # File times may come from a clock that is this coarse.
 _TRIES = 3
+_FOLDERS = ("folder", "new folder")
 _WORTH_WATCHING = 500  # paths
 
 Signature = tuple[int, ...]
@@ -116,10 +117,11 @@ class _Layer:
         near = {"."}.union(*(self._contents.get(folder, ()) for folder in _with_folders_above(stirred)))
         changed = self._rescan({path: self._seen[path] for path in sorted(near)}, stirred, stamp)
         for path, description in changed.items():
-            if not (description and description.startswith("file") and (folder := path.rpartition("/")[0])):
+            if description and description.startswith((*_FOLDERS, UNSETTLED)):
                 self._contents = None
                 break
-            self._contents.setdefault(folder, set()).add(path)
+            beside = self._contents.setdefault(path.rpartition("/")[0], set())
+            (beside.add if description else beside.discard)(path)
         return changed
 
     def _look_at_all(self, stamp: Stamp) -> dict[str, str | None]:
@@ -136,7 +138,7 @@ class _Layer:
         if not self._watch and watching.is_supported():
             with suppress(OSError):
                 self._watch = watching.Watch(self._top)
-        folders = [path for path, each in self._seen.items() if each.description.startswith(("folder", "new folder"))]
+        folders = [path for path, each in self._seen.items() if each.description.startswith(_FOLDERS)]
         return bool(self._watch and self._watch.cover(folders))
 
     def _rescan(self, before: dict[str, Seen], stirred: set[str], stamp: Stamp) -> dict[str, str | None]:

@@ -1,24 +1,25 @@
 """Learning from the kernel which paths of a writable layer to look at, so that a step need not look at them all.
 
-It is only ever a short cut. It answers when plain files were made or written and nothing else happened. After a
-removal, a rename, a link or a new folder, a file may have been written under a name that is not watched.
+It is only ever a short cut, and has no answer once a folder has been made, moved or removed. A file can be written
+under a name that is gone by the end of the step, so an event counts for every name that its file has had.
 """
 
 from __future__ import annotations
 
 import os
 import re
-import stat
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 
 from kidglove.linux import inotify, mounts
+from kidglove.training import fanotify
 
 _FIRST_KERNEL = (6, 6)  # Before Linux 6.5, a write through an overlay was not reported in its upper layer.
 _MOST_FOLDERS = 4096  # Watches come from an allowance that all of the user's programs share.
+_MOST_EVENTS = 100_000  # after which the names of files that have gone are forgotten
 _RESHAPED = inotify.MOVED_AWAY | inotify.MOVED_HERE | inotify.DELETED
 _EVENTS = _RESHAPED | inotify.CREATED | inotify.MODIFIED | inotify.WRITTEN | inotify.STATUS_CHANGED
-_LOST = inotify.OVERFLOWED | inotify.UNWATCHED
 
 
 def is_supported() -> bool:
@@ -30,46 +31,53 @@ class Watch:
 
     def __init__(self, top: int) -> None:
         self._top = top
-        self._instance = inotify.create()
+        self._instance = fanotify.create()
         self.close = weakref.finalize(self, os.close, self._instance)
-        self._folders: dict[int, str] = {}
+        self._folders: dict[bytes, str] = {}  # by identity, as are the next two
+        self._listed: set[bytes] = set()
+        self._names: dict[bytes, set[tuple[bytes, str]]] = {}  # of each file: a folder, and the name in it
+        self._events = 0
 
     def cover(self, folders: Sequence[str]) -> bool:
         """Each comes after the one that it is in. True if all were watched already, so that nothing has been missed."""
         watched = set(self._folders.values())
         new = [folder for folder in folders if folder not in watched]
-        try:
+        with suppress(OSError):  # It has gone, is closed to us, or is one too many.
             for folder in new if len(folders) <= _MOST_FOLDERS else ():
                 handle = mounts.open_beneath(self._top, folder)
                 try:
-                    self._folders[inotify.watch(self._instance, f"/proc/self/fd/{handle}/.", _EVENTS)] = folder
+                    self._folders[self._add(handle)] = folder
                 finally:
                     os.close(handle)
-        except OSError:
-            pass  # It has gone, is closed to us, or is one too many.
         return not new
 
-    def touched(self) -> set[str] | None:
-        """The paths with an event since the last call, or None if others may have changed too."""
-        events = inotify.read(self._instance)
-        if any(mask & _LOST or (mask & inotify.IS_FOLDER and mask & _RESHAPED) for _, mask, _ in events):
-            self._folders.clear()  # A watch stays with its folder, which may have another name now.
-        paths, files = set(), set()
-        for watch, mask, name in events:
-            if watch not in self._folders or mask & _RESHAPED or (mask & inotify.IS_FOLDER and mask & inotify.CREATED):
-                return None
-            paths.add(path := f"{self._folders[watch]}/{name}" if name else self._folders[watch])
-            if not mask & inotify.IS_FOLDER:
-                files.add(path)
-        return paths if all(map(self._has_one_name, files)) else None
+    def _add(self, handle: int) -> bytes:
+        folder = fanotify.identity(handle, ".")
+        if folder not in self._listed:
+            fanotify.watch(self._instance, handle, _EVENTS)
+            for name in os.listdir(f"/proc/self/fd/{handle}"):
+                with suppress(FileNotFoundError):
+                    self._names.setdefault(fanotify.identity(handle, name), set()).add((folder, name))
+            self._listed.add(folder)
+        return folder
 
-    def _has_one_name(self, path: str) -> bool:
-        try:
-            handle = mounts.open_beneath(self._top, path)
-        except OSError:
-            return False
-        try:
-            status = os.fstat(handle)
-        finally:
-            os.close(handle)
-        return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+    def touched(self) -> set[str] | None:
+        """The paths that may have changed since the last call, or None if any may have."""
+        events = fanotify.read(self._instance)
+        self._events += len(events)
+        if self._events > _MOST_EVENTS or any(each.mask & inotify.OVERFLOWED for each in events):
+            self._folders, self._listed, self._names, self._events = {}, set(), {}, 0
+            return None
+        places, files, is_known = set(), set(), True
+        for mask, folder, name, file in events:
+            if not mask & inotify.IS_FOLDER:
+                self._names.setdefault(file, set()).add((folder, name))
+                files.add(file)
+            elif mask & _RESHAPED:
+                self._folders.clear()  # A watch stays with its folder, which may have another name now.
+            places.add((folder, name))
+            is_known &= folder in self._folders and (name == "." if mask & inotify.IS_FOLDER else bool(file))
+        if not is_known:
+            return None
+        places.update(*(self._names[file] for file in files))
+        return {f"{self._folders[at]}/{name}".removesuffix("/.") for at, name in places if at in self._folders}
