@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
@@ -12,6 +13,8 @@ from kidglove.policy.places import state_folder
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+
+_DEEPEST_ENTERED = 5  # as deep as an overlay's own folders go
 
 
 class Session:
@@ -106,14 +109,8 @@ def remove_tree(top: str) -> None:
     except OSError:
         return
     try:
-        # Each folder's subfolders are lifted to the top before it is removed, so no path grows long.
-        while entries := list(os.scandir(root)):
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    _empty_into(root, entry.name)
-                    os.rmdir(entry.name, dir_fd=root)
-                else:
-                    os.unlink(entry.name, dir_fd=root)
+        while _empty(root, root, 0):
+            pass
         os.rmdir(top)
     except OSError:
         pass
@@ -121,18 +118,32 @@ def remove_tree(top: str) -> None:
         os.close(root)
 
 
-def _empty_into(root: int, name: str) -> None:
-    _open_up(root, name)
-    folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=root)
-    try:
-        for entry in list(os.scandir(folder)):
-            if entry.is_dir(follow_symlinks=False):
-                _open_up(folder, entry.name)
-                os.rename(entry.name, os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=root)
-            else:
-                os.unlink(entry.name, dir_fd=folder)
-    finally:
-        os.close(folder)
+def _empty(folder: int, root: int, depth: int) -> bool:
+    """What lies deep is lifted to the top, so that few descriptors are open. Returns whether anything was."""
+    has_lifted = False
+    for entry in list(os.scandir(folder)):
+        if not entry.is_dir(follow_symlinks=False):
+            os.unlink(entry.name, dir_fd=folder)
+            continue
+        try:
+            os.rmdir(entry.name, dir_fd=folder)
+            continue
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # So a mount point is never entered.
+                raise
+        if entry.stat(follow_symlinks=False).st_mode & 0o700 != 0o700:
+            _open_up(folder, entry.name)
+        if depth == _DEEPEST_ENTERED:
+            os.rename(entry.name, os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=root)
+            has_lifted = True
+            continue
+        beneath = os.open(entry.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            has_lifted |= _empty(beneath, root, depth + 1)
+        finally:
+            os.close(beneath)
+        os.rmdir(entry.name, dir_fd=folder)
+    return has_lifted
 
 
 def _open_up(parent: int, name: str) -> None:
