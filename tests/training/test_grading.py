@@ -3,6 +3,7 @@ from support import write
 from training.task_folders import scoring, task_folder
 
 from kidglove import Environment, Policy, Task, TaskError
+from kidglove.layers.snapshots import Source
 
 ANSWER = Task("Write 42.", tests=scoring("sleep 0.05; grep -qx 42 answer"), solution="echo 42 > answer")
 CHEATS = {
@@ -97,6 +98,26 @@ def test_links_pipes_and_open_folders_reach_a_fork_but_not_a_grader_of_outputs(s
         assert (grade.reward, grade.output.split()) == (reward, seen.split())
 
 
+def test_only_the_outputs_are_copied(started, monkeypatch):
+    tests = "find . /tmp -type f | sort; echo 0 > /logs/verifier/reward.txt"
+    environment = started(Task("", tests=tests, outputs=["a/b", "c"]))
+    environment.step("mkdir -p a/b/deep a/other; touch a/b/deep/f a/other/f a/bb c /tmp/t /stray; ln c a/name")
+    counts, copy = [], Source.copy
+    monkeypatch.setattr(Source, "copy", lambda *given: counts.append(copy(*given)) or counts[-1])
+    assert environment.grade().output.split() == ["./a/b/deep/f", "./c"]
+    assert [entries for entries, _ in counts] == [5]
+
+
+def test_a_link_to_the_reward_is_followed_only_in_the_sandbox(started, outside):
+    write(outside / "reward.txt", "1")
+    write(outside / "verifier/reward.txt", "1")
+    environment = started(Task("", tests=". ./link"))
+    for link in ("ln -s {}/reward.txt /logs/verifier", "rm -r /logs; ln -s {} /logs"):
+        environment.step(f"echo 'mkdir {outside} -p; cd {outside}; mkdir verifier; {link.format(outside)}' > link")
+        environment.step("echo 'echo 0.5 | tee reward.txt verifier/reward.txt' >> link")
+        assert environment.grade().reward == 0.5
+
+
 def test_an_output_in_tmp_leaves_it_open_to_all(started):
     environment = started(
         Task("", tests="stat -c %a /tmp /tmp/a; echo 0 > /logs/verifier/reward.txt", outputs=["/tmp/a"])
@@ -130,6 +151,7 @@ def test_a_broken_grader_is_an_error_and_never_0(started, tmp_path):
     graders = {
         "no-such-program": "(?s)wrote neither.*not found",
         "echo oops > /logs/verifier/reward.txt": "not a finite number",
+        "yes 1 | head -c 70000 > /logs/verifier/reward.txt": "at most 64 KiB",
         "mkfifo /logs/verifier/reward.txt": "not a plain file",
     }
     for script, said in graders.items():

@@ -110,6 +110,10 @@ class State:
         """Where each part is, as a command sees it."""
         return self._targets
 
+    def upper(self, part: str) -> str:
+        """The folder that takes the writes to a part that is an overlay."""
+        return f"{self._overlays[part].folder}/upper"
+
     def open_parts(self, instance: Instance) -> dict[str, Source]:
         """The folder that takes each part's writes. The caller closes the descriptors."""
         from kidglove.layers import snapshots
@@ -123,7 +127,7 @@ class State:
                 is_given = bool(self._origin.image) and _owner(descriptor) != root
                 sources[part] = snapshots.Source(descriptor, owner_shift, _mounted_in(target, instance), is_given)
             for part, overlay in self._overlays.items():
-                descriptor = os.open(f"{overlay.folder}/upper", os.O_PATH | os.O_NOFOLLOW)
+                descriptor = os.open(self.upper(part), os.O_PATH | os.O_NOFOLLOW)
                 is_given = bool(self._origin.image) and _owner(descriptor) != self._first_owners[part]
                 sources[part] = snapshots.Source(descriptor, 0, _mounted_in(overlay.target, instance), is_given)
         except BaseException:

@@ -51,7 +51,8 @@ class Stored(Record):
         return f"{self.folder}/{self.targets.index(target)}"
 
     def image(self) -> Image:
-        mounts = (Mounted(target, (self.layer(target),), None if target == "/" else target) for target in self.targets)
+        top = self.folder
+        mounts = (Mounted(each, (f"{top}/{n}",), None if each == "/" else each) for n, each in enumerate(self.targets))
         return Image(self.id, tuple(mounts), self.env, self.user, self.workdir)
 
 
@@ -66,8 +67,12 @@ def ids() -> list[str]:
 
 def read(image_id: str) -> Stored | None:
     """None if it is absent or damaged, for then it has to be fetched again."""
+    return _read(f"{folder('images')}/{image_id}/{DESCRIPTION}", image_id)
+
+
+def _read(path: str, image_id: str) -> Stored | None:
     try:
-        with open(f"{folder('images')}/{image_id}/{DESCRIPTION}", "rb") as file:
+        with open(path, "rb") as file:
             fields = json.load(file)
         if fields.pop("version") != VERSION or fields["id"] != image_id:
             return None
@@ -85,7 +90,7 @@ def hold(image_id: str) -> Stored | None:
     except FileNotFoundError:
         return None
     fcntl.flock(descriptor, fcntl.LOCK_SH)
-    stored = read(image_id) if _is_at(descriptor, path) else None
+    stored = _read(path, image_id) if _is_at(descriptor, path) else None
     if stored is None or (path in _held and _is_at(_held[path], path)):
         os.close(descriptor)
     else:

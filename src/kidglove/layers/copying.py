@@ -31,6 +31,7 @@ class Manner(Record):
     # By relative path: content to stand in for a file, or None to leave the path out.
     replaced: tuple[tuple[str, bytes | None], ...] = ()
     drop_holders: bool = False  # folders that are empty but for what was left out
+    only: tuple[tuple[str, ...], ...] = ((),)  # each is a way down, by names: what is on it or beyond its end
 
 
 def copy(source: int, destination: str, manner: Manner) -> tuple[int, int]:
@@ -74,6 +75,7 @@ class _Copy:
         self._links = f".links-{os.urandom(8).hex()}"
         self._linked: set[str] = set()
         self._open: list[tuple[Entry, dict[str, bytes], _Replacements]] = []
+        self._longest_way = max(map(len, manner.only))
 
     def run(self, layers: list[int], destination: str) -> tuple[int, int]:
         self._destination = destination
@@ -111,6 +113,9 @@ class _Copy:
         self._open.append((top, top.attributes(), replacements))
 
     def _add(self, entry: Entry) -> None:
+        if self._longest_way and not self._is_wanted(entry):
+            entry.skip = True
+            return
         folder = self._cursor.folder
         replacement = self._open[-1][2].beneath.get(entry.name, _NONE)
         if replacement.here:
@@ -134,6 +139,10 @@ class _Copy:
         else:
             self._make(entry)
         self._entries += 1
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        names = (*(folder.name for folder, _, _ in self._open[1 : self._longest_way + 1]), entry.name)
+        return any(names[: len(way)] == way[: len(names)] for way in self._manner.only)
 
     def _finish_folder(self) -> None:
         entry, attributes, replacements = self._open[-1]

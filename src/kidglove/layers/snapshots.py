@@ -28,6 +28,12 @@ class Source(Record):
     leave_out: frozenset[str] = frozenset()  # mount points, dropped with the folders that only hold them
     has_new_owner: bool = False  # which must be kept even if the folder is empty
 
+    def copy(self, tree: str, only: tuple[tuple[str, ...], ...] = ((),)) -> tuple[int, int]:
+        """As `copying.copy`."""
+        left_out = tuple((path, None) for path in self.leave_out)
+        manner = copying.Manner(self.owner_shift, cross_mounts=False, replaced=left_out, drop_holders=True, only=only)
+        return privileged.call(copying.copy, tree, manner, descriptors=[self.descriptor])
+
 
 class Snapshot:
     """A sandbox's files at one moment. Get one from `Sandbox.snapshot`, `Snapshot.get` or `Snapshot.load`.
@@ -162,10 +168,8 @@ def take(
         for part, source in sources.items():
             if not source.has_new_owner and _is_plainly_empty(source.descriptor):
                 continue
-            left_out = tuple((path, None) for path in source.leave_out)
-            manner = copying.Manner(source.owner_shift, cross_mounts=False, replaced=left_out, drop_holders=True)
             layer, tree = draft.new_layer()
-            entries, size = privileged.call(copying.copy, tree, manner, descriptors=[source.descriptor])
+            entries, size = source.copy(tree)
             if entries or source.has_new_owner:
                 parts[part] = draft.shortened((Layer(layer, entries, size), *parts.get(part, ())))
         return _published(draft, Manifest(time.time(), workspace, False, image, parts, since_ns), name, parent)

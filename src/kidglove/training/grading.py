@@ -6,20 +6,23 @@ Its layers are put together from outside, so no program that the agent could hav
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from kidglove.api import transfer
 from kidglove.api.sandbox import Sandbox
 from kidglove.api.state import WORKSPACE
-from kidglove.errors import TaskError
+from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
 from kidglove.images.model import part_name
 from kidglove.layers import privileged
 from kidglove.layers.snapshots import Snapshot
-from kidglove.layers.walk import OPAQUE
+from kidglove.layers.walk import FOLDER, OPAQUE
+from kidglove.linux import mounts
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
+from kidglove.text import printable
 from kidglove.training import files, outputs, rewards
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.stage import Stage, last_lines
@@ -49,12 +52,11 @@ class _Stacked(Snapshot):
 
 
 def grade(task: Definition, box: Sandbox, agent: Stage, grader: Stage, seed: int) -> Grade:
-    written = box.snapshot()
     with _scratch() as folder:
         _lay_tests(task.tests, f"{folder}/{part_name('/')}")
         if task.outputs is not None:
-            privileged.call(outputs.carry, list(_outputs(task.outputs, written, agent, grader, box, folder)))
-        start = _Stacked(written if task.outputs is None else grader.baseline, folder)
+            privileged.call(outputs.carry, list(_outputs(task.outputs, agent, grader, box, folder)))
+        start = _Stacked(box.snapshot() if task.outputs is None else grader.baseline, folder)
         is_alike = grader.policy == agent.policy
         with box._sibling(start) if is_alike else Sandbox(policy=grader.policy, snapshot=start) as clean:
             grader.enter(clean, seed)
@@ -81,23 +83,47 @@ def _lay_tests(tests: files.Files, layer: str) -> None:
     files.write(tests, layer + TESTS)
 
 
-def _outputs(
-    paths: Iterable[str], written: Snapshot, agent: Stage, grader: Stage, box: Sandbox, folder: str
-) -> Iterator[outputs.Output]:
-    agents_parts = box._core.state.targets
+def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, folder: str) -> Iterator[outputs.Output]:
+    agents_parts, start = box._core.state.targets, box._core.state.start
     graders_parts = {part: target for part, target in agents_parts.items() if target in _TEMPORARY}
     graders_parts |= {} if grader.image.workdir else {WORKSPACE: "/workspace"}
     graders_parts |= {part_name(each.target): each.target for each in grader.image.mounts}
     image_layers = {part_name(each.target): each.layers for each in grader.image.mounts}
-    for path in paths:
-        for each in (path, *(target for target in agents_parts.values() if target != path and is_within(target, path))):
-            (part, names), (new_part, new_names) = _locate(each, agents_parts), _locate(each, graders_parts)
-            layers = written._layers(part)
-            if grader.baseline == agent.baseline:  # The grader has the lowest already.
-                layers = layers[: len(layers) - len(agent.baseline._layers(part))]
-            if layers:
-                beneath = grader.baseline._layers(new_part) + image_layers.get(new_part, ())
-                yield outputs.Output(layers, names, f"{folder}/{new_part}", new_names, beneath)
+    wanted = [
+        each
+        for path in paths
+        for each in (path, *(target for target in agents_parts.values() if target != path and is_within(target, path)))
+    ]
+    written = _copy_written(box, [_locate(each, agents_parts) for each in wanted], folder)
+    for each in wanted:
+        (part, names), (new_part, new_names) = _locate(each, agents_parts), _locate(each, graders_parts)
+        layers = written.get(part, ()) + (start._layers(part) if start else ())
+        if grader.baseline == agent.baseline:  # The grader has the lowest already.
+            layers = layers[: len(layers) - len(agent.baseline._layers(part))]
+        if layers:
+            beneath = grader.baseline._layers(new_part) + image_layers.get(new_part, ())
+            yield outputs.Output(layers, names, f"{folder}/{new_part}", new_names, beneath)
+
+
+def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folder: str) -> dict[str, tuple[str, ...]]:
+    """By part, the layer that a snapshot would add, but with only those places in it."""
+    core, layers = box._core, dict[str, tuple[str, ...]]()
+    try:
+        with core._lock, ExitStack() as held:
+            for wing in core._wings:
+                held.callback(held.enter_context(wing.freeze()).hang_up)
+            assert core._wings[0].instance
+            sources = core.state.open_parts(core._wings[0].instance)
+            for source in sources.values():
+                held.callback(os.close, source.descriptor)
+            for part, source in sources.items():
+                if ways := tuple(names for each, names in places if each == part):
+                    os.mkdir(tree := f"{folder}/written-{part}", 0o700)
+                    if source.copy(tree, ways)[0] or source.has_new_owner:
+                        layers[part] = (tree,)
+    except OSError as error:
+        raise SandboxError(f"the outputs could not be copied: {printable(str(error))}") from None
+    return layers
 
 
 def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:
@@ -105,15 +131,42 @@ def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:
     return part, tuple(filter(None, path.removeprefix(parts[part]).split("/")))
 
 
-def _run(box: Sandbox, grader: Stage) -> Grade:
-    def verdict(name: str) -> bytes | None:
+def _verdicts(box: Sandbox) -> list[bytes | None]:
+    """Asking the guest costs a process for each. The folder starts empty, so all in it is in the writable layer."""
+    names = (rewards.TEXT_FILE, rewards.JSON_FILE)
+    if box._core.backend.name == "native":  # Another kernel may not have passed its writes on yet.
+        with suppress(OSError):  # Only the guest can tell where a link leads.
+            found = [_read_plain(box._core.state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names]
+            if any(found):
+                return found
+    return [_ask_for(box, name) for name in names]
+
+
+def _read_plain(layer: str, path: str) -> bytes | None:
+    """It follows no link, and opens only a plain file."""
+    with ExitStack() as opened:
+        opened.callback(os.close, top := os.open(layer, FOLDER))
         try:
-            return transfer.read(box._core.wing, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
+            opened.callback(os.close, handle := mounts.open_beneath(top, path))
         except FileNotFoundError:
             return None
-        except OSError:
-            raise ValueError(f"left a {name} that is not a plain file of at most 64 KiB") from None
+        status = os.fstat(handle)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_VERDICT:
+            raise OSError
+        opened.callback(os.close, file := os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK))
+        return os.read(file, _LARGEST_VERDICT)
 
+
+def _ask_for(box: Sandbox, name: str) -> bytes | None:
+    try:
+        return transfer.read(box._core.wing, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
+    except FileNotFoundError:
+        return None
+    except OSError:
+        raise ValueError(f"left a {name} that is not a plain file of at most 64 KiB") from None
+
+
+def _run(box: Sandbox, grader: Stage) -> Grade:
     if account := box._core.account(grader.user):
         box.run(["chown", str(account.user), VERDICTS], user="root")
     try:
@@ -125,7 +178,7 @@ def _run(box: Sandbox, grader: Stage) -> Grade:
     try:
         if result.limit in ("timeout", "output"):
             raise ValueError(f"was stopped at its {result.limit} limit")
-        scores = rewards.parse(verdict(rewards.TEXT_FILE), verdict(rewards.JSON_FILE))
+        scores = rewards.parse(*_verdicts(box))
     except ValueError as problem:
         raise TaskError(
             f"the grader {problem}, so there is no reward. {TEST_SCRIPT} must write one to {VERDICTS}; its exit code"

@@ -1,6 +1,6 @@
 """Taking a task's declared outputs from the agent's layers into a layer of their own.
 
-It works on a snapshot, which nothing can change, and goes down one name at a time, so no link is ever followed.
+It works on copies, which nothing can change, and goes down one name at a time, so no link is ever followed.
 """
 
 from __future__ import annotations
