@@ -7,6 +7,7 @@ import threading
 
 from kidglove.api.hold import Hold
 from kidglove.api.ledger import Ledger
+from kidglove.api.origin import needs_layers
 from kidglove.api.results import Denial
 from kidglove.api.setup_phase import SetupPhase
 from kidglove.api.sight import Sight
@@ -21,15 +22,20 @@ from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
     from kidglove.api.accounts import Account
     from kidglove.api.gate import Gate
     from kidglove.api.origin import Origin
     from kidglove.approval.questions import Approver
-    from kidglove.backends.base import Backend
+    from kidglove.backends.base import Backend, Instance
     from kidglove.broker.broker import Broker
     from kidglove.egress.injection import Secret
     from kidglove.layers.snapshots import Snapshot
     from kidglove.policy.model import Policy
+
+    T = TypeVar("T")
 
 
 class Core:
@@ -39,7 +45,7 @@ class Core:
         self, backend: Backend, policy: Policy, origin: Origin, approver: Approver | None, parent: Core | None = None
     ) -> None:
         if policy.mcp and not backend.has_egress:
-            raise PolicyError(f"the {backend.name} back end cannot enforce mcp: use the native back end")
+            raise PolicyError(f"the {backend.name} back end cannot enforce mcp: use one with a proxy, such as native")
         if not backend.is_verified:
             from kidglove.api import self_test
 
@@ -127,18 +133,22 @@ class Core:
         return [*survey.masked, *survey.locks.locked] if survey else []
 
     def snapshot(self, name: str | None, *, memory: bool = False) -> Snapshot:
+        if memory and self.backend.has_layers and "checkpoints" not in self.backend.enforces:
+            raise PolicyError(f"the {self.backend.name} back end keeps only files: gvisor and microvm keep memory")
+        try:
+            return self.while_frozen(lambda instance: self.state.snapshot(instance, name, memory=memory))
+        except OSError as error:
+            raise SandboxError(f"the snapshot could not be taken: {printable(str(error))}") from None
+
+    def while_frozen(self, read_state: Callable[[Instance], T]) -> T:
         with self._lock:
             self._require_own_state()
-            if memory and "checkpoints" not in self.backend.enforces:
-                raise PolicyError(f"the {self.backend.name} back end keeps only files: gvisor and microvm keep memory")
             frozen = []
             try:
                 for wing in self._wings:
                     frozen.append(wing.freeze())
                 assert self._wings[0].instance
-                return self.state.snapshot(self._wings[0].instance, name, memory=memory)
-            except OSError as error:
-                raise SandboxError(f"the snapshot could not be taken: {printable(str(error))}") from None
+                return read_state(self._wings[0].instance)
             finally:
                 for exchange in frozen:
                     with exchange:
@@ -193,7 +203,7 @@ class Core:
         if self.wing.ended:
             raise SandboxError(self.wing.ended)
         if not self.backend.has_layers:
-            raise PolicyError(f"snapshots need the native back end, and cannot be had with {self.backend.name}")
+            raise PolicyError(f"a snapshot {needs_layers(self.backend)}")
         for path in (path for wing in self._wings for path in wing.sight.written):
             fix = (
                 "do without keep_home"
@@ -235,7 +245,9 @@ class Core:
 
     def publish(self, port: int, host_port: int) -> int:
         if self.egress is None or not self.backend.can_publish:
-            raise PolicyError("only a sandbox with a network of its own can publish a port: use the native back end")
+            raise PolicyError(
+                "only a sandbox with a network of its own can publish a port: use a back end such as native"
+            )
         if self.wing.ended:
             raise SandboxError(self.wing.ended)
         bound = self.egress.publish(port, host_port)

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from kidglove.api import transfer
 from kidglove.api.sandbox import Sandbox
 from kidglove.api.state import WORKSPACE
+from kidglove.backends.base import Instance
 from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
 from kidglove.images.model import part_name
@@ -107,23 +108,25 @@ def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, fo
 
 def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folder: str) -> dict[str, tuple[str, ...]]:
     """By part, the layer that a snapshot would add, but with only those places in it."""
-    core, layers = box._core, dict[str, tuple[str, ...]]()
-    try:
-        with core._lock, ExitStack() as held:
-            for wing in core._wings:
-                held.callback(held.enter_context(wing.freeze()).hang_up)
-            assert core._wings[0].instance
-            sources = core.state.open_parts(core._wings[0].instance)
-            for source in sources.values():
-                held.callback(os.close, source.descriptor)
+
+    def copy(instance: Instance) -> dict[str, tuple[str, ...]]:
+        layers: dict[str, tuple[str, ...]] = {}
+        sources = box._core.state.open_parts(instance)
+        try:
             for part, source in sources.items():
                 if ways := tuple(names for each, names in places if each == part):
                     os.mkdir(tree := f"{folder}/written-{part}", 0o700)
                     if source.copy(tree, ways)[0] or source.has_new_owner:
                         layers[part] = (tree,)
+        finally:
+            for source in sources.values():
+                os.close(source.descriptor)
+        return layers
+
+    try:
+        return box._core.while_frozen(copy)
     except OSError as error:
         raise SandboxError(f"the outputs could not be copied: {printable(str(error))}") from None
-    return layers
 
 
 def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:

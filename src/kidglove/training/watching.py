@@ -12,8 +12,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kidglove.linux import inotify, mounts
-from kidglove.training import fanotify
+from kidglove.linux import fanotify, inotify, mounts
 
 _FIRST_KERNEL = (6, 6)  # Before Linux 6.5, a write through an overlay was not reported in its upper layer.
 _MOST_FOLDERS = 4096  # Watches come from an allowance that all of the user's programs share.
