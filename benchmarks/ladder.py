@@ -84,7 +84,7 @@ def _compare(scratch, backend, runtime, bare):
         return not_run(backend, error)
 
     def interpreter():
-        assert box.run(guest.argv("pass"), env=guest.environment()).exit_code == 0
+        assert box.run(guest.interpreter("pass"), env=guest.environment()).exit_code == 0
 
     with box, bare as (start, further):
         starts = medians(ROUNDS, ours=first_result, bare=command(start))

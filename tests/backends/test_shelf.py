@@ -28,7 +28,7 @@ def test_every_library_that_was_copied_is_followed():
     made = payload.payload()
     followed = json.loads(Path(f"{made.folder}.json").read_text())[0]
     names = {os.path.basename(path) for path in followed}
-    assert set(os.listdir(made.folder)) - names <= {"python", "modules.zip"}
+    assert set(os.listdir(made.folder)) - names <= {"python", "modules.zip", "modules.marshal"}
     assert os.path.realpath(sys.executable) in followed
     assert "mux.py" in names
 

@@ -122,7 +122,7 @@ class _Container(Instance):
             *(f"--env={name}={value}" for name, value in guest.environment().items()),
             *binds.flags(),
             *engine.root(binds.root, binds.root_links),
-            *guest.argv(f"from {_GUEST} import main; main()"),
+            *guest.argv(_GUEST),
         ]
         self._client = subprocess.Popen(
             argv,

@@ -128,7 +128,7 @@ class MicroVM(Nested):
         ]
         if shape.accelerator == "kvm":
             stage.append(Mount(DEVICE, "/dev/kvm", _kvm_for_anyone() if plan.shift else _KVM))
-        argv = guest.argv(f"from {monitor.__name__} import main; main()")
+        argv = guest.argv(monitor.__name__)
         return Runtime(
             name="the VM",
             argv=argv,

@@ -32,8 +32,9 @@ def guest() -> payload.Payload:
 def command_line(shape: Shape) -> str:
     """The kernel hands the variables, and all that follows the two dashes, to its first process."""
     emulated = for_emulation() if shape.accelerator == "tcg" else ""
-    program, *arguments = guest().argv(f'"from {_INIT} import main; main()"')
+    program, *options, code = guest().argv(_INIT)
     variables = [f"{name}={value}" for name, value in guest().environment().items()]
+    arguments = [*options, f'"{code}"']
     return " ".join([_COMMON, _BY_BOARD[shape.board], emulated, *variables, f"rdinit={program}", "--", *arguments])
 
 

@@ -7,13 +7,14 @@ import os
 import sys
 
 from kidglove.backends.launcher import interpreter
-from kidglove.backends.nested import shelf
+from kidglove.backends.nested import bundled, shelf
 from kidglove.errors import SandboxError
 from kidglove.record import Record
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import CodeType
     from typing import Any
 
 FOLDER = "/run/kidglove/guest"  # where a sandbox has it
@@ -22,6 +23,7 @@ MAIN = "kidglove.guest.nested"
 # Run by a fresh interpreter, so that it lists what the guest loads and nothing else.
 _SURVEY = """
 import sys
+early = list(sys.modules)
 sys.path.append(sys.argv[1])
 for name in sys.argv[2:]:
     __import__(name)
@@ -29,7 +31,7 @@ modules = {name: getattr(module, "__spec__", None) for name, module in sys.modul
 files = {name: spec.origin for name, spec in modules.items() if spec and spec.has_location and spec.name == name}
 mapped = {line.split(None, 5)[5].rstrip() for line in open("/proc/self/maps") if " r-xp " in line and "/" in line}
 import json
-print(json.dumps([files, sorted(mapped)]))
+print(json.dumps([files, early, sorted(mapped)]))
 """
 
 
@@ -38,7 +40,11 @@ class Payload(Record):
     loader: str
     libraries: tuple[str, ...]
 
-    def argv(self, code: str = f"from {MAIN} import main; main()") -> tuple[str, ...]:
+    def argv(self, module: str = MAIN) -> tuple[str, ...]:
+        """Calls that module's `main`. The last word is the code."""
+        return self.interpreter(f"import bundled; bundled.run('{module}')")
+
+    def interpreter(self, code: str) -> tuple[str, ...]:
         loader = (f"{FOLDER}/{self.loader}",) if self.loader else ()
         return *loader, f"{FOLDER}/python", "-S", "-P", "-X", "utf8", "-c", code
 
@@ -48,7 +54,7 @@ class Payload(Record):
             "LD_PRELOAD": ":".join(f"{FOLDER}/{name}" for name in self.libraries),
             "LC_ALL": "C",
             "PYTHONHOME": FOLDER,
-            "PYTHONPATH": f"{FOLDER}/modules.zip:{FOLDER}",
+            "PYTHONPATH": f"{FOLDER}/modules.zip",
         }
 
 
@@ -68,6 +74,7 @@ def payload(*further_modules: str) -> Payload:
 
 
 def _build(family: str, modules: tuple[str, ...]) -> tuple[str, Any]:
+    import marshal
     import shutil
     import subprocess
 
@@ -75,36 +82,43 @@ def _build(family: str, modules: tuple[str, ...]) -> tuple[str, Any]:
     survey = subprocess.run(argv, env=interpreter.least_environment(), capture_output=True, text=True)
     if survey.returncode:
         raise SandboxError(f"the guest could not be prepared: {printable(survey.stderr[-300:])}")
-    files, mapped = json.loads(survey.stdout)
+    files, early, mapped = json.loads(survey.stdout)
     program = os.path.realpath(sys.executable)
     sources = {name: path for name, path in files.items() if path.endswith(".py")}
-    extensions = {os.path.realpath(path) for path in files.values() if not path.endswith((".py", ".pyc"))}
-    libraries = [os.path.basename(path) for path in mapped if path != program and path not in extensions]
+    extensions = {name: os.path.realpath(path) for name, path in files.items() if not path.endswith((".py", ".pyc"))}
+    libraries = [os.path.basename(path) for path in mapped if path not in (program, *extensions.values())]
     loader = next((name for name in libraries if name.startswith("ld-")), "")
 
     def fill(folder: str) -> None:
         for path in mapped:
             shutil.copyfile(path, f"{folder}/{'python' if path == program else os.path.basename(path)}")
-        _write_modules(f"{folder}/modules.zip", sources)
+        code = {name: _compiled(name, path) for name, path in sources.items()}
+        first = [code.pop(name) for name in early if name in code]
+        _write_archive(f"{folder}/modules.zip", [*first, _compiled("bundled", bundled.__file__)])
+        with open(f"{folder}/{bundled.FILE}", "wb") as file:
+            marshal.dump(code | {name: os.path.basename(path) for name, path in extensions.items()}, file)
         for name in (*os.listdir(folder), "."):
             os.chmod(f"{folder}/{name}", 0o755)
 
     facts = loader, [name for name in libraries if name != loader]
     try:
-        return shelf.add(family, [*mapped, *sources.values(), __file__], fill, facts), facts
+        return shelf.add(family, [*mapped, *sources.values(), __file__, bundled.__file__], fill, facts), facts
     except OSError as error:
         raise SandboxError(f"the guest could not be prepared: {printable(str(error))}") from None
 
 
-def _write_modules(path: str, sources: dict[str, str]) -> None:
-    """One file of compiled code, since each system call is dear where the guest runs."""
+def _compiled(name: str, source: str) -> CodeType:
+    entry = name.replace(".", "/") + "/__init__" * source.endswith("/__init__.py")
+    with open(source, "rb") as file:
+        return compile(file.read(), f"{entry}.py", "exec", dont_inherit=True)
+
+
+def _write_archive(path: str, modules: list[CodeType]) -> None:
+    """For what is imported before `bundled` has taken over."""
     import importlib.util
     import marshal
     import zipfile
 
     with zipfile.ZipFile(path, "w") as archive:
-        for name, source in sources.items():
-            entry = name.replace(".", "/") + "/__init__" * source.endswith("/__init__.py")
-            with open(source, "rb") as file:
-                code = compile(file.read(), f"{entry}.py", "exec", dont_inherit=True)
-            archive.writestr(f"{entry}.pyc", importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code))
+        for code in modules:
+            archive.writestr(f"{code.co_filename}c", importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code))
