@@ -112,6 +112,18 @@ def test_the_runtime_cannot_trace_the_bridge(sandbox):
     assert os.stat(f"/proc/{bridge}/mem").st_uid == 0
 
 
+def test_the_runtime_is_spared_needless_work_and_cannot_change_its_own_file(sandbox, backend):
+    box = sandbox()
+    runtime, _ = runtime_of(box)
+    flags = os.statvfs(f"/proc/{runtime}/exe").f_flag
+    assert flags & os.ST_RDONLY
+    if backend == "gvisor":
+        assert int(Path(f"/proc/{runtime}/status").read_text().partition("FDSize:")[2].split()[0]) >= 1024
+    elif runc := nested.installed("runc"):
+        assert flags == os.statvfs(runc).f_flag | os.ST_RDONLY
+    assert box.run("ls /proc/self/fd").stdout.split() == ["0", "1", "2", "3"]
+
+
 def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_view(sandbox, monkeypatch):
     shared = Path(tempfile.mkdtemp(dir="/var/tmp"))
     try:

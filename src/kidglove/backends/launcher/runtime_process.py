@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import select
 import time
 
@@ -11,10 +12,13 @@ from kidglove.guest.lean import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from kidglove.backends.launcher.plan import Runtime
 
 LAST_WORDS = 600
 _KEPT_WORDS = 1 << 14
+_DESCRIPTOR_TABLE = 1024
 _GO_STACK = "\ngoroutine "  # runc and runsc follow the reason with pages of this
 
 
@@ -78,7 +82,14 @@ class RuntimeProcess:
         return StepError(Failure(f"running {self._runtime.name}", 0, f"{reason}: {said}" if said else reason))
 
     def _spawn(self, argv: tuple[str, ...], streams: tuple[int, int, int]) -> int:
-        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+        actions: list[tuple[Any, ...]] = [
+            (os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)
+        ]
+        if self._runtime.name == "runsc":
+            # Each time that a process with threads outgrows its table of descriptors, the kernel stalls it for some
+            # 15 ms. With this one inherited, gVisor's processes start with a large table.
+            last = min(_DESCRIPTOR_TABLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
+            actions.append((os.POSIX_SPAWN_OPEN, last, os.devnull, os.O_RDONLY, 0))
         with step(f"starting {self._runtime.name}"):
             environment = dict(self._runtime.environment)
             ignored = (signal.SIGPIPE, signal.SIGXFSZ)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import resource
+import stat
 import sys
 
 from kidglove.backends.launcher.covers import Covers
@@ -59,12 +60,28 @@ def _build(plan: Plan, view: Root) -> Root:
         mounts.drop_top_of_root()  # this namespace's copy of the view
     stage = Root(plan._replace(mounts=plan.runtime.stage, overlays=()), view.shift, None)
     stage.build()
+    if plan.runtime.name == "runc":
+        with step("mounting runc"):
+            _spare_runc_its_copy(stage, plan.runtime.argv[0])
     Covers(stage).apply(plan.runtime.covers)
     with step("handing over the view"):
         attach(seen, mounts.open_beneath(stage.descriptor, VIEW[1:]))
         # The keeper's own mounts hang there. They must come along, since pins are among them, but stay out of reach.
         attach(mounts.create("tmpfs", mounts.READ_ONLY, mode="555"), mounts.open_beneath(seen, "proc"))
     return stage
+
+
+def _spare_runc_its_copy(stage: Root, program: str) -> None:
+    """runc guards its file by remounting it as just `ro`. Where `nosuid` or `nodev` is locked, it copies the file.
+
+    Neither flag means anything for an ordinary file, so this one gets a mount without them. `ro` is locked as ever.
+    """
+    file = mounts.open_exact(program)
+    mode = os.fstat(file).st_mode
+    if stat.S_ISREG(mode) and not mode & (stat.S_ISUID | stat.S_ISGID):
+        tree = mounts.clone(file)
+        mounts.restrict(tree, mounts.READ_ONLY)
+        attach(tree, mounts.open_beneath(stage.descriptor, program[1:]))
 
 
 def _lock_mounts(user_namespace: int | None) -> None:
