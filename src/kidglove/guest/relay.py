@@ -6,12 +6,11 @@ import time
 
 from kidglove.guest import mux
 from kidglove.guest.lean import socket
+from kidglove.linux import listeners
 from kidglove.linux.routes import family_of
 
 RESOLVER = ("127.0.0.1", 53)
 LARGEST_DATAGRAM = 4096
-_IP_FREEBIND = 15
-_BACKLOG = 1024
 _DIAL_PATIENCE = 2.0  # Only loopback is ever dialled, which answers at once unless its queue is full.
 _AFTER_A_FAILED_ACCEPT = 0.01
 
@@ -39,9 +38,11 @@ class Relay:
         if where in self._listeners:
             return
         try:
-            self._listeners[where] = listener = _listener(*_parsed(where))
+            listener = listeners.listen(*_parsed(where), needs_freebind=False)  # gVisor lacks it
         except OSError:
             return
+        listener.setblocking(False)
+        self._listeners[where] = listener
         self._mux.watched[listener.fileno()] = lambda: self._catch(listener)
 
     def dial(self, number: int, where: bytes) -> None:
@@ -59,25 +60,6 @@ class Relay:
             time.sleep(_AFTER_A_FAILED_ACCEPT)
         else:
             self._mux.open(connection, mux.DIAL, where)
-
-
-def _listener(address: str, port: int) -> socket.socket:
-    made = socket.socket(family_of(address))
-    try:
-        if ":" in address:
-            made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        try:
-            made.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
-        except OSError:
-            pass  # gVisor lacks it
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # beside a listener of ours on every address
-        made.bind((address.encode(), port))  # as bytes, or a codec would be imported
-        made.listen(_BACKLOG)
-        made.setblocking(False)
-    except OSError:
-        made.close()
-        raise
-    return made
 
 
 def _connected(where: bytes) -> socket.socket | None:

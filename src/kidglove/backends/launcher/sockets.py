@@ -13,14 +13,12 @@ from kidglove.backends.base import DATAGRAMS, OUTGOING, WAKE, Port
 from kidglove.backends.launcher import wire
 from kidglove.backends.launcher.plan import decode, step
 from kidglove.guest.lean import socket
-from kidglove.linux import routes
+from kidglove.linux import listeners, routes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Wiring
 
-_IP_FREEBIND = 15
-_BACKLOG = 1024
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EOPNOTSUPP, errno.EACCES)
 
 
@@ -78,22 +76,9 @@ class Sockets:
 
 
 def _open(port: Port) -> socket.socket:
-    family = routes.family_of(port.address)
-    made = socket.socket(family, socket.SOCK_DGRAM if port.kind == DATAGRAMS else socket.SOCK_STREAM)
     if port.kind == OUTGOING:
-        return made
-    try:
-        if family == socket.AF_INET6:
-            made.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-        made.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # beside a listener of ours on every address
-        made.bind((port.address, port.number))
-        if port.kind != DATAGRAMS:
-            made.listen(_BACKLOG)
-    except OSError:
-        made.close()
-        raise
-    return made
+        return socket.socket(routes.family_of(port.address))
+    return listeners.listen(port.address, port.number, datagrams=port.kind == DATAGRAMS)
 
 
 class _where_ipv6_exists:
