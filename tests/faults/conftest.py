@@ -13,8 +13,10 @@ from faults.workload import Scene
 from support import eventually, require
 
 from kidglove.api.upkeep import collect_garbage
+from kidglove.linux.syscall import checked, libc, pidfd_open
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PIDFD_SEND_SIGNAL = 424  # on every architecture; a Python that lacks `pidfd_open` lacks this too
 
 
 class Stage:
@@ -71,10 +73,10 @@ class Stage:
     def kill(self, pid):
         """By descriptor, so that a number which has been given out again is never hit."""
         with suppress(ProcessLookupError):
-            handle = os.pidfd_open(pid)
+            handle = pidfd_open(pid)
             try:
                 if pid in self.processes():
-                    signal.pidfd_send_signal(handle, signal.SIGKILL)
+                    checked("kill", libc.syscall(_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0, 0, 0))
                     return True
             finally:
                 os.close(handle)
