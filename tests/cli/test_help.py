@@ -32,6 +32,8 @@ def test_help_that_lists_options_shows_an_example(command):
     [
         ("doc", ["doctor"]),
         ("run --backend g", ["gvisor"]),
+        ("run --git c", ["commit"]),
+        ("run --profile co", ["codex"]),
         ("run --allow", ["--allow-host"]),
         ("image pu", ["pull"]),
         ("run -- --allow", []),

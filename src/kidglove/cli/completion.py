@@ -7,7 +7,8 @@ import sys
 
 from kidglove.backends.registry import LISTED
 from kidglove.cli import arguments
-from kidglove.policy.layers import APPROVALS, MODES
+from kidglove.policy import profiles
+from kidglove.policy.layers import APPROVALS, GIT_MODES, MODES
 
 _BASH = """_kidglove() {
     local IFS=$'\\n'
@@ -28,8 +29,8 @@ _VALUES = {
     "--sandbox": MODES,
     "--ask-for-approval": APPROVALS,
     "--backend": tuple(name for name in LISTED if ":" not in name),  # bash splits a word at a colon
-    "--git": ("read-only", "commit"),
-    "--profile": ("claude", "codex"),
+    "--git": GIT_MODES,
+    "--profile": profiles.NAMES,
 }
 
 

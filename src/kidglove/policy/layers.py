@@ -20,6 +20,7 @@ READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS = "read-only", "workspace-write", "dange
 MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
 UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
 ISOLATIONS = ("shared-kernel", "own-kernel")  # from weakest to strongest
+GIT_MODES = ("read-only", "commit")
 DEFAULT_MODE, DEFAULT_APPROVAL = WORKSPACE_WRITE, NEVER
 DEFAULT_BACKEND = "seatbelt" if sys.platform == "darwin" else "native"
 

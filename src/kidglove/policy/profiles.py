@@ -54,6 +54,7 @@ _PROFILES = (
         login_hosts=("api.openai.com:443", "auth.openai.com:443", "chatgpt.com:443"),
     ),
 )
+NAMES = tuple(profile.name for profile in _PROFILES)
 
 
 def named(name: str) -> Profile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kidglove.errors import PolicyError
 from kidglove.policy import command_patterns, credential_values, mcp_values, network_values, values
-from kidglove.policy.layers import APPROVALS, ISOLATIONS, MODES, Layer, conflict_in
+from kidglove.policy.layers import APPROVALS, GIT_MODES, ISOLATIONS, MODES, Layer, conflict_in
 from kidglove.policy.network import Network
 from kidglove.policy.paths import current_folder
 from kidglove.policy.sections import Commands, Env, Filesystem, Limits
@@ -43,7 +43,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "hide": list_of(values.pattern),
         "protect": list_of(values.pattern),
         "unprotect": list_of(values.file_name),
-        "git": choice("read-only", "commit"),
+        "git": choice(*GIT_MODES),
     },
     "limits": {
         "memory": bounded(parse_size, "32M", "1P", "bytes"),
