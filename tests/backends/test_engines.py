@@ -192,6 +192,14 @@ def test_what_an_engine_cannot_cover_is_refused(sandbox, project, script, why):
         sandbox(project)
 
 
+@pytest.mark.parametrize("backend", ["container:docker"], indirect=True)
+def test_dockers_image_may_be_removed_between_two_starts(sandbox, backend):
+    docker = registry.named(backend)._engine
+    sandbox().close()
+    docker.call("rmi", "--force", *docker.call("images", "--quiet", "localhost/kidglove-empty").decode().split())
+    assert sandbox().run("echo again").stdout == "again\n"
+
+
 def test_the_container_ends_when_its_owner_is_killed(backend, engine, containers, tmp_path):
     marker = f"orphan-of-{tmp_path}"
     with subprocess.Popen([sys.executable, "-c", OWNER, engine(backend), backend], stdin=subprocess.PIPE) as owner:

@@ -31,6 +31,7 @@ class Abilities(Record):
 
 
 _abilities: dict[tuple[str, ...], Abilities] = {}
+_seen_images: set[tuple[str, str]] = set()  # (daemon, image). Asking takes a tenth of a start.
 
 
 class Engine(ABC):
@@ -50,6 +51,10 @@ class Engine(ABC):
     @abstractmethod
     def root(self, folder: str, links: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
         """The last words before the command. `folder` holds nothing but those links and places to mount on."""
+
+    def restore_root(self, links: tuple[tuple[str, str], ...]) -> bool:
+        """Whether what `root` named had gone, and is now there again."""
+        return False
 
     @abstractmethod
     def _ask_abilities(self) -> Abilities: ...
@@ -104,10 +109,16 @@ class Docker(Engine):
 
     def root(self, folder: str, links: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
         """Docker takes no folder as the root, so the links become an image."""
-        image = f"localhost/kidglove-empty:1-{name_for(repr(links))}"
-        if not self.call("images", "--quiet", image).strip():
-            self.call("import", "-", image, given=_archive(links))
+        image = _image_of(links)
+        if (self._host, image) not in _seen_images:
+            self.restore_root(links)
+            _seen_images.add((self._host, image))
         return (image,)
+
+    def restore_root(self, links: tuple[tuple[str, str], ...]) -> bool:
+        if is_missing := not self.call("images", "--quiet", _image_of(links)).strip():
+            self.call("import", "-", _image_of(links), given=_archive(links))
+        return is_missing
 
     def _ask_abilities(self) -> Abilities:
         info = json.loads(self.call("info", "--format", "{{json .}}"))
@@ -152,6 +163,10 @@ class Podman(Engine):
         controllers = (host["cgroupControllers"] or ()) if has_cgroups else ()
         names = {"memory": "memory", "pids": "pids", "cpu": "cpus"}
         return Abilities(frozenset(names[each] for each in controllers if each in names), is_rootless)
+
+
+def _image_of(links: tuple[tuple[str, str], ...]) -> str:
+    return f"localhost/kidglove-empty:1-{name_for(repr(links))}"
 
 
 def _archive(links: tuple[tuple[str, str], ...]) -> bytes:

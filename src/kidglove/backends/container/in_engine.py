@@ -124,6 +124,19 @@ class _Container(Instance):
             *engine.root(binds.root, binds.root_links),
             *guest.argv(_GUEST),
         ]
+        try:
+            self._run(argv, plan, abilities, socket_channel)
+        except SandboxError:
+            if not engine.restore_root(binds.root_links):
+                raise
+            os.ftruncate(self._complaints, 0)
+            os.lseek(self._complaints, 0, os.SEEK_SET)
+            self._run(argv, plan, abilities, socket_channel)
+        self._unwatched = list(plan.covers[len(spec.covers) :])  # over root's private settings
+        self.cover(plan.covers)  # The host may have replaced a file meanwhile.
+
+    def _run(self, argv: list[str], plan: Plan, abilities: Abilities, socket_channel: int | None) -> None:
+        spec, engine, binds = self._spec, self._engine, self._binds
         self._client = subprocess.Popen(
             argv,
             stdin=subprocess.PIPE,
@@ -154,8 +167,6 @@ class _Container(Instance):
             if "EOFError" in error.reason and (said := self._said()):
                 raise SandboxError(f"the sandbox did not start ({engine.name}: {said})") from None
             raise
-        self._unwatched = list(plan.covers[len(spec.covers) :])  # over root's private settings
-        self.cover(plan.covers)  # The host may have replaced a file meanwhile.
 
     def connect(self) -> socket.socket:
         assert self._bridge
