@@ -108,6 +108,19 @@ def test_devices_are_not_made_and_fifos_not_opened(client, view):
     assert client.refuses(OPEN, client.find("fifo"), bytes(8)) == errno.EINVAL
 
 
+def test_a_new_file_is_opened_though_the_guard_moves_it_aside_at_once(client, view, monkeypatch):
+    live, real = client.find("live"), os.open
+
+    def then_moved(name, flags, *arguments, **options):
+        descriptor = real(name, flags, *arguments, **options)
+        if flags & os.O_CREAT:
+            (view / "live/.envrc").rename(view / "live/.envrc.quarantined")
+        return descriptor
+
+    monkeypatch.setattr(os, "open", then_moved)
+    assert client.ask(CREATE, live, struct.pack("<4I", os.O_WRONLY, 0o644, 0, 0) + b".envrc\0")
+
+
 def test_only_what_the_host_does_not_change_is_cached(client):
     def seconds(folder, name):
         return struct.unpack_from("<3Q", client.ask(LOOKUP, client.find(folder), name))[2]

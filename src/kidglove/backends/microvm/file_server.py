@@ -203,12 +203,15 @@ class FileServer:
     def _read_link(self, node: Node, _body: bytes) -> bytes:
         return os.readlink(b"", dir_fd=self._reach(node))
 
-    def _made(self, parent: Node, folder: int, name: bytes) -> tuple[Node, bytes]:
+    def _made(self, parent: Node, folder: int, name: bytes, opened: int | None = None) -> tuple[Node, bytes]:
+        """A file that is `opened` is found even if the guard has already moved it aside."""
+        if opened is None:
+            self._reached.append(opened := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
         if self._has_users and self._caller != (0, 0):
             user, group = self._caller
             inherits = os.fstat(folder).st_mode & stat.S_ISGID
-            os.chown(name, user, -1 if inherits else group, dir_fd=folder, follow_symlinks=False)
-        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            os.chown(f"/proc/self/fd/{opened}", user, -1 if inherits else group)  # that very inode, even a link
+        status = os.fstat(opened)
         node = self.nodes.found(parent, name, status, is_new=True)
         return node, self._entry(parent, node, status)
 
@@ -237,7 +240,7 @@ class FileServer:
         except FileExistsError:
             raise OSError(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE, "made by the host") from None
         self._reached.append(descriptor)
-        node, entry = self._made(parent, folder, name)
+        node, entry = self._made(parent, folder, name, descriptor)
         return entry + _OPENED.pack(self.files.add(node, os.dup(descriptor)), 0, 0)
 
     def _remove(self, parent: Node, body: bytes, remove: Callable[..., None]) -> bytes:
