@@ -5,6 +5,8 @@ import os
 import pytest
 from support import on_host, write
 
+from kidglove.host import system, toolchains
+
 SECRET = "s3cr3tvalue"
 NPMRC = f"//registry.example.test/:_authToken={SECRET}\n"
 PIP = f"[global]\nindex-url = https://me:{SECRET}@example.test/simple\n"
@@ -58,6 +60,16 @@ def test_links_planted_in_the_workspaces_venv_lead_nowhere(sandbox, project, hom
     on_host(plant, project)
     monkeypatch.setenv("PATH", f"{project}/.venv/bin:{os.environ['PATH']}")
     assert SECRET not in sandbox(project).run("cat ~/private/bin/python3 .venv/bin/python3").stdout
+
+
+@pytest.mark.parametrize(("made_from", "brought"), [(".pyenv/versions/3/bin", [".pyenv"]), ("private/bin", [])])
+def test_a_venv_in_a_system_folder_brings_its_managed_python(home, tmp_path, monkeypatch, made_from, brought):
+    write(home / made_from / "python3", "")
+    write(tmp_path / "opt/venv/pyvenv.cfg", f"home = {home / made_from}\n")
+    write(tmp_path / "opt/venv/bin/python3", "")
+    monkeypatch.setattr(system, "FOLDERS", (str(tmp_path / "opt"),))
+    monkeypatch.setenv("PATH", str(tmp_path / "opt/venv/bin"))
+    assert [share.source for share in toolchains.find(())] == [str(home / name) for name in brought]
 
 
 def test_the_workspaces_venv_brings_the_managed_python_it_was_made_from(sandbox, project, home):

@@ -116,6 +116,7 @@ class _Search:
                     yield normalise(os.environ["RUSTUP_HOME"])
         if system.is_system(entry) and not is_within(entry, self._home) and entry != "/usr/local/bin":
             yield from filter(_rehash_hooks, [os.path.dirname(entry)])
+            yield from self._of_manager(_base_python(os.path.dirname(entry)))  # as for /opt/venv
             return
         yield from self._installation(entry) or self._plain_prefix(entry)
         if not self._of_manager(entry):
