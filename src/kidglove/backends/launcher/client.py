@@ -113,20 +113,15 @@ def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, use
         elif plan.runtime:
             lent = [os.dup(pipe) for pipe in plan.runtime.pipes]
         _keep_descriptors_spare(door.fileno())
-        suits_spare = plan.suits_spare(is_root=os.geteuid() == 0)
+        word = _how_to_launch(plan)
         try:
             extra = () if socket_channel is None else (socket_channel,)
-            zygote.send(
-                keepers_end.fileno(),
-                guests_end.fileno(),
-                *extra,
-                word=wire.LAUNCH_IN_SPARE if suits_spare else wire.LAUNCH,
-            )
+            zygote.send(keepers_end.fileno(), guests_end.fileno(), *extra, word=word)
         finally:
             keepers_end.close()
             guests_end.close()
         instance.start(plan, lent)
-        if suits_spare:
+        if word == wire.LAUNCH_IN_SPARE:
             zygote.expect_more()
     except BaseException:
         instance.close()
@@ -135,6 +130,12 @@ def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, use
         for descriptor in lent:
             os.close(descriptor)
     return instance
+
+
+def _how_to_launch(plan: Plan) -> bytes:
+    if plan.runtime:
+        return wire.LAUNCH_WITH_BRIDGE
+    return wire.LAUNCH_IN_SPARE if plan.suits_spare(is_root=os.geteuid() == 0) else wire.LAUNCH
 
 
 def is_shifted(instance: Instance) -> bool:

@@ -7,6 +7,7 @@ from kidglove.guest.lean import IS_LINUX, NO_SIGNAL, socket
 # What a zygote can be asked.
 LAUNCH = b"."  # with a keeper's sockets
 LAUNCH_IN_SPARE = b"s"  # the same, where a spare keeper would do
+LAUNCH_WITH_BRIDGE = b"b"  # the same, where a runtime runs the guest
 MAKE_SPARE = b"m"
 CLOSE = b"c"  # with one descriptor
 

@@ -8,7 +8,7 @@ import select
 import sys
 
 from kidglove.backends.launcher import keeper, spare, wire
-from kidglove.backends.launcher.wire import CLOSE, LAUNCH_IN_SPARE, MAKE_SPARE
+from kidglove.backends.launcher.wire import CLOSE, LAUNCH_IN_SPARE, LAUNCH_WITH_BRIDGE, MAKE_SPARE
 from kidglove.guest.lean import close_from, signal, socket
 from kidglove.linux.syscall import pidfd_open
 
@@ -37,6 +37,15 @@ def main() -> None:
 
     _Zygote(requests, owner, owner_pid).serve()
     os._exit(0)
+
+
+def _load_bridge() -> None:
+    """Only once it is needed, since it makes every later fork larger."""
+    try:
+        __import__("kidglove.backends.launcher.bridge")
+    except Exception:
+        return  # The keeper tries too, and can say what is wrong.
+    gc.freeze()
 
 
 class _Zygote:
@@ -74,6 +83,8 @@ class _Zygote:
             self._unwanted += descriptors
         else:
             self._has_served = True
+            if word == LAUNCH_WITH_BRIDGE:
+                _load_bridge()
             if not (word == LAUNCH_IN_SPARE and self._use_spare(descriptors)):
                 self._fork(lambda: keeper.main(self._owner, self._owner_pid, *descriptors))
             for descriptor in descriptors:
