@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from harness import (
@@ -26,7 +27,7 @@ from harness import (
 )
 
 import kidglove
-from kidglove import Sandbox
+from kidglove import Policy, Sandbox
 
 CODEX_CONFIG = "check_for_update_on_startup = false\n[analytics]\nenabled = false\n[feedback]\nenabled = false\n"
 
@@ -101,9 +102,20 @@ def real_work(scratch):
         ("compiling its modules", ["python", "-m", "compileall", "-fq", "src"]),
     ):
         ours = [KIDGLOVE, "run", "--read", str(root / "src"), "--", *argv]
-        took = medians(5, warm_up=1, ours=command(ours, cwd=copy, env=env), plain=command(argv, cwd=copy, env=env))
-        beside = f"no sandbox {ms(took['plain'])}"
-        report(f"{measure}, start included", ms(took["ours"]), beside, took["ours"] / took["plain"], at_most=1.03)
+        with Sandbox(copy, Policy(filesystem={"read": root / "src"}, env={"set": {"PATH": env["PATH"]}})) as box:
+            rivals = {
+                "start included": command(ours, cwd=copy, env=env),
+                "in a running sandbox": partial(succeed, box, argv),
+                "plain": command(argv, cwd=copy, env=env),
+            }
+            took = medians(5, warm_up=1, **rivals)
+        plain = took.pop("plain")
+        for how, seconds in took.items():
+            report(f"{measure}, {how}", ms(seconds), f"no sandbox {ms(plain)}", seconds / plain, at_most=1.03)
+
+
+def succeed(box, argv):
+    assert box.run(argv).exit_code == 0
 
 
 def idle_memory(scratch):

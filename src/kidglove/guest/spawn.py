@@ -44,8 +44,7 @@ class Spawner:
         account: Account | None = None,
     ) -> int:
         """Start it in the current folder and a session of its own, and return its process id."""
-        if max(streams) > self._last_descriptor:
-            raise OSError(errno.EMFILE, "too many commands")
+        self.require_room(streams)
         if self.preload:
             env[b"LD_PRELOAD"] = (self.preload + b" " + env.get(b"LD_PRELOAD", b"")).strip()
         search_path = env.get(b"PATH", b"/usr/bin:/bin")
@@ -91,6 +90,10 @@ class Spawner:
             os.write(2, f"kidglove: cannot start a process: {error}\n".encode(errors="replace"))
         finally:
             os._exit(125)
+
+    def require_room(self, streams: list[int]) -> None:
+        if max(streams) > self._last_descriptor:
+            raise OSError(errno.EMFILE, "too many commands")
 
     def close_the_rest(self) -> None:
         close_from(3)

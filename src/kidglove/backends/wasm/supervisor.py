@@ -131,8 +131,7 @@ class _Runners(Spawner):
         terminal: int,
         account: Account | None = None,
     ) -> int:
-        if max(streams) > self._last_descriptor:
-            raise OSError(errno.EMFILE, "too many commands")
+        self.require_room(streams)
         if self._plan.pids and self.has_children and len(processes.descendants()) >= self._plan.pids:
             raise BlockingIOError
         os.close(self._folders.folder_at(os.getcwd()).handle)  # A folder that is not granted is not there.
