@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import KIDGLOVE, eventually, processes_with, require
+from subordinate import USER, subordinate_user
+from support import KIDGLOVE, eventually, processes_with, require, write
 from support import kidglove as cli
 
 from kidglove import AsyncSandbox, Sandbox, SandboxError
 from kidglove.backends.launcher import client
+from kidglove.backends.launcher.interpreter import PACKAGE_PARENT
 
 
 @pytest.fixture
@@ -188,3 +191,29 @@ def test_cancelling_kills_a_run_and_loses_no_streamed_output(nap):
             assert (await process.wait()).exit_code == 0
 
     asyncio.run(main())
+
+
+_GIVING_UP_ROOT = """
+import os, sys
+from kidglove import Sandbox
+home, project, user = sys.argv[1], sys.argv[2], int(sys.argv[3])
+def attempt():
+    with Sandbox(project) as box:
+        print(box.run("touch made && cat roots").stdout or "refused")
+attempt()
+os.unlink(f"{project}/made")
+os.setgroups([]), os.setgid(user), os.setuid(user)
+os.environ["HOME"] = home
+attempt()
+"""
+
+
+def test_an_owner_that_gives_up_root_starts_nothing_more_as_root(nap):
+    with subordinate_user() as user, tempfile.TemporaryDirectory() as roots_home:
+        os.chown(user.project, 0, 0)
+        user.project.chmod(0o777)
+        write(user.project / "roots", "private").chmod(0o600)
+        argv = [user.executable, "-B", "-c", _GIVING_UP_ROOT, user.home, user.project, str(USER)]
+        env = {"HOME": roots_home, "PATH": "/usr/bin:/bin", "PYTHONPATH": PACKAGE_PARENT}
+        assert subprocess.check_output(argv, cwd="/", env=env, text=True).split() == ["private", "refused"]
+        assert (user.project / "made").stat().st_uid == USER

@@ -44,7 +44,7 @@ _PATIENCE = 120.0
 _SPARE_DESCRIPTORS = 256
 _UNHEARD = Failure("reaching the launcher", 0, "it ended without a word")
 
-_cgroups: list[dict[str, linux_cgroups.Parent]] = []
+_cgroups: dict[int, dict[str, linux_cgroups.Parent]] = {}  # by user
 _cgroups_lock = _thread.allocate_lock()
 
 
@@ -73,11 +73,12 @@ def find_cgroups() -> dict[str, linux_cgroups.Parent]:
 
 def cgroups() -> dict[str, linux_cgroups.Parent]:
     """The controllers delegated to this process, found once."""
+    user = os.geteuid()
     with _cgroups_lock:
-        if not _cgroups:
-            _cgroups.append(find_cgroups())
-            linux_cgroups.remove_abandoned(_cgroups[0])
-        return _cgroups[0]
+        if user not in _cgroups:
+            _cgroups[user] = find_cgroups()
+            linux_cgroups.remove_abandoned(_cgroups[user])
+        return _cgroups[user]
 
 
 def expect_launch() -> None:
@@ -94,7 +95,8 @@ def launch(
     except LaunchError as error:
         if error.step != _UNHEARD.step:
             raise
-    return _launch(plan, socket_channel, beside, users)  # A zygote that was just killed takes a request with it.
+    # A zygote that was just killed, or a spare keeper that has failed, takes a request with it.
+    return _launch(plan, socket_channel, beside, users)
 
 
 def _launch(plan: Plan, socket_channel: int | None, beside: Instance | None, users: int | None) -> Instance:

@@ -16,13 +16,17 @@ if TYPE_CHECKING:
 
 
 class Child:
-    """A fresh interpreter that takes descriptors on its standard input. Started on first use, and again if it died."""
+    """A fresh interpreter that takes descriptors on its standard input.
+
+    It is started on first use, and again if it has died or this process has become another user.
+    """
 
     def __init__(self, command: Callable[[], tuple[list[str], dict[str, str]]]) -> None:
         self._command = command
         self._lock = _thread.allocate_lock()
         self._channel: socket.socket | None = None
         self._pid = 0
+        self._account: tuple[int, ...] = ()
         self._has_launched = False
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -65,7 +69,12 @@ class Child:
                 pass
 
     def _running(self) -> socket.socket:
+        account = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups())
+        if self._channel is not None and account != self._account:
+            self._channel.shutdown(socket.SHUT_RDWR)  # It would go on with the rights that we have given up.
+            self._bury()
         if self._channel is None:
+            self._account = account
             ours, theirs = wire.pair(socket.SOCK_SEQPACKET)
             try:
                 argv, env = self._command()
