@@ -18,6 +18,7 @@ NETWORK = 0x40000000
 ALL = MOUNT | CGROUP | UTS | IPC | USER | PID | NETWORK
 
 _CLONE_VM = 0x100
+_LONGEST_HOLD = 5  # seconds. Should its parent be killed, a holder ends by itself and lets go of their descriptors.
 _SIGKILL = 9
 _SIGCHLD = 17
 _SIOCSIFFLAGS = 0x8914
@@ -25,7 +26,7 @@ _IFF_UP = 0x1
 
 
 _Stack = ctypes.c_char * (1 << 14)
-_clone, _pause = getattr(libc, "clone", None), libc.pause  # macOS must be able to import this
+_clone, _sleep = getattr(libc, "clone", None), libc.sleep  # macOS must be able to import this
 
 
 def unshare(kinds: int) -> None:
@@ -74,7 +75,7 @@ class _Holder:
         assert _clone
         self._stack = _Stack()
         top = ctypes.c_void_p((ctypes.addressof(self._stack) + len(self._stack)) & ~0xF)
-        self._pid = checked("clone", _clone(_pause, top, _CLONE_VM | kinds | _SIGCHLD, None))
+        self._pid = checked("clone", _clone(_sleep, top, _CLONE_VM | kinds | _SIGCHLD, _LONGEST_HOLD))
 
     def __enter__(self) -> str:
         return f"/proc/{self._pid}"
