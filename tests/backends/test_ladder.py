@@ -91,6 +91,11 @@ def test_a_runtime_is_not_looked_for_on_the_path(project, monkeypatch):
         Sandbox(project, Policy(backend="container:myrun"))
 
 
+def test_a_misspelt_runtime_is_guessed():
+    with pytest.raises(SandboxError, match="did you mean container:docker"):
+        Sandbox(policy=Policy(backend="container:dockr"))
+
+
 @pytest.mark.parametrize("backend", ["native", "container"])
 def test_a_device_is_there_only_if_granted(sandbox):
     device = next(each for each in ("/dev/fuse", "/dev/net/tun", "/dev/kmsg") if os.path.exists(each))

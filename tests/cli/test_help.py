@@ -11,6 +11,7 @@ from kidglove.cli.arguments import COMMANDS, parser_of
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_explains_itself(command):
     assert COMMANDS[command][1:] in " ".join(parser_of(command)[0].format_help().split())
+    assert argparse.SUPPRESS not in parser_of(command)[0].format_help()
 
 
 def with_its_actions(parser):

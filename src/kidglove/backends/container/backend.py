@@ -7,6 +7,7 @@ import os
 from kidglove.backends.launcher.plan import HOST, Mount, Runtime
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
+from kidglove.policy.spelling import nearest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ class Container(Nested):
             return "runsc needs other settings than a container's: use the gvisor back end"
         if installed(self._runtime):
             return None
+        known = (*_USUAL_RUNTIMES, "docker", "podman")
+        if self._runtime not in known and (guess := nearest(self._runtime, known)):
+            return f"did you mean container:{guess}? If not, install {self._runtime} in /usr/bin or /usr/local/bin"
         return f"install {self._runtime} in /usr/bin or /usr/local/bin, as with `apt install {self._runtime}`"
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
