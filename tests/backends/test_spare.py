@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from support import eventually, require
 
 from kidglove import Policy, Sandbox, SandboxError
 from kidglove.backends import native
-from kidglove.backends.launcher.plan import HOST, Mount
+from kidglove.backends.launcher import client
+from kidglove.backends.launcher.plan import HOST, Mount, Plan
 from kidglove.backends.launcher.source import zygote
 
 CONFINEMENT = """echo $$; id; hostname; grep -hv locks /proc/self/{uid_map,cgroup,limits}; cut -d: -f1 /proc/net/dev
@@ -94,6 +96,21 @@ def test_a_spare_says_why_its_sandbox_cannot_start(tmp_path, monkeypatch):
     assert is_gone(guest)
 
 
+@pytest.mark.parametrize("backend", ["native", "native, from a spare", "container"])
+def test_a_sandboxs_cgroups_belong_to_its_owner(backend, monkeypatch):
+    require(name := backend.partition(",")[0])
+    if not client.cgroups():
+        pytest.skip("no cgroups are delegated to this user")
+    if "spare" in backend:
+        spare()
+    else:
+        monkeypatch.setattr(Plan, "suits_spare", lambda *_, **__: False)
+    with Sandbox(policy=Policy(backend=name)):
+        parents = [Path(parent.path) for parent in client.cgroups().values()]
+        files = [file for parent in parents for file in parent.glob(f"kidglove-{os.getpid()}-*/*")]
+        assert {file.stat().st_uid for file in files} == {os.geteuid()}
+
+
 def test_no_two_sandboxes_share_a_namespace():
     seen = []
     with contextlib.ExitStack() as alive:  # The number of one that has ended may be given out again.
@@ -124,6 +141,17 @@ def test_a_spare_is_left_alone_by_a_back_end_without_namespaces():
     with Sandbox(policy=Policy(backend="landlock")) as box:
         assert box.run("true").exit_code == 0
     assert spare_of(zygote.start()) == waiting
+
+
+def test_a_back_end_with_a_runtime_asks_for_no_spare(monkeypatch):
+    require("container")
+    asked = []
+    for wish in ("expect_first", "expect_more"):
+        monkeypatch.setattr(zygote, wish, partial(asked.append, wish))
+    Sandbox(policy=Policy(backend="container")).close()
+    assert asked == []
+    Sandbox().close()
+    assert asked == ["expect_first", "expect_more"]
 
 
 def test_a_spare_serves_an_image():

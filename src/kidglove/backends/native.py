@@ -48,7 +48,8 @@ class Native(Backend):
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
     def expect_launch(self) -> None:
-        client.expect_launch()
+        if type(self) is Native:  # Those built on this have a runtime, which no spare keeper suits.
+            client.expect_launch()
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return plan(spec, shift=shift)

@@ -50,8 +50,6 @@ def main(plan: Plan, door: int, groups: Groups, root: Root | None) -> NoReturn:
 
 
 def _prepare(plan: Plan, door: int, groups: Groups, root: Root | None) -> Server:
-    with step("creating cgroups"):
-        groups.limit(plan.budget.cgroups)
     with step("joining cgroups"):
         groups.join()
     if root:

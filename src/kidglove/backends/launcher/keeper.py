@@ -13,6 +13,7 @@ from kidglove.backends.launcher.plan import (
     COVER,
     HITS,
     HOST_NAME,
+    IDMAP_STEP,
     LENT_NAMESPACES,
     NAMESPACE_STEP,
     SCRATCH_ONLY,
@@ -61,6 +62,8 @@ def main(
         with step("creating cgroups"):
             for parent, _ in plan.budget.cgroups:
                 groups.expect_in(parent)
+            if not newborn:  # which makes them itself. Later, they would belong to the sandbox's own user.
+                groups.limit(plan.budget.cgroups)
         if newborn:
             newborn.tell_plan(encoded_plan, door)
             services = _Services(_root_for_newborn(plan), plan, groups)
@@ -130,7 +133,7 @@ def _join_namespaces(plan: Plan, lent: list[int]) -> Root:
 def _root_for_newborn(plan: Plan) -> Root:
     if not plan.shift:
         return _new_root(plan, None, None)
-    with step(NAMESPACE_STEP), namespaces.children_stay_outside():
+    with step(IDMAP_STEP), namespaces.children_stay_outside():
         shift, guests_users = identity.of(plan)
     return _new_root(plan, shift, guests_users)
 
@@ -145,8 +148,6 @@ def _new_root(plan: Plan, shift: Shift | None, guests_users: int | None, lent_sc
 def _fork_bridge(
     plan: Plan, door: int, groups: cgroups.Groups, view: Root, socket_channel: int | None, pipes: list[int]
 ) -> int:
-    with step("creating cgroups"):
-        groups.limit(plan.budget.cgroups)  # here, since the keeper is asked for their counts
     with step("sharing the view"):
         mounts.share(view.descriptor)
     if not (pid := _fork()):

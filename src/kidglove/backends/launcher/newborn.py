@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from kidglove.backends.launcher import inside, rootfs, wire
-from kidglove.backends.launcher.plan import NAMESPACE_STEP, decode, rehearse_decoding, step
+from kidglove.backends.launcher.plan import NAMESPACE_STEP, StepError, decode, encode, rehearse_decoding, step
 from kidglove.guest.lean import socket
 from kidglove.linux import namespaces
 
@@ -29,9 +29,7 @@ class Newborn:
         if self.pid == 0:
             try:
                 self._channel.close()
-                rehearse_decoding()
-                plan, (door,) = decode(wire.receive(its_end)), wire.receive_descriptors(its_end, 1)
-                inside.main(plan, door, groups, _ComingRoot(its_end, guests_users))
+                _grow_up(its_end, groups, guests_users)
             finally:
                 os._exit(0)
         its_end.close()
@@ -51,6 +49,22 @@ class Newborn:
     def release(self) -> None:
         wire.send(self._channel, b"")
         self._channel.close()
+
+    def abandon(self) -> None:
+        self._channel.close()
+        os.waitpid(self.pid, 0)
+
+
+def _grow_up(keeper: socket.socket, groups: Groups, guests_users: int | None) -> None:
+    rehearse_decoding()
+    plan, (door,) = decode(wire.receive(keeper)), wire.receive_descriptors(keeper, 1)
+    try:
+        with step("creating cgroups"):
+            groups.limit(plan.budget.cgroups)
+    except StepError as error:
+        os.write(door, encode(error.failure))
+    else:
+        inside.main(plan, door, groups, _ComingRoot(keeper, guests_users))
 
 
 class _ComingRoot:

@@ -15,14 +15,17 @@ from kidglove.linux.cgroups import Groups
 
 
 def main(owner: int, owner_pid: int, zygote: socket.socket) -> None:
-    """Its namespaces are those of `Plan.suits_spare`. If it fails, a start tries for itself and reports why."""
+    """Its namespaces are those of `Plan.suits_spare`. If it fails it says nothing, and a fresh keeper says why."""
     guests_users = identity.translating(0, 0) if os.geteuid() == 0 else None
     keeper.isolate(guests_users, as_root=False)
     newborn = Newborn(Groups(owner_pid), guests_users)
     rehearse_decoding()
-    sockets = wire.receive_descriptors(zygote, keeper.MOST_SOCKETS)
+    try:
+        sockets = wire.receive_descriptors(zygote, keeper.MOST_SOCKETS)
+    except EOFError:
+        return newborn.abandon()
     zygote.close()
-    keeper.main(owner, owner_pid, *sockets, newborn=newborn)
+    return keeper.main(owner, owner_pid, *sockets, newborn=newborn)
 
 
 def hand_over(channel: socket.socket, sockets: list[int]) -> bool:
