@@ -2,16 +2,19 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from kidglove.backends.launcher.interpreter import spawn_in_session
+from kidglove.guest.spawn import Spawner
 from kidglove.linux.syscall import memfd_create, pidfd_open
 
 
-def test_a_child_gets_its_own_session_where_posix_spawn_cannot_give_one(monkeypatch, tmp_path):
+@pytest.fixture
+def old_spawn(monkeypatch):
     spawn = os.posix_spawn
 
     def without_setsid(*arguments, setsid=False, **options):
@@ -20,6 +23,29 @@ def test_a_child_gets_its_own_session_where_posix_spawn_cannot_give_one(monkeypa
         return spawn(*arguments, **options)
 
     monkeypatch.setattr(os, "posix_spawn", without_setsid)
+
+
+@pytest.mark.parametrize("count", [1, 125, 126, 127, 128, 300])
+def test_a_command_is_still_started_without_a_fork(old_spawn, monkeypatch, tmp_path, count):
+    monkeypatch.delattr(os, "fork")
+    script = b'cut -d " " -f 1,6 /proc/$$/stat; grep SigIgn /proc/$$/status; echo $# "$0"; env | grep -c ^V >&2'
+    argv, env = [b"sh", b"-c", script, *[b"a \xff"] * count], {b"V%d" % n: b"=" for n in range(count)}
+    with open(os.devnull) as nothing, open(tmp_path / "said", "wb") as said:
+        pid = Spawner(None, None).command(argv, env, [nothing.fileno(), said.fileno(), said.fileno()], -1)
+    assert os.waitpid(pid, 0)[1] == 0
+    ids, ignored, *rest = (tmp_path / "said").read_bytes().splitlines()
+    assert (ids, rest) == (b"%d %d" % (pid, pid), [b"%d a \xff" % (count - 1), b"%d" % count])
+    assert not int(ignored.split()[1], 16) >> signal.SIGPIPE - 1 & 1
+
+
+def test_a_program_that_cannot_be_run_is_still_explained(old_spawn, tmp_path):
+    with open(tmp_path / "said", "wb") as said:
+        pid = Spawner(None, None).command([bytes(tmp_path)], {}, [said.fileno()] * 3, -1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 126
+    assert "Permission denied" in (tmp_path / "said").read_text()
+
+
+def test_a_child_gets_its_own_session_where_posix_spawn_cannot_give_one(old_spawn, tmp_path):
     output = [(os.POSIX_SPAWN_OPEN, 1, tmp_path / "ids", os.O_WRONLY | os.O_CREAT, 0o600)]
     argv = [sys.executable, "-Sc", "import os; print(os.getpid(), os.getsid(0))"]
     pid = spawn_in_session(argv, os.environ, file_actions=output)

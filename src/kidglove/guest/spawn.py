@@ -8,7 +8,8 @@ import os
 import resource
 import termios
 
-from kidglove.guest.lean import close_from, signal
+from kidglove.guest.lean import IS_LINUX, close_from, signal
+from kidglove.linux import spawning
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,14 +58,9 @@ class Spawner:
         try:
             if program and terminal < 0 and not (self._confine or account):
                 try:
-                    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-                    return os.posix_spawn(
-                        program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
-                    )
+                    return _spawn(program, argv, env, streams)
                 except (OSError, NotImplementedError):
-                    # The slower way below explains the failure, runs a script that lacks `#!`, and works on a Python
-                    # that was built without `setsid`.
-                    pass
+                    pass  # The slower way below explains the failure, and runs a script that lacks `#!`.
             return self.fork(lambda: _execute(program, argv, env, account), streams, terminal)
         finally:
             self._set_oom_score(self._own_oom_score)
@@ -101,6 +97,16 @@ class Spawner:
     def _set_oom_score(self, score: bytes) -> None:
         if self._oom_score is not None:
             os.pwrite(self._oom_score, score, 0)
+
+
+def _spawn(program: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: list[int]) -> int:
+    actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+    try:
+        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+    except NotImplementedError:
+        if not IS_LINUX:
+            raise
+    return spawning.spawn(program, argv, env, streams, _IGNORED_BY_PYTHON)
 
 
 def _find(name: bytes, search_path: bytes) -> bytes | None:
