@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from harness import (
     BWRAP,
@@ -97,18 +98,18 @@ def real_work(scratch):
         shutil.copytree(root / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(root / "pyproject.toml", copy)
     env = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    for measure, argv in (
-        ("a test suite", ["python", "-m", "pytest", "-q", "tests/policy"]),
-        ("compiling its modules", ["python", "-m", "compileall", "-fq", "src"]),
+    for measure, rounds, argv in (
+        ("a test suite", 7, ["python", "-m", "pytest", "-q", "tests/policy"]),
+        ("compiling its modules", 15, ["python", "-m", "compileall", "-fq", "src"]),
     ):
         ours = [KIDGLOVE, "run", "--read", str(root / "src"), "--", *argv]
-        with Sandbox(copy, Policy(filesystem={"read": root / "src"}, env={"set": {"PATH": env["PATH"]}})) as box:
+        with mock.patch.dict(os.environ, env), Sandbox(copy, Policy(filesystem={"read": root / "src"})) as box:
             rivals = {
                 "start included": command(ours, cwd=copy, env=env),
                 "in a running sandbox": partial(succeed, box, argv),
                 "plain": command(argv, cwd=copy, env=env),
             }
-            took = medians(5, warm_up=1, **rivals)
+            took = medians(rounds, warm_up=1, **rivals)
         plain = took.pop("plain")
         for how, seconds in took.items():
             report(f"{measure}, {how}", ms(seconds), f"no sandbox {ms(plain)}", seconds / plain, at_most=1.03)
