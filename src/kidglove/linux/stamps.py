@@ -9,10 +9,6 @@ from itertools import repeat
 
 from kidglove.linux import numbers
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
 _AT_SYMLINK_NOFOLLOW = 0x100
 _CTIME_AND_INODE = 0x80 | 0x100
 # struct statx, in 64-bit words.
@@ -24,19 +20,21 @@ _syscall = ctypes.PyDLL(None).syscall  # PyDLL keeps the interpreter's lock betw
 UNSETTLED = 0  # equals no real stamp
 
 
-def change_stamps(folder: int, paths: list[bytes]) -> Iterator[int | None]:
+def change_stamps(folder: int, paths: list[bytes]) -> list[int | None]:
     """`st_ctime_ns + st_ino` for each path within `folder`, or None where `lstat` would fail."""
     number = numbers.table(numbers.MACHINE)["statx"]
-    buffer = (ctypes.c_int64 * (_SIZE * min(_BATCH, len(paths))))()
+    buffer = (ctypes.c_uint64 * (_SIZE * min(_BATCH, len(paths))))()
     slots = [ctypes.byref(buffer, 8 * _SIZE * slot) for slot in range(min(_BATCH, len(paths)))]
     options = repeat(_AT_SYMLINK_NOFOLLOW), repeat(_CTIME_AND_INODE)
+    stamps: list[int | None] = []
     for first in range(0, len(paths), _BATCH):
         errors = list(map(_syscall, repeat(number), repeat(folder), paths[first : first + _BATCH], *options, slots))
         columns = (buffer[field::_SIZE] for field in (_CTIME_SECONDS, _CTIME_NANOSECONDS, _INODE))
-        yield from [
-            None if error else seconds * 1_000_000_000 + nanoseconds + inode % (1 << 64)
+        stamps += [
+            None if error else seconds * 1_000_000_000 + nanoseconds + inode
             for error, seconds, nanoseconds, inode in zip(errors, *columns, strict=False)
         ]
+    return stamps
 
 
 def settled_stamp(status: os.stat_result) -> int:

@@ -86,6 +86,8 @@ class Index:
         """Read again the folders that have changed. True if there were any."""
         names = os.fsencode("\0".join(self.stamps)).split(b"\0")
         now = change_stamps(self.descriptor, names)
+        if now == list(self.stamps.values()):
+            return False
         changed = [folder for (folder, stamp), new in zip(self.stamps.items(), now, strict=False) if new != stamp]
         self._read(list(changed), known_too=False)
         return bool(changed)

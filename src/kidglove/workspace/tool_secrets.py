@@ -54,7 +54,7 @@ class _Search:
         self.found = [path for path in places if self._is_secret(path)]
 
     def still_holds(self) -> bool:
-        return list(change_stamps(-1, list(map(os.fsencode, self._stamps)))) == list(self._stamps.values())
+        return change_stamps(-1, list(map(os.fsencode, self._stamps))) == list(self._stamps.values())
 
     def _note(self, path: str) -> bool:
         """False if nothing is there."""
