@@ -89,7 +89,9 @@ class Session:
         # On standard input, because a file could be changed to bind every key to a command.
         settings = resources.files(__package__).joinpath("openbox.xml").read_bytes()
         argv = ["openbox", "--sm-disable", "--replace", "--config-file", "/dev/stdin", "--startup", "echo ready"]
-        self._manager = Program(self._core, "openbox", argv, env=terminal, stdin=settings)
+        # It reads the Compose table again for each key that is lent, in 40 ms, and clicks wait behind that.
+        no_table = {"XCOMPOSEFILE": os.devnull}
+        self._manager = Program(self._core, "openbox", argv, env=terminal | no_table, stdin=settings)
         display = self.connect()
         self._manager.await_output()
         display.await_window_manager()
