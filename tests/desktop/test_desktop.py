@@ -72,6 +72,17 @@ def test_a_form_is_filled_in_by_actions_alone_within_the_network_policy(sandbox,
     assert unlisted.accepted == 0 and forged.seen == []
 
 
+def test_pages_of_chinese_arrive_exactly_and_the_next_click_gets_through(sandbox, desktop, site):
+    server = site()
+    screen = desktop(sandbox(network={"allow": [server.at()], "resolve": {"ok.test": "127.0.0.1"}}))
+    screen.browse(server.url())
+    screen.act("left_click", coordinate=find(screen, FIELD))
+    text = "".join(map(chr, range(0x4E00, 0x5C00)))  # The spare keys are lent some 200 times over.
+    screen.act("type", text=text)
+    screen.act("left_click", coordinate=find(screen, BUTTON))
+    assert submitted(server) == text
+
+
 def test_a_terminal_gets_exact_text_under_review_and_reset(desktop, project):
     with Sandbox(project, Policy(limits={"timeout": "60s"}), review=True) as box:
         screen = desktop(box)
@@ -84,8 +95,9 @@ def test_a_terminal_gets_exact_text_under_review_and_reset(desktop, project):
         assert picture(screen.screenshot()).getcolors() == [(800 * 600, (0, 0, 0))]
         screen.act("key", text="ctrl+alt+t")
         screen.act("left_click", coordinate=find(screen, (255, 255, 255)))
-        screen.act("type", text="ls ~ . > /tmp/draft; mv /tmp/draft /tmp/listed\n")
-        assert "a.txt" in eventually(lambda: box.run("cat /tmp/listed").stdout) and b"typed" not in box.diff()
+        screen.act("type", text="(ls ~ .; env) > /tmp/draft; mv /tmp/draft /tmp/listed\n")
+        listed = eventually(lambda: box.run("cat /tmp/listed").stdout)
+        assert "a.txt" in listed and "XCOMPOSEFILE" not in listed and b"typed" not in box.diff()
 
 
 def test_the_mouse_scaling_zoom_and_the_older_tool(installed, tmp_path):

@@ -90,14 +90,14 @@ class Keyboard:
     def _bind(self, display: Display, keysyms: Sequence[int]) -> int:
         """Give keys to as many of them as can have one at once, from the first on. Returns how many that is."""
         taken: set[int] = set()
-        has_waited = False
-        for count, keysym in enumerate(keysyms):
+        count, has_lent = 0, False
+        for keysym in keysyms:
             if keysym not in self._places:
                 code = self._spare[0]  # the one that has been idle longest
                 if code in taken:
-                    return count
-                if not has_waited:
-                    has_waited = True
+                    break
+                if not has_lent:
+                    has_lent = True
                     display.ping(_CATCH_UP)
                 self._places = {symbol: place for symbol, place in self._places.items() if place[0] != code}
                 self._places[keysym] = code, False
@@ -105,4 +105,9 @@ class Keyboard:
             if (code := self._places[keysym][0]) in self._spare:
                 taken.add(code)
                 self._spare.append(self._spare.pop(self._spare.index(code)))
-        return len(keysyms)
+            count += 1
+        if has_lent:
+            # A key that arrives along with the news of its new meaning can still get the old one, in Chromium.
+            display.sync()
+            display.ping(_CATCH_UP)
+        return count
