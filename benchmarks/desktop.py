@@ -1,7 +1,6 @@
 """A desktop's start, its screenshots and its actions. The peers need Debian's x11-apps and imagemagick."""
 
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ from harness import medians, ms, not_run, report
 from kidglove import Desktop, Sandbox
 from kidglove.desktop import needs
 
+PEER = "xwd -root -display :1 | convert xwd:- png:-"
 REFERENCE_SLEEP = 2.0  # what Anthropic's computer-use demo waits after every action
 PAGE = "<textarea autofocus cols=60></textarea><h1>A page</h1>" + ("<p>" + "Some words on a page. " * 40) * 8
 
@@ -50,15 +50,17 @@ def desktop_start(scratch):
 
 
 def desktop_actions(_scratch):
-    if absent := needs.missing() + [name for name in ("xwd", "convert") if not shutil.which(name)]:
+    if absent := needs.missing():
         return not_run("desktop actions", f"needs {', '.join(absent)}")
     with Sandbox() as box, Desktop(box) as desktop:
         box.write_file("page.html", PAGE)
         desktop.browse(f"file://{box.workspace}/page.html")
 
         def convert():  # on the same screen, so in the same sandbox
-            assert box.run("xwd -root -display :1 | convert xwd:- png:-").stdout_bytes.startswith(b"\x89PNG")
+            assert box.run(PEER).stdout_bytes.startswith(b"\x89PNG")
 
+        if box.run(PEER).exit_code:
+            return not_run("desktop actions", "needs x11-apps and ImageMagick")
         took = medians(
             15,
             screenshot=desktop.screenshot,
