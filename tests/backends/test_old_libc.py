@@ -10,7 +10,7 @@ import pytest
 
 from kidglove.backends.launcher.interpreter import spawn_in_session
 from kidglove.guest.spawn import Spawner
-from kidglove.linux.syscall import memfd_create, pidfd_open
+from kidglove.linux.syscall import append, memfd_create, pidfd_open
 
 
 @pytest.fixture
@@ -82,3 +82,10 @@ def test_a_file_in_memory_is_not_inherited():
     with open(memfd_create("sample"), "wb") as file:
         assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:sample")
         assert not os.get_inheritable(file.fileno())
+
+
+def test_an_append_lands_at_the_end_of_a_file_that_was_not_opened_for_it(tmp_path):
+    (tmp_path / "log").write_bytes(b"first ")
+    with open(tmp_path / "log", "r+b", buffering=0) as file:
+        assert [append(file.fileno(), data) for data in (b"a\0b", b"")] == [3, 0]
+        assert file.read() == b"first a\0b"

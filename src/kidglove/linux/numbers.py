@@ -50,6 +50,7 @@ _DIFFERENT = {
     "prctl": (157, 167),
     "prlimit64": (302, 261),
     "process_vm_readv": (310, 270),
+    "pwritev2": (328, 287),
     "quotactl": (179, 60),
     "reboot": (169, 142),
     "rename": (82, None),

@@ -16,7 +16,7 @@ from kidglove.backends.microvm.nodes import ROOT, Nodes, checked_name, identity_
 from kidglove.backends.microvm.open_files import OpenFiles, reopen
 from kidglove.guest import rebuilding
 from kidglove.guest.vm_wire import LARGEST_TRANSFER, REPLY, REQUEST, UNOPENED
-from kidglove.linux.syscall import syscall
+from kidglove.linux.syscall import append, syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
     from kidglove.backends.microvm.nodes import Node
 
-_RWF_APPEND = 0x10  # which `os` lacks when built against an old libc
 _ATTRIBUTES = struct.Struct("<3Q3q10I")
 _ENTRY = struct.Struct("<4Q2I")
 _VALIDITY = struct.Struct("<Q2I")
@@ -294,7 +293,8 @@ class FileServer:
         file, offset, _, origin, _, flags, _ = _TRANSFER.unpack_from(body)
         appends = flags & os.O_APPEND and not origin & _FROM_CACHE  # The host may have appended too.
         data = memoryview(body)[_TRANSFER.size :]
-        return struct.pack("<2I", os.pwritev(self.files[file], [data], offset, _RWF_APPEND * bool(appends)), 0)
+        written = append(self.files[file], bytes(data)) if appends else os.pwrite(self.files[file], data, offset)
+        return struct.pack("<2I", written, 0)
 
     def _sync(self, _node: Node, body: bytes) -> bytes:
         os.fsync(self.files[_number(body[:8])])
