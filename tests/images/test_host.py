@@ -55,10 +55,11 @@ def test_only_public_settings_are_copied(tmp_path):
 
 
 KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-CLOSING = """set -e
+OWN_OPT = """set -e
 mount --bind "$1/opt" /opt
 for emptied in /usr/share /usr/include /var/lib "$HOME"; do mount -t tmpfs none "$emptied"; done  # for speed
-script='chmod -R a+rX /opt; mv /opt/key /opt/k; cat /opt/k* /opt/*/*; echo'
+"""
+CLOSING = """script='chmod -R a+rX /opt; mv /opt/key /opt/k; cat /opt/k* /opt/*/*; echo'
 look() { "$0" -m kidglove run --image "$1" -c "$script" 2>/dev/null; }
 cat /opt/key /opt/*/*; echo
 look host
@@ -68,14 +69,40 @@ chmod 700 /opt/later
 look host
 look built || echo refused
 """
+LINKED_STORE = """mkdir -p "$HOME/.local/state/kidglove"
+ln -s /opt/disk/images "$HOME/.local/state/kidglove/images"
+"$0" -m kidglove run --image host -c 'ls /opt/disk'
+"""
 
 
-@pytest.mark.skipif(KERNEL < (6, 6), reason="a tmpfs cannot hold layers")
-@pytest.mark.skipif(not IS_ROOT, reason="only root could read these on the host")
-def test_the_host_image_shows_nothing_that_is_closed_to_others(tmp_path, project):
+@pytest.fixture
+def with_own_opt(tmp_path, project):
+    """Runs a script that finds the test's folder `opt` at /opt."""
+    if not IS_ROOT:
+        pytest.skip("it takes root")
+    if KERNEL < (6, 6):
+        pytest.skip("a tmpfs cannot hold layers")
+    if any(path.startswith("/opt/") for path in (sys.prefix, sys.base_prefix)):
+        pytest.skip("this Python lies in /opt")
+
+    def run(script):
+        argv = ["unshare", "--mount", "--propagation=private", "sh", "-c", OWN_OPT + script, sys.executable, tmp_path]
+        return subprocess.run(argv, cwd=project, input="", capture_output=True, text=True, timeout=90)
+
+    return run
+
+
+def test_a_store_that_is_linked_into_a_system_folder_stays_out_of_the_host_image(tmp_path, with_own_opt):
+    write(tmp_path / "opt/disk/other", "")
+    (tmp_path / "opt/disk/images").mkdir()
+    done = with_own_opt(LINKED_STORE)
+    assert done.stdout == "other\n", done.stderr
+    assert any((tmp_path / "opt/disk/images").iterdir())
+
+
+def test_the_host_image_shows_nothing_that_is_closed_to_others(tmp_path, with_own_opt):
     write(tmp_path / "opt/key", "key ").chmod(0o600)
     write(tmp_path / "opt/closed/f", "closed ").parent.chmod(0o700)
     write(tmp_path / "opt/later/f", "later ")
-    argv = ["unshare", "--mount", "--propagation=private", "sh", "-c", CLOSING, sys.executable, tmp_path]
-    done = subprocess.run(argv, cwd=project, input="", capture_output=True, text=True, timeout=90)
+    done = with_own_opt(CLOSING)
     assert done.stdout.splitlines() == ["key closed later ", "later ", "built later ", "", "refused"], done.stderr

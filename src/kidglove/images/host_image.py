@@ -92,5 +92,6 @@ def _hidden() -> list[str]:
     """These may lie beneath /opt or /usr. A home that is one of the system's own folders is nobody's."""
     home = os.path.realpath(real_home())
     is_personal = home.count("/") > 1 and home not in ("/usr/sbin", "/usr/bin", "/usr/games")
-    paths = [state_folder(), os.path.realpath(config_folder()), *([home] if is_personal else [])]
+    linked = map(os.path.realpath, (config_folder(), state_folder("images")))  # A link may lead to a larger disk.
+    paths = [state_folder(), *linked, *([home] if is_personal else [])]
     return [path for path in paths if path.startswith(_TAKEN_FROM)]
