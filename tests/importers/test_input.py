@@ -34,7 +34,7 @@ def test_letter_case(imported):
     ("source", "message"),
     [
         ("", "it is empty"),
-        ('{"a": "hunter2",}', "line 1, column 17"),
+        ('{"a": "hunter2",}', "line 1, column 1[67]"),  # Python 3.13 points at the comma, and 3.11 after it.
         ('{"a": "hunter2", "a": 1}', "the key a is given twice"),
         ('{"network": {}, "Network": {}}', "given twice, in different spellings"),
         ('["hunter2"]', "expected a table"),

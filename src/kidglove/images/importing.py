@@ -143,7 +143,7 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError("a header is too large")
         try:
             member: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
-        except (ValueError, IndexError):  # which it lets out for a damaged map of holes
+        except (ValueError, IndexError, tarfile.HeaderError):  # It lets two out, and takes the third for the end.
             raise tarfile.ReadError("a header makes no sense") from None
         if member.size < 0 or not self.offset < archive.offset <= _FARTHEST:
             raise tarfile.ReadError("a member has an impossible size")
