@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import pytest
 from hypothesis import given, seed, settings
@@ -22,5 +23,6 @@ def test_it_writes_what_json_would(value):
 
 
 def test_what_json_cannot_hold_is_refused_without_being_quoted():
-    with pytest.raises(TypeError, match=r"^bytes has no form in JSON$"):
+    with pytest.raises(TypeError, match=r"^bytes has no form in JSON\b") as refused:
         json_text.encode({"key": b"secret"})
+    assert "secret" not in "".join(traceback.format_exception_only(refused.value))  # with the notes of Python 3.14
