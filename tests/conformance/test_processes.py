@@ -22,10 +22,15 @@ def sleepers(nap, box=None):
     return processes_in(box, f"sleep\0{nap}") if box else processes_with(f"sleep\0{nap}")
 
 
-def read_until(output, text):
+def read_until(output, *texts):
+    """Until these have come, in this order."""
     seen = b""
-    while text.encode() not in seen:
-        seen += next(output)[1]
+    for text in texts:
+        while text.encode() not in seen:
+            piece = next(output, None)
+            assert piece, f"the output ended with {seen!r}, and without {text!r}"
+            seen += piece[1]
+        seen = seen.partition(text.encode())[2]
 
 
 def test_exit_statuses_are_the_commands_own(sandbox):
@@ -137,15 +142,16 @@ def test_a_terminal_has_resizing_interrupts_and_job_control(sandbox):
     shell = sandbox().start(["bash", "--norc", "-i"], pty=Pty(30, 100), env={"PS1": "ready>"}, timeout=30)
     output = shell.output()
 
-    def type_in(keys, expected):
+    def type_in(keys, *expected):
         shell.write(keys)
-        read_until(output, expected)
+        read_until(output, *expected)
 
-    type_in("stty size\n", "30 100")
+    # Before each prompt readline reads the size and writes it back, which would undo a resize in between.
+    type_in("stty size\n", "30 100", "ready>")
     shell.resize(40, 120)
-    type_in("stty size </dev/tty\n", "40 120")
+    type_in("stty size </dev/tty\n", "40 120", "ready>")
     type_in("sh -c 'echo $((6*7)); exec sed s/ping/pong/'\n", "42")
-    type_in("\x1a", "Stopped")
+    type_in("\x1a", "Stopped", "ready>")
     type_in("fg\n", "s/ping")
     type_in("ping\n", "pong\r")
     type_in("\x03", "ready>")

@@ -128,11 +128,13 @@ def test_running_out_of_memory_is_a_clear_result_in_a_living_sandbox(sdk):
 
 def test_a_terminal(box):
     terminal = box.pty.create(PtySize(rows=24, cols=80), envs={"WORD": "there"})
+    box.pty.send_stdin(terminal.pid, b"touch /tmp/busy; read; stty size; echo hi $WORD $TERM; ")
+    box.pty.stream_input(terminal.pid, [b"exit\n"])
+    eventually(lambda: box.files.exists("/tmp/busy"))  # Readline can undo a resize while it prepares a prompt.
     box.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
     terminal.disconnect()
     again, seen = box.pty.connect(terminal.pid), bytearray()
-    box.pty.send_stdin(terminal.pid, b"stty size; echo hi $WORD $TERM; ")
-    box.pty.stream_input(terminal.pid, [b"exit\n"])
+    box.pty.send_stdin(terminal.pid, b"\n")
     assert again.wait(on_pty=seen.extend).exit_code == 0
     assert b"30 100\r\nhi there xterm-256color\r\n" in seen
     other = box.pty.create(PtySize(rows=24, cols=80))

@@ -47,8 +47,10 @@ async def _commands(box):
 async def _terminal(box, is_async):
     seen = bytearray()
     terminal = await _result(box.pty.create(e2b.PtySize(24, 80), **({"on_data": seen.extend} if is_async else {})))
+    await _result(box.pty.send_stdin(terminal.pid, b"touch /tmp/busy; read; stty size; exit\n"))
+    await _until(lambda: box.files.exists("/tmp/busy"))  # Readline can undo a resize while it prepares a prompt.
     await _result(box.pty.resize(terminal.pid, e2b.PtySize(30, 100)))
-    await _result(box.pty.send_stdin(terminal.pid, b"stty size; exit\n"))
+    await _result(box.pty.send_stdin(terminal.pid, b"\n"))
     await _result(terminal.wait(**({} if is_async else {"on_pty": seen.extend})))
     assert b"30 100" in seen
 
