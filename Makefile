@@ -16,7 +16,7 @@ test-kernel: $(VENV)/installed
 
 test-layers: $(VENV)/installed
 	KIDGLOVE_TEST_ALL=1 PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
-		tests/conformance tests/defences tests/backends/test_native.py tests/egress/test_routes.py
+		tests/conformance tests/defences tests/backends/test_native.py tests/network/test_routes.py
 
 fuzz: $(VENV)/installed
 	$(VENV)/bin/python -m pip install --quiet --upgrade --target build/atheris 'atheris>=3,<4'

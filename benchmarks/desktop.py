@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from harness import medians, ms, not_run, report
 
 from kidglove import Desktop, Sandbox
-from kidglove.desktop import needs
+from kidglove.integrations.desktop import needs
 
 PEER = "xwd -root -display :1 | convert xwd:- png:-"
 REFERENCE_SLEEP = 2.0  # what Anthropic's computer-use demo waits after every action

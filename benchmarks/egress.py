@@ -76,7 +76,9 @@ def proxy_memory(scratch):
         for size in (GB // 100, GB):
             for measure in ("download", "plain_download"):
                 assert box.run([*CLIENT, measure, str(port), str(size)]).exit_code == 0
-            (proxy,) = [pid for pid in descendants() if b"kidglove.egress" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+            (proxy,) = [
+                pid for pid in descendants() if b"kidglove.network" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            ]
             peaks.append(field(proxy, "status", "VmHWM:") / 1024)
     small, large = peaks
     report(

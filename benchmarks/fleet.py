@@ -51,7 +51,7 @@ def fleet(scratch):
 def _pools():
     import ray
 
-    from kidglove.fleet import cluster
+    from kidglove.service.fleet import cluster
 
     cluster.connect(CLUSTER)
     sizes = {"size": 24, "max_size": 32}  # more than one node holds
@@ -100,7 +100,7 @@ def _use_one(pool):
 
 def _episodes():
     """The rate once every worker has started."""
-    from kidglove.fleet.episodes import run_on
+    from kidglove.service.fleet.episodes import run_on
 
     task = Task("", solution="echo 1 > answer", tests="cp answer /logs/verifier/reward.txt")
     jobs = [Job(task, seed=seed) for seed in range(_EPISODES)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import medians, ms, not_run, report, workspace
 
 from kidglove import KidgloveError, Policy, Sandbox
-from kidglove.backends.microvm import kernel, snapshots, store
+from kidglove.backends.microvm import kernel, kernel_store, snapshots
 from kidglove.backends.microvm.backend import MicroVM
 
 POLICY = Policy(backend="microvm")
@@ -19,7 +19,7 @@ def microvm_starts(scratch):
     try:
         if reason := backend.why_not_installed():
             raise KidgloveError(reason)
-        if not store.kernel():
+        if not kernel_store.kernel():
             with kernel.installed(None, None, lambda _: None):
                 pass
         box = Sandbox(folder, POLICY)

@@ -12,7 +12,7 @@ from pathlib import Path
 from harness import BWRAP, command, descendants, field, medians, ms, not_run, report, samples, tree_memory, workspace
 
 from kidglove import Pool, Sandbox
-from kidglove.backends.launcher.client import cgroups
+from kidglove.backends.launch import cgroups
 
 GIT = ["git", "-c", "user.name=bench", "-c", "user.email=bench@example.test", "-c", "gc.auto=0"]
 MESS = "echo edit >> package0/file0.py; rm package1/file1.py; mkdir build; echo new > build/output"

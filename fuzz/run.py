@@ -15,9 +15,9 @@ import atheris
 with atheris.instrument_imports(include=["kidglove", "targets"]):
     from targets import TARGETS
 
-    from kidglove.linux import mounts, namespaces
+    from kidglove.core.linux import mounts, namespaces
 
-_PATIENCE = 20  # seconds for one input, after which it counts as a hang
+_TIMEOUT = 20  # seconds for one input, after which it counts as a hang
 
 
 def confine(folder: Path) -> Path:
@@ -40,7 +40,7 @@ def fuzz(name: str, folder: Path, seconds: int, replay: str | None) -> None:
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
     os.environ["TMPDIR"] = str(confine(folder))
-    flags = [f"-max_total_time={seconds}", f"-timeout={_PATIENCE}", f"-artifact_prefix={folder}/{name}-"]
+    flags = [f"-max_total_time={seconds}", f"-timeout={_TIMEOUT}", f"-artifact_prefix={folder}/{name}-"]
     atheris.Setup([name, *flags, "-verbosity=0", "-print_final_stats=1", replay or str(corpus)], check)
     atheris.Fuzz()
 

@@ -10,12 +10,13 @@ import zlib
 from pathlib import Path
 
 import pytest
-from images.image_files import busybox, program
+from storage.images.image_files import busybox, program
 from support import missing
 
-from kidglove.images import shelf, store
-from kidglove.images.importing import import_archive
 from kidglove.policy.places import state_folder
+from kidglove.storage.images import image_store as stored_images
+from kidglove.storage.images import layout
+from kidglove.storage.images.importing import import_archive
 
 _LEFT_OUT = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "info", "locale", "man")]
 
@@ -28,9 +29,9 @@ def _cache():
 
 def imported(name, archive):
     """Put the archive at this path in the current store, unless the name is there. Returns the name."""
-    if not shelf.named(store.new_name(name)):
+    if not layout.named(stored_images.new_name(name)):
         with open(archive, "rb") as file:
-            import_archive(store.new_name(name), file, progress=False)
+            import_archive(stored_images.new_name(name), file, progress=False)
     return name
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from support import IS_ROOT, missing
 
-from kidglove.backends.launcher.interpreter import PACKAGE_PARENT
+from kidglove.core.helpers import PACKAGE_PARENT
 from kidglove.host.sessions import remove_tree
 
 USER = 54321

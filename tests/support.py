@@ -68,9 +68,9 @@ def write(path, content):
     return path
 
 
-def eventually(condition, patience=20):
+def eventually(condition, timeout=20):
     """Wait for something that happens in the background. Not a measure of speed."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

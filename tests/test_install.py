@@ -107,7 +107,7 @@ def test_a_command_names_the_extra_that_it_lacks(from_the_wheel, project, comman
     ("statement", "extra"),
     [
         ("kidglove.Desktop(kidglove.Sandbox())", "desktop"),
-        ("import kidglove.fleet", "fleet"),
+        ("import kidglove.service.fleet", "fleet"),
         ("import kidglove.integrations.gymnasium", "train"),
         ("import kidglove.integrations.inspect", "inspect"),
     ],

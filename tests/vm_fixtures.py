@@ -8,7 +8,7 @@ import pytest
 from image_fixtures import _cache
 from support import kidglove, missing
 
-from kidglove.backends.microvm import store
+from kidglove.backends.microvm import kernel_store
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.policy.places import state_folder
 
@@ -76,11 +76,11 @@ def prepared_vm(home, monkeypatch):
         (_cache() / name).mkdir(exist_ok=True)
         if not (link := Path(state_folder(), name)).exists():
             link.symlink_to(_cache() / name)
-    shared = store.folder()
-    monkeypatch.setattr(store, "folder", lambda: shared)  # for a test that moves the state folder
+    shared = kernel_store.folder()
+    monkeypatch.setattr(kernel_store, "folder", lambda: shared)  # for a test that moves the state folder
     with open(_cache() / "vm.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not store.kernel():
+        if not kernel_store.kernel():
             done = kidglove("vm", "prepare", cwd=home)
             if done.returncode:
                 missing(f"microvm: {done.stderr}")

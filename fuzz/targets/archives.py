@@ -16,9 +16,9 @@ from pathlib import Path
 from unittest import mock
 
 from kidglove import KidgloveError, Snapshot
-from kidglove.images import importing, manifests, shelf
-from kidglove.layers import archive, frames, privileged, tar  # noqa: F401 (loaded now, so that it is instrumented)
-from kidglove.layers.extract import extract, oci_whiteouts
+from kidglove.storage.images import importing, layout, manifests
+from kidglove.storage.layers import frames, privileged, tar
+from kidglove.storage.layers.extract import extract, oci_whiteouts
 
 _BREAK = b"\n--\n"  # between the parts of an input
 _LABEL = "security.selinux"  # which such a host gives to every file
@@ -172,10 +172,10 @@ def check_image(data: bytes) -> None:
             stored = importing.import_archive("made:latest", io.BytesIO(_image_archive(data)), progress=False)
         except KidgloveError as error:
             assert str(error).isprintable()
-            assert shelf.named("made:latest") is None
+            assert layout.named("made:latest") is None
             return
-        os.close(shelf._held.popitem()[1])  # which would last as long as the process
-        assert shelf.named("made:latest") == stored.id
+        os.close(layout._held.popitem()[1])  # which would last as long as the process
+        assert layout.named("made:latest") == stored.id
         image = stored.image()
         assert all(name and "=" not in name and b"\0" not in (name + value).encode() for name, value in image.env)
         for layer in image.mounts[0].layers:

@@ -4,10 +4,11 @@ import socket
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 
-from kidglove.api.entries import EntryReader
-from kidglove.api.exchange import Lost, error_from
-from kidglove.guest import mux, protocol
-from kidglove.guest.protocol import ProtocolError
+from kidglove.core import protocol
+from kidglove.core.protocol import ProtocolError
+from kidglove.guest import mux
+from kidglove.sandbox.entries import EntryReader
+from kidglove.sandbox.exchange import Lost, error_from
 
 _DATA = (protocol.INPUT, protocol.STDOUT, protocol.STDERR)
 

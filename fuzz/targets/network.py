@@ -5,8 +5,8 @@ import socket
 import ssl
 from contextlib import suppress
 
-from kidglove.egress import dns, socks
-from kidglove.egress.tls_hello import looks_like_tls, parse_hello
+from kidglove.network import dns, socks
+from kidglove.network.tls_hello import looks_like_tls, parse_hello
 from kidglove.policy.hosts import authority, is_address, normalise_host, split_authority
 
 SOCKS_SEEDS = [

@@ -3,8 +3,8 @@
 import shlex
 
 from kidglove import Policy
-from kidglove.approval.calls import Reading
-from kidglove.approval.hearing import Hearing
+from kidglove.approval.evaluation import Hearing
+from kidglove.approval.programs import Reading
 
 _DENYING = Policy(approval="on-request", commands={"deny": ["forbidden *"], "ask": ["git push *"]})
 _UNTRUSTING = Policy(approval="untrusted", commands={"allow": ["pytest *"]})

@@ -10,18 +10,18 @@ from kidglove.version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.api.async_pool import AsyncPool
-    from kidglove.api.asynchronous import AsyncProcess, AsyncSandbox
-    from kidglove.api.pool import Pool
-    from kidglove.api.process import Process
-    from kidglove.api.results import Denial, Pty, Result
-    from kidglove.api.sandbox import Sandbox
     from kidglove.approval.questions import Access, Answer, Question
-    from kidglove.desktop.desktop import Desktop
     from kidglove.errors import KidgloveError, NodeLostError, PolicyError, SandboxError, TaskError
-    from kidglove.layers.snapshots import Snapshot
+    from kidglove.integrations.bash.tool import BashTool
+    from kidglove.integrations.desktop.desktop import Desktop
     from kidglove.policy.model import Policy
-    from kidglove.tools.bash import BashTool
+    from kidglove.sandbox.async_pool import AsyncPool
+    from kidglove.sandbox.asynchronous import AsyncProcess, AsyncSandbox
+    from kidglove.sandbox.pool import Pool
+    from kidglove.sandbox.process import Process
+    from kidglove.sandbox.results import Denial, Pty, Result
+    from kidglove.sandbox.sandbox import Sandbox
+    from kidglove.storage.layers.snapshots import Snapshot
     from kidglove.training.environment import Environment
     from kidglove.training.episode import Difference, Step
     from kidglove.training.grading import Grade
@@ -58,18 +58,18 @@ __all__ = [
 
 # Loaded on first use: the zygote imports this package too, and must stay small.
 _MODULES = {
-    "api.async_pool": ("AsyncPool",),
-    "api.asynchronous": ("AsyncProcess", "AsyncSandbox"),
-    "api.pool": ("Pool",),
-    "api.process": ("Process",),
-    "api.results": ("Denial", "Pty", "Result"),
-    "api.sandbox": ("Sandbox",),
+    "sandbox.async_pool": ("AsyncPool",),
+    "sandbox.asynchronous": ("AsyncProcess", "AsyncSandbox"),
+    "sandbox.pool": ("Pool",),
+    "sandbox.process": ("Process",),
+    "sandbox.results": ("Denial", "Pty", "Result"),
+    "sandbox.sandbox": ("Sandbox",),
     "approval.questions": ("Access", "Answer", "Question"),
-    "desktop.desktop": ("Desktop",),
+    "integrations.desktop.desktop": ("Desktop",),
     "errors": ("KidgloveError", "NodeLostError", "PolicyError", "SandboxError", "TaskError"),
-    "layers.snapshots": ("Snapshot",),
+    "storage.layers.snapshots": ("Snapshot",),
     "policy.model": ("Policy",),
-    "tools.bash": ("BashTool",),
+    "integrations.bash.tool": ("BashTool",),
     "training.environment": ("Environment",),
     "training.episode": ("Difference", "Step"),
     "training.grading": ("Grade",),

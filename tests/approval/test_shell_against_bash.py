@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kidglove import approval
-from kidglove.approval.calls import Reading
 from kidglove.approval.matching import Matcher, joined
+from kidglove.approval.programs import Reading
 
 EXAMPLES = int(os.environ.get("KIDGLOVE_FUZZ", "300"))
 TOOLS = ("bash", "sh", "cat", "env", "timeout", "nice", "xargs", "find")

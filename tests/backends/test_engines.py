@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from egress.servers import Server, Site
+from network.servers import Server, Site
 from support import eventually, on_host, processes_with, write
 
 import kidglove

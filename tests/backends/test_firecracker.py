@@ -7,12 +7,12 @@ import pytest
 from support import write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
-from kidglove.backends.launcher.plan import HOST, Mount
-from kidglove.backends.microvm import backend, initramfs, qemu, snapshots, store
+from kidglove.backends.microvm import backend, initramfs, kernel_store, qemu, snapshots
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.backends.microvm.firecracker import Firecracker
 from kidglove.backends.microvm.machine import MachineError, Shape
 from kidglove.backends.nested.backend import installed
+from kidglove.core.plan import HOST, Mount
 
 POLICY = Policy(backend="microvm:firecracker", limits={"memory": "100M"})
 
@@ -53,6 +53,8 @@ def test_a_sandbox_runs_through_the_api_after_its_self_test(prepared_vm, stand_i
     monkeypatch.setattr(snapshots, "why_kvm_is_closed", lambda: None)
     with Sandbox(policy=POLICY) as box:
         data = bytes(range(256)) * 4000
-        assert box.run("uname -r; cat", stdin=data).stdout_bytes == f"{store.kernel()['release']}\n".encode() + data
+        assert (
+            box.run("uname -r; cat", stdin=data).stdout_bytes == f"{kernel_store.kernel()['release']}\n".encode() + data
+        )
         with pytest.raises(PolicyError, match="keeps only files"):
             box.snapshot(memory=True)

@@ -7,7 +7,7 @@ from support import unsandboxed
 
 from kidglove import PolicyError, SandboxError
 from kidglove.backends.landlock import shortcomings
-from kidglove.linux import landlock
+from kidglove.core.linux import landlock
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support import kidglove, processes_with, unsandboxed, write
 from vm_fixtures import RUNS_ALL
 
 from kidglove import Policy, PolicyError, Sandbox
-from kidglove.backends.microvm import store
+from kidglove.backends.microvm import kernel_store
 from kidglove.backends.microvm.backend import MicroVM
 
 pytestmark = [pytest.mark.usefixtures("prepared_vm"), pytest.mark.timeout(600)]
@@ -36,7 +36,7 @@ def out(box, script, **options):
 def test_the_vm_has_its_own_kernel_and_no_network_device_or_disk(project):
     script = "uname -r; tail -n +3 /proc/net/dev | cut -d: -f1; cat /proc/partitions"
     done = kidglove("run", "--backend", "microvm", "-c", script, cwd=project)
-    assert done.stdout.split() == [store.kernel()["release"], "lo"]
+    assert done.stdout.split() == [kernel_store.kernel()["release"], "lo"]
     assert unsandboxed(script, project).stdout.split() != done.stdout.split()
     assert ("the VM is emulated" in done.stderr) == bool(MicroVM().why_emulated())
 

@@ -11,7 +11,7 @@ import pytest
 from support import kidglove, missing, write
 
 from kidglove import Policy, Sandbox, SandboxError
-from kidglove.backends.microvm import initramfs, kernel, snapshots, store
+from kidglove.backends.microvm import initramfs, kernel, kernel_store, snapshots
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.backends.microvm.machine import MachineError
 
@@ -62,13 +62,13 @@ def test_modules_come_after_what_they_depend_on(tmp_path):
     ids=["missing", "empty", "package", "gzip", "lz4", "another program", "unbootable"],
 )
 def test_a_bad_kernel_is_named_and_the_earlier_one_stays(tmp_path, content, said):
-    write(Path(store.kernel_folder(), "kernel.json"), '{"release": "earlier", "digest": "0"}')
+    write(Path(kernel_store.kernel_folder(), "kernel.json"), '{"release": "earlier", "digest": "0"}')
     if content is not None:
         write(tmp_path / "kernel", content)
     done = kidglove("vm", "prepare", "--kernel", "kernel", cwd=tmp_path)
     assert (done.returncode, said in done.stderr, "Traceback" in done.stderr) == (125, True, False), done.stderr
-    assert store.kernel()["release"] == "earlier"
-    assert list(Path(store.folder()).glob("draft-*")) == []
+    assert kernel_store.kernel()["release"] == "earlier"
+    assert list(Path(kernel_store.folder()).glob("draft-*")) == []
 
 
 def test_cpio_reads_the_initramfs(tmp_path):
@@ -81,7 +81,7 @@ def test_cpio_reads_the_initramfs(tmp_path):
 def test_kvm_is_used_only_after_a_trial_boot_whose_verdict_is_kept(monkeypatch, boots):
     trials = []
 
-    def booted(shape, patience):
+    def booted(shape, timeout):
         trials.append(shape.accelerator)
         if not boots:
             raise MachineError("no answer")

@@ -8,14 +8,15 @@ from support import IS_ROOT, KIDGLOVE, kidglove, missing, require, write
 
 from kidglove import SandboxError
 from kidglove.backends import native, remedies
-from kidglove.backends.launcher import identity, interpreter
-from kidglove.backends.launcher.plan import SHIFTED_IDS
-from kidglove.linux import landlock
+from kidglove.backends.launcher import identity
+from kidglove.core import helpers
+from kidglove.core.linux import landlock
+from kidglove.core.plan import SHIFTED_IDS
 
 # Stands in for a host that forbids namespaces, as a container's default seccomp profile does.
 WITHOUT_NAMESPACES = """
 import os, sys
-from kidglove.linux import privileges, seccomp
+from kidglove.core.linux import privileges, seccomp
 privileges.drop_all()
 seccomp.install(seccomp.compile_rules((seccomp.Rule(("unshare", "mount", "setns", "pivot_root")),)))
 os.execv(sys.argv[1], sys.argv[1:])
@@ -50,7 +51,7 @@ def test_doctor_finds_out_by_launching(project):
 def test_the_apparmor_fix_is_for_a_launcher_of_our_own():
     text = remedies.remedy({remedies._APPARMOR: "1"}, in_container=False)
     (profile,) = [line for line in text.splitlines() if "userns," in line]
-    assert interpreter.launcher_path() in profile
+    assert helpers.launcher_path() in profile
     assert "python" not in profile
 
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from kidglove.backends.launcher.interpreter import spawn_in_session
+from kidglove.core.helpers import spawn_in_session
+from kidglove.core.linux.syscall import append, memfd_create, pidfd_open
 from kidglove.guest.spawn import Spawner
-from kidglove.linux.syscall import append, memfd_create, pidfd_open
 
 
 @pytest.fixture
@@ -67,8 +67,8 @@ def test_a_process_descriptor_is_ready_once_the_process_has_ended():
 def test_descriptors_are_closed_without_trying_every_number(has_the_call):
     script = f"""if True:
         import os
-        from kidglove.guest.lean import close_from
-        from kidglove.linux import syscall
+        from kidglove.core.posix import close_from
+        from kidglove.core.linux import syscall
         os.closerange = lambda first, end: [os.close(n) for n in range(first, end) if os.path.exists(f"/dev/fd/{{n}}")]
         if not {has_the_call}:
             syscall._NUMBERS["close_range"] = 9999

@@ -7,14 +7,13 @@ import uuid
 
 import pytest
 import trustme
-from egress.conftest import serve  # noqa: F401
 from macos import on_a_mac
 from support import eventually, processes_with, require, write
 
 from kidglove import Policy, Sandbox, SandboxError
-from kidglove.api import self_test
 from kidglove.backends.landlock import Landlock
 from kidglove.backends.native import Native
+from kidglove.sandbox import self_test
 
 STAND_IN = """#!/bin/bash
 printf '%s\\0' "$@" > "$0.arguments"
@@ -108,7 +107,7 @@ with Sandbox(".") as box:
     assert ".env is new, and only a new sandbox can protect it" in plumbing(code, project)
 
 
-def test_the_proxy_and_credentials_work_without_linux(stand_in, project, serve, tmp_path, monkeypatch):  # noqa: F811
+def test_the_proxy_and_credentials_work_without_linux(stand_in, project, serve, tmp_path, monkeypatch):
     authority = trustme.CA()
     server = serve(authority.issue_cert("ok.test"))
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

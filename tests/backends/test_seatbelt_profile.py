@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from support import missing
 
 from kidglove import Policy
-from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK, Cover, Layout, Spec
+from kidglove.backends.base import Layout, Spec
 from kidglove.backends.seatbelt.profile import Surroundings, generate
+from kidglove.core.plan import LOCK, MASK, PIN, UNLOCK, ProtectiveMount
 from kidglove.host.shares import Share
 from kidglove.policy.paths import is_within
 
@@ -21,10 +22,13 @@ HOST = Surroundings(readable=("/usr", "/System/Library"), proxy_port=50123)
 READ, WRITE, UNLINK = "file-read-data", "file-write-data", "file-write-unlink"
 
 
-def profile_of(*covers, shares=(), workspace=WORK, writable=True):
+def profile_of(*protective_mounts, shares=(), workspace=WORK, writable=True):
     layout = Layout(workspace, f"{OWN}/home", f"{OWN}/tmp", f"{OWN}/settings")
     shares = (Share(workspace, workspace, writable), *shares)
-    return generate(Spec(Policy(), layout, shares, covers=tuple(Cover(*each) for each in covers)), HOST)
+    return generate(
+        Spec(Policy(), layout, shares, protective_mounts=tuple(ProtectiveMount(*each) for each in protective_mounts)),
+        HOST,
+    )
 
 
 def parsed(text):

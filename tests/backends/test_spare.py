@@ -12,10 +12,9 @@ import pytest
 from support import eventually, require
 
 from kidglove import Policy, Sandbox, SandboxError
-from kidglove.backends import native
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import HOST, Mount, Plan
+from kidglove.backends import launch, native
 from kidglove.backends.launcher.source import zygote
+from kidglove.core.plan import HOST, Mount, Plan
 
 CONFINEMENT = """echo $$; id; hostname; grep -hv locks /proc/self/{uid_map,cgroup,limits}; cut -d: -f1 /proc/net/dev
 grep -hE '^(Cap|Seccomp|NoNew|Umask|.id:|Groups|Sig[BI])' /proc/{1,self}/status; ls /proc/self/fd /../..
@@ -99,14 +98,14 @@ def test_a_spare_says_why_its_sandbox_cannot_start(tmp_path, monkeypatch):
 @pytest.mark.parametrize("backend", ["native", "native, from a spare", "container"])
 def test_a_sandboxs_cgroups_belong_to_its_owner(backend, monkeypatch):
     require(name := backend.partition(",")[0])
-    if not client.cgroups():
+    if not launch.cgroups():
         pytest.skip("no cgroups are delegated to this user")
     if "spare" in backend:
         spare()
     else:
         monkeypatch.setattr(Plan, "suits_spare", lambda *_, **__: False)
     with Sandbox(policy=Policy(backend=name)):
-        parents = [Path(parent.path) for parent in client.cgroups().values()]
+        parents = [Path(parent.path) for parent in launch.cgroups().values()]
         files = [file for parent in parents for file in parent.glob(f"kidglove-{os.getpid()}-*/*")]
         assert {file.stat().st_uid for file in files} == {os.geteuid()}
 

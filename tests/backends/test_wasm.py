@@ -15,8 +15,8 @@ from support import eventually, kidglove, missing, write
 
 from kidglove import Access, Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends.wasm import cache, python
-from kidglove.guest import protocol
-from kidglove.linux import landlock
+from kidglove.core import protocol
+from kidglove.core.linux import landlock
 
 pytestmark = pytest.mark.timeout(900)  # The first to need Python builds it.
 

@@ -9,9 +9,9 @@ from model_apis import DONE, AnthropicApi, OpenAiApi, peer
 from support import kidglove, on_host, require, write
 
 from kidglove import Policy, PolicyError
-from kidglove.egress.refusal import Refusal
-from kidglove.egress.rules import Rules
 from kidglove.host.agents import locate
+from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Rules
 from kidglove.policy import profiles
 
 KEY = "sk-real-0123456789abcdef"

@@ -8,9 +8,8 @@ import os
 import pytest
 from support import IS_ROOT
 
-from kidglove.backends import native, registry
-from kidglove.backends.launcher import client
-from kidglove.linux import landlock
+from kidglove.backends import launch, native, registry
+from kidglove.core.linux import landlock
 
 VARIANTS = {
     "native": ("native", {}),
@@ -63,7 +62,7 @@ def backend(request, monkeypatch):
         if name == "native" or abi:
             monkeypatch.setattr(landlock, "abi", lambda: abi)
     if "cgroups" in forced:
-        monkeypatch.setattr(client, "cgroups", dict)
+        monkeypatch.setattr(launch, "cgroups", dict)
     if "shift" in forced and IS_ROOT:
         monkeypatch.setattr(native, "can_shift_root", lambda: False)
     return name

@@ -7,7 +7,7 @@ import pytest
 from support import unsandboxed
 
 from kidglove import PolicyError
-from kidglove.backends.launcher import client
+from kidglove.backends import launch
 
 HUNGRY = "python3 -Sc 'import time; held = b\"x\" * (150 << 20); time.sleep(%s)'"
 CROWD = "sh -c 'for n in $(seq 60); do sleep %s & done; wait'"
@@ -82,7 +82,7 @@ def test_the_policys_timeout_covers_each_command_unless_replaced(sandbox):
 
 
 def test_cpus_are_a_quota_or_else_whole_processors(sandbox):
-    parent = client.cgroups().get("cpu")
+    parent = launch.cgroups().get("cpu")
     if parent:
         sandbox(limits={"cpus": 0.5})
         quotas = Path(parent.path).glob(

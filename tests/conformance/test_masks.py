@@ -8,7 +8,7 @@ import time
 import pytest
 from support import eventually, on_host, unsandboxed, write
 
-from kidglove.linux import inotify
+from kidglove.core.linux import inotify
 
 pytestmark = pytest.mark.without("landlock")
 

@@ -8,12 +8,13 @@ A witness really gets through. List only tests whose harm falls on files, termin
 
 import pytest
 
-from kidglove.backends import native
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import HOST, Budget, Mount
-from kidglove.linux import landlock, seccomp
+from kidglove.backends import launch, native
+from kidglove.core.linux import landlock, seccomp
+from kidglove.core.plan import HOST, Budget, Mount
 
-_ADMIT_ALL = "import kidglove.egress.rules as m; m.Rules._judge = lambda self, host, port: ([m.Rule(host)], [])"
+_ADMIT_ALL = (
+    "import kidglove.network.traffic_rules as m; m.Rules._judge = lambda self, host, port: ([m.Rule(host)], [])"
+)
 
 
 def _alter_plans(request, change):
@@ -36,9 +37,9 @@ def read_only_mounts(request):
     _alter_plans(request, lambda plan: plan._replace(mounts=tuple(map(loosened, plan.mounts))))
 
 
-def covers(request):
-    _alter_plans(request, lambda plan: plan._replace(covers=()))
-    request.getfixturevalue("monkeypatch").setattr(client._Launched, "cover", lambda *_: None)
+def protective_mounts(request):
+    _alter_plans(request, lambda plan: plan._replace(protective_mounts=()))
+    request.getfixturevalue("monkeypatch").setattr(launch._Launched, "protect", lambda *_: None)
 
 
 def landlock_rules(request):
@@ -53,7 +54,7 @@ def seccomp_filter(request):
 
 
 def cgroups(request):
-    if len(client.cgroups()) < 3:
+    if len(launch.cgroups()) < 3:
         pytest.skip("no cgroups are delegated to this user")
     _alter_plans(request, lambda plan: plan._replace(budget=plan.budget._replace(cgroups=())))
 
@@ -71,7 +72,7 @@ _LIMITS = ("test_the_memory_limit_kills_the_hungry_process", "test_the_process_l
 WITNESSES = {
     private_view: ("native", ("test_files_outside_the_workspace_cannot_be_read",)),
     read_only_mounts: ("native", ("test_modes_outside_the_workspace_cannot_be_changed",)),
-    covers: (
+    protective_mounts: (
         "native",
         ("test_secrets_are_masked_at_any_depth_and_under_any_name", "test_protected_files_are_read_only"),
     ),

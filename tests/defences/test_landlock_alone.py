@@ -5,7 +5,7 @@ import socket
 import pytest
 from support import unsandboxed
 
-from kidglove.linux import landlock
+from kidglove.core.linux import landlock
 
 
 def test_a_socket_that_no_scan_has_seen_is_out_of_reach(sandbox, project, monkeypatch):

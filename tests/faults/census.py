@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support import eventually
 
-from kidglove.backends.launcher import client
+from kidglove.backends import launch
 from kidglove.policy.places import state_folder
 
 
@@ -41,7 +41,7 @@ def await_descriptors(most):
 
 
 def cgroups_of(owner):
-    return [group for parent in client.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{owner}-*")]
+    return [group for parent in launch.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{owner}-*")]
 
 
 def sessions():

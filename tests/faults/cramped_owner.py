@@ -15,16 +15,16 @@ from pathlib import Path
 
 from faults import census
 from faults.workload import Scene, finish
-from images.image_files import Made, entry, files_of, oci_archive, tar
+from storage.images.image_files import Made, entry, files_of, oci_archive, tar
 from support import kidglove, write
 
 from kidglove import KidgloveError, Sandbox, Snapshot
-from kidglove.api.upkeep import collect_garbage
 from kidglove.cli.audit_records import Reader
-from kidglove.images import importing, shelf, store
-from kidglove.linux import mounts, namespaces
-from kidglove.review import actions
-from kidglove.review.pending import Pending
+from kidglove.core.linux import mounts, namespaces
+from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.storage.changes import actions
+from kidglove.storage.changes.pending import Pending
+from kidglove.storage.images import image_store, importing, layout
 
 PAGE = 4096
 CHANCE = random.Random(os.environ.get("KIDGLOVE_FAULT_SEED", "1"))
@@ -140,9 +140,9 @@ def images(disk, scene):
 
     def holds(files):
         collect_garbage()
-        found = files_of(store.find("app:latest", progress=False))
+        found = files_of(image_store.find("app:latest", progress=False))
         expect({name: found.get(name) for name in files}, files)
-        assert os.listdir(shelf.folder("drafts")) == []
+        assert os.listdir(layout.folder("drafts")) == []
 
     base = tar(entry("etc/old", b"kept"))
     newer = oci_archive(Made(base, tar(*(entry(name, content) for name, content in FILES.items()))))

@@ -12,13 +12,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from egress.servers import Server, Site
 from faults import census
 from faults.workload import SECRET, Scene, finish, unique
+from network.servers import Server, Site
 
 from kidglove import AsyncSandbox, BashTool, Pool, Sandbox, Snapshot
-from kidglove.layers import privileged
 from kidglove.policy.places import state_folder
+from kidglove.storage.layers import privileged
 
 _HANG = 120  # seconds for one piece of work
 _SAMPLES = 40

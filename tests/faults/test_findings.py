@@ -13,8 +13,8 @@ from support import write
 
 from kidglove import KidgloveError, Sandbox, SandboxError
 from kidglove.host import sessions, system
-from kidglove.images.importing import import_archive
-from kidglove.review.store import Shelf
+from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.images.importing import import_archive
 
 
 @contextmanager

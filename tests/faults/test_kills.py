@@ -58,7 +58,7 @@ def test_an_owner_outlasts_the_death_of_any_helper(stage, backend):
 
     for victim in victims:
         time.sleep(moments.uniform(0, 0.2))
-        eventually(partial(strike, victim), patience=60)
+        eventually(partial(strike, victim), timeout=60)
     said += owner.communicate(timeout=100)[0]
     assert owner.returncode == 0, said
     stage.assert_all_is_well()

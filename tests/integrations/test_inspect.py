@@ -13,7 +13,7 @@ from support import require, write
 
 from kidglove import PolicyError
 from kidglove.integrations.inspect import KidgloveSandbox
-from kidglove.layers.ids import why_one_user
+from kidglove.storage.layers.ids import why_one_user
 
 pytestmark = pytest.mark.anyio
 NEED_USERS = ("_as_user", "_not_allowed", "_without_permissions")

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from kidglove import KidgloveError
-from kidglove.backends.microvm import initramfs, kernel, store
+from kidglove.backends.microvm import initramfs, kernel, kernel_store
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
@@ -40,10 +40,10 @@ ETC = {
 
 def fetch_kernel():
     os.environ["XDG_STATE_HOME"] = str(CACHE)
-    if not store.kernel():
+    if not kernel_store.kernel():
         with mock.patch.multiple(kernel, PACKAGE=PACKAGE, _WANTED=MODULES), kernel.installed(None, None, print):
             pass
-    return Path(store.kernel_folder())
+    return Path(kernel_store.kernel_folder())
 
 
 def fetch_libraries():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kidglove.backends.launcher import client
+from kidglove.backends import launch
 
 
 def pytest_collection_modifyitems(items):
@@ -24,4 +24,4 @@ def pytest_runtest_logreport(report):
 def _on_cgroup_v2():
     """Without cgroups the limits' tests would pass on the fallback. Asked last, so that a sandbox asks first."""
     yield
-    assert {name: group.version for name, group in client.cgroups().items()} == {"cpu": 2, "memory": 2, "pids": 2}
+    assert {name: group.version for name, group in launch.cgroups().items()} == {"cpu": 2, "memory": 2, "pids": 2}

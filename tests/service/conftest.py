@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 from e2b import Sandbox
-from egress.servers import Server as Origin
-from egress.servers import Site
 from image_fixtures import share_images
+from network.servers import Server as Origin
+from network.servers import Site
 from service.serving import Server, tenant
 from support import KIDGLOVE, require
 

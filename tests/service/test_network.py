@@ -9,8 +9,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from kidglove import KidgloveError, Policy
-from kidglove.egress.refusal import Refusal
-from kidglove.egress.rules import Rules
+from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Rules
 from kidglove.service.network import narrowing_of, shield
 from kidglove.service.records import SandboxRecord
 

@@ -13,9 +13,9 @@ import httpx
 import pytest
 import trustme
 from e2b import Sandbox, SandboxException, ServiceBusyException
-from images.image_files import busybox
 from prometheus_client.parser import text_string_to_metric_families
 from service.serving import Server, key_of, said, tenant
+from storage.images.image_files import busybox
 from support import IS_ROOT, eventually, kidglove, processes_with, require
 
 from kidglove import KidgloveError, Policy, SandboxError

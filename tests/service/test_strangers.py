@@ -60,8 +60,8 @@ def test_a_wrong_signature_costs_as_many_turns_as_it_took(service):
     assert turns == tenants.STRANGERS_RATE - 51
 
 
-@pytest.mark.parametrize(("room", "patience"), [(1, 1000), (1000, 0.5)])
-def test_a_connection_that_shows_no_key_is_cut(room, patience):
+@pytest.mark.parametrize(("room", "timeout"), [(1, 1000), (1000, 0.5)])
+def test_a_connection_that_shows_no_key_is_cut(room, timeout):
     async def app(scope, receive, send):
         lobby.admit(HTTPConnection(scope))
         await Response()(scope, receive, send)
@@ -72,7 +72,7 @@ def test_a_connection_that_shows_no_key_is_cut(room, patience):
 
     async def main(listener):
         options = {"lifespan": "off", "log_config": None, "ws": "none", "timeout_keep_alive": 1000}
-        server = uvicorn.Server(uvicorn.Config(app, http=lobby.protocol(room, patience), **options))
+        server = uvicorn.Server(uvicorn.Config(app, http=lobby.protocol(room, timeout), **options))
         serving = asyncio.create_task(server.serve([listener]))
         known = await asyncio.open_connection(*listener.getsockname())
         await ask(*known)

@@ -4,7 +4,7 @@ import pytest
 from support import require
 
 from kidglove import Environment, Task
-from kidglove.layers import privileged
+from kidglove.storage.layers import privileged
 
 
 @pytest.fixture

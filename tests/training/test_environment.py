@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from egress.servers import Server, Site
+from network.servers import Server, Site
 from support import IS_ROOT
 from training.task_folders import scoring, task_folder
 

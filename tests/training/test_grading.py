@@ -3,7 +3,7 @@ from support import write
 from training.task_folders import scoring, task_folder
 
 from kidglove import Environment, Policy, Task, TaskError
-from kidglove.layers.snapshots import Source
+from kidglove.storage.layers.snapshots import Source
 
 ANSWER = Task("Write 42.", tests=scoring("sleep 0.05; grep -qx 42 answer"), solution="echo 42 > answer")
 CHEATS = {

@@ -5,14 +5,14 @@ import time
 import pytest
 from support import make_repository, write
 
-from kidglove.workspace.survey import Survey
+from kidglove.workspace.scan import Scan
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
 def test_the_start_surveys_again_only_if_something_changed_meanwhile(sandbox, project, monkeypatch, disturbed):
     settings = write(make_repository(project / "nested") / ".npmrc", "fund=false\n")
     time.sleep(0.05)  # File times lag the clock.
-    take, takes = Survey.take, []
+    take, takes = Scan.take, []
 
     def counted(survey, **options):
         take(survey, **options)
@@ -20,7 +20,7 @@ def test_the_start_surveys_again_only_if_something_changed_meanwhile(sandbox, pr
         if disturbed and len(takes) == 1:
             settings.write_text("//registry.example.test/:_authToken=s3cr3t\n")
 
-    monkeypatch.setattr(Survey, "take", counted)
+    monkeypatch.setattr(Scan, "take", counted)
     box = sandbox(project)
     assert (len(takes) > 1) == disturbed
     assert "s3cr3t" not in box.run("cat nested/.npmrc").stdout

@@ -32,6 +32,6 @@ def judge(
     if policy.approval == "never" and is_confined and not (rules.deny or rules.ask):
         # No reading could change this, so a default run does not load the parser.
         return Verdict("allow", "no rule restricts commands, and the sandbox confines it")
-    from kidglove.approval.hearing import Hearing
+    from kidglove.approval.evaluation import Hearing
 
     return Verdict(*Hearing(command, policy, workspace, cwd, remembered).decide())

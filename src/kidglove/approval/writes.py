@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.approval.calls import Reading
+from kidglove.approval.programs import Reading
 from kidglove.approval.shell.words import GAP
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within

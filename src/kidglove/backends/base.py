@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from kidglove.backends import features
+from kidglove.core.plan import Overlay, ProtectiveMount, Wiring
 from kidglove.errors import PolicyError
 from kidglove.record import Record
 
@@ -12,45 +13,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kidglove.guest.lean import socket
+    from kidglove.core.posix import socket
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
     from kidglove.policy.model import Policy
-
-LOCK = "lock"  # read-only
-UNLOCK = "unlock"  # writable again, beneath a lock
-MASK = "mask"  # read-only, showing other content or, without any, unreadable
-PIN = "pin"  # a folder that cannot be renamed or removed
-
-
-class Cover(Record):
-    """A restriction on one path within a share."""
-
-    kind: str
-    path: str
-    content: bytes | None = None
-
-
-LISTENER = "listener"  # a listening TCP socket
-DATAGRAMS = "datagrams"  # a bound UDP socket
-OUTGOING = "outgoing"  # a TCP socket that is yet to be connected
-WAKE = b"!"
-
-
-class Port(Record):
-    """A socket within the sandbox's network, which the proxy outside will hold."""
-
-    kind: str
-    address: str
-    number: int
-
-
-class Wiring(Record):
-    """What must be in a sandbox's network before its first command."""
-
-    listeners: tuple[Port, ...] = ()
-    local_networks: tuple[str, ...] = ()  # addresses and blocks that lead to those listeners
-    name_pool: str | None = None  # the block that names resolve to
 
 
 class Layout(Record):
@@ -64,16 +30,6 @@ class Layout(Record):
     backing: str | None = None  # a folder of the host, for a back end that keeps its scratch folders on disk
 
 
-class Overlay(Record):
-    """A writable layer over read-only ones, in overlayfs's `userxattr` form."""
-
-    target: str
-    folder: str  # holds `upper` and an empty `work`
-    layers: tuple[str, ...]  # topmost first
-    host_folder: str | None = None  # beneath the layers
-    personal: bool = False  # whether that is the user's own
-
-
 class Spec(Record):
     """All that is needed to start one sandbox. It holds no secret."""
 
@@ -81,7 +37,7 @@ class Spec(Record):
     layout: Layout
     shares: tuple[Share, ...]
     links: tuple[tuple[str, str], ...] = ()  # (path, target): other names by which shares were asked for
-    covers: tuple[Cover, ...] = ()
+    protective_mounts: tuple[ProtectiveMount, ...] = ()
     sockets: tuple[str, ...] = ()  # sockets of the host, within the shares, that may be connected to
     devices: tuple[tuple[str, str], ...] = ()  # (path, the host's device)
     kept_home: str | None = None  # a host folder to serve as the home, instead of a throwaway one
@@ -109,13 +65,17 @@ class Instance(ABC):
         """A folder in `Spec.exchange` with the state of its frozen processes, or None if there is none to keep."""
         return None
 
-    def last_words(self) -> str | None:
+    def exit_reason(self) -> str | None:
         """Why it ended by itself, if that is known."""
         return None
 
     def limit_hit(self) -> str | None:
         """A limit that the guest cannot see, if one was hit since this was last asked."""
         return None
+
+    def adjust_variables(self, variables: dict[str, str]) -> dict[str, str]:
+        """Commands' variables, with what was not known until the start."""
+        return variables
 
     def prepare(self, argv: Sequence[bytes]) -> None:  # noqa: B027
         """Do what this command needs done once, and what its timeout should not count."""
@@ -125,10 +85,10 @@ class Instance(ABC):
 
     @abstractmethod
     def connect(self) -> socket.socket:
-        """A new byte stream to the guest, for one request of `kidglove.guest.protocol`."""
+        """A new byte stream to the guest, for one request of `kidglove.core.protocol`."""
 
     @abstractmethod
-    def cover(self, covers: Sequence[Cover]) -> None:
+    def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         """Put covers in place, for running processes too. Those already in place are left alone."""
 
     @abstractmethod
@@ -139,7 +99,7 @@ class Instance(ABC):
 class Backend(ABC):
     name: str
     isolates = True  # False: commands get the host's own home, environment and network
-    can_cover = True
+    can_protect = True
     has_layers = False  # review mode, snapshots and images
     has_egress = False  # whether its commands can be led to the proxy, and nowhere else
     can_publish = True  # with `has_egress`: whether they can listen on a loopback of their own

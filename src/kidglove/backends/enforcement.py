@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher.plan import Budget
+from kidglove.core.plan import Budget
 from kidglove.errors import PolicyError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.linux.cgroups import Parent
+    from kidglove.core.linux.cgroups import Parent
     from kidglove.policy.model import Limits
 
 DELEGATE = "systemd-run --user --scope -p Delegate=yes"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends import enforcement, features, scratch, syscall_rules
+from kidglove.backends import enforcement, features, launch, scratch, syscall_rules
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import Plan
 from kidglove.backends.mount_plan import DEVICES
+from kidglove.core.linux import landlock
+from kidglove.core.plan import Plan
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
-from kidglove.linux import landlock
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import config_folder, state_folder
 
@@ -31,7 +30,7 @@ _SHARED_MEMORY = landlock.EDIT | landlock.MAKE_FILE | landlock.REMOVE_FILE
 
 class Landlock(Backend):
     name = "landlock"
-    can_cover = False
+    can_protect = False
     enforces = features.LIMITS | {"files", "offline", "grants"}
 
     def check(self, policy: Policy) -> None:
@@ -79,7 +78,7 @@ class Landlock(Backend):
         scratch.write_settings(spec)
         abi = landlock.abi()
         limits = spec.policy.limits.or_defaults()
-        budget = enforcement.budget(limits, client.cgroups(), spec.largest_file, own_user=False)
+        budget = enforcement.budget(limits, launch.cgroups(), spec.largest_file, own_user=False)
         groups = [
             "no namespaces",
             *["no named sockets"] * (abi < landlock.ABI_SOCKETS),
@@ -88,13 +87,13 @@ class Landlock(Backend):
             *["fixed processors"] * bool(budget.processors),
         ]
         seccomp = syscall_rules.program(*groups)
-        return client.launch(Plan(budget=budget, landlock_abi=abi, landlock_rules=_rules(spec), seccomp=seccomp))
+        return launch.launch(Plan(budget=budget, landlock_abi=abi, landlock_rules=_rules(spec), seccomp=seccomp))
 
 
 def _rules(spec: Spec) -> tuple[tuple[str, int], ...]:
     layout = spec.layout
     # The only covers that reach this back end are credentials in read-only folders, which rules can go around.
-    secrets = {cover.path for cover in spec.covers}
+    secrets = {cover.path for cover in spec.protective_mounts}
     if os.geteuid() == 0:
         secrets.update(system.private_settings())
     rules = [

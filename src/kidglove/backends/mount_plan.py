@@ -4,19 +4,8 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher.plan import (
-    DEVICE,
-    FILE,
-    HOST,
-    HOST_NAME,
-    LAYERED,
-    LINK,
-    SCRATCH,
-    SKELETON,
-    TERMINALS,
-    Mount,
-)
-from kidglove.linux import landlock
+from kidglove.core.linux import landlock
+from kidglove.core.plan import DEVICE, FILE, HOST, HOST_NAME, LAYERED, LINK, SCRATCH, SKELETON, TERMINALS, Mount
 from kidglove.policy.paths import is_within
 
 TYPE_CHECKING = False

@@ -5,16 +5,15 @@ from __future__ import annotations
 import errno
 import os
 
-from kidglove.backends import enforcement, features, syscall_rules
-from kidglove.backends.base import MASK, Backend, Cover, Layout
-from kidglove.backends.launcher import client
+from kidglove.backends import enforcement, features, launch, syscall_rules
+from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launcher.overlays import OVERLAY_STEP
-from kidglove.backends.launcher.plan import HOST, IDMAP_STEP, SHIFTED_IDS, Plan
 from kidglove.backends.mount_plan import has_image, plan_mounts, plan_rules
+from kidglove.core.linux import landlock, privileges
+from kidglove.core.linux.settings import read_setting
+from kidglove.core.plan import HOST, IDMAP_STEP, MASK, SHIFTED_IDS, Plan, ProtectiveMount
 from kidglove.errors import SandboxError
 from kidglove.host import system
-from kidglove.linux import landlock, privileges
-from kidglove.linux.settings import read_setting
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home, state_folder
 
@@ -49,21 +48,21 @@ class Native(Backend):
 
     def expect_launch(self) -> None:
         if type(self) is Native:  # Those built on this have a runtime, which no spare keeper suits.
-            client.expect_launch()
+            launch.expect_launch()
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return plan(spec, shift=shift)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
-        shift = client.is_shifted(spec.beside) if spec.beside else can_shift_root()
+        shift = launch.is_shifted(spec.beside) if spec.beside else can_shift_root()
         try:
             try:
-                return client.launch(self.plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
-            except client.LaunchError as error:
+                return launch.launch(self.plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
+            except launch.LaunchError as error:
                 if error.step != IDMAP_STEP or spec.beside:
                     raise
-                return client.launch(self.plan(spec, shift=False), socket_channel)
-        except client.LaunchError as error:
+                return launch.launch(self.plan(spec, shift=False), socket_channel)
+        except launch.LaunchError as error:
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the {self.name} back end needs Linux 5.12 or later ({error.reason})") from None
             if error.step == OVERLAY_STEP:
@@ -85,12 +84,12 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     limits = spec.policy.limits.or_defaults()
     assert limits.memory and limits.disk
     is_root = os.geteuid() == 0
-    budget = enforcement.budget(limits, client.cgroups(), spec.largest_file, own_user=True)
+    budget = enforcement.budget(limits, launch.cgroups(), spec.largest_file, own_user=True)
     mounts = plan_mounts(spec, system.survey())
-    covers = spec.covers
+    protective_mounts = spec.protective_mounts
     in_image = has_image(spec)
     if is_root and not shift and not in_image:
-        covers += tuple(Cover(MASK, path) for path in system.private_settings())
+        protective_mounts += tuple(ProtectiveMount(MASK, path) for path in system.private_settings())
     # Version 1 forbids moving a file between folders. The mounts enforce the policy without Landlock.
     abi = landlock.abi()
     has_users = in_image and (shift or spec.subordinate_ids is not None)
@@ -107,7 +106,7 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     return Plan(
         budget=budget,
         mounts=mounts,
-        covers=covers,
+        protective_mounts=protective_mounts,
         wiring=spec.wiring,
         scratch_size=min(limits.disk, max(limits.memory // 2, limits.memory - _ROOM_FOR_PROCESSES)),
         overlays=spec.overlays,

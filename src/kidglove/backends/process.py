@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from kidglove.backends import enforcement
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import Plan
+from kidglove.backends import enforcement, launch
 from kidglove.backends.unconfined import Unconfined
+from kidglove.core.plan import Plan
 from kidglove.errors import PolicyError
 
 TYPE_CHECKING = False
@@ -44,4 +43,4 @@ class Process(Unconfined):
         if sys.platform != "linux":
             return super().launch(spec, socket_channel)
         limits = spec.policy.limits.or_defaults()
-        return client.launch(Plan(budget=enforcement.budget(limits, {}, spec.largest_file, own_user=False)))
+        return launch.launch(Plan(budget=enforcement.budget(limits, {}, spec.largest_file, own_user=False)))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kidglove.policy.model import Policy
 
 # name: (module, class). Each is imported only when it is used.
-RUNGS = {
+BACKENDS = {
     "process": ("process", "Process"),
     "landlock": ("landlock", "Landlock"),
     "seatbelt": ("seatbelt.backend", "Seatbelt"),
@@ -37,7 +37,7 @@ _KERNELS = ("shared", "own")  # what each of ISOLATIONS needs at least
 
 def named(name: str) -> Backend:
     rung, _, flavour = name.partition(":")
-    module, class_name = ("container.in_engine", "InEngine") if name in ENGINES else RUNGS[rung]
+    module, class_name = ("container.in_engine", "InEngine") if name in ENGINES else BACKENDS[rung]
     kind = getattr(__import__(f"kidglove.backends.{module}", fromlist=[class_name]), class_name)
     backend: Backend = kind(flavour or None) if rung in _FLAVOURED else kind()
     return backend

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from kidglove.backends.launcher import interpreter
-from kidglove.linux.settings import read_setting
+from kidglove.core import helpers
+from kidglove.core.linux.settings import read_setting
 from kidglove.text import shell_word
 
 _APPARMOR = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
@@ -49,7 +49,7 @@ def _sysctl_commands(setting: str) -> str:
 
 
 def _apparmor_commands() -> str:
-    launcher = interpreter.launcher_path()
+    launcher = helpers.launcher_path()
     name = f"kidglove-{os.path.basename(launcher)}"
     original = shell_word(os.path.realpath(sys.executable))
     profile = f"abi <abi/4.0>, profile {name} {launcher} flags=(unconfined) {{ userns, }}"

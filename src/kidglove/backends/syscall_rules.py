@@ -6,8 +6,8 @@ import errno
 import os
 import stat
 
-from kidglove.linux import namespaces
-from kidglove.linux.seccomp import Rule, Test, any_bit, compile_rules
+from kidglove.core.linux import namespaces
+from kidglove.core.linux.seccomp import Rule, Test, any_bit, compile_rules
 
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _SOCK_STREAM, _SOCK_SEQPACKET, _SOCK_TYPE_MASK = 1, 5, 0xF

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-from kidglove.backends import enforcement, features
+from kidglove.backends import enforcement, features, launch
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import Plan
+from kidglove.core.plan import Plan
 from kidglove.policy.places import real_home
 
 TYPE_CHECKING = False
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 class Unconfined(Backend):
     name = "danger-full-access"
     isolates = False
-    can_cover = False
+    can_protect = False
     kernel = "none"
     enforces = features.LIMITS if sys.platform == "linux" else frozenset(("disk",))
 
@@ -38,5 +37,5 @@ class Unconfined(Backend):
             from kidglove.backends.launcher.portable import Guest
 
             return Guest((), largest_file=spec.largest_file)
-        budget = enforcement.budget(spec.policy.limits, client.cgroups(), spec.largest_file, own_user=False)
-        return client.launch(Plan(budget=budget))
+        budget = enforcement.budget(spec.policy.limits, launch.cgroups(), spec.largest_file, own_user=False)
+        return launch.launch(Plan(budget=budget))

@@ -44,10 +44,6 @@ def main() -> NoReturn:
 def _run_if_plain(words: list[str]) -> int | None:
     """`kidglove run`, by the shortest way. None if these words need the full parser."""
     gc.disable()  # Importing makes many objects, and no garbage.
-    if "--name" not in words:  # A named sandbox's holder has its own zygote.
-        from kidglove.api.upkeep import warm_up
-
-        warm_up()
     from kidglove.cli import plain_flags, run
 
     gc.freeze()
@@ -63,7 +59,7 @@ def _run_hook() -> NoReturn:
         import _thread
         import time
 
-        from kidglove.guest.lean import signal
+        from kidglove.core.posix import signal
 
         def give_up(why: str) -> None:
             try:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from kidglove import KidgloveError, Question
-from kidglove.approval import desk, grants, saved
+from kidglove.approval import approval_socket, grants, saved
 from kidglove.cli import say
 from kidglove.cli.dialogue import converse
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
@@ -37,7 +37,7 @@ def main(options: Namespace) -> int:
     elif not os.isatty(0):
         raise KidgloveError("approve takes a person's answers, so it needs a terminal")
     else:
-        with desk.listening() as listener:
+        with approval_socket.listening() as listener:
             say("waiting for questions; Ctrl-C ends this")
             while True:
                 with listener.accept()[0] as line, suppress(ConnectionError, ValueError):  # The asker may give up.
@@ -46,8 +46,8 @@ def main(options: Namespace) -> int:
 
 
 def _answer(line: socket.socket) -> None:
-    asked = desk.receive(line)
+    asked = approval_socket.receive(line)
     heading = printable(asked["workspace"] or "a throwaway sandbox")
     answer = converse(0, Question(**asked["question"]), heading=heading, withdrawn=line.fileno())
     if answer:
-        desk.send(line, answer._asdict())
+        approval_socket.send(line, answer._asdict())

@@ -53,7 +53,7 @@ def main(options: Namespace) -> int:
     workspace, policy = workspace_and_policy(options)
     argv = ["bash", "-c", command] if isinstance(command, str) else command
     timings = []
-    for name in [policy.backend] if options.backend else filter(registry.runs_here, registry.RUNGS):
+    for name in [policy.backend] if options.backend else filter(registry.runs_here, registry.BACKENDS):
         say(f"timing {name}")
         timings.append(_on_rung(name, command, workspace, policy, options.runs))
     # A command that the policy refuses, or that no sandbox could start, must not get to run outside one.

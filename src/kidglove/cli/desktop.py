@@ -14,7 +14,7 @@ from kidglove import Desktop, KidgloveError, Sandbox
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
-from kidglove.desktop import addresses
+from kidglove.integrations.desktop import addresses
 from kidglove.text import printable
 
 _LONGEST_LINE = 1 << 20
@@ -51,7 +51,7 @@ def main(options: Namespace) -> int:
     workspace, policy = workspace_and_policy(options)
     review: Any = False
     if options.review:
-        from kidglove.review.pending import Pending
+        from kidglove.storage.changes.pending import Pending
 
         review = Pending.open(workspace)
     for number in signal.SIGTERM, signal.SIGHUP:

@@ -7,7 +7,7 @@ import select
 import termios
 import time
 
-from kidglove.approval.desk import PATIENCE
+from kidglove.approval.approval_socket import TIMEOUT
 from kidglove.approval.questions import ALWAYS, NO, ONCE, SANDBOX, UNSANDBOXED, Answer, Question
 
 _MENU = {
@@ -33,7 +33,7 @@ def converse(terminal: int, question: Question, *, heading: str = "kidglove", wi
     try:
         termios.tcsetattr(terminal, termios.TCSAFLUSH, lines)  # What was typed earlier is no answer to this.
         _show(terminal, f"{_PLAIN_TEXT}\n{heading}: {question}\n")
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
             _show(terminal, f"{_menu(question)}\n> ")
             watched = [terminal, withdrawn] if withdrawn >= 0 else [terminal]

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.review import actions, display
+from kidglove.storage.changes import actions, display
 
 _EXAMPLES = """When piped, the output is a patch that `git apply` takes.
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.review import actions
+from kidglove.storage.changes import actions
 
 
 def configure(parser: ArgumentParser) -> None:

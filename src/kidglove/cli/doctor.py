@@ -9,12 +9,11 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError, Policy, Sandbox, __version__
-from kidglove.backends import enforcement, features, native, registry, remedies
+from kidglove.backends import enforcement, features, launch, native, registry, remedies
 from kidglove.backends.base import Backend
 from kidglove.backends.landlock import shortcomings
-from kidglove.backends.launcher import client
-from kidglove.desktop import needs
-from kidglove.linux import landlock
+from kidglove.core.linux import landlock
+from kidglove.integrations.desktop import needs
 from kidglove.policy.layers import DEFAULT_BACKEND
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
@@ -112,7 +111,7 @@ def _landlock_facts() -> list[tuple[str, str]]:
 
 
 def _limit_facts(*, own_user: bool, disk: str) -> list[tuple[str, str]]:
-    cgroups = client.cgroups()
+    cgroups = launch.cgroups()
     facts = [*enforcement.describe(cgroups, own_user=own_user).items(), ("disk", disk)]
     if own_user and "memory" not in cgroups:
         facts.append(("tip", f"for limits that the kernel enforces: {enforcement.DELEGATE} kidglove run ..."))

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 
 from kidglove import Environment, KidgloveError, Policy, Task
 from kidglove.cli import say
-from kidglove.images.progress import Progress
+from kidglove.storage.images.progress import Progress
 from kidglove.text import printable
 from kidglove.training import batch, checking, episode
 from kidglove.training.environment import Options
@@ -108,7 +108,7 @@ def _run(options: Namespace, policy: Policy | None) -> int:
 
         def schedule(jobs: Iterable[Job]) -> Iterator[Outcome]:
             if options.cluster is not None:
-                from kidglove.fleet.episodes import run_on
+                from kidglove.service.fleet.episodes import run_on
 
                 folder = os.getcwd() if ":" in options.agent else None
                 return stack.enter_context(closing(run_on(options.cluster, jobs, options.jobs, folder)))

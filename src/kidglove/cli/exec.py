@@ -8,7 +8,7 @@ from kidglove import KidgloveError
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
 from kidglove.cli.running import add_command_flags, chosen_command, report, run_phases
-from kidglove.named.client import NamedSandbox
+from kidglove.sandbox.named.client import NamedSandbox
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kidglove.api.upkeep import collect_garbage
 from kidglove.cli import say
+from kidglove.sandbox.upkeep import collect_garbage
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import sys
 
 from kidglove import KidgloveError
 from kidglove.cli.policy_flags import add_policy_flags, policy_of_flags, workspace_and_policy
-from kidglove.integrations import claude
-from kidglove.named.starting import parse_idle
+from kidglove.integrations.hook import claude
+from kidglove.sandbox.named.starting import parse_idle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from kidglove import KidgloveError, Policy
 from kidglove.cli import say
 from kidglove.cli.project import chosen_workspace
 from kidglove.cli.tables import print_table
-from kidglove.images import shelf, store
 from kidglove.policy.units import format_size
+from kidglove.storage.images import image_store, layout
 from kidglove.text import printable
 
 _EXAMPLES = """examples:
@@ -49,14 +49,14 @@ def main(options: Namespace) -> int:
 
 
 def _pull(options: Namespace) -> int:
-    print(store.pull(options.ref, progress=True).id)
+    print(image_store.pull(options.ref, progress=True).id)
     return 0
 
 
 def _import(options: Namespace) -> int:
-    from kidglove.images.importing import import_archive
+    from kidglove.storage.images.importing import import_archive
 
-    name = store.new_name(options.name)
+    name = image_store.new_name(options.name)
     if options.file == "-" and sys.stdin and sys.stdin.isatty():
         raise KidgloveError("standard input is a terminal: pipe an archive in, or name a file")
     try:
@@ -68,8 +68,8 @@ def _import(options: Namespace) -> int:
 
 
 def _build(options: Namespace) -> int:
-    from kidglove.api.build import StepFailed, build
     from kidglove.cli.running import report
+    from kidglove.sandbox.build import StepFailed, build
 
     policy = Policy.discover(chosen_workspace(None), file=options.policy)
     policy = policy.merge(Policy(network={"allow": options.allow_host}))
@@ -83,7 +83,7 @@ def _build(options: Namespace) -> int:
 
 
 def _list(options: Namespace) -> int:
-    found = [(name, stored) for name, image_id in sorted(shelf.names().items()) if (stored := shelf.read(image_id))]
+    found = [(name, stored) for name, image_id in sorted(layout.names().items()) if (stored := layout.read(image_id))]
     if options.json:
         import json
 
@@ -92,13 +92,13 @@ def _list(options: Namespace) -> int:
     rows = [("NAME", "ID", "SIZE", "ADDED")]
     for name, stored in found:
         added = time.strftime("%Y-%m-%d %H:%M", time.localtime(stored.created // 10**9))
-        rows.append((printable(name), stored.id[: store.SHORT_ID], format_size(stored.size), added))
+        rows.append((printable(name), stored.id[: image_store.SHORT_ID], format_size(stored.size), added))
     print_table(rows)
     return 0
 
 
 def _remove(options: Namespace) -> int:
-    from kidglove.images import removal
+    from kidglove.storage.images import removal
 
     for ref in options.refs:
         removal.remove(ref)

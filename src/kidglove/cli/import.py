@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host.environment import ALLOWED
-from kidglove.importers.conversion import TOOLS, convert
-from kidglove.importers.draft import Site
+from kidglove.integrations.importers.conversion import TOOLS, convert
+from kidglove.integrations.importers.draft import Site
 
 
 def configure(parser: ArgumentParser) -> None:

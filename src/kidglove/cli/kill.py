@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import FAILED, say
-from kidglove.named.client import NamedSandbox
+from kidglove.sandbox.named.client import NamedSandbox
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def main(options: Namespace) -> int:
 
                 client.kill(options.server, name)
                 continue
-            box = NamedSandbox.open(name, _PATIENCE)
+            box = NamedSandbox.open(name, _TIMEOUT)
             for denial in box.stop():
                 say(str(denial))
             box.close()

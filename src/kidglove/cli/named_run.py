@@ -5,8 +5,8 @@ from __future__ import annotations
 from kidglove.cli.exec import run_in
 from kidglove.cli.policy_flags import workspace_and_policy
 from kidglove.cli.running import chosen_command, publish, published_ports
-from kidglove.named.registry import check_name
-from kidglove.named.starting import ensure, parse_idle
+from kidglove.sandbox.named.registry import check_name
+from kidglove.sandbox.named.starting import ensure, parse_idle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

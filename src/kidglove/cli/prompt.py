@@ -6,7 +6,7 @@ import os
 import threading
 
 from kidglove.cli import say
-from kidglove.guest.lean import signal
+from kidglove.core.posix import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ class Prompt:
         self.keyboard_is_taken = False
 
     def __call__(self, question: Question) -> Answer | None:
-        from kidglove.approval.desk import PATIENCE, Desk
+        from kidglove.approval.approval_socket import TIMEOUT, ApprovalSocket
 
-        desk = Desk(self._workspace)
+        desk = ApprovalSocket(self._workspace)
         line = desk.call_up(0)
         if line is None:
             terminal = _own_terminal()
@@ -41,7 +41,7 @@ class Prompt:
             finally:
                 os.close(terminal)
             say(f"a question about {', '.join(question.grants)} waits: run `kidglove approve` in another terminal")
-            line = desk.call_up(PATIENCE)
+            line = desk.call_up(TIMEOUT)
         return desk.ask(line, question) if line else None
 
 

@@ -11,10 +11,10 @@ import re
 
 from kidglove import Policy, PolicyError
 from kidglove.cli.audit_records import Entry
-from kidglove.egress import addresses
-from kidglove.egress.refusal import Refusal
-from kidglove.egress.rules import Rules
 from kidglove.host import system
+from kidglove.network import addresses
+from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Rules
 from kidglove.policy.hosts import bracketed, is_address, is_loopback, split_authority
 from kidglove.policy.layers import FULL_ACCESS, READ_ONLY
 from kidglove.policy.network import Network, Rule

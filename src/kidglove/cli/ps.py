@@ -7,12 +7,12 @@ from typing import Any
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.tables import print_table
-from kidglove.named import registry
-from kidglove.named.client import NamedSandbox
 from kidglove.policy.units import format_duration
+from kidglove.sandbox.named import registry
+from kidglove.sandbox.named.client import NamedSandbox
 from kidglove.text import printable
 
-_PATIENCE = 2.0
+_TIMEOUT = 2.0
 _FIELDS = ("workspace", "sandbox", "pid", "started", "commands", "expires_in")
 
 
@@ -55,7 +55,7 @@ def _list_served(options: Namespace) -> int:
 
 def _describe(name: str) -> dict[str, Any] | None:
     try:
-        if box := NamedSandbox.find(name, _PATIENCE):
+        if box := NamedSandbox.find(name, _TIMEOUT):
             box.close()
             return {"name": name} | {field: box.facts[field] for field in _FIELDS}
         if stale := registry.Claim.take(name):

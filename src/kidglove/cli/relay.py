@@ -12,7 +12,7 @@ import threading
 import time
 
 from kidglove import KidgloveError, Pty
-from kidglove.guest.lean import pipe_without_waits, signal
+from kidglove.core.posix import pipe_without_waits, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

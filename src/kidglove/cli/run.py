@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 
 from kidglove import KidgloveError, Sandbox
-from kidglove.api.results import OwnShell
-from kidglove.api.turn import access_after
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
 from kidglove.cli.running import add_command_flags, chosen_command, publish, published_ports, report, run_phases
+from kidglove.sandbox.results import OwnShell
+from kidglove.sandbox.turn import access_after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,14 +63,14 @@ def main(options: Namespace) -> int:
     ports = [published_ports(text) for text in options.publish or ()]
     workspace, policy = workspace_and_policy(options)
     if policy.image and sys.platform == "linux":
-        from kidglove.images.store import find
+        from kidglove.storage.images.image_store import find
 
         find(policy.image, progress=True)
         if options.script is None and not options.argv and isinstance(command, list):
             command[:] = _ANY_SHELL
     review: Any = False
     if options.review:
-        from kidglove.review.pending import Pending
+        from kidglove.storage.changes.pending import Pending
 
         review = Pending.open(workspace)
     prompt = Prompt(workspace)

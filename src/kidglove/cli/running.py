@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from kidglove import KidgloveError
-from kidglove.api.results import OwnShell
 from kidglove.cli import say
 from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
 from kidglove.policy.units import format_duration, format_size
+from kidglove.sandbox.results import OwnShell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from kidglove import Policy, Result, Sandbox
-    from kidglove.named.client import NamedSandbox
+    from kidglove.sandbox.named.client import NamedSandbox
 
 
 def add_command_flags(parser: ArgumentParser) -> None:

@@ -52,7 +52,7 @@ def main(options: Namespace) -> int:
     if options.cluster is None:
         serve(settings, options.host, options.port, key or None)
     else:
-        from kidglove.fleet.runner import ClusterRunner
+        from kidglove.service.fleet.runner import ClusterRunner
 
         serve(settings, options.host, options.port, key or None, partial(ClusterRunner, options.cluster))
     return 0

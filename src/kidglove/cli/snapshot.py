@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 from kidglove import KidgloveError
 from kidglove.cli import FAILED, say
 from kidglove.cli.tables import print_table
-from kidglove.layers.manifest import is_word
-from kidglove.layers.snapshots import Snapshot, remove_named
-from kidglove.layers.store import Store
 from kidglove.policy.units import format_size
+from kidglove.storage.layers.manifest import is_word
+from kidglove.storage.layers.snapshot_store import Store
+from kidglove.storage.layers.snapshots import Snapshot, remove_named
 from kidglove.text import printable
 
 _EXAMPLES = """examples:

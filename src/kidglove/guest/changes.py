@@ -6,8 +6,8 @@ import errno
 import os
 import select
 
-from kidglove.guest import protocol
-from kidglove.linux import inotify
+from kidglove.core import protocol
+from kidglove.core.linux import inotify
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

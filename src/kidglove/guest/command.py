@@ -6,9 +6,11 @@ import os
 import select
 import time
 
-from kidglove.guest import interrupts, processes, protocol
+from kidglove.core import protocol
+from kidglove.core.posix import enlarge
+from kidglove.guest import interrupts, processes
 from kidglove.guest.link import Link, waiting
-from kidglove.guest.streams import Streams, enlarge
+from kidglove.guest.streams import Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import resource
 
-from kidglove.guest.lean import close_from
-from kidglove.linux import landlock, privileges, seccomp
+from kidglove.core.linux import landlock, privileges, seccomp
+from kidglove.core.posix import close_from
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ import errno
 import os
 import stat
 
-from kidglove.guest import changes, files, protocol, spawn, tunnel
+from kidglove.core import protocol
+from kidglove.guest import changes, files, spawn, tunnel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

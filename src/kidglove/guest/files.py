@@ -10,7 +10,8 @@ import errno
 import os
 import stat
 
-from kidglove.guest import protocol, spawn
+from kidglove.core import protocol
+from kidglove.guest import spawn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
+from kidglove.core.posix import signal
 from kidglove.guest import processes
-from kidglove.guest.lean import signal
 
-_PATIENCE = 5.0  # One that is stuck in the kernel stops only when it comes out.
+_TIMEOUT = 5.0  # One that is stuck in the kernel stops only when it comes out.
 # A parent inside vfork cannot stop until its child has gone on. So for this long, children wait for their parents.
 _PARENTS_FIRST = 0.5
 
@@ -16,7 +16,7 @@ def freeze() -> list[int]:
     """Returns those to continue, children first: a shell then never sees that its job was stopped."""
     stopped: dict[int, None] = {}
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < _PATIENCE:
+    while (waited := time.monotonic() - began) < _TIMEOUT:
         moving = {each.pid: each.parent for each in processes.descendants() if not (each.dead or each.stopped)}
         if not moving:
             break

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import termios
 
+from kidglove.core.posix import signal
 from kidglove.guest import processes
-from kidglove.guest.lean import signal
 
 
 def deliver(typed: bytes, terminal: int, session: int) -> bytes:

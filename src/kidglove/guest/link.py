@@ -7,8 +7,8 @@ import os
 import select
 import termios
 
-from kidglove.guest import protocol
-from kidglove.guest.lean import IS_LINUX
+from kidglove.core import protocol
+from kidglove.core.posix import IS_LINUX
 
 _SPLICE_FROM = 1 << 14
 _CHUNK = 1 << 16

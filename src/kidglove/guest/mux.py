@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 import select
 
-from kidglove.guest.lean import socket
-from kidglove.guest.protocol import ProtocolError
+from kidglove.core.posix import socket
+from kidglove.core.protocol import ProtocolError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Mux:
         for stream in list(self._streams.values()):
             self._remove(stream)
 
-    def turn(self, patience: float | None = None) -> None:
+    def turn(self, timeout: float | None = None) -> None:
         """Wait until something can move, and move it."""
         self._flush()
         wanted = {self._reading: select.POLLIN}
@@ -109,7 +109,7 @@ class Mux:
         poller = select.poll()
         for descriptor, events in (wanted | dict.fromkeys(watched, select.POLLIN)).items():
             poller.register(descriptor, events)
-        ready = dict(poller.poll(None if patience is None else 1000 * patience))
+        ready = dict(poller.poll(None if timeout is None else 1000 * timeout))
         for descriptor, events in ready.items():
             if descriptor in streams:
                 if streams[descriptor].number in self._streams:  # A callback may have taken turns of its own.

@@ -14,14 +14,14 @@ import resource
 import stat
 import sys
 
+from kidglove.core.linux import landlock, namespaces, privileges, routes
+from kidglove.core.linux.settings import write_setting
+from kidglove.core.linux.syscall import syscall
+from kidglove.core.posix import signal, socket
 from kidglove.guest import confinement, deleted, mux, processes, relay, renames
-from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner, become
 from kidglove.guest.watchdog import Watchdog
-from kidglove.linux import landlock, namespaces, privileges, routes
-from kidglove.linux.settings import write_setting
-from kidglove.linux.syscall import syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import os
 import resource
 import time
 
+from kidglove.core.posix import IS_LINUX, signal
 from kidglove.guest import groups
-from kidglove.guest.lean import IS_LINUX, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

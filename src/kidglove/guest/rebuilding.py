@@ -13,9 +13,9 @@ import os
 import stat
 import time
 
-from kidglove.guest.lean import socket
-from kidglove.linux import mount_table
-from kidglove.linux.syscall import syscall
+from kidglove.core.linux import mount_table
+from kidglove.core.linux.syscall import syscall
+from kidglove.core.posix import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _HANDLE = os.O_PATH | os.O_DIRECTORY
 _DEEPEST = 200
 _SWEEPS = 8
 _TURN = b"\0kidglove-rebuilding"
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
 def prepare(source: bytes, target: bytes, flags: int, heard: float, is_wanted: Callable[[], bool]) -> None:
@@ -39,7 +39,7 @@ def prepare(source: bytes, target: bytes, flags: int, heard: float, is_wanted: C
     ends = [(os.open(os.path.dirname(path), _HANDLE), os.path.basename(path)) for path in (source, target)]
     if {b".", b".."} & {name for _, name in ends} or len({mount_table.mount_of(parent) for parent, _ in ends}) > 1:
         return
-    turn = _take_turn(heard + _PATIENCE, is_wanted)
+    turn = _take_turn(heard + _TIMEOUT, is_wanted)
     places = [mount_table.place_of(*end) for end in ends]
     if places[0].holds(places[1]) or places[1].holds(places[0]) or not _has_room(*ends[1], flags):
         return

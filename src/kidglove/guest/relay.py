@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
+from kidglove.core.linux import listeners
+from kidglove.core.linux.routes import family_of
+from kidglove.core.posix import socket
 from kidglove.guest import mux
-from kidglove.guest.lean import socket
-from kidglove.linux import listeners
-from kidglove.linux.routes import family_of
 
 RESOLVER = ("127.0.0.1", 53)
 LARGEST_DATAGRAM = 4096

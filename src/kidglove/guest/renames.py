@@ -11,15 +11,15 @@ import os
 import select
 import stat
 
+from kidglove.core.linux import notifications, numbers, seccomp
+from kidglove.core.linux.syscall import pidfd_open
+from kidglove.core.posix import signal
 from kidglove.guest import processes, rebuilding
-from kidglove.guest.lean import signal
-from kidglove.linux import notifications, numbers, seccomp
-from kidglove.linux.syscall import pidfd_open
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.core.linux.notifications import Call
     from kidglove.guest.spawn import Spawner
-    from kidglove.linux.notifications import Call
 
 _RULE = seccomp.Rule(
     ("rename", "renameat", "renameat2"),

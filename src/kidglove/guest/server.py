@@ -7,11 +7,12 @@ import os
 import select
 import time
 
-from kidglove.guest import entries, files, freezer, groups, processes, protocol
+from kidglove.core import protocol
+from kidglove.core.linux import privileges
+from kidglove.core.posix import IS_LINUX, pipe_without_waits, signal
+from kidglove.guest import entries, files, freezer, groups, processes
 from kidglove.guest.command import NEVER, Command
-from kidglove.guest.lean import IS_LINUX, pipe_without_waits, signal
 from kidglove.guest.link import Link
-from kidglove.linux import privileges
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

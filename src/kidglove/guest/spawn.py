@@ -8,8 +8,8 @@ import os
 import resource
 import termios
 
-from kidglove.guest.lean import IS_LINUX, close_from, signal
-from kidglove.linux import spawning
+from kidglove.core.linux import spawning
+from kidglove.core.posix import IS_LINUX, close_from, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

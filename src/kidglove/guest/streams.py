@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import termios
 
-from kidglove.guest import protocol
+from kidglove.core import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,14 +83,6 @@ class Streams:
         for descriptor in {*self.outputs, self.terminal} - {-1}:
             os.close(descriptor)
         self.outputs, self.terminal = {}, -1
-
-
-def enlarge(pipe: int) -> None:
-    """Fewer, larger moves for a command with much to say. The kernel may refuse past a per-user quota."""
-    try:
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, protocol.MAX_PAYLOAD)
-    except (OSError, AttributeError):  # Only Linux has it.
-        pass
 
 
 def _set_modes(terminal: int, *, cooked_output: bool) -> None:

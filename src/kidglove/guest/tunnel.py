@@ -6,8 +6,8 @@ import errno
 import os
 import select
 
-from kidglove.guest import protocol
-from kidglove.guest.lean import socket
+from kidglove.core import protocol
+from kidglove.core.posix import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ import select
 import struct
 import time
 
+from kidglove.core.linux import namespaces
+from kidglove.core.linux.syscall import pidfd_open, syscall
+from kidglove.core.posix import signal, socket
 from kidglove.guest import vm_sandbox, vm_wire
-from kidglove.guest.lean import signal, socket
 from kidglove.guest.vm_sandbox import mount
-from kidglove.linux import namespaces
-from kidglove.linux.syscall import pidfd_open, syscall
 
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 # Reading ahead in the background, O_TRUNC within the open, large writes, dropping cached data when a file's time

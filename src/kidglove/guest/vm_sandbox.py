@@ -6,10 +6,10 @@ import marshal
 import os
 import stat
 
+from kidglove.core.linux import namespaces
+from kidglove.core.linux.settings import write_setting
+from kidglove.core.linux.syscall import syscall
 from kidglove.guest import nested
-from kidglove.linux import namespaces
-from kidglove.linux.settings import write_setting
-from kidglove.linux.syscall import syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

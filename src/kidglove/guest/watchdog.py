@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
+from kidglove.core.posix import signal
 from kidglove.guest import processes
-from kidglove.guest.lean import signal
 
 # Looks are spaced so that a program filling memory at this rate passes the limit by little.
 _BYTES_PER_SECOND = 4 << 30

@@ -7,8 +7,8 @@ import pwd
 import stat
 import sys
 
+from kidglove.core.linux.settings import read_setting
 from kidglove.host.reading import MOST, read_regular
-from kidglove.linux.settings import read_setting
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 from kidglove.record import Record

@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, SandboxError, Snapshot
-from kidglove.api import transfer
 from kidglove.backends.registry import backend_for
+from kidglove.sandbox import transfer
 from kidglove.text import printable
 
 try:

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 from kidglove import KidgloveError
 
 KEY_VARIABLE = "KIDGLOVE_API_KEY"
-_PATIENCE = 60
+_TIMEOUT = 60
 _LARGEST_ANSWER = 64 << 20
 _FIELDS = ("sandboxID", "templateID", "state", "startedAt", "endAt")
 
@@ -47,7 +47,7 @@ def _ask(server: str, method: str, path: str) -> tuple[bytes, str | None]:
         kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[url.scheme]
         if not url.hostname:
             raise ValueError
-        connection = kind(url.hostname, url.port, timeout=_PATIENCE)
+        connection = kind(url.hostname, url.port, timeout=_TIMEOUT)
     except (KeyError, ValueError, http.client.InvalidURL):
         raise KidgloveError("--server takes a URL such as http://127.0.0.1:8700") from None
     try:

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kidglove import Denial, KidgloveError
-from kidglove.api import entries, hosting
 from kidglove.policy.network import Narrowing, Rule
+from kidglove.sandbox import entries, hosting
 
 Entry = entries.Entry
 Usage = hosting.Usage
@@ -68,7 +68,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     running: frozenset[str]
     dead: frozenset[str]  # ended by themselves, and still to be killed
 
@@ -110,7 +110,7 @@ class Runner(ABC):
         """Kill every sandbox."""
 
     @abstractmethod
-    async def survey(self) -> Survey: ...
+    async def survey(self) -> Scan: ...
 
     @abstractmethod
     async def pool_levels(self) -> dict[str, int]:

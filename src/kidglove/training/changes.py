@@ -18,13 +18,13 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from kidglove.errors import KidgloveError
-from kidglove.layers import privileged
-from kidglove.layers.walk import Entry, extents, walk
+from kidglove.storage.layers import privileged
+from kidglove.storage.layers.walk import Entry, extents, walk
 from kidglove.training import watching
 from kidglove.training.definition import digest
 
 if TYPE_CHECKING:
-    from kidglove.api.core import Core
+    from kidglove.sandbox.core import Core
 
 UNSETTLED = "changing while it was read"
 _BLOCK = 1 << 20
@@ -139,7 +139,7 @@ class _Layer:
             with suppress(OSError):
                 self._watch = watching.Watch(self._top)
         folders = [path for path, each in self._seen.items() if each.description.startswith(_FOLDERS)]
-        return bool(self._watch and self._watch.cover(folders))
+        return bool(self._watch and self._watch.protect(folders))
 
     def _rescan(self, before: dict[str, Seen], stirred: set[str], stamp: Stamp) -> dict[str, str | None]:
         """`before` has at least what is in each folder on the way to a stirred path."""

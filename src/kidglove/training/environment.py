@@ -7,11 +7,11 @@ import os
 import shlex
 from typing import TYPE_CHECKING, NamedTuple
 
-from kidglove.api import requests
-from kidglove.api.results import Result
-from kidglove.api.sandbox import Sandbox
 from kidglove.errors import KidgloveError, SandboxError, TaskError
 from kidglove.policy.model import Policy
+from kidglove.sandbox import requests
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.sandbox import Sandbox
 from kidglove.training import episode, grading, pinning
 from kidglove.training.changes import FileState, Tracker
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
@@ -23,7 +23,7 @@ from kidglove.training.task import Task
 from kidglove.training.terminal import Terminal
 
 if TYPE_CHECKING:
-    from kidglove.tools.driver import State
+    from kidglove.integrations.bash.driver import State
 
 _SEEDS = 1 << 64
 _NOT_RUN = 126

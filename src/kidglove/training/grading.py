@@ -10,19 +10,19 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from kidglove.api import transfer
-from kidglove.api.sandbox import Sandbox
-from kidglove.api.state import WORKSPACE
 from kidglove.backends.base import Instance
+from kidglove.core.linux import mounts
 from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
-from kidglove.images.model import part_name
-from kidglove.layers import privileged
-from kidglove.layers.snapshots import Snapshot
-from kidglove.layers.walk import FOLDER, OPAQUE
-from kidglove.linux import mounts
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
+from kidglove.sandbox import transfer
+from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.state import WORKSPACE
+from kidglove.storage.images.model import part_name
+from kidglove.storage.layers import privileged
+from kidglove.storage.layers.snapshots import Snapshot
+from kidglove.storage.layers.walk import FOLDER, OPAQUE
 from kidglove.text import printable
 from kidglove.training import files, outputs, rewards
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition

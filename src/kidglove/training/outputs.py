@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from kidglove.layers import copying, making
-from kidglove.layers.walk import FOLDER, OPAQUE, walk
+from kidglove.storage.layers import copying, making
+from kidglove.storage.layers.walk import FOLDER, OPAQUE, walk
 
 
 class Output(NamedTuple):

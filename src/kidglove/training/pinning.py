@@ -10,9 +10,9 @@ import os
 import subprocess
 import tempfile
 
-from kidglove.api.sandbox import Sandbox
 from kidglove.errors import KidgloveError
 from kidglove.policy.spelling import excerpt
+from kidglove.sandbox.sandbox import Sandbox
 from kidglove.training.files import START
 
 _PLACE = "/var/lib/kidglove/pinning.so"

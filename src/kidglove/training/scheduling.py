@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from itertools import islice
 
+from kidglove.core.linux import privileges
 from kidglove.errors import KidgloveError
-from kidglove.linux import privileges
 from kidglove.training.job import Job, Outcome, run_job
 
 

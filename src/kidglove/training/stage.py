@@ -8,21 +8,21 @@ import posixpath
 import re
 import time
 
-from kidglove.api import requests
-from kidglove.api.build import for_step
-from kidglove.api.results import Result
-from kidglove.api.sandbox import Sandbox
 from kidglove.errors import PolicyError, TaskError
 from kidglove.host import environment
-from kidglove.images import store
-from kidglove.images.model import Image
-from kidglove.images.workshop import Workshop
-from kidglove.layers.snapshots import Snapshot
-from kidglove.layers.store import Store
 from kidglove.policy.model import Env, Network, Policy, default_limits
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.policy.spelling import excerpt
+from kidglove.sandbox import requests
+from kidglove.sandbox.build import for_step
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.sandbox import Sandbox
+from kidglove.storage.images import image_store
+from kidglove.storage.images.model import Image
+from kidglove.storage.images.staging import StagingArea
+from kidglove.storage.layers.snapshot_store import Store
+from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.text import printable
 from kidglove.training.changes import Tracker
 from kidglove.training.definition import Definition, Role, digest
@@ -62,7 +62,7 @@ class Stage:
         self._variables = _FIXED | dict(setting.variables)
         name = f"task-{digest((_VERSION, image.id, [action[1:] for action in actions]))}"
         if not Store().named(name):
-            with Workshop() as workshop, workshop.alone(name):
+            with StagingArea() as workshop, workshop.alone(name):
                 if not Store().named(name):
                     _set_up(actions, role.recipe.seconds, for_step(policy, image.id), name)
         self.baseline = _stored(state_folder(), name, Store().named(name))
@@ -134,7 +134,7 @@ def _policy(role: Role, given: Policy, image: Image) -> Policy:
 
 @functools.lru_cache(maxsize=64)
 def _image(_state_folder: str, name: str, _period: float) -> Image:
-    return store.find(name, progress=False)
+    return image_store.find(name, progress=False)
 
 
 @functools.lru_cache(maxsize=64)

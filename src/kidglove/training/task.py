@@ -7,9 +7,9 @@ import os
 import posixpath
 from collections.abc import Mapping, Sequence
 
-from kidglove.api import requests
 from kidglove.errors import TaskError
-from kidglove.images.model import HOST
+from kidglove.sandbox import requests
+from kidglove.storage.images.model import HOST
 from kidglove.text import printable
 from kidglove.training import harbor
 from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs, digest

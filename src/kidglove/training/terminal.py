@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from kidglove.api.turn import Turn
-from kidglove.tools.bash import BashTool
-from kidglove.tools.shell import Shell
+from kidglove.integrations.bash.shell import Shell
+from kidglove.integrations.bash.tool import BashTool
+from kidglove.sandbox.turn import Turn
 
 if TYPE_CHECKING:
-    from kidglove.api.sandbox import Sandbox
-    from kidglove.tools.driver import State
+    from kidglove.integrations.bash.driver import State
+    from kidglove.sandbox.sandbox import Sandbox
     from kidglove.training.stage import Stage
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 class Terminal(BashTool):
@@ -37,5 +37,5 @@ class Terminal(BashTool):
             shell = Shell(turn, self._max_output, folder=folder, env=self._variables, user=self._stage.user)
         except OSError:  # The agent has removed it.
             shell = Shell(turn, self._max_output, folder="/", env=self._variables, user=self._stage.user)
-        shell.run(os.fsencode(f"umask 022; RANDOM={self._seed}"), _PATIENCE, 1, own_capacity=1)
+        shell.run(os.fsencode(f"umask 022; RANDOM={self._seed}"), _TIMEOUT, 1, own_capacity=1)
         return shell

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kidglove.linux import fanotify, inotify, mounts
+from kidglove.core.linux import fanotify, inotify, mounts
 
 _FIRST_KERNEL = (6, 6)  # Before Linux 6.5, a write through an overlay was not reported in its upper layer.
 _MOST_FOLDERS = 4096  # Watches come from an allowance that all of the user's programs share.
@@ -37,7 +37,7 @@ class Watch:
         self._names: dict[bytes, set[tuple[bytes, str]]] = {}  # of each file: a folder, and the name in it
         self._events = 0
 
-    def cover(self, folders: Sequence[str]) -> bool:
+    def protect(self, folders: Sequence[str]) -> bool:
         """Each comes after the one that it is in. True if all were watched already, so that nothing has been missed."""
         watched = set(self._folders.values())
         new = [folder for folder in folders if folder not in watched]

@@ -22,7 +22,7 @@ _ENVIRONMENT = {
     "GIT_NO_REPLACE_OBJECTS": "1",
 }
 _BATCH = 200
-_PATIENCE = 5
+_TIMEOUT = 5
 
 
 def unchanged(contents: dict[str, bytes]) -> set[str]:
@@ -92,7 +92,7 @@ def _git(worktree: str, arguments: list[str], given: bytes = b"", **variables: s
     argv = [git, "-c", "core.fsmonitor=false", *arguments]
     try:
         return subprocess.run(
-            argv, cwd=worktree, env=_ENVIRONMENT | variables, input=given, capture_output=True, timeout=_PATIENCE
+            argv, cwd=worktree, env=_ENVIRONMENT | variables, input=given, capture_output=True, timeout=_TIMEOUT
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return b""

@@ -12,8 +12,8 @@ import select
 import threading
 import time
 
+from kidglove.core.posix import pipe_without_waits
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.guest.lean import pipe_without_waits
 from kidglove.workspace import recovery
 from kidglove.workspace.watch import Watch
 
@@ -21,10 +21,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kidglove.backends.base import Cover, Instance
+    from kidglove.backends.base import Instance
+    from kidglove.core.plan import ProtectiveMount
     from kidglove.host.sessions import Session
     from kidglove.workspace.findings import Quarantined
-    from kidglove.workspace.survey import Survey
+    from kidglove.workspace.scan import Scan
 
 _SHORTEST_POLL = 0.05  # where folders cannot be watched
 _FIRST_EXTENSION = 0.1
@@ -33,7 +34,7 @@ _FIRST_EXTENSION = 0.1
 class Guard:
     """Unless the folders are `is_written` by commands, every change is the host's, and sandboxes can share a guard."""
 
-    def __init__(self, survey: Survey, session: Session, *, is_written: bool = True) -> None:
+    def __init__(self, survey: Scan, session: Session, *, is_written: bool = True) -> None:
         self._is_written = is_written
         self.survey = survey
         self._journal = recovery.Journal(session)
@@ -55,14 +56,16 @@ class Guard:
             self._watch.close()
             raise
 
-    def attach(self, instance: Instance, covers: tuple[Cover, ...], on_failure: Callable[[str], None]) -> None:
+    def attach(
+        self, instance: Instance, protective_mounts: tuple[ProtectiveMount, ...], on_failure: Callable[[str], None]
+    ) -> None:
         """`covers` are those that it was launched with. `on_failure` must stop it."""
         with self._lock:
             if self._failure:
                 raise SandboxError(self._failure)
             self._instances[instance] = on_failure
-            if covers != self.survey.covers:
-                instance.cover(self.survey.covers)
+            if protective_mounts != self.survey.protective_mounts:
+                instance.protect(self.survey.protective_mounts)
             if self._wake < 0:
                 self._wake, self._waker = pipe_without_waits()
                 threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
@@ -132,7 +135,7 @@ class Guard:
             survey.take(sandbox_active=self._sandbox_active)
             for instance in list(self._instances):
                 try:
-                    instance.cover(survey.covers)
+                    instance.protect(survey.protective_mounts)
                 except SandboxError as error:
                     self._stop(instance, _failure(error))
             noted = (path for index in survey.indexes for path, _ in index.entries())

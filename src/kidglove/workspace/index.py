@@ -11,14 +11,14 @@ import os
 import stat
 import time
 
+from kidglove.core.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.errors import PolicyError
 from kidglove.host.reading import read_regular
 from kidglove.host.sessions import name_for
-from kidglove.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.policy.places import state_folder, write_atomically
 from kidglove.text import printable
 from kidglove.version import __version__
-from kidglove.workspace import files, secrets
+from kidglove.workspace import host_files, secrets
 from kidglove.workspace.rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE
 
 TYPE_CHECKING = False
@@ -40,7 +40,7 @@ class Index:
 
     def __init__(self, root: str, rules: Rules, others: frozenset[str]) -> None:
         self.root = root
-        self.descriptor = files.open_folder(root)
+        self.descriptor = host_files.open_folder(root)
         # Folders are named relative to the root, from ".".
         self.stamps: dict[str, int] = {".": UNSETTLED}
         self.notable: dict[str, dict[str, str]] = {}

@@ -9,7 +9,7 @@ import time
 from kidglove.host.links import follow
 from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
-from kidglove.workspace import files
+from kidglove.workspace import host_files
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.repos import Repository, is_git_folder
 from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD
@@ -53,7 +53,7 @@ class Locks:
 
     def restore(self, host_paths: list[str], reserved: list[str]) -> None:
         self._hosts = dict.fromkeys(host_paths)
-        self._host_inodes = {entry.inode for entry in map(files.look, host_paths) if entry}
+        self._host_inodes = {entry.inode for entry in map(host_files.look, host_paths) if entry}
         self.reserved = set(reserved)
 
     def choose(self, entries: list[tuple[str, str]], *, sandbox_active: bool) -> None:
@@ -67,7 +67,7 @@ class Locks:
             elif kind == GIT_HEAD:
                 self._bare_repository(os.path.dirname(path))
             elif self._lock(path, _restriction(RUNS_ON_HOST, path), by_name=True):
-                for each in (path, *files.links_in(follow(path)[0], _LINK_DEPTH)):
+                for each in (path, *host_files.links_in(follow(path)[0], _LINK_DEPTH)):
                     if not is_within(path, follow(each)[0]):
                         self._lock_through_links(each, RUNS_ON_HOST)
         # Last, since nothing beneath a lock is looked into, and links in there may lead out of it.
@@ -81,7 +81,7 @@ class Locks:
 
     def is_hosts_folder(self, path: str) -> bool:
         """The very folder, rather than another moved into its place."""
-        entry = files.look(path)
+        entry = host_files.look(path)
         return entry is not None and entry.inode in self._host_inodes
 
     def lock_above(self, path: str) -> str | None:
@@ -91,10 +91,10 @@ class Locks:
             path = path.rpartition("/")[0]
         return path or None
 
-    def _is_hosts(self, path: str, entry: files.Entry) -> bool:
+    def _is_hosts(self, path: str, entry: host_files.Entry) -> bool:
         return path in self._hosts or entry.place in self._hosts
 
-    def _accept(self, path: str, entry: files.Entry) -> None:
+    def _accept(self, path: str, entry: host_files.Entry) -> None:
         self._hosts[path] = self._hosts[entry.place] = None
         self._seen |= {path, entry.place}
         self._host_inodes.add(entry.inode)
@@ -103,14 +103,14 @@ class Locks:
         """`by_name`: any such path is protected, so one that was never seen before is new."""
         if path in self._rules.writable or not self._is_writable(path) or self.lock_above(path):
             return False
-        entry = files.look(path)
+        entry = host_files.look(path)
         if entry is None:
             if not by_name:
                 self._reserve(path)
             return False
         is_new = by_name or path in self.reserved or self._rules.kind_by_name(*os.path.split(path)) == EXECUTED
         if self._sandbox_active and is_new and not self._is_hosts(path, entry):
-            if moved_to := files.set_aside(path):
+            if moved_to := host_files.set_aside(path):
                 self.quarantined.append(Quarantined(path, moved_to, restriction))
             return False
         self.reserved.discard(path)
@@ -120,7 +120,7 @@ class Locks:
 
     def _reserve(self, path: str) -> None:
         """Along with the missing folders above it, which could otherwise be made as links."""
-        while path and files.look(path) is None:
+        while path and host_files.look(path) is None:
             self.reserved.add(path)
             path = path.rpartition("/")[0]
 
@@ -134,12 +134,12 @@ class Locks:
 
     def _bare_repository(self, folder: str) -> None:
         """It stays writable, to be pushed to. Only what a sandbox changes in it is vetted."""
-        entry = files.look(folder)
+        entry = host_files.look(folder)
         if entry and is_git_folder(folder) and (not self._sandbox_active or entry.inode in self._host_inodes):
             self._accept(folder, entry)
 
     def _repository(self, dot_git: str) -> None:
-        entry = files.look(dot_git)
+        entry = host_files.look(dot_git)
         if entry is None:
             return
         is_new = entry.place in self._sandbox_repositories or self._sandbox_active
@@ -165,12 +165,12 @@ class Locks:
                 self._lock_through_links(path, RUNS_IN_GIT)
 
     def _parts_that_run_code(self, repo: Repository) -> list[str]:
-        own = files.look(repo.own)
+        own = host_files.look(repo.own)
         if own is None or not stat.S_ISDIR(own.status.st_mode):
             return []
         parts = [f"{repo.common}/{name}" for name in ("config", "config.worktree", "commondir", "modules")]
         for folder in {repo.own, *repo.linked_worktrees()} - {repo.common}:
-            entry = files.look(folder)
+            entry = host_files.look(folder)
             if entry and (not self._sandbox_active or self._is_hosts(folder, entry)):
                 self._accept(folder, entry)
                 parts += [f"{folder}/{name}" for name in ("commondir", "gitdir", "config.worktree", "modules")]

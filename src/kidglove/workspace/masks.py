@@ -8,7 +8,7 @@ import stat
 
 from kidglove.host.links import follow
 from kidglove.text import shell_word
-from kidglove.workspace import committed, files, secrets
+from kidglove.workspace import committed, host_files, secrets
 from kidglove.workspace.findings import Restriction
 from kidglove.workspace.rules import SOCKET, UNLISTABLE
 from kidglove.workspace.secrets import Disguise
@@ -40,11 +40,11 @@ class Masks:
         for named, kind in candidates:
             names.setdefault(follow(named)[0], {})[named] = kind
         chosen: dict[str, Disguise] = {}
-        fresh: dict[str, tuple[files.Entry, Disguise]] = {}
+        fresh: dict[str, tuple[host_files.Entry, Disguise]] = {}
         contents: dict[str, bytes] = {}
         places: dict[str, tuple[int, str]] = {}
         for path, kinds in names.items():
-            entry = files.look(path)
+            entry = host_files.look(path)
             if entry is None or path in self._rules.readable:
                 continue
             places[path] = entry.place
@@ -56,7 +56,7 @@ class Masks:
                 self._left_alone[entry.place] = entry.version
                 self.has_seen_sandbox_files = True
                 continue
-            content = files.read(path)
+            content = host_files.read(path)
             disguise = _strictest({_disguise(named, path, kind, entry, content) for named, kind in kinds.items()})
             if known:
                 # Half-way through being rewritten it may look harmless, so once masked it stays masked.
@@ -94,7 +94,7 @@ class Masks:
             for path, disguise in chosen.items()
         }
 
-    def _is_backup(self, entry: files.Entry) -> bool:
+    def _is_backup(self, entry: host_files.Entry) -> bool:
         """An editor's copy of a masked file."""
         folder, name = entry.place
         stems = [name.removesuffix(ending) for ending in _BACKUP_ENDINGS if name.endswith(ending)]
@@ -109,7 +109,7 @@ def _strictest(disguises: set[Disguise | None]) -> Disguise | None:
     return found[0] if found else None
 
 
-def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: bytes | None) -> Disguise | None:
+def _disguise(named: str, path: str, kind: str, entry: host_files.Entry, content: bytes | None) -> Disguise | None:
     """`named` is the path under which the file was found, `path` where that leads."""
     mode = entry.status.st_mode
     if kind == UNLISTABLE:
@@ -131,8 +131,8 @@ def _disguise(named: str, path: str, kind: str, entry: files.Entry, content: byt
 
 
 def _is_masked_unlinked(path: str, kind: str) -> bool:
-    entry = files.look(path)
-    return entry is not None and _disguise(path, path, kind, entry, files.read(path)) is not None
+    entry = host_files.look(path)
+    return entry is not None and _disguise(path, path, kind, entry, host_files.read(path)) is not None
 
 
 def _is_listening(path: str) -> bool:

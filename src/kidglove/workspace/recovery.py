@@ -10,7 +10,7 @@ from kidglove.policy.paths import is_within
 from kidglove.policy.patterns import Pattern
 from kidglove.policy.places import write_atomically
 from kidglove.workspace.rules import Rules
-from kidglove.workspace.survey import Survey
+from kidglove.workspace.scan import Scan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Journal:
         self._session = session
         self._written: dict[str, Any] = {}
 
-    def note(self, survey: Survey) -> None:
+    def note(self, survey: Scan) -> None:
         rules = survey.rules
         writable = [share.source for share in survey.shares if share.writable]
         record = {
@@ -99,7 +99,7 @@ def _set_aside_new_paths(record: dict[str, Any]) -> list[Quarantined]:
         hooks_path=record["hooks_path"],
     )
     scanned = [root for root in record["scanned"] if os.path.isdir(root) and os.path.realpath(root) == root]
-    survey = Survey(rules, [Share(path, path, writable=True) for path in record["writable"]], scanned, ())
+    survey = Scan(rules, [Share(path, path, writable=True) for path in record["writable"]], scanned, ())
     try:
         survey.started_ns = record["started_ns"]
         survey.locks.restore(record["host_paths"], record["reserved"])

@@ -9,7 +9,7 @@ from kidglove.host import gitconfig, gituser
 from kidglove.host.links import follow
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
-from kidglove.workspace import files
+from kidglove.workspace import host_files
 
 CONFIG_FILES = ("config", "config.worktree")
 _MOST_INCLUDES = 100
@@ -40,7 +40,7 @@ class Repository(Record):
         return [*(f"{folder}/{name}" for folder in folders for name in CONFIG_FILES), *self._references()[0]]
 
     def linked_worktrees(self) -> list[str]:
-        return [f"{self.common}/worktrees/{name}" for name in files.names_in(f"{self.common}/worktrees")]
+        return [f"{self.common}/worktrees/{name}" for name in host_files.names_in(f"{self.common}/worktrees")]
 
     def code_elsewhere(self, global_hooks_path: str | None) -> list[str]:
         """What the config and the hooks refer to: included files, a hooks folder, the targets of linked hooks."""
@@ -50,7 +50,7 @@ class Repository(Record):
             hooks.append(gituser.expand(global_hooks_path, self.worktree))
         real_folders = [follow(folder)[0] for folder in hooks]
         listed = [follow(folder)[0] for folder in hooks if not self._is_planted(folder)]
-        scripts = [f"{folder}/{name}" for folder in listed for name in files.names_in(folder)]
+        scripts = [f"{folder}/{name}" for folder in listed for name in host_files.names_in(folder)]
         scripts = [script for script in scripts if not script.endswith(".sample")]
         # Hooks that lie in the worktree's root are locked one by one, or nothing would be left to work on.
         folders = [path for path, real in zip(hooks, real_folders, strict=True) if real != self.worktree]
@@ -105,7 +105,7 @@ def module_folders(git_folder: str) -> list[str]:
         if not pending:
             break
         folder = pending.pop()
-        names = files.names_in(folder)
+        names = host_files.names_in(folder)
         if "HEAD" in names:
             found.append(folder)
             pending.append(f"{folder}/modules")
@@ -115,17 +115,17 @@ def module_folders(git_folder: str) -> list[str]:
 
 
 def is_git_folder(folder: str) -> bool:
-    head = files.look(f"{folder}/HEAD")
+    head = host_files.look(f"{folder}/HEAD")
     has_objects = any(os.path.lexists(f"{folder}/{name}") for name in ("objects", "commondir"))
     return head is not None and not stat.S_ISDIR(head.status.st_mode) and has_objects
 
 
 def settings_in(config: str) -> list[tuple[str, str]]:
     try:
-        return gitconfig.parse(files.read(config) or b"")
+        return gitconfig.parse(host_files.read(config) or b"")
     except ValueError:
         return []  # git refuses to run with it, too
 
 
 def _first_line(path: str) -> str:
-    return os.fsdecode((files.read(path) or b"")[:4096].partition(b"\0")[0].rstrip(b"\r\n"))
+    return os.fsdecode((host_files.read(path) or b"")[:4096].partition(b"\0")[0].rstrip(b"\r\n"))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
+from kidglove.core.linux.stamps import change_stamps, settled_stamp
 from kidglove.host.shares import share_holding
-from kidglove.linux.stamps import change_stamps, settled_stamp
 from kidglove.policy.paths import is_within
-from kidglove.workspace import files, secrets
+from kidglove.workspace import host_files, secrets
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class _Search:
         return True
 
     def _list(self, folder: str) -> list[str]:
-        return files.names_in(folder) if self._note(folder) else []
+        return host_files.names_in(folder) if self._note(folder) else []
 
     def _installations(self, root: str) -> list[str]:
         found = [root]
@@ -83,5 +83,5 @@ class _Search:
             return False
         real = os.path.realpath(path)
         self._note(real)
-        content = files.read(real)
+        content = host_files.read(real)
         return bool(content and secrets.disguise(folder_name, name, content))

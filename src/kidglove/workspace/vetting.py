@@ -9,7 +9,7 @@ from kidglove.host import gitconfig
 from kidglove.host.links import follow
 from kidglove.host.reading import MOST
 from kidglove.text import shell_word
-from kidglove.workspace import files, repos
+from kidglove.workspace import host_files, repos
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.locks import RUNS_IN_GIT
 
@@ -25,7 +25,7 @@ def vet(git_folders: dict[str, int], may_touch: Callable[[str], bool]) -> list[Q
     for folder, since_ns in sorted((modules | git_folders).items()):
         for name in ("hooks", *repos.CONFIG_FILES):
             path = f"{folder}/{name}"
-            entry = files.look(path)
+            entry = host_files.look(path)
             if entry is None or not may_touch(path):
                 continue
             if name == "hooks":
@@ -33,21 +33,21 @@ def vet(git_folders: dict[str, int], may_touch: Callable[[str], bool]) -> list[Q
             else:
                 kept = _inert_part(path, may_touch) if entry.status.st_ctime_ns >= since_ns else None
                 is_armed = kept is not None
-            if is_armed and (moved_to := files.set_aside(path, replacement=kept)):
+            if is_armed and (moved_to := host_files.set_aside(path, replacement=kept)):
                 found.append(Quarantined(path, moved_to, Restriction(RUNS_IN_GIT, f"--write {shell_word(path)}")))
     return found
 
 
-def _has_new_hook(path: str, entry: files.Entry, since_ns: int) -> bool:
+def _has_new_hook(path: str, entry: host_files.Entry, since_ns: int) -> bool:
     if not stat.S_ISDIR(entry.status.st_mode) or not entry.status.st_mode & stat.S_IRUSR:
         return entry.status.st_ctime_ns >= since_ns
-    hooks = [files.look(f"{path}/{name}") for name in files.names_in(path) if not name.endswith(".sample")]
+    hooks = [host_files.look(f"{path}/{name}") for name in host_files.names_in(path) if not name.endswith(".sample")]
     return any(max(hook.status.st_ctime_ns, entry.status.st_ctime_ns) >= since_ns for hook in hooks if hook)
 
 
 def _inert_part(config: str, may_touch: Callable[[str], bool]) -> bytes | None:
     """None if all of it is inert."""
-    content = files.read(config)
+    content = host_files.read(config)
     try:
         if content is None or len(content) > MOST:
             return b""

@@ -6,7 +6,7 @@ import errno
 import os
 
 from kidglove.backends.launcher.source import zygote
-from kidglove.linux import inotify
+from kidglove.core.linux import inotify
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

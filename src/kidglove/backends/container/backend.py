@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher.plan import HOST, Mount, Runtime
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
+from kidglove.core.plan import HOST, Mount, Runtime
 from kidglove.policy.spelling import nearest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
-    from kidglove.backends.launcher.plan import Plan
+    from kidglove.core.plan import Plan
 
 _USUAL_RUNTIMES = ("runc", "crun")
 _CGROUPS = "/sys/fs/cgroup"

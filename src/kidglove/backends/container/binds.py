@@ -10,11 +10,10 @@ import errno
 import os
 import stat
 
-from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK
-from kidglove.backends.launcher.plan import FILE, HOST, LINK, SCRATCH, SKELETON, Mount
 from kidglove.backends.launcher.rootfs import make_entry
+from kidglove.core.linux import mount_table, mounts
+from kidglove.core.plan import FILE, HOST, LINK, LOCK, MASK, PIN, SCRATCH, SKELETON, UNLOCK, Mount
 from kidglove.errors import SandboxError
-from kidglove.linux import mount_table, mounts
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
 from kidglove.text import printable
@@ -23,7 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kidglove.backends.base import Cover
+    from kidglove.core.plan import ProtectiveMount
 
 _SHADOWS = "/run/kidglove/pins"
 _MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -58,7 +57,7 @@ class Binds:
         self.root_links: tuple[tuple[str, str], ...] = ()
         self._bind("/", self.root, writable=False)
 
-    def build(self, plan: Sequence[Mount], covers: Sequence[Cover]) -> None:
+    def build(self, plan: Sequence[Mount], protective_mounts: Sequence[ProtectiveMount]) -> None:
         # An engine brings its own devices and terminals, and would show all of /sys.
         own = [Mount(SKELETON, "/sys"), Mount(SKELETON, "/run/kidglove")]
         for mount in sorted((*own, *plan), key=lambda mount: mount.target):
@@ -67,7 +66,7 @@ class Binds:
         for needed in ("/sys/fs/cgroup", _SHADOWS):
             os.close(self._make_target(needed, folder=True))
         self._shares = dict(self._binds)
-        for cover in sorted(covers, key=lambda cover: (cover.path, cover.kind != MASK)):
+        for cover in sorted(protective_mounts, key=lambda cover: (cover.path, cover.kind != MASK)):
             self._cover(cover)
         os.chmod(self._source_of(_SHADOWS), 0)
         self._close_submounts()
@@ -82,9 +81,9 @@ class Binds:
         found = ((bind, os.fstat(bind.handle)) for target, bind in self._binds.items() if target != "/")
         return tuple((os.fsencode(bind.target), each.st_dev, each.st_ino, bind.writable) for bind, each in found)
 
-    def keep(self, covers: Sequence[Cover]) -> None:
+    def keep(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         """Raises SandboxError unless all are in place. A mount falls off when the host replaces its file."""
-        for cover in covers:
+        for cover in protective_mounts:
             if (handle := self._open(cover)) is None:
                 continue
             before, content = self._placed.get((cover.kind, cover.path), (None, None))
@@ -147,7 +146,7 @@ class Binds:
                 os.close(parent)
         return handle
 
-    def _cover(self, cover: Cover) -> None:
+    def _cover(self, cover: ProtectiveMount) -> None:
         if (handle := self._open(cover)) is None:
             return
         self._handles.append(handle)
@@ -169,7 +168,7 @@ class Binds:
             self._bind(target, self._source_of(path), writable=cover.kind == UNLOCK, handle=handle)
 
     @staticmethod
-    def _is_needless(cover: Cover, status: os.stat_result, binds: dict[str, Bind]) -> bool:
+    def _is_needless(cover: ProtectiveMount, status: os.stat_result, binds: dict[str, Bind]) -> bool:
         """What is read-only needs no lock or pin. What a hidden link leads to has a mask of its own."""
         only_holds = cover.kind in (LOCK, PIN) or stat.S_ISLNK(status.st_mode)
         return only_holds and not _holding(cover.path, binds).writable
@@ -192,7 +191,7 @@ class Binds:
                 if _holding(target, self._binds) == bind and os.path.exists(point):
                     self._bind(target, point, writable=False)
 
-    def _open(self, cover: Cover) -> int | None:
+    def _open(self, cover: ProtectiveMount) -> int | None:
         """None if it has gone, which the owner's watcher hears of."""
         share = _holding(cover.path, self._shares)
         beneath = cover.path[len(share.target) :].lstrip("/")

@@ -12,13 +12,13 @@ import tarfile
 from abc import ABC, abstractmethod
 
 from kidglove.backends.nested.backend import installed
+from kidglove.core.linux.settings import read_setting
 from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
-from kidglove.linux.settings import read_setting
 from kidglove.record import Record
 from kidglove.text import printable
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 _LOCAL = "unix://"
 _DOCKERS_SOCKET = "/var/run/docker.sock"
 _MOST_PIDS = "/proc/sys/kernel/pid_max"
@@ -74,10 +74,10 @@ class Engine(ABC):
         argv = [*self.client(), *words]
         try:
             done = subprocess.run(
-                argv, input=given, capture_output=True, env=self.environment(), cwd="/", timeout=_PATIENCE
+                argv, input=given, capture_output=True, env=self.environment(), cwd="/", timeout=_TIMEOUT
             )
         except subprocess.TimeoutExpired:
-            raise SandboxError(f"`{self.name} {words[0]}` did not answer within {_PATIENCE:g} s") from None
+            raise SandboxError(f"`{self.name} {words[0]}` did not answer within {_TIMEOUT:g} s") from None
         if done.returncode:
             said = printable(done.stderr.decode(errors="replace").strip()[-500:])
             raise SandboxError(f"`{self.name} {words[0]}` failed: {said}")

@@ -14,13 +14,13 @@ from kidglove.backends import features, native
 from kidglove.backends.base import Instance
 from kidglove.backends.container.binds import Binds
 from kidglove.backends.container.engines import Docker, Podman
-from kidglove.backends.launcher.client import LaunchError
-from kidglove.backends.launcher.plan import HOST, HOST_NAME, SKELETON, VIEW, Budget, Mount, Runtime
+from kidglove.backends.launch import LaunchError
 from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested
+from kidglove.core.linux import landlock
+from kidglove.core.linux.syscall import memfd_create
+from kidglove.core.plan import HOST, HOST_NAME, SKELETON, VIEW, Budget, Mount, Runtime
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.linux import landlock
-from kidglove.linux.syscall import memfd_create
 from kidglove.policy.model import Policy
 from kidglove.text import printable
 
@@ -28,10 +28,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kidglove.backends.base import Cover, Layout, Spec
+    from kidglove.backends.base import Layout, Spec
     from kidglove.backends.container.engines import Abilities, Engine
-    from kidglove.backends.launcher.plan import Plan
-    from kidglove.guest.lean import socket
+    from kidglove.core.plan import Plan, ProtectiveMount
+    from kidglove.core.posix import socket
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
 
@@ -48,7 +48,7 @@ _HARDENED = (
     *("--cap-drop=ALL", *(f"--cap-add={name}" for name in _STARTING_CAPABILITIES)),
 )
 _LAST_WORDS = 600
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 class InEngine(native.Native):
@@ -93,7 +93,7 @@ class _Bridged(native.Native):
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name = name
-        self._plan = plan._replace(mounts=(Mount(SKELETON, "/empty"),), covers=())
+        self._plan = plan._replace(mounts=(Mount(SKELETON, "/empty"),), protective_mounts=())
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return self._plan._replace(shift=shift)
@@ -109,13 +109,13 @@ class _Container(Instance):
         self._client: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
         self._is_closed = False
-        self._unwatched: list[Cover] = []
+        self._unwatched: list[ProtectiveMount] = []
         self._complaints = memfd_create("complaints")
 
     def start(self, abilities: Abilities, socket_channel: int | None) -> None:
         spec, engine, binds = self._spec, self._engine, self._binds
         plan, guest = _plan(spec, abilities), payload.payload(_GUEST)
-        binds.build((*plan.mounts, Mount(HOST, payload.FOLDER, guest.folder)), plan.covers)
+        binds.build((*plan.mounts, Mount(HOST, payload.FOLDER, guest.folder)), plan.protective_mounts)
         argv = [
             *(*engine.client(), *_HARDENED, *engine.flags(), f"--name={self._name}"),
             *_limit_flags(spec.policy, abilities),
@@ -132,8 +132,8 @@ class _Container(Instance):
             os.ftruncate(self._complaints, 0)
             os.lseek(self._complaints, 0, os.SEEK_SET)
             self._run(argv, plan, abilities, socket_channel)
-        self._unwatched = list(plan.covers[len(spec.covers) :])  # over root's private settings
-        self.cover(plan.covers)  # The host may have replaced a file meanwhile.
+        self._unwatched = list(plan.protective_mounts[len(spec.protective_mounts) :])  # over root's private settings
+        self.protect(plan.protective_mounts)  # The host may have replaced a file meanwhile.
 
     def _run(self, argv: list[str], plan: Plan, abilities: Abilities, socket_channel: int | None) -> None:
         spec, engine, binds = self._spec, self._engine, self._binds
@@ -171,19 +171,19 @@ class _Container(Instance):
     def connect(self) -> socket.socket:
         assert self._bridge
         try:
-            self.cover(self._unwatched)
+            self.protect(self._unwatched)
         except SandboxError:
             self.close()
             raise
         return self._bridge.connect()
 
-    def cover(self, covers: Sequence[Cover]) -> None:
+    def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         with self._lock:
             if self._is_closed:
                 raise SandboxError("the sandbox is no longer running")
-            self._binds.keep(covers)
+            self._binds.keep(protective_mounts)
 
-    def last_words(self) -> str | None:
+    def exit_reason(self) -> str | None:
         with self._lock:
             return None if self._is_closed else self._said() or None
 
@@ -211,7 +211,7 @@ class _Container(Instance):
         client, self._client = self._client, None
         if client is None:
             return
-        overdue = threading.Timer(_PATIENCE, client.kill)
+        overdue = threading.Timer(_TIMEOUT, client.kill)
         overdue.start()
         status = client.wait()
         overdue.cancel()

@@ -8,18 +8,18 @@ import sys
 import zlib
 
 from kidglove.backends.gvisor import statx_shim
-from kidglove.backends.launcher.plan import EXCHANGE, FILE, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
 from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
+from kidglove.core.linux import numbers, seccomp
+from kidglove.core.plan import EXCHANGE, FILE, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
 from kidglove.errors import SandboxError
-from kidglove.linux import numbers, seccomp
 from kidglove.version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
-    from kidglove.backends.launcher.plan import Plan
+    from kidglove.core.plan import Plan
 
 # Unlike Linux, gVisor lets a first process be killed from inside. The guest's second thread has the next id.
 _SPARE_THE_GUEST = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1, 2)),)),)

@@ -10,23 +10,22 @@ import marshal
 import os
 import time
 
-from kidglove.backends.base import LISTENER
-from kidglove.backends.launcher import stage, wire
+from kidglove.backends.launcher import stage
 from kidglove.backends.launcher.crossing import Lookups, Mirror
-from kidglove.backends.launcher.plan import HOST_NAME, StepError, encode, failure_of, step
 from kidglove.backends.launcher.runtime_process import LAST_WORDS, RuntimeProcess
+from kidglove.core import wire
+from kidglove.core.plan import HOST_NAME, LISTENER, StepError, encode, failure_of, step
+from kidglove.core.posix import enlarge, socket
+from kidglove.core.protocol import ProtocolError
 from kidglove.guest import mux, relay
-from kidglove.guest.lean import socket
-from kidglove.guest.protocol import ProtocolError
-from kidglove.guest.streams import enlarge
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from kidglove.backends.launcher.plan import Plan, Runtime
     from kidglove.backends.launcher.rootfs import Root
-    from kidglove.linux.cgroups import Groups
+    from kidglove.core.linux.cgroups import Groups
+    from kidglove.core.plan import Plan, Runtime
 
 _PAUSE_PATIENCE = 100.0
 _SAVE_PATIENCE = 600.0
@@ -91,20 +90,20 @@ class _Bridge:
         else:
             raise ProtocolError("a malformed frame")
 
-    def _await(self, kind: int, patience: float) -> tuple[int, str]:
-        deadline = time.monotonic() + patience
+    def _await(self, kind: int, timeout: float) -> tuple[int, str]:
+        deadline = time.monotonic() + timeout
         while kind not in self._answers:
             self._process.attend()
             if self._process.has_ended:
                 raise self._process.failure("it ended")
             if time.monotonic() > deadline:
-                raise self._process.failure(f"no answer within {patience:g} s")
+                raise self._process.failure(f"no answer within {timeout:g} s")
             self._mux.turn(0.1)
         number, said = self._answers.pop(kind)
         return number, said.decode(errors="replace")
 
     def _await_ready(self) -> None:
-        if failed := self._await(mux.READY, self._runtime.patience)[1]:
+        if failed := self._await(mux.READY, self._runtime.timeout)[1]:
             raise self._process.failure(failed)
 
     def _let_in(self) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kidglove.backends.base import LISTENER, OUTGOING
 from kidglove.backends.launcher.sockets import Sockets
+from kidglove.core.plan import LISTENER, OUTGOING
+from kidglove.core.posix import socket
 from kidglove.guest import mux, relay
-from kidglove.guest.lean import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.base import Port, Wiring
+    from kidglove.core.plan import Port, Wiring
 
 _MOST_LOOKUPS = 256
 

@@ -6,28 +6,28 @@ import _thread
 import os
 
 from kidglove.backends.base import Instance
-from kidglove.backends.launcher import wire
+from kidglove.core import wire
+from kidglove.core.posix import NO_SIGNAL, socket
 from kidglove.errors import SandboxError
-from kidglove.guest.lean import NO_SIGNAL, socket
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from kidglove.backends.base import Cover
+    from kidglove.core.plan import ProtectiveMount
 
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _TAKEN = b"."  # macOS can lose a descriptor that its sender closes while it is on its way.
 
 
 class Supervised(Instance):
     """Its covers are those that it started with."""
 
-    def __init__(self, door: socket.socket, covers: Sequence[Cover] = ()) -> None:
-        door.settimeout(_PATIENCE)
+    def __init__(self, door: socket.socket, protective_mounts: Sequence[ProtectiveMount] = ()) -> None:
+        door.settimeout(_TIMEOUT)
         self._door = door
-        self._covered = {(cover.kind, cover.path) for cover in covers}
+        self._covered = {(cover.kind, cover.path) for cover in protective_mounts}
         self._lock = _thread.allocate_lock()
 
     def start(self, plan: bytes, why_silent: Callable[[], str]) -> None:
@@ -54,8 +54,8 @@ class Supervised(Instance):
             theirs.close()
         return ours
 
-    def cover(self, covers: Sequence[Cover]) -> None:
-        for cover in covers:
+    def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
+        for cover in protective_mounts:
             if (cover.kind, cover.path) not in self._covered:
                 raise SandboxError(f"{printable(cover.path)} is new, and only a new sandbox can protect it")
 

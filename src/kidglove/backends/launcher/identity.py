@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher.plan import IDMAP_STEP, SHIFTED_IDS, step
-from kidglove.linux import namespaces
+from kidglove.core.linux import namespaces
+from kidglove.core.plan import IDMAP_STEP, SHIFTED_IDS, step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.launcher.plan import Plan
+    from kidglove.core.plan import Plan
 
 _namespaces: dict[tuple[int, int], int] = {}  # Only a keeper fills this, so no two sandboxes share one.
 

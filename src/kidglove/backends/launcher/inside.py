@@ -7,23 +7,23 @@ import resource
 import stat
 import sys
 
-from kidglove.backends.launcher import wire
-from kidglove.backends.launcher.plan import encode, failure_of, step
 from kidglove.backends.launcher.rootfs import attach
+from kidglove.core import wire
+from kidglove.core.linux import mounts, namespaces, privileges
+from kidglove.core.plan import encode, failure_of, step
+from kidglove.core.posix import signal, socket
 from kidglove.guest import confinement, processes, renames
-from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
-from kidglove.linux import mounts, namespaces, privileges
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn, Protocol
 
-    from kidglove.backends.launcher.plan import Budget, Plan
-    from kidglove.linux.cgroups import Groups
+    from kidglove.core.linux.cgroups import Groups
+    from kidglove.core.plan import Budget, Plan
 
     class Root(Protocol):
         user_namespace: int | None  # to enter, if the keeper's will not do

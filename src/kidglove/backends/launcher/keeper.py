@@ -6,10 +6,16 @@ import os
 import select
 import time
 
-from kidglove.backends.launcher import identity, inside, wire
-from kidglove.backends.launcher.covers import Covers
+from kidglove.backends.launcher import identity, inside
 from kidglove.backends.launcher.identity import Shift
-from kidglove.backends.launcher.plan import (
+from kidglove.backends.launcher.protective_mounts import Covers
+from kidglove.backends.launcher.rootfs import Root
+from kidglove.backends.launcher.sockets import Sockets
+from kidglove.core import wire
+from kidglove.core.linux import cgroups, mounts, namespaces, privileges
+from kidglove.core.linux.settings import write_setting
+from kidglove.core.linux.syscall import pidfd_open
+from kidglove.core.plan import (
     COVER,
     HITS,
     HOST_NAME,
@@ -23,13 +29,8 @@ from kidglove.backends.launcher.plan import (
     failure_of,
     step,
 )
-from kidglove.backends.launcher.rootfs import Root
-from kidglove.backends.launcher.sockets import Sockets
+from kidglove.core.posix import signal, socket
 from kidglove.guest import processes
-from kidglove.guest.lean import signal, socket
-from kidglove.linux import cgroups, mounts, namespaces, privileges
-from kidglove.linux.settings import write_setting
-from kidglove.linux.syscall import pidfd_open
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ class _Services:
         root.build()
         self.root = root
         self._covers = Covers(root)
-        self._covers.apply(plan.covers)
+        self._covers.apply(plan.protective_mounts)
         self._groups = groups
         self._namespaces = os.open("/proc/self/ns", os.O_PATH)  # Soon /proc will be the sandbox's.
 

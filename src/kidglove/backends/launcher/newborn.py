@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher import inside, rootfs, wire
-from kidglove.backends.launcher.plan import NAMESPACE_STEP, StepError, decode, encode, rehearse_decoding, step
-from kidglove.guest.lean import socket
-from kidglove.linux import namespaces
+from kidglove.backends.launcher import inside, rootfs
+from kidglove.core import wire
+from kidglove.core.linux import namespaces
+from kidglove.core.plan import NAMESPACE_STEP, StepError, decode, encode, rehearse_decoding, step
+from kidglove.core.posix import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.linux.cgroups import Groups
+    from kidglove.core.linux.cgroups import Groups
 
 
 class Newborn:

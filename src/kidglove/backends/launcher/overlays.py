@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher.plan import IDMAP_STEP, step
-from kidglove.linux import mounts
+from kidglove.core.linux import mounts
+from kidglove.core.plan import IDMAP_STEP, step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kidglove.backends.base import Overlay
+    from kidglove.core.plan import Overlay
 
 OVERLAY_STEP = "mounting a writable layer"
 

@@ -8,14 +8,14 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
-from kidglove.backends.launcher import interpreter, wire
 from kidglove.backends.launcher.door import Supervised
+from kidglove.core import helpers, wire
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kidglove.backends.base import Cover
-    from kidglove.guest.lean import socket
+    from kidglove.core.plan import ProtectiveMount
+    from kidglove.core.posix import socket
 
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.backends.launcher.portable_guest import main; main()"
 _LONGEST_COMPLAINT = 500
@@ -34,14 +34,14 @@ class Guest(Supervised):
         wrapper: Sequence[str],
         *,
         largest_file: int | None,
-        covers: Sequence[Cover] = (),
+        protective_mounts: Sequence[ProtectiveMount] = (),
         respelled: Sequence[tuple[str, str]] = (),
     ) -> None:
         ours, theirs = wire.pair()
-        super().__init__(ours, covers)
+        super().__init__(ours, protective_mounts)
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            self._spawn([*wrapper, executable(), "-S", "-P", "-B", "-c", _MAIN, interpreter.PACKAGE_PARENT], theirs)
+            self._spawn([*wrapper, executable(), "-S", "-P", "-B", "-c", _MAIN, helpers.PACKAGE_PARENT], theirs)
             self.start(marshal.dumps((largest_file, tuple(respelled))), self._complaint)
         except BaseException:
             self.close()
@@ -55,7 +55,7 @@ class Guest(Supervised):
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 cwd="/",
-                env=interpreter.least_environment(),
+                env=helpers.least_environment(),
                 start_new_session=True,
             )
         finally:

@@ -6,9 +6,10 @@ import marshal
 import os
 import resource
 
-from kidglove.backends.launcher import door, wire
+from kidglove.backends.launcher import door
+from kidglove.core import wire
+from kidglove.core.posix import signal, socket
 from kidglove.guest import processes
-from kidglove.guest.lean import signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 

@@ -6,7 +6,9 @@ import os
 import stat
 
 from kidglove.backends.launcher import overlays
-from kidglove.backends.launcher.plan import (
+from kidglove.core.linux import mounts, privileges
+from kidglove.core.linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
+from kidglove.core.plan import (
     DEVICE,
     FILE,
     HOST,
@@ -20,13 +22,11 @@ from kidglove.backends.launcher.plan import (
     scratch_name,
     step,
 )
-from kidglove.linux import mounts, privileges
-from kidglove.linux.mounts import NO_DEVICES, NO_EXEC, NO_SETUID, READ_ONLY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.launcher.identity import Shift
-    from kidglove.backends.launcher.plan import Mount, Plan
+    from kidglove.core.plan import Mount, Plan
 
 _INERT = NO_SETUID | NO_DEVICES
 _ENTRY = os.O_PATH | os.O_NOFOLLOW

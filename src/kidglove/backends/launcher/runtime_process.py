@@ -7,14 +7,14 @@ import resource
 import select
 import time
 
-from kidglove.backends.launcher.plan import Failure, StepError, step
-from kidglove.guest.lean import signal
+from kidglove.core.plan import Failure, StepError, step
+from kidglove.core.posix import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from kidglove.backends.launcher.plan import Runtime
+    from kidglove.core.plan import Runtime
 
 LAST_WORDS = 600
 _KEPT_WORDS = 1 << 14
@@ -43,10 +43,10 @@ class RuntimeProcess:
     def start(self, argv: tuple[str, ...]) -> None:
         self._pid, self.has_ended = self._spawn(argv, self._its_streams), False
 
-    def save(self, patience: float) -> None:
+    def save(self, timeout: float) -> None:
         """Have it save its memory, and start what takes its place if that ends it."""
         self._said = b""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         saver = self._spawn(self._runtime.save, (0, self._its_errors, self._its_errors))
         self._awaited = {saver: None}
         poller = select.poll()
@@ -54,7 +54,7 @@ class RuntimeProcess:
             poller.register(descriptor, select.POLLIN)
         while (status := self._awaited[saver]) is None or (self._runtime.resume and not status and not self.has_ended):
             if time.monotonic() > deadline:
-                raise self.failure(f"its memory was not saved within {patience:g} s")
+                raise self.failure(f"its memory was not saved within {timeout:g} s")
             poller.poll(100)
             self.attend()
         if status:

@@ -9,15 +9,14 @@ from __future__ import annotations
 
 import errno
 
-from kidglove.backends.base import DATAGRAMS, OUTGOING, WAKE, Port
-from kidglove.backends.launcher import wire
-from kidglove.backends.launcher.plan import decode, step
-from kidglove.guest.lean import socket
-from kidglove.linux import listeners, routes
+from kidglove.core import wire
+from kidglove.core.linux import listeners, routes
+from kidglove.core.plan import DATAGRAMS, OUTGOING, WAKE, Port, decode, step
+from kidglove.core.posix import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.base import Wiring
+    from kidglove.core.plan import Wiring
 
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EOPNOTSUPP, errno.EACCES)
 

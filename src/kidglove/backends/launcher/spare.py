@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.launcher import identity, keeper, wire
+from kidglove.backends.launcher import identity, keeper
 from kidglove.backends.launcher.newborn import Newborn
-from kidglove.backends.launcher.plan import rehearse_decoding
-from kidglove.guest.lean import socket
-from kidglove.linux.cgroups import Groups
+from kidglove.core import wire
+from kidglove.core.linux.cgroups import Groups
+from kidglove.core.plan import rehearse_decoding
+from kidglove.core.posix import socket
 
 
 def main(owner: int, owner_pid: int, zygote: socket.socket) -> None:

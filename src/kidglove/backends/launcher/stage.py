@@ -11,16 +11,16 @@ import resource
 import stat
 import sys
 
-from kidglove.backends.launcher.covers import Covers
 from kidglove.backends.launcher.inside import cover_kernel_files
-from kidglove.backends.launcher.plan import NAMESPACE_STEP, VIEW, step
+from kidglove.backends.launcher.protective_mounts import Covers
 from kidglove.backends.launcher.rootfs import Root, attach
+from kidglove.core.linux import mounts, namespaces, privileges, seccomp
+from kidglove.core.plan import NAMESPACE_STEP, VIEW, step
 from kidglove.guest import confinement
-from kidglove.linux import mounts, namespaces, privileges, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.launcher.plan import Budget, Plan
+    from kidglove.core.plan import Budget, Plan
 
 
 def enter(plan: Plan, view: Root, kept: list[int]) -> None:
@@ -63,7 +63,7 @@ def _build(plan: Plan, view: Root) -> Root:
     if plan.runtime.name == "runc":
         with step("mounting runc"):
             _spare_runc_its_copy(stage, plan.runtime.argv[0])
-    Covers(stage).apply(plan.runtime.covers)
+    Covers(stage).apply(plan.runtime.protective_mounts)
     with step("handing over the view"):
         attach(seen, mounts.open_beneath(stage.descriptor, VIEW[1:]))
         # The keeper's own mounts hang there. They must come along, since pins are among them, but stay out of reach.

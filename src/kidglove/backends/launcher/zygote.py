@@ -7,10 +7,11 @@ import os
 import select
 import sys
 
-from kidglove.backends.launcher import keeper, spare, wire
-from kidglove.backends.launcher.wire import CLOSE, LAUNCH_IN_SPARE, LAUNCH_WITH_BRIDGE, MAKE_SPARE
-from kidglove.guest.lean import close_from, signal, socket
-from kidglove.linux.syscall import pidfd_open
+from kidglove.backends.launcher import keeper, spare
+from kidglove.core import wire
+from kidglove.core.linux.syscall import pidfd_open
+from kidglove.core.posix import close_from, signal, socket
+from kidglove.core.wire import CLOSE, LAUNCH_IN_SPARE, LAUNCH_WITH_BRIDGE, MAKE_SPARE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,16 +7,15 @@ import math
 import os
 import stat
 
-from kidglove.backends import enforcement
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
-from kidglove.backends.microvm import firecracker, initramfs, monitor, qemu, snapshots, store
-from kidglove.backends.microvm.machine import PATIENCE, Shape
+from kidglove.backends import enforcement, launch
+from kidglove.backends.microvm import firecracker, initramfs, kernel_store, monitor, qemu, snapshots
+from kidglove.backends.microvm.machine import TIMEOUT, Shape
 from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested, installed
+from kidglove.core.linux import numbers, privileges
+from kidglove.core.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
 from kidglove.errors import PolicyError
-from kidglove.linux import numbers, privileges
 from kidglove.policy.paths import is_within
 
 TYPE_CHECKING = False
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from kidglove.backends.base import Spec
-    from kidglove.backends.launcher.plan import Plan
+    from kidglove.core.plan import Plan
     from kidglove.policy.model import Limits
 
 FLAVOURS = ("pc", "firecracker")
@@ -59,7 +58,9 @@ class MicroVM(Nested):
         return None if self.uses_qemu else snapshots.why_kvm_is_closed()
 
     def why_unusable(self) -> str | None:
-        return self.why_not_installed() or (None if store.kernel() else "it has no kernel: run `kidglove vm prepare`")
+        return self.why_not_installed() or (
+            None if kernel_store.kernel() else "it has no kernel: run `kidglove vm prepare`"
+        )
 
     def why_emulated(self, *, again: bool = False) -> str | None:
         assert self._program
@@ -99,7 +100,7 @@ class MicroVM(Nested):
         outside = limits._replace(
             memory=shape.memory + _FOR_THE_HYPERVISOR + plan.scratch_size, pids=_HYPERVISOR_TASKS + shape.processors
         )
-        budget = enforcement.budget(outside, client.cgroups(), spec.largest_file, own_user=True)._replace(
+        budget = enforcement.budget(outside, launch.cgroups(), spec.largest_file, own_user=True)._replace(
             watched_memory=stated.memory or shape.memory * 31 // 32 - _FOR_THE_KERNEL, watched_pids=limits.pids
         )
         return plan._replace(budget=budget, landlock_rules=())  # The view enforces those, from outside the VM.
@@ -134,7 +135,7 @@ class MicroVM(Nested):
             argv=argv,
             environment=tuple(guest.environment().items()),
             stage=tuple(stage),
-            patience=PATIENCE,
+            timeout=TIMEOUT,
             exchange=spec.exchange if self.uses_qemu else None,
             save=(*argv, "save") if self.uses_qemu else (),
         )
@@ -153,13 +154,13 @@ def _has_fixed_usr(spec: Spec, plan: Plan) -> bool:
     """Whether /usr is the host's, with nothing in it to be written or covered."""
     related = [each for each in plan.mounts if is_within(each.target, "/usr")]
     is_changed = any(each.writable or _is_live(each, spec) for each in related)
-    is_covered = any(is_within(cover.path, "/usr") for cover in plan.covers)
+    is_covered = any(is_within(cover.path, "/usr") for cover in plan.protective_mounts)
     return any(each.target == "/usr" for each in related) and not (is_changed or is_covered or has_image(spec))
 
 
 def _kvm_for_anyone() -> str:
     """Root's hypervisor runs as an id that /dev/kvm is closed to. Only root can enter the folder of this twin."""
-    twin = f"{store.folder()}/kvm-{os.stat(_KVM).st_rdev:x}"
+    twin = f"{kernel_store.folder()}/kvm-{os.stat(_KVM).st_rdev:x}"
     try:
         os.mknod(twin, stat.S_IFCHR, os.stat(_KVM).st_rdev)
     except FileExistsError:

@@ -14,9 +14,9 @@ import time
 
 from kidglove.backends.microvm.nodes import ROOT, Nodes, checked_name, identity_of
 from kidglove.backends.microvm.open_files import OpenFiles, reopen
+from kidglove.core.linux.syscall import append, syscall
 from kidglove.guest import rebuilding
 from kidglove.guest.vm_wire import LARGEST_TRANSFER, REPLY, REQUEST, UNOPENED
-from kidglove.linux.syscall import append, syscall
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

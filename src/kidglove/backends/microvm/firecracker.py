@@ -9,9 +9,9 @@ import json
 import select
 import time
 
-from kidglove.backends.microvm.machine import PATIENCE, Machine
+from kidglove.backends.microvm.machine import TIMEOUT, Machine
+from kidglove.core.posix import socket
 from kidglove.guest import vm_wire
-from kidglove.guest.lean import socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Firecracker(Machine):
         super().__init__()
         self._shape = shape
         self._api, self._vsock = f"{scratch}/api", f"{scratch}/vsock"
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + TIMEOUT
 
     def boot(self, files: str, command_line: str) -> socket.socket:
         """Returns the guest's stream."""

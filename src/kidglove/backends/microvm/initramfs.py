@@ -9,10 +9,10 @@ import struct
 import time
 from pathlib import Path
 
-from kidglove.backends.microvm import store
+from kidglove.backends.microvm import kernel_store
 from kidglove.backends.microvm.machine import Shape
 from kidglove.backends.nested import payload
-from kidglove.linux.settings import read_setting
+from kidglove.core.linux.settings import read_setting
 
 _INIT = "kidglove.guest.vm_init"
 _MONITOR = "kidglove.backends.microvm.monitor"
@@ -67,7 +67,7 @@ def _counter_khz() -> int:
 
 def build() -> bytes:
     files = {f"{payload.FOLDER[1:]}/{path.name}": _loaded(path.read_bytes()) for path in Path(guest().folder).iterdir()}
-    modules = {f"modules/{path.name}": path.read_bytes() for path in Path(store.kernel_folder()).glob("*.ko")}
+    modules = {f"modules/{path.name}": path.read_bytes() for path in Path(kernel_store.kernel_folder()).glob("*.ko")}
     return archive(files | modules)
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kidglove.backends.microvm import store
+from kidglove.backends.microvm import kernel_store
 from kidglove.errors import KidgloveError
 from kidglove.text import printable
 
@@ -31,7 +31,7 @@ _NAME_A_KERNEL = f"or name a kernel: `kidglove vm prepare --kernel FILE`, where 
 @contextmanager
 def installed(named: str | None, modules: str | None, tell: Callable[[str], None]) -> Iterator[str]:
     """Yields the kernel's release. If the block fails, the kernel that was there comes back."""
-    with tempfile.TemporaryDirectory(dir=store.folder(), prefix="draft-") as draft:
+    with tempfile.TemporaryDirectory(dir=kernel_store.folder(), prefix="draft-") as draft:
         source = _download(draft, tell) if named is None else Path(named)
         try:
             if _read(source, 8) == b"!<arch>\n":
@@ -61,8 +61,8 @@ def installed(named: str | None, modules: str | None, tell: Callable[[str], None
 
 
 def _swap(incoming: Path, outgoing: Path) -> None:
-    current = Path(store.kernel_folder())
-    with store.locked():
+    current = Path(kernel_store.kernel_folder())
+    with kernel_store.locked():
         for source, target in ((current, outgoing), (incoming, current)):
             if source.exists():
                 source.rename(target)

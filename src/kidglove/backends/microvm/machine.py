@@ -6,15 +6,15 @@ import os
 import select
 import time
 
+from kidglove.core.posix import signal, socket
 from kidglove.guest import vm_wire
-from kidglove.guest.lean import signal, socket
 from kidglove.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-PATIENCE = 100.0
+TIMEOUT = 100.0
 _NEVER = float("inf")
 _LAST_WORDS = 4000
 _MOST_UNSENT = 16 << 20
@@ -66,18 +66,18 @@ class Machine:
         channel.setblocking(False)
         self._channel = channel
 
-    def order(self, kind: int, payload: bytes = b"", patience: float = PATIENCE) -> None:
+    def order(self, kind: int, payload: bytes = b"", timeout: float = TIMEOUT) -> None:
         """Return once the VM has carried it out."""
         self._unsent += vm_wire.order(kind, payload)
         self._unacknowledged += 1
-        self.await_acknowledgements(patience)
+        self.await_acknowledgements(timeout)
 
-    def await_boot(self, patience: float = PATIENCE) -> None:
+    def await_boot(self, timeout: float = TIMEOUT) -> None:
         self._unacknowledged += 1
-        self.await_acknowledgements(patience)
+        self.await_acknowledgements(timeout)
 
-    def await_acknowledgements(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+    def await_acknowledgements(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         while self._unacknowledged:
             self.attend({}, deadline)
 

@@ -12,14 +12,14 @@ import resource
 import select
 import sys
 
-from kidglove.backends.launcher.plan import EXCHANGE, MEMORY, SAVED, VIEW
 from kidglove.backends.microvm.file_server import FileServer
 from kidglove.backends.microvm.firecracker import Firecracker
 from kidglove.backends.microvm.machine import Machine, MachineError, Shape
 from kidglove.backends.microvm.qemu import Qemu
+from kidglove.core.linux import landlock
+from kidglove.core.plan import EXCHANGE, MEMORY, SAVED, VIEW
+from kidglove.core.posix import signal, socket
 from kidglove.guest import confinement
-from kidglove.guest.lean import signal, socket
-from kidglove.linux import landlock
 
 SETTINGS = "/settings"
 BOOT = "/boot"  # the folder of `snapshots.for_shape`

@@ -7,7 +7,7 @@ import fcntl
 import os
 import stat
 
-from kidglove.linux.syscall import memfd_create
+from kidglove.core.linux.syscall import memfd_create
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import os
 import select
 import time
 
-from kidglove.backends.microvm.machine import PATIENCE, Machine, socket_pair
+from kidglove.backends.microvm.machine import TIMEOUT, Machine, socket_pair
+from kidglove.core.linux.syscall import memfd_create
+from kidglove.core.posix import socket
 from kidglove.guest import vm_wire
-from kidglove.guest.lean import socket
-from kidglove.linux.syscall import memfd_create
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,9 +81,9 @@ class Qemu(Machine):
         self._ask("qmp_capabilities")
         self._ask("migrate-set-capabilities", capabilities=_CAPABILITIES)
 
-    def boot(self, stream: tuple[int, int], kernel: str, initramfs: str, command_line: str, patience: float) -> None:
+    def boot(self, stream: tuple[int, int], kernel: str, initramfs: str, command_line: str, timeout: float) -> None:
         self._start(stream, ["-kernel", kernel, "-initrd", initramfs, "-append", command_line])
-        self.await_boot(patience)
+        self.await_boot(timeout)
         self._greet()
 
     def restore(self, stream: tuple[int, int], memory: int, devices: int) -> None:
@@ -133,7 +133,7 @@ class Qemu(Machine):
                 raise self.failure(f"QEMU refused {command} ({message['error'].get('desc')})")
 
     def _next_message(self) -> dict[str, Any]:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while b"\n" not in self._heard:
             if self.attend({self._monitor.fileno(): select.POLLIN}, deadline):
                 try:

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from kidglove.backends.microvm import initramfs, store
-from kidglove.backends.microvm.machine import PATIENCE, MachineError, Shape, socket_pair
+from kidglove.backends.microvm import initramfs, kernel_store
+from kidglove.backends.microvm.machine import TIMEOUT, MachineError, Shape, socket_pair
 from kidglove.backends.microvm.qemu import Qemu
 from kidglove.errors import SandboxError
 from kidglove.policy.places import write_atomically
@@ -30,33 +30,33 @@ _TRIAL_MEMORY = 256 << 20
 
 def fingerprint(shape: Shape) -> str:
     """Of all that must be the same for a VM's memory to be restored."""
-    return _digest(shape._asdict(), store.stamp(shape.program), os.path.basename(initramfs.guest().folder))
+    return _digest(shape._asdict(), kernel_store.stamp(shape.program), os.path.basename(initramfs.guest().folder))
 
 
 def _digest(*parts: object) -> str:
     with open("/proc/cpuinfo") as facts:  # A home may be shared by several machines.
         processor = next((line for line in facts if line.startswith("model name")), "")
-    return hashlib.sha256(json.dumps([*parts, store.kernel(), processor]).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([*parts, kernel_store.kernel(), processor]).encode()).hexdigest()[:16]
 
 
 @contextmanager
-def booted(shape: Shape, patience: float = PATIENCE) -> Iterator[Qemu]:
+def booted(shape: Shape, timeout: float = TIMEOUT) -> Iterator[Qemu]:
     """A VM whose guest is ready to become a sandbox."""
     ours, theirs = socket_pair()
     with closing(ours), closing(theirs), closing(Qemu(shape)) as machine:
-        with tempfile.NamedTemporaryFile(dir=store.folder(), prefix="draft-") as root:
+        with tempfile.NamedTemporaryFile(dir=kernel_store.folder(), prefix="draft-") as root:
             root.write(initramfs.build())
             root.flush()
-            stream, kernel = (theirs.fileno(), theirs.fileno()), f"{store.kernel_folder()}/vmlinux"
-            machine.boot(stream, kernel, root.name, initramfs.command_line(shape), patience)
+            stream, kernel = (theirs.fileno(), theirs.fileno()), f"{kernel_store.kernel_folder()}/vmlinux"
+            machine.boot(stream, kernel, root.name, initramfs.command_line(shape), timeout)
         yield machine
 
 
 def for_shape(shape: Shape, tell: Callable[[str], None] = lambda _: None) -> str:
     """The folder with its `memory` and `devices`, or for Firecracker its `vmlinux` and `initramfs`."""
-    folder = Path(store.folder(), f"boot-{fingerprint(shape)}")
+    folder = Path(kernel_store.folder(), f"boot-{fingerprint(shape)}")
     if not folder.exists():
-        with store.locked(), tempfile.TemporaryDirectory(dir=store.folder(), prefix="draft-") as draft:
+        with kernel_store.locked(), tempfile.TemporaryDirectory(dir=kernel_store.folder(), prefix="draft-") as draft:
             if not folder.exists():
                 tell(f"making the boot files for a VM of {shape.memory >> 20} MiB")
                 _make(shape, Path(draft, "boot")).rename(folder)
@@ -76,7 +76,7 @@ def _make(shape: Shape, folder: Path) -> Path:
     folder.mkdir()
     if shape.board == "firecracker":
         (folder / "initramfs").write_bytes(initramfs.build())
-        shutil.copyfile(f"{store.kernel_folder()}/vmlinux", folder / "vmlinux")
+        shutil.copyfile(f"{kernel_store.kernel_folder()}/vmlinux", folder / "vmlinux")
     else:
         try:
             with (
@@ -105,10 +105,10 @@ def why_not_kvm(program: str, *, again: bool = False) -> str | None:
     """Some nested hosts have a /dev/kvm on which no stock kernel boots, so only a timed boot can tell."""
     if reason := why_kvm_is_closed():
         return reason
-    path, key = f"{store.folder()}/kvm.json", _digest(store.stamp(program), os.uname().release)
-    verdicts = None if again else store.read_json(path)
+    path, key = f"{kernel_store.folder()}/kvm.json", _digest(kernel_store.stamp(program), os.uname().release)
+    verdicts = None if again else kernel_store.read_json(path)
     if not isinstance(verdicts, dict) or key not in verdicts:
-        with store.locked():
+        with kernel_store.locked():
             try:
                 with booted(Shape(program, "microvm", "kvm", _TRIAL_MEMORY, 1), _KVM_PATIENCE):
                     verdicts = {key: ""}

@@ -9,15 +9,18 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 
-from kidglove.backends import enforcement, native
-from kidglove.backends.base import MASK, Cover
-from kidglove.backends.launcher import client
-from kidglove.backends.launcher.plan import (
+from kidglove.backends import enforcement, launch, native
+from kidglove.backends.mount_plan import DEVICES, has_image
+from kidglove.backends.nested import payload
+from kidglove.backends.syscall_rules import GROUPS
+from kidglove.core.linux import privileges, seccomp
+from kidglove.core.plan import (
     DEVICE,
     EXCHANGE,
     FILE,
     HOST,
     LINK,
+    MASK,
     SAVED,
     SCRATCH,
     SKELETON,
@@ -25,14 +28,11 @@ from kidglove.backends.launcher.plan import (
     Budget,
     Mount,
     Plan,
+    ProtectiveMount,
     Runtime,
 )
-from kidglove.backends.mount_plan import DEVICES, has_image
-from kidglove.backends.nested import payload
-from kidglove.backends.syscall_rules import GROUPS
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
-from kidglove.linux import privileges, seccomp
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.text import printable
@@ -84,15 +84,17 @@ class Nested(native.Native):
         # Root's files keep their owner on the host, so not even a runtime that was taken over may make them setuid.
         no_setuid = seccomp.compile_rules(GROUPS["no setuid files"]) if os.geteuid() == 0 else b""
         stage = stage_for(spec, runtime.exchange) + runtime.stage
-        covers = _covers_on(stage, spec, runtime.argv[0])
+        protective_mounts = _covers_on(stage, spec, runtime.argv[0])
         covers_proc = is_hosts_root(plan) and not self.mounts_proc
         return plan._replace(
-            runtime=runtime._replace(stage=stage, covers=covers, covers_proc=covers_proc, seccomp=no_setuid)
+            runtime=runtime._replace(
+                stage=stage, protective_mounts=protective_mounts, covers_proc=covers_proc, seccomp=no_setuid
+            )
         )
 
     def _budget(self, spec: Spec) -> Budget:
         """The guest's watchdog holds commands to the limits. Cgroups hold them and the runtime to a little more."""
-        stated, limits, cgroups = spec.policy.limits, spec.policy.limits.or_defaults(), client.cgroups()
+        stated, limits, cgroups = spec.policy.limits, spec.policy.limits.or_defaults(), launch.cgroups()
         assert limits.memory and limits.pids
         tasks = min(limits.pids * self.host_tasks_per_task + self.own_tasks, (1 << 22) - 1)
         with_runtime = limits._replace(memory=limits.memory + self.own_memory, pids=tasks)
@@ -116,13 +118,13 @@ def stage_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
     )
 
 
-def _covers_on(stage: tuple[Mount, ...], spec: Spec, program: str) -> tuple[Cover, ...]:
+def _covers_on(stage: tuple[Mount, ...], spec: Spec, program: str) -> tuple[ProtectiveMount, ...]:
     """A workspace may lie in a system folder, as /usr/src/app does. The runtime must see it only through the view."""
-    hidden = {state_folder(), *(cover.path for cover in spec.covers if cover.kind == MASK)}
+    hidden = {state_folder(), *(cover.path for cover in spec.protective_mounts if cover.kind == MASK)}
     hidden |= {share.source for share in spec.shares if share.path == spec.layout.workspace}
     shown = [mount.target for mount in stage if mount.kind == HOST and mount.target == mount.source]
     return tuple(
-        Cover(MASK, path)
+        ProtectiveMount(MASK, path)
         for path in hidden
         if any(is_within(path, folder) for folder in shown) and not is_within(program, path)
     )

@@ -6,15 +6,15 @@ import json
 import os
 import stat
 
-from kidglove.backends.launcher.plan import FILE, HOST_NAME, VIEW, Mount
 from kidglove.backends.nested.backend import is_hosts_root, starting_capabilities
+from kidglove.core.plan import FILE, HOST_NAME, VIEW, Mount
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from kidglove.backends.launcher.plan import Plan
     from kidglove.backends.nested.payload import Payload
+    from kidglove.core.plan import Plan
 
 BUNDLE = "/bundle"
 STATE = "/tmp/state"

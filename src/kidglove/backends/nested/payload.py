@@ -6,8 +6,8 @@ import json
 import os
 import sys
 
-from kidglove.backends.launcher import interpreter
 from kidglove.backends.nested import bundled, shelf
+from kidglove.core import helpers
 from kidglove.errors import SandboxError
 from kidglove.record import Record
 from kidglove.text import printable
@@ -65,7 +65,7 @@ def payload(*further_modules: str) -> Payload:
     """Built once for each interpreter, and again when any file that went into it has changed."""
     modules = (MAIN, "zipimport", *further_modules)
     if modules not in _known or not os.path.isdir(_known[modules].folder):
-        family = shelf.digest(modules, os.path.realpath(sys.executable), interpreter.PACKAGE_PARENT)
+        family = shelf.digest(modules, os.path.realpath(sys.executable), helpers.PACKAGE_PARENT)
         with shelf.locked():
             folder, (loader, libraries) = shelf.find(family) or _build(family, modules)
             shelf.hold(folder)
@@ -78,8 +78,8 @@ def _build(family: str, modules: tuple[str, ...]) -> tuple[str, Any]:
     import shutil
     import subprocess
 
-    argv = [sys.executable, "-S", "-P", "-X", "utf8", "-c", _SURVEY, interpreter.PACKAGE_PARENT, *modules]
-    survey = subprocess.run(argv, env=interpreter.least_environment(), capture_output=True, text=True)
+    argv = [sys.executable, "-S", "-P", "-X", "utf8", "-c", _SURVEY, helpers.PACKAGE_PARENT, *modules]
+    survey = subprocess.run(argv, env=helpers.least_environment(), capture_output=True, text=True)
     if survey.returncode:
         raise SandboxError(f"the guest could not be prepared: {printable(survey.stderr[-300:])}")
     files, early, mapped = json.loads(survey.stdout)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from kidglove.backends import scratch
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher import interpreter, portable
+from kidglove.backends.launcher import portable
 from kidglove.backends.seatbelt import profile
 from kidglove.backends.seatbelt.entrance import Entrance
+from kidglove.core import helpers
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
 
@@ -69,7 +70,7 @@ class _Confined(portable.Guest):
         super().__init__(
             [SANDBOX_EXEC, *rules.arguments()],
             largest_file=spec.largest_file,
-            covers=spec.covers,
+            protective_mounts=spec.protective_mounts,
             respelled=[entrance.respelled],
         )
 
@@ -81,9 +82,9 @@ class _Confined(portable.Guest):
 def _surroundings(proxy_port: int) -> profile.Surroundings:
     # Not the whole prefix, which may be the home or ~/.local.
     python = (f"{sys.base_prefix}/{name}" for name in (sys.platlibdir, "Python", "Resources"))
-    guest = (portable.executable(), *python, f"{interpreter.PACKAGE_PARENT}/kidglove")
+    guest = (portable.executable(), *python, f"{helpers.PACKAGE_PARENT}/kidglove")
     return profile.Surroundings(
         readable=(*system.survey().folders, *map(os.path.realpath, guest)),
-        listable=(os.path.realpath(interpreter.PACKAGE_PARENT),),
+        listable=(os.path.realpath(helpers.PACKAGE_PARENT),),
         proxy_port=proxy_port,
     )

@@ -8,11 +8,11 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kidglove.backends.launcher import wire
-from kidglove.backends.launcher.plan import decode
+from kidglove.core import wire
+from kidglove.core.plan import decode
 
 if TYPE_CHECKING:
-    from kidglove.backends.base import Port
+    from kidglove.core.plan import Port
 
 _BACKLOG = 128
 

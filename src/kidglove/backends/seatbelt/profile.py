@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends.base import LOCK, MASK, PIN, UNLOCK
+from kidglove.core.plan import LOCK, MASK, PIN, UNLOCK
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
 
@@ -116,7 +116,7 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
 
 def _covered(spec: Spec, kind: str) -> list[str]:
     """A cover names a path as other back ends show it. Here each share is where the host has it."""
-    paths = [cover.path for cover in spec.covers if cover.kind == kind]
+    paths = [cover.path for cover in spec.protective_mounts if cover.kind == kind]
     moved = [share for share in spec.shares if share.path != share.source]
     return paths + [
         os.path.normpath(share.source + path[len(share.path) :])

@@ -7,13 +7,13 @@ import sys
 
 from kidglove.backends import enforcement, scratch
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher import interpreter, wire
 from kidglove.backends.launcher.door import Supervised
-from kidglove.backends.launcher.source import Child
 from kidglove.backends.wasm import cache, python
 from kidglove.backends.wasm.plan import Plan
+from kidglove.core import helpers, wire
+from kidglove.core.helpers import Child
+from kidglove.core.linux import landlock
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.linux import landlock
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import config_folder, state_folder
 from kidglove.text import printable
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from kidglove.backends.base import Instance, Spec
-    from kidglove.guest.lean import socket
+    from kidglove.core.posix import socket
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
     from kidglove.policy.model import Policy
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 _INSTALL = 'run `pip install ".[wasm]"` in a clone of kidglove'
 _MAIN = "from kidglove.backends.wasm.supervisor import main; main()"
 
-zygote = Child(lambda: (python.command(_MAIN), interpreter.least_environment()))
+zygote = Child(lambda: (python.command(_MAIN), helpers.least_environment()))
 
 
 class Wasm(Backend):
     name = "wasm"
-    can_cover = False
+    can_protect = False
     enforces = frozenset(("files", "offline", "memory", "cpus", "pids", "disk", "fuel", "grants"))
 
     def why_unusable(self) -> str | None:
@@ -117,7 +117,7 @@ def _granted(spec: Spec) -> tuple[tuple[str, bool], ...]:
     asked = {os.path.realpath(path) for path in (*files.read, *files.write)}
     folders = {share.source: share.writable for share in spec.shares if share.source in asked}
     folders |= {layout.workspace: spec.policy.sandbox != "read-only", layout.home: True, layout.temp: True}
-    for cover in spec.covers:
+    for cover in spec.protective_mounts:
         if any(is_within(cover.path, folder) for folder in folders):
             raise PolicyError(f"the wasm back end cannot mask {printable(cover.path)}: grant something narrower")
     return tuple(folders.items())

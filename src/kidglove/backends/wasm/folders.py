@@ -5,9 +5,9 @@ from __future__ import annotations
 import errno
 import os
 
+from kidglove.core.linux import mounts
+from kidglove.core.linux.syscall import syscall, words
 from kidglove.guest.files import Reach
-from kidglove.linux import mounts
-from kidglove.linux.syscall import syscall, words
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
 

@@ -8,14 +8,14 @@ import importlib.util
 import os
 import sys
 
-from kidglove.backends.launcher import interpreter
 from kidglove.backends.wasm import cache
+from kidglove.core import helpers
 from kidglove.errors import SandboxError
 from kidglove.text import printable
 
 NAMES = (b"python", b"python3")
 _SOURCES = f"{os.path.dirname(os.path.abspath(__file__))}/interpreter"
-_PATIENCE = 900.0
+_TIMEOUT = 900.0
 _LONGEST_COMPLAINT = 500
 
 
@@ -27,7 +27,7 @@ def package_folder(name: str) -> str | None:
 def command(code: str, *arguments: str) -> list[str]:
     """An interpreter that can import kidglove and the extra's packages, and nothing from the current folder."""
     packages = {os.path.dirname(each) for each in map(package_folder, ("wasmtime", "componentize_py")) if each}
-    path = os.pathsep.join((interpreter.PACKAGE_PARENT, *sorted(packages)))
+    path = os.pathsep.join((helpers.PACKAGE_PARENT, *sorted(packages)))
     prelude = f"import sys; sys.path += sys.argv.pop(1).split({os.pathsep!r}); "
     return [sys.executable, "-S", "-P", "-X", "utf8", "-c", prelude + code, path, *arguments]
 
@@ -68,7 +68,7 @@ def build(path: str) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             # componentize-py would otherwise look for packages to bundle, and run `pipenv` to find them.
             os.makedirs(f"{scratch}/lib/site-packages")
-            env = interpreter.least_environment() | {"VIRTUAL_ENV": scratch, "TMPDIR": scratch}
+            env = helpers.least_environment() | {"VIRTUAL_ENV": scratch, "TMPDIR": scratch}
             sources = shutil.copytree(_SOURCES, f"{scratch}/sources")  # It writes beside them.
             os.chmod(sources, 0o700)
             componentize = ("-d", f"{sources}/snippet.wit", "componentize", "-p", sources, "snippet_main")
@@ -79,9 +79,9 @@ def build(path: str) -> None:
                 ),
             ):
                 try:
-                    done = subprocess.run(step, cwd=scratch, env=env, input=b"", capture_output=True, timeout=_PATIENCE)
+                    done = subprocess.run(step, cwd=scratch, env=env, input=b"", capture_output=True, timeout=_TIMEOUT)
                 except subprocess.TimeoutExpired:
-                    raise SandboxError(f"Python for WebAssembly was not built in {_PATIENCE:g} s: try again") from None
+                    raise SandboxError(f"Python for WebAssembly was not built in {_TIMEOUT:g} s: try again") from None
                 if done.returncode:
                     said = printable(done.stderr.decode(errors="replace").strip()[-_LONGEST_COMPLAINT:])
                     raise SandboxError(f"Python for WebAssembly could not be built (status {done.returncode}): {said}")

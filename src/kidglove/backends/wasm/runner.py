@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import wasmtime
 
 from kidglove.backends.wasm import cache, python
-from kidglove.guest.lean import signal
-from kidglove.linux import landlock
+from kidglove.core.linux import landlock
+from kidglove.core.posix import signal
 from kidglove.text import printable
 
 if TYPE_CHECKING:

@@ -9,20 +9,21 @@ import os
 import select
 from typing import TYPE_CHECKING, Any
 
-from kidglove.backends.launcher import door, wire
+from kidglove.backends.launcher import door
 from kidglove.backends.wasm import python
 from kidglove.backends.wasm.folders import Folders
 from kidglove.backends.wasm.plan import Plan
 from kidglove.backends.wasm.runner import Runner, limit_file_size
 from kidglove.backends.wasm.runtime import Runtime
+from kidglove.core import wire
+from kidglove.core.linux import privileges
+from kidglove.core.linux.syscall import pidfd_open
+from kidglove.core.posix import close_from, signal, socket
 from kidglove.guest import files, processes
 from kidglove.guest.confinement import close_all_but
-from kidglove.guest.lean import close_from, signal, socket
 from kidglove.guest.server import Server
 from kidglove.guest.spawn import Spawner
 from kidglove.guest.watchdog import Watchdog
-from kidglove.linux import privileges
-from kidglove.linux.syscall import pidfd_open
 
 if TYPE_CHECKING:
     from kidglove.guest.link import Link

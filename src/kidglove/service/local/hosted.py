@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kidglove import AsyncProcess, AsyncSandbox, Denial, SandboxError
-from kidglove.api import hosting
-from kidglove.api.entries import Channel
+from kidglove.sandbox import hosting
+from kidglove.sandbox.entries import Channel
 from kidglove.service.local.templates import USER, Prepared
 from kidglove.service.runner import Exit, NoSuchUser, Output, TooManyHandles
 

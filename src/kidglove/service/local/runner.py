@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
 from kidglove import Denial, KidgloveError, Pty
-from kidglove.api import hosting
-from kidglove.api.entries import Channel
-from kidglove.api.hosting import on_thread
-from kidglove.api.upkeep import collect_garbage
 from kidglove.policy.network import Narrowing
+from kidglove.sandbox import hosting
+from kidglove.sandbox.entries import Channel
+from kidglove.sandbox.hosting import on_thread
+from kidglove.sandbox.upkeep import collect_garbage
 from kidglove.service.config import Template
 from kidglove.service.local.hosted import Hosted, Running
 from kidglove.service.local.shelf import Shelf
@@ -29,7 +29,7 @@ from kidglove.service.runner import (
     Launch,
     Output,
     Runner,
-    Survey,
+    Scan,
     TemplateFacts,
     Usage,
 )
@@ -57,11 +57,11 @@ class LocalRunner(Runner):
         await asyncio.gather(*(template.close() for template in self._templates.values()))
         await asyncio.gather(*map(self.kill, list(self._hosted)), return_exceptions=True)
 
-    async def survey(self) -> Survey:
+    async def survey(self) -> Scan:
         hosted = dict(self._hosted)
         silent = await on_thread(lambda: [name for name, each in hosted.items() if not hosting.is_alive(each.box)])
         dead = [name for name in silent if await hosted[name].has_died()]
-        return Survey(frozenset(self._hosted), frozenset(n for n in dead if self._hosted.get(n) is hosted[n]))
+        return Scan(frozenset(self._hosted), frozenset(n for n in dead if self._hosted.get(n) is hosted[n]))
 
     async def pool_levels(self) -> dict[str, int]:
         return {name: template.pool.ready if template.pool else 0 for name, template in self._templates.items()}

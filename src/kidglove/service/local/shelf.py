@@ -9,8 +9,8 @@ from collections.abc import Collection
 from weakref import WeakValueDictionary
 
 from kidglove import Snapshot
-from kidglove.api import hosting
-from kidglove.api.hosting import on_thread
+from kidglove.sandbox import hosting
+from kidglove.sandbox.hosting import on_thread
 from kidglove.service.local.store import Store
 
 _KEPT_READY = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kidglove.api.remote.transport import Ended, Message
+from kidglove.sandbox.remote.transport import Ended, Message
 from kidglove.service.config import Tenant
 from kidglove.service.problems import Problem
 from kidglove.service.sandboxes import Held, Run

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from kidglove import PolicyError, SandboxError
-from kidglove.api.remote.transport import Ended, Message
-from kidglove.api.remote.upload import FOLDER
+from kidglove.sandbox.remote.transport import Ended, Message
+from kidglove.sandbox.remote.upload import FOLDER
 from kidglove.service import network
 from kidglove.service.config import BASE
 from kidglove.service.own import terms, work

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kidglove import Policy, PolicyError
-from kidglove.api.remote.terms import SERVERS_LIMITS
+from kidglove.sandbox.remote.terms import SERVERS_LIMITS
 from kidglove.service.problems import Problem
 from kidglove.service.runner import TemplateFacts
 from kidglove.service.web.fields import Fields

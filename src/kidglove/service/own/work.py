@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from kidglove.api import requests
-from kidglove.api.remote.transport import PIECE, Message
+from kidglove.sandbox import requests
+from kidglove.sandbox.remote.transport import PIECE, Message
 from kidglove.service.commands import Listener, Started
 from kidglove.service.own.call import Call, Reply
 from kidglove.service.problems import Problem

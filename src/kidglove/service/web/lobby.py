@@ -9,7 +9,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _ADMIT = "admit"
 
 
@@ -19,7 +19,7 @@ def admit(request: HTTPConnection) -> None:
         leave_lobby()
 
 
-def protocol(room: int, patience: float = _PATIENCE) -> type[asyncio.Protocol]:
+def protocol(room: int, timeout: float = _TIMEOUT) -> type[asyncio.Protocol]:
     """HTTP that cuts a connection unless it is admitted in time. When over `room` wait, the oldest goes."""
     waiting: dict[H11Protocol, asyncio.TimerHandle] = {}
 
@@ -37,7 +37,7 @@ def protocol(room: int, patience: float = _PATIENCE) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            waiting[self] = asyncio.get_running_loop().call_later(patience, cut, self)
+            waiting[self] = asyncio.get_running_loop().call_later(timeout, cut, self)
             if len(waiting) > room:
                 cut(next(iter(waiting)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kidglove.api.remote.http import PREFIX, packed
+from kidglove.sandbox.remote.http import PREFIX, packed
 from kidglove.service.own.call import Call
 from kidglove.service.own.calls import perform
 from kidglove.service.service import Service

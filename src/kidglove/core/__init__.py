@@ -1,0 +1,1 @@
+"""The compiled program, and the Python that talks to it."""

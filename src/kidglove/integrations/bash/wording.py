@@ -1,0 +1,93 @@
+"""What a model reads. Pure."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from kidglove.policy.units import format_duration
+from kidglove.text import printable
+
+if TYPE_CHECKING:
+    from kidglove.sandbox.results import Denial, Result
+
+ENDED = "The shell ended. The next command gets a new one, with the same folder and exported variables."
+REPLACED = "This is a new shell, since the last one ended. Functions, options and unexported variables are gone."
+STATE_LOST = "This is a new shell. The last one's variables and functions could not be carried over."
+MOVED = "A grant needed a new shell, which has the same state. Earlier jobs run on, but only their process ids work."
+TEMPORARY = "Access was granted once, so this ran in a temporary shell. Its jobs, `cd` and variables are not kept."
+OUTSIDE = "This ran outside the sandbox, in a temporary shell without your variables or functions. Its jobs were ended."
+RETRIED = "The sandbox stopped the first try. The user granted access, and the command ran again."
+RESTARTED = "The shell was restarted in the workspace, and its jobs were ended."
+
+_LIMITS = {
+    "memory": "The sandbox's memory limit was reached. Use less at once, such as fewer parallel jobs.",
+    "pids": "The sandbox's limit on processes was reached. End background jobs, or run fewer at once.",
+    "disk": "The sandbox's disk limit was reached. Remove files that you made and no longer need.",
+    "output": "The sandbox's output limit was reached. Write the output to a file, and search that.",
+}
+_ACTIONS = {"read": "reading", "write": "writing", "network": "connecting to"}
+_FIELDS = {"--read": "read", "--write": "write", "--allow-host": "hosts", "--git": "git_commit"}
+_COLOURS_AND_MOVES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def about(timeout: float, max_output: int, *, is_confined: bool, may_ask: bool) -> str:
+    text = (
+        "Run a command in a persistent bash shell. The folder, variables, functions and background jobs carry over "
+        "between calls. There is no terminal and no input, so use non-interactive flags. A command is ended after "
+        f"{format_duration(timeout)} unless you set `timeout`; start servers with `command >log 2>&1 &`. "
+        f"Output beyond {max_output} bytes is cut in the middle."
+    )
+    if is_confined:
+        text += " The shell is in a sandbox, which limits files and the network. A result says what was refused."
+    if may_ask:
+        text += " If the task needs more, ask for the least that will do, with a `reason`: the user decides."
+    return text
+
+
+def timed_out(seconds: float, *, is_ceiling: bool) -> str:
+    instead = "That is the most that the policy allows" if is_ceiling else "Set a longer `timeout`"
+    return (
+        f"The command timed out after {format_duration(seconds)}, and its processes were ended. "
+        f"{instead}{':' if is_ceiling else ', or'} run it in the background with `command >log 2>&1 &`."
+    )
+
+
+def folder_lost(wanted: str, reached: str) -> str:
+    return printable(f"The command was not run: a new shell could not enter {wanted}, and began in {reached}.")
+
+
+def describe(result: Result, *, may_ask: bool) -> str:
+    output = plain(result.stdout).rstrip("\n")
+    lines = remarks(result, may_ask=may_ask)
+    if result.exit_code:
+        lines.append(f"[exit code {result.exit_code}]")
+    return "\n".join([output] * bool(output) + lines) or "[no output]"
+
+
+def plain(output: str) -> str:
+    """Without what only a terminal understands. An escape that is left would be one in the caller's log too."""
+    text = _COLOURS_AND_MOVES.sub("", output).replace("\r\n", "\n").replace("\r", "\n")
+    return _CONTROLS.sub("\ufffd", text)
+
+
+def remarks(result: Result, *, may_ask: bool) -> list[str]:
+    notes = plain(result.stderr).splitlines()
+    if result.limit in _LIMITS:
+        notes.append(_LIMITS[result.limit])
+    notes += [printable(_refusal(denial, may_ask)) for denial in result.denials]
+    return [f"[{note}]" for note in notes]
+
+
+def _refusal(denial: Denial, may_ask: bool) -> str:
+    if denial.kind == "command":
+        return (
+            f"The command was not run: {denial.reason}. Do not try to get the same effect another way. "
+            f"Go on without it, or tell the user. To allow it: {denial.fix}"
+        )
+    refused = f"The sandbox refused {_ACTIONS[denial.kind]} {denial.target}: {denial.reason}."
+    fields = [f"`{field}`" for flag, field in _FIELDS.items() if flag in denial.fix.split()]
+    if may_ask and fields:
+        return f"{refused} If the task needs it, call again with {' and '.join(fields)} and a `reason` ({denial.fix})."
+    return f"{refused} Trying again will not help. Do without it, or tell the user, who can allow it: {denial.fix}"

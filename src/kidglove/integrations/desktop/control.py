@@ -1,0 +1,171 @@
+"""Who has the desktop: the agent, or a person.
+
+Control is taken in this order: refuse the agent; wait for its action to stop; end its processes; and only then open a
+connection that passes the person's keys. Handing back goes the other way. So the two never overlap.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from kidglove.errors import SandboxError
+from kidglove.integrations.desktop.inside import Tunnel
+from kidglove.integrations.desktop.recording import Recording
+from kidglove.integrations.desktop.screen import Screen
+from kidglove.integrations.desktop.session import Session
+from kidglove.sandbox.core import Core
+from kidglove.text import printable
+
+_TAKEN = "a person has control of the desktop, so actions, screenshots, commands and files are refused"
+_CLOSED = "the desktop is closed"
+_LONGEST_REQUEST = 500
+_LOOK_AGAIN = 0.2
+
+
+class Control:
+    def __init__(self, core: Core, screen: Screen, recording: Recording) -> None:
+        self._core = core
+        self._screen = screen
+        self._recording = recording
+        self._changing_hands = threading.Lock()
+        self._in_use = threading.Lock()  # of the session; taken after `_changing_hands`
+        self._changed = threading.Condition()
+        self._viewers: set[Tunnel] = set()
+        self._hand_backs = 0
+        self._is_closed = False
+        self.is_taken = False
+        self.request: str | None = None
+        self.view_problem: str | None = None
+        try:
+            self._session = Session(core, screen)
+        except (ConnectionError, TimeoutError) as error:
+            raise self._failure(error) from None
+
+    @contextmanager
+    def agents_turn(self) -> Iterator[Session]:
+        self.pause(0)
+        with self._in_use, self._reaching_the_display():
+            self.pause(0)
+            session = self._running()
+            session.connect()
+            yield session
+
+    def pause(self, seconds: float) -> None:
+        """Wait, unless the agent's turn is over."""
+        with self._changed:
+            if self._changed.wait_for(lambda: self._core.hold.reason or self._is_closed, seconds):
+                raise SandboxError(_CLOSED if self._is_closed else _TAKEN)
+
+    @contextmanager
+    def watching(self) -> Iterator[tuple[Tunnel, bool]]:
+        """A connection to the VNC server, and whether it may carry keys and clicks."""
+        with self._changing_hands, self._in_use:
+            try:
+                with self._reaching_the_display():
+                    tunnel, has_control = self._running().watch(), self.is_taken
+            except SandboxError as error:
+                self.view_problem = str(error)
+                raise
+            self.view_problem = None
+            self._viewers.add(tunnel)
+        try:
+            yield tunnel, has_control
+        finally:
+            with self._changing_hands:
+                self._viewers.discard(tunnel)
+                tunnel.close()
+
+    def take(self) -> None:
+        with self._changing_hands:
+            if self.is_taken:
+                return
+            with self._changed, self._core._lock:  # The second waits for a reset or a snapshot.
+                self._core.hold.reason = _TAKEN
+                self._changed.notify_all()
+            try:
+                with self._in_use, self._reaching_the_display():
+                    if self._is_closed:
+                        raise SandboxError(_CLOSED)
+                    self._drop_viewers()
+                    self._session.clear_out()
+                    self._running().wipe()
+                    self._note("takeover", "A person took control.")
+            except BaseException:
+                self._release()
+                raise
+            self.is_taken = True
+
+    def hand_back(self) -> None:
+        with self._changing_hands:
+            if not self.is_taken:
+                return
+            self._drop_viewers()
+            with self._in_use, self._reaching_the_display():
+                self._running().wipe()
+                self._note("hand_back", "Control was handed back.")
+            self._release()
+            with self._changed:
+                self.is_taken, self.request = False, None
+                self._hand_backs += 1
+                self._changed.notify_all()
+
+    def ask(self, reason: str, timeout: float | None, is_cancelled: Callable[[], bool] = lambda: False) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with self._changed:
+            before = self._hand_backs
+            self.request = printable(reason[:_LONGEST_REQUEST])
+            while not (self._hand_backs > before or self._is_closed or is_cancelled() or time.monotonic() >= deadline):
+                self._changed.wait(_LOOK_AGAIN)
+            self.request = None
+            return self._hand_backs > before
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        with self._changing_hands, self._in_use:
+            self._drop_viewers()
+            with suppress(SandboxError):
+                self._session.close()
+            if self.is_taken:  # The screen and the browser have gone, with whatever they showed.
+                self.is_taken = False
+                self._release()
+
+    def _running(self) -> Session:
+        """A reset ends every process, and so may the agent."""
+        if self._is_closed:
+            raise SandboxError(_CLOSED)
+        if not self._session.is_running:
+            self._session.close()
+            self._session = Session(self._core, self._screen)
+        self._session.keep_windows_managed()
+        return self._session
+
+    @contextmanager
+    def _reaching_the_display(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConnectionError, TimeoutError) as error:
+            self._session.disconnect()
+            raise self._failure(error) from None
+
+    def _failure(self, error: OSError) -> SandboxError:
+        return SandboxError(self._core.wing.ended or f"the display server failed: {error}")
+
+    def _drop_viewers(self) -> None:
+        for tunnel in self._viewers:
+            tunnel.hang_up()
+
+    def _release(self) -> None:
+        for wing in list(self._core._wings):
+            with suppress(SandboxError):
+                wing.control("release")
+        self._core.hold.reason = None
+
+    def _note(self, event: str, text: str) -> None:
+        self._core.ledger.log.write(event)
+        self._recording.add(text)

@@ -1,0 +1,178 @@
+"""One run of the display server, with the programs that kidglove starts on it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from importlib import resources
+
+from kidglove.errors import SandboxError
+from kidglove.integrations.desktop import browser, x11
+from kidglove.integrations.desktop.actions import Button, Holding, Move, Step, Type, Wait
+from kidglove.integrations.desktop.inside import DISPLAY, TIMEOUT, Program, Tunnel
+from kidglove.integrations.desktop.keyboard import Keyboard
+from kidglove.integrations.desktop.screen import Screen
+from kidglove.integrations.desktop.x11 import Display
+from kidglove.sandbox.core import Core
+
+# An abstract socket belongs to the sandbox's own network, and cannot be replaced while its server lives.
+_DISPLAY_SOCKET = f"\0/tmp/.X11-unix/X{DISPLAY[1:]}"
+# No TCP port, which a web page could reach; no clipboard; and no settings or orders from other programs.
+_VNC = "x11vnc -norc -rfbport 0 -rfbportv6 0 -no6 -nosel -nocmds -noremote"
+_VNC += " -nopw -shared -forever -quiet -nowf -noscr -wait 30"
+_LOOK_AGAIN = 0.02
+_PAGE_QUIET, _PAGE_MOST = 0.5, 5.0
+_BUTTONS = range(1, 10)
+
+
+class Session:
+    """Not safe to share between threads. Trouble with the display server is an OSError."""
+
+    def __init__(self, core: Core, screen: Screen) -> None:
+        self._core = core
+        self._screen = screen
+        self._display: Display | None = None
+        self._manager: Program | None = None
+        self._browser: Program | None = None
+        self._vnc: Program | None = None
+        self._vnc_socket = ""
+        self._keyboard: Keyboard | None = None
+        geometry = "{}x{}x24".format(*screen.size)
+        argv = ["Xvfb", DISPLAY, "-screen", "0", geometry, "-nolisten", "tcp", "-noreset", "-displayfd", "1"]
+        self._server = Program(core, "Xvfb", argv)
+        try:
+            self._server.await_output()
+            self.keep_windows_managed()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        return self._server.is_running
+
+    @property
+    def display(self) -> Display:
+        if self._display is None:
+            self._display = Display(Tunnel(self._core, _DISPLAY_SOCKET), self._screen.size)
+        return self._display
+
+    @property
+    def keyboard(self) -> Keyboard:
+        self._keyboard = self._keyboard or Keyboard(self.display)
+        return self._keyboard
+
+    def connect(self) -> Display:
+        """The agent's `pkill` may have ended the process that carries the connection."""
+        try:
+            self.display.sync()
+        except ConnectionError:
+            self.disconnect()
+        return self.display
+
+    def disconnect(self) -> None:
+        if self._display:
+            self._display.close()
+        self._display = None
+
+    def close(self) -> None:
+        self.disconnect()
+        for program in filter(None, (self._vnc, self._browser, self._manager, self._server)):
+            program.kill()
+
+    def keep_windows_managed(self) -> None:
+        if self._manager and self._manager.is_running:
+            return
+        variables = self._core.wing.environment
+        terminal = {f"TERMINAL_{name}": os.fsdecode(variables.get(name.encode(), b"")) for name in ("HOME", "PATH")}
+        # On standard input, because a file could be changed to bind every key to a command.
+        settings = resources.files(__package__).joinpath("openbox.xml").read_bytes()
+        argv = ["openbox", "--sm-disable", "--replace", "--config-file", "/dev/stdin", "--startup", "echo ready"]
+        # It reads the Compose table again for each key that is lent, in 40 ms, and clicks wait behind that.
+        no_table = {"XCOMPOSEFILE": os.devnull}
+        self._manager = Program(self._core, "openbox", argv, env=terminal | no_table, stdin=settings)
+        display = self.connect()
+        self._manager.await_output()
+        display.await_window_manager()
+
+    def perform(self, steps: list[Step], pause: Callable[[float], None]) -> None:
+        """`pause` waits, and raises if the action is to stop."""
+        display = self.display
+        for step in steps:
+            match step:
+                case Move(x, y):
+                    display.fake(x11.MOTION, 0, *self._screen.on_screen(x, y))
+                case Button(number, is_down):
+                    display.fake(x11.BUTTON_PRESS if is_down else x11.BUTTON_RELEASE, number)
+                case Wait(seconds):
+                    display.sync()
+                    pause(seconds)
+                case Type(keysyms):
+                    self.keyboard.look(display)
+                    self.keyboard.type(display, keysyms, lambda: pause(0))
+                case Holding(keysyms, inner):
+                    self.keyboard.look(display)
+                    held = self.keyboard.hold(display, keysyms)
+                    try:
+                        self.perform(inner, pause)
+                    finally:
+                        for code in held:
+                            display.fake(x11.KEY_RELEASE, code)
+                        display.sync()
+
+    def browse(self, url: str, pause: Callable[[float], None]) -> None:
+        deadline = time.monotonic() + TIMEOUT
+        if self._browser and self._browser.is_running:
+            messenger = browser.open_tab(self._core, url)
+            try:
+                while messenger.is_running and time.monotonic() < deadline:
+                    pause(_LOOK_AGAIN)
+            finally:
+                messenger.kill()
+        else:
+            before = self.display.active_window()
+            self._browser = browser.start(self._core, url)
+            while self.display.active_window() in (0, before):
+                if not self._browser.is_running or time.monotonic() > deadline:
+                    raise self._browser.failure()
+                pause(_LOOK_AGAIN)
+        self.display.settle(_PAGE_QUIET, _PAGE_MOST)
+
+    def watch(self) -> Tunnel:
+        """A connection to the VNC server, which starts with the first."""
+        if not (self._vnc and self._vnc.is_running):
+            self.keyboard.look(self.connect())  # before the server takes any spare key
+            self._vnc_socket = f"/tmp/.kidglove-vnc-{os.urandom(8).hex()}"
+            self._vnc = Program(self._core, "x11vnc", [*_VNC.split(), "-unixsock", self._vnc_socket])
+        deadline = time.monotonic() + TIMEOUT
+        while self._vnc.is_running and time.monotonic() < deadline:
+            try:
+                return Tunnel(self._core, self._vnc_socket)
+            except ConnectionError:
+                time.sleep(5 * _LOOK_AGAIN)
+        raise self._vnc.failure()
+
+    def clear_out(self) -> None:
+        """End every process but the display server and our browser.
+
+        Stopping them would not do: the server keeps a stopped program's key events for when it goes on.
+        """
+        spared = [program.number for program in (self._server, self._browser) if program]
+        self.disconnect()
+        for wing in reversed(list(self._core._wings)):
+            if not wing.control("hold", spared=spared):
+                raise SandboxError("control was not taken, because a process in the sandbox could not be ended")
+        self._manager = self._vnc = None
+
+    def wipe(self) -> None:
+        """Remove what one user of the keyboard could leave for the next."""
+        if self._vnc:
+            self._vnc.kill()
+            self._vnc = None
+        display = self.connect()
+        self.keyboard.forget(display)
+        for button in _BUTTONS:
+            display.fake(x11.BUTTON_RELEASE, button)
+        display.clear_clipboards()
+        display.sync()

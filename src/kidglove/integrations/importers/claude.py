@@ -1,0 +1,163 @@
+"""Claude Code's settings.json."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from kidglove.integrations.importers import claude_bash, commands, hosts, paths, srt
+from kidglove.integrations.importers.draft import ALLOW, ASK, DENY, Draft
+from kidglove.integrations.importers.reading import Table
+from kidglove.policy.globs import name_matches
+from kidglove.policy.layers import READ_ONLY, WORKSPACE_WRITE
+from kidglove.policy.places import real_home
+
+_MODES = ("default", "acceptEdits", "plan", "auto", "dontAsk", "bypassPermissions")
+_RULE = re.compile(r"([\w*.-]+)\s*(?:\((.*)\))?", re.DOTALL)
+_READERS, _EDITORS = ("read", "grep", "glob"), ("edit", "write", "multiedit", "notebookedit")
+_TOOLS = ("bash", "webfetch", *_READERS, *_EDITORS)
+# Tool(parameter:value) picks calls by something that kidglove does not see.
+_PARAMETER = re.compile(
+    r"(?:command|description|timeout|run_in_background|dangerouslyDisableSandbox|url|prompt"
+    r"|file_path|notebook_path|path|pattern|content|old_string|new_string|replace_all|offset|limit)\s*:"
+)
+
+
+def convert(draft: Draft, settings: Table, path: str) -> None:
+    permissions, sandbox = settings.table("permissions"), settings.table("sandbox")
+    root = _root_of(path)
+    draft.sandbox = WORKSPACE_WRITE
+    draft.leave_values("env", settings.table("env").items())
+    for decision in (DENY, ASK, ALLOW):
+        for place, text in permissions.strings(decision):
+            _rule(draft, place, decision, text, root)
+    for place, text in permissions.strings("additionalDirectories"):
+        paths.grant(draft, draft.write, place, text)
+    is_sandboxed = _sandbox(draft, sandbox, root)
+    _mode(draft, permissions, sandbox, is_sandboxed)
+    _hooks(draft, settings.table("hooks"))
+    settings.get("$schema")
+    draft.note("defaults", "other files, hosts and variables are out of reach, and no other settings file was read")
+
+
+def _root_of(path: str) -> str:
+    """The folder that `/p` starts at."""
+    folder = os.path.dirname(os.path.abspath(path))
+    parent = os.path.realpath(os.path.dirname(folder))
+    is_projects = os.path.basename(folder) == ".claude" and parent != os.path.realpath(real_home())
+    return parent if is_projects else folder
+
+
+def _mode(draft: Draft, permissions: Table, sandbox: Table, is_sandboxed: bool) -> None:
+    mode, place = permissions.choice("defaultMode", *_MODES) or "default", permissions.at("defaultMode")
+    if permissions.get("disableBypassPermissionsMode") and mode == "bypassPermissions":
+        mode = "default"
+    runs_unasked = sandbox.flag("autoAllowBashIfSandboxed") is not False and is_sandboxed
+    stays_inside = sandbox.flag("allowUnsandboxedCommands") is False and is_sandboxed
+    if mode == "bypassPermissions" or (runs_unasked and mode != "plan"):
+        draft.approval = "never" if stays_inside or mode == "dontAsk" else "on-request"
+    else:
+        draft.approval = "untrusted"
+    if stays_inside:
+        what = "what would ask is refused" if draft.approval == "never" else "only the person asked can refuse that"
+        draft.note(sandbox.at("allowUnsandboxedCommands"), f"where kidglove asks, it can ask to leave too: {what}")
+    if mode == "plan":
+        draft.sandbox = READ_ONLY
+    elif mode == "dontAsk" and draft.approval == "untrusted":
+        draft.commands[DENY].append("*")
+        draft.note(place, 'kidglove cannot refuse just the unlisted commands: remove deny = ["*"] to be asked instead')
+    elif mode in ("acceptEdits", "auto", "bypassPermissions"):
+        draft.note(place, f'narrowed to approval = "{draft.approval}", within a sandbox')
+
+
+def _sandbox(draft: Draft, sandbox: Table, root: str) -> bool:
+    if not sandbox:
+        return False
+    files, network = sandbox.table("filesystem"), sandbox.table("network")
+    for key, patterns in (("denyRead", draft.hide), ("denyWrite", draft.protect)):
+        for place, text in files.strings(key):
+            # Versions differ on where a relative path starts.
+            patterns.extend(paths.denials(draft, place, text) + paths.denials(draft, place, text, root))
+    for key, grants in (("allowRead", draft.read), ("allowWrite", draft.write)):
+        for place, text in files.strings(key):
+            paths.grant(draft, grants, place, text, root)
+    srt.convert_shared(draft, sandbox, files, network)
+    is_enabled = bool(sandbox.flag("enabled"))
+    for place, text in sandbox.strings("excludedCommands"):
+        if is_enabled:
+            claude_bash.add(draft, place, ASK, text if "*" in text else f"{text} *")
+            draft.note(place, "asks, and then stays in the sandbox")
+    return is_enabled
+
+
+def _hooks(draft: Draft, hooks: Table) -> None:
+    for entry in hooks.tables("PreToolUse"):
+        matcher = entry.text("matcher") or ""
+        names_others = re.fullmatch(r"[\w|]+", matcher) and not {"bash", "read"} & set(matcher.lower().split("|"))
+        if entry.get("hooks") and names_others:
+            draft.note(entry.at("hooks"), "left out: kidglove does not run hooks")
+        elif entry.get("hooks"):
+            commands.ask_in_place_of_hook(draft, entry.at("hooks"))
+
+
+def _rule(draft: Draft, place: str, decision: str, text: str, root: str) -> None:
+    found = _RULE.fullmatch(text.strip())
+    if not found and decision != ALLOW:
+        raise ValueError(f"{place}: expected Tool or Tool(specifier), as in Bash(git push *)")
+    name, specifier = (found[1].lower(), (found[2] or "").strip()) if found else ("", "")
+    if decision == ALLOW:
+        _allow(draft, place, name, specifier, root)
+        return
+    tools = [tool for tool in _TOOLS if name_matches(name, tool)]
+    if tools and _PARAMETER.match(specifier) and not re.fullmatch(r"(?:timeout|command):\*", specifier):
+        draft.note(place, "applies to every call of the tool: kidglove does not see its parameters")
+        specifier = ""
+    if not tools or (not specifier and set(tools) <= {"grep", "glob", "multiedit", "notebookedit"}):
+        draft.note(place, "left out: kidglove has no such tool")
+        return
+    if decision == ASK and tools != ["bash"]:
+        draft.note(place, "denied: kidglove's rules ask about commands, not about paths or hosts")
+    for tool in tools:
+        if tool == "bash":
+            claude_bash.add(draft, place, decision, specifier or "*")
+        elif tool == "webfetch":
+            hosts.deny(draft, place, _domain(specifier) or specifier or "*")
+        elif tool in _READERS:
+            draft.hide += _denials(draft, place, "//" if specifier in ("", "*") else specifier, root)
+        elif specifier in ("", "*", "**"):
+            draft.sandbox = READ_ONLY
+        else:
+            draft.protect += _denials(draft, place, specifier, root)
+
+
+def _allow(draft: Draft, place: str, tool: str, specifier: str, root: str) -> None:
+    if tool == "bash":
+        claude_bash.add(draft, place, ALLOW, specifier or "*")
+    elif tool == "webfetch" and (domain := _domain(specifier)):
+        if host := hosts.granted(draft, place, domain):
+            draft.hosts.append({"host": host, "methods": ["GET", "HEAD"]})
+    elif tool in ("read", "edit") and specifier:
+        text = specifier[1:] if specifier.startswith("/") else specifier
+        is_at_root = specifier.startswith("/") and not specifier.startswith("//")
+        grants = draft.read if tool == "read" else draft.write
+        paths.grant(draft, grants, place, f"./{text}" if is_at_root else text, root if is_at_root else None)
+    else:
+        draft.note(place, "left out: it names no command, path or host for kidglove to allow")
+
+
+def _domain(specifier: str) -> str | None:
+    return specifier[7:].strip() if specifier.lower().startswith("domain:") else None
+
+
+def _denials(draft: Draft, place: str, text: str, root: str) -> list[str]:
+    if text.startswith("!"):
+        draft.note(place, "left out: nothing reopens a part of a denied path")
+        return []
+    if text.startswith(("//", "~/")) or text == "~":
+        return paths.denials(draft, place, text)
+    if text.startswith("/"):
+        # The file may be a copy, away from the place that decides its anchor, so the project counts as well.
+        return paths.denials(draft, place, f".{text}") + paths.denials(draft, place, f".{text}", root)
+    text = text.removeprefix("./") or "."
+    is_anchored = text.startswith(("**", "../")) or text in (".", "..")
+    return paths.denials(draft, place, text if is_anchored else f"**/{text}")

@@ -1,0 +1,98 @@
+"""One sandbox's broker, as its owner sees it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import pickle
+import site
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+
+from kidglove.core import helpers, wire
+from kidglove.errors import PolicyError, SandboxError
+from kidglove.host.audit import Log
+from kidglove.network.broker import launch
+from kidglove.network.broker.settings import Settings, url_path
+from kidglove.policy.mcp_values import McpServer, check_distinct
+from kidglove.policy.model import Policy
+
+_ADDRESS = "127.0.0.1"
+_MAIN = "import sys; sys.path += sys.argv[1:]; from kidglove.network.broker.reaper import main; main()"
+_PORTS_TRIED = 20
+
+
+class Broker:
+    """`exposed` are the host's folders that sandboxes write to. A server starts when it is first asked something."""
+
+    def __init__(self, servers: Sequence[McpServer], log: Log, exposed: Sequence[str]) -> None:
+        self._servers = tuple(servers)
+        try:
+            check_distinct(self._servers)  # They may come from several files.
+        except ValueError as problem:
+            raise PolicyError(f"mcp: {problem}") from None
+        if find_spec("mcp") is None:
+            raise PolicyError('[mcp] servers need the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
+        self._launches = tuple(launch.plan(server, exposed) for server in self._servers)
+        self._token = os.urandom(24).hex()
+        try:
+            with ExitStack() as stack:
+                listener = _listen(stack)
+                self._port: int = listener.getsockname()[1]
+                _start_warden(stack, listener, Settings(self._launches, self._token, log, os.getpid()))
+                self._parts = stack.pop_all()
+        except OSError as error:
+            raise SandboxError(f"the broker for the policy's [mcp] servers did not start: {error.strerror}") from None
+
+    def policy_layer(self) -> Policy:
+        """What the sandbox needs in order to find the broker and reach it."""
+        place = f"{_ADDRESS}:{self._port}"
+        urls = {server.variable: f"http://{place}{url_path(self._token, server.name)}" for server in self._servers}
+        return Policy(network={"allow": [place]}, env={"set": urls})
+
+    def check_grant(self, written: Sequence[str]) -> None:
+        for each in self._launches:
+            launch.check_unaffected(each, written)
+
+    def close(self) -> None:
+        """Returns once every server, and all that it started, has ended."""
+        self._parts.close()
+
+
+def _listen(stack: ExitStack) -> socket.socket:
+    """A rule for a loopback port opens it on ::1 too, so that one is held as well: nobody else may answer there."""
+    for _ in range(_PORTS_TRIED):
+        listener = stack.enter_context(socket.create_server((_ADDRESS, 0)))
+        try:
+            stack.enter_context(socket.socket(socket.AF_INET6)).bind(("::1", listener.getsockname()[1]))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                continue
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # a host without IPv6
+                raise
+        return listener
+    raise OSError(errno.EADDRINUSE, "no loopback port is free")
+
+
+def _start_warden(stack: ExitStack, listener: socket.socket, settings: Settings) -> None:
+    # Not our own sys.path, which may begin in the workspace: this process will hold the secrets.
+    user_packages = [site.USER_SITE] if site.ENABLE_USER_SITE and site.USER_SITE else []
+    lifeline, theirs = wire.pair()
+    stack.callback(lifeline.close)
+    with closing(theirs):
+        warden = subprocess.Popen(
+            [sys.executable, "-P", "-s", "-c", _MAIN, helpers.PACKAGE_PARENT, *user_packages],
+            cwd=launch.FOLDER,
+            env=helpers.least_environment(),
+            stdin=theirs.fileno(),
+            stdout=listener.fileno(),
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # away from the terminal, and from Ctrl-C
+        )
+    stack.callback(warden.wait)
+    stack.callback(lifeline.shutdown, socket.SHUT_RDWR)  # Closing is not enough if the owner has forked.
+    wire.send(lifeline, pickle.dumps(settings))

@@ -1,0 +1,49 @@
+"""Where a connection is going, and the ways in which it can fail to get there."""
+
+from __future__ import annotations
+
+from kidglove.network.refusal import Refusal
+from kidglove.policy.hosts import authority, normalise_host, split_authority
+from kidglove.record import Record
+
+_LOOPBACK_NAMES = frozenset(("localhost", "127.0.0.1", "::1"))
+
+
+class Destination(Record):
+    host: str  # normalised, once
+    port: int
+    tls: bool = False  # whether the proxy itself speaks TLS to it
+
+    @classmethod
+    def parse(cls, text: bytes, default_port: int | None, *, tls: bool = False) -> Destination:
+        try:
+            return cls(*split_authority(text.decode(), default_port), tls)
+        except ValueError:
+            raise Malformed from None
+
+    @classmethod
+    def of(cls, host: str, port: int) -> Destination:
+        """`host` holds raw bytes, as Latin-1."""
+        try:
+            if not port:
+                raise ValueError
+            return cls(normalise_host(host.encode("latin-1").decode()), port)
+        except ValueError:
+            raise Malformed from None
+
+    def is_host(self, host: str) -> bool:
+        return host == self.host or {host, self.host} <= _LOOPBACK_NAMES
+
+    def __str__(self) -> str:
+        return authority(self.host, self.port)
+
+
+class Malformed(Refusal):
+    """A name that the rules and a resolver might read differently."""
+
+    def __init__(self) -> None:
+        super().__init__("the host or port is malformed", "write a plain name or address")
+
+
+class Unreachable(Exception):
+    """The policy allows it, but it did not work. The message holds nothing that the server sent."""

@@ -1,0 +1,275 @@
+"""One sandbox's egress, as its owner sees it. The proxy hears of the sandbox only once there is a need."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from kidglove.core import wire
+from kidglove.core.plan import WAKE
+from kidglove.core.posix import IS_LINUX, socket
+from kidglove.errors import KidgloveError, PolicyError, SandboxError
+from kidglove.network import wiring
+from kidglove.network.deciding import Decider
+from kidglove.network.proxy_process import doorbell, proxy
+from kidglove.policy.network import may_inspect
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from kidglove.host.audit import Log
+    from kidglove.network.injection import Secret
+    from kidglove.network.parent import Parents
+    from kidglove.network.proxy_settings import Settings
+    from kidglove.policy.model import Policy
+    from kidglove.policy.network import Narrowing, Rule
+
+_TIMEOUT = 60.0
+_HOST_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
+_GONE = "the proxy has ended, so this sandbox's network is closed"
+
+
+class Egress:
+    """`exposed` are the host's folders that sandboxes write to.
+
+    With `hold`, traffic for a host that is merely unlisted waits while `hold` is called, on a thread of its own, with
+    the `--allow-host` value that would grant it. True lets it through once. For a lasting answer, call `grant` first.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        log: Log,
+        exposed: Sequence[str],
+        hold: Callable[[str], bool] | None = None,
+        secrets: tuple[Secret, ...] = (),
+    ) -> None:
+        self._hold = hold
+        self._decider: Decider | None = None
+        self._granted: list[Rule] = []
+        self._narrowing: Narrowing | None = None
+        self._policy = policy
+        self._log = log
+        self._lock = threading.RLock()
+        self._control: socket.socket | None = None
+        self._handed_over = self._closed = self._in_setup = False
+        self._failure: str | None = None
+        self._host_environment = {name: os.environ[name] for name in os.environ if name.lower() in _HOST_VARIABLES}
+        self._parents: Parents | None = None
+        self._inspects = may_inspect(policy.network, policy.credentials)
+        self.wiring = wiring.wiring_for(policy.network)
+        self.secrets = secrets or (_fetch_secrets(policy, exposed) if policy.credentials else ())
+        self.trust_bundle = b""
+        self._channel, self.monitors_end = wire.pair(socket.SOCK_SEQPACKET)
+        try:
+            if policy.network.allow or policy.network.setup or self._inspects or hold:
+                self._find_parents()
+                # A CA has to be in place before the first command.
+                authority = self._hand_over() if self._inspects else b""
+                self.trust_bundle = wiring.trust_bundle(authority)
+            if not (self._handed_over or IS_LINUX):
+                self._hand_over()  # The doorbell needs epoll.
+            if not self._handed_over:
+                doorbell.watch(self._channel.fileno(), self._wake)
+        except BaseException:
+            self.close()
+            raise
+
+    def variables(self, bundle_path: str) -> dict[str, str]:
+        variables = dict(wiring.PROXY_VARIABLES)
+        if self._hold:
+            variables |= wiring.PATIENT_RESOLVER
+        if self.trust_bundle:
+            variables |= dict.fromkeys(wiring.TRUST_VARIABLES, bundle_path)
+        for credential in self._policy.credentials:
+            variables |= {name: f"{wiring.PROXY_URL}{wiring.ROUTES}{name}" for name, _ in credential.base_urls}
+        return variables | {secret.name: secret.placeholder.decode() for secret in self.secrets}
+
+    def set_setup(self, is_on: bool) -> None:
+        """Switching it off returns once every open connection is closed."""
+        with self._lock:
+            self._in_setup = is_on
+            if self._control:
+                self._ask("setup", is_on)
+
+    def grant(self, rule: Rule) -> None:
+        """Count the rule as an entry of `network.allow`, until it has been revoked as often as granted."""
+        if rule.limits_requests() and not self._inspects:
+            raise PolicyError("methods and paths need a CA from the sandbox's start: put the rule in its policy")
+        with self._lock:
+            if self._closed:
+                return
+            self._find_parents()
+            # NO_PROXY leads past the proxy to loopback, so such a rule needs its listener at once.
+            if not self._handed_over and wiring.loopback_listeners((rule,)):
+                self._hand_over()
+            self._set_granted([*self._granted, rule])
+
+    def revoke(self, rule: Rule) -> None:
+        """Returns once the connections that only it allowed are closed. The policy's own rules stay."""
+        with self._lock:
+            if rule in self._granted:
+                self._granted.remove(rule)
+                try:
+                    self._set_granted(self._granted)
+                except SandboxError:
+                    pass  # The proxy has gone, and its connections with it.
+
+    def narrow(self, narrowing: Narrowing) -> None:
+        """In place of the last one. Returns once the connections that it forbids are closed."""
+        with self._lock:
+            self._narrowing = narrowing
+            if self._handed_over:
+                self._ask("narrowing", narrowing)
+
+    def publish(self, port: int, host_port: int) -> int:
+        with self._lock:
+            if not self._handed_over:
+                self._hand_over()
+            bound: int = self._ask("publish", port, host_port)
+            return bound
+
+    def refusals(self, since: float) -> list[tuple[str, str, str]]:
+        """(target, reason, fix) for those made after `since` on the monotonic clock, or not yet reported."""
+        with self._lock:
+            found: list[tuple[str, str, str]] = []
+            if self._control:
+                try:
+                    found = self._ask("refusals", since)
+                except SandboxError as error:
+                    self._failure = str(error)
+            failure, self._failure = self._failure, None
+            return found + ([("the network", failure, "start a new sandbox")] if failure else [])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self.monitors_end.close()
+            self._release_channel()
+            if self._control:
+                try:
+                    self._ask("close")  # so that published ports are free on return
+                except SandboxError:
+                    pass
+                self._drop_control()
+
+    def _set_granted(self, rules: list[Rule]) -> None:
+        if self._handed_over:
+            is_running = self.monitors_end.fileno() < 0
+            self._ask("granted", tuple(dict.fromkeys(rules)), is_running)
+        self._granted = rules
+
+    def _find_parents(self) -> None:
+        """Call before anything is allowed. Until then, a mistake in the host's variables does not matter."""
+        if self._parents is None and any(name.lower().endswith("_proxy") for name in self._host_environment):
+            from kidglove.network.parent import Parents
+
+            self._parents = Parents.named_in(self._host_environment)
+            if self._handed_over:
+                self._ask("parents", self._parents)
+
+    def _settings(self) -> Settings:
+        from kidglove.network.parent import Parents
+        from kidglove.network.proxy_settings import Settings
+
+        host = self._host_environment
+        trusted = [os.path.abspath(path) if path else None for path in map(host.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))]
+        return Settings(
+            network=self._policy.network,
+            credentials=self._policy.credentials,
+            secrets=self.secrets,
+            wiring=self.wiring,
+            log=self._log,
+            parents=self._parents or Parents(),
+            trusted_file=trusted[0],
+            trusted_folder=trusted[1],
+            setup=self._in_setup,
+            granted=tuple(dict.fromkeys(self._granted)),
+            narrowing=self._narrowing,
+        )
+
+    def _wake(self) -> None:
+        with self._lock:
+            if self._closed or self._handed_over:
+                return
+            try:
+                # The channel is also readable once the keeper has gone.
+                if self._channel.recv(1, socket.MSG_DONTWAIT) == WAKE:
+                    self._hand_over()
+            except BlockingIOError:
+                doorbell.watch(self._channel.fileno(), self._wake)
+            except (KidgloveError, OSError) as error:
+                self._failure = str(error)
+                self._release_channel()
+
+    def _hand_over(self) -> bytes:
+        """Returns the certificate of the sandbox's CA, if it needs one."""
+        self._handed_over = True
+        self._control, theirs = wire.pair()
+        self._control.settimeout(_TIMEOUT)
+        ends = [theirs, self._channel]
+        try:
+            if self._hold:
+                line, far_end = wire.pair(socket.SOCK_SEQPACKET if IS_LINUX else socket.SOCK_DGRAM)
+                ends.append(far_end)
+                self._decider = Decider(line, self._hold)
+            proxy.send(*(end.fileno() for end in ends))
+        finally:
+            self._release_channel()
+            for end in ends:
+                end.close()
+        authority: bytes = self._ask("open", self._settings())
+        return authority
+
+    def _release_channel(self) -> None:
+        if self._channel.fileno() >= 0:
+            doorbell.forget(self._channel.fileno())
+            self._channel.close()
+
+    def _ask(self, op: str, *arguments: object) -> Any:
+        import pickle  # Both ends are ours, and no byte from a sandbox is ever unpickled.
+
+        if self._control is None:
+            raise SandboxError(_GONE)
+        try:
+            wire.send(self._control, pickle.dumps((op, arguments)))
+            problem, answer = pickle.loads(wire.receive(self._control))
+        except BaseException as error:
+            self._drop_control()  # Hanging up closes the sandbox's network, which is the safe state.
+            if isinstance(error, OSError | EOFError):
+                raise SandboxError(_GONE) from None
+            raise
+        if problem:
+            raise SandboxError(problem)
+        return answer
+
+    def _drop_control(self) -> None:
+        if self._decider:
+            self._decider.close()
+        if self._control:
+            try:
+                self._control.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
+            self._control.close()
+            self._control = None
+
+
+def _fetch_secrets(policy: Policy, exposed: Sequence[str]) -> tuple[Secret, ...]:
+    from kidglove.host.secret_sources import fetch
+    from kidglove.network.injection import Secret
+
+    return tuple(
+        Secret(
+            name=credential.name,
+            value=fetch(credential, exposed),
+            # Claude Code remembers a key by its end, and would ask about a new one at every start.
+            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
+            header=credential.header,
+            basic_user=credential.basic_user,
+            refuse_other_keys=credential.other_keys == "refuse",
+        )
+        for credential in policy.credentials
+    )

@@ -1,0 +1,156 @@
+"""Putting real secrets into a request's headers, and refusing requests that bring somebody else's key.
+
+With its own key, an attacker's instructions could upload data to the attacker's account on an allowed host.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import unquote_to_bytes
+
+from kidglove.network.refusal import Refusal
+from kidglove.network.scrub import forms, scrub
+from kidglove.record import Record
+
+Headers = list[tuple[bytes, bytes]]
+
+# Both in the spelling that `_fold` gives.
+_KEY_HEADERS = frozenset(b"authorization xapikey apikey xgoogapikey privatetoken xauthtoken".split())
+_KEY_PARAMETERS = frozenset(b"accesstoken apikey apitoken authtoken oauthtoken privatetoken key".split())
+
+_NO_KEY = (b"", b"bearer", b"token", b"basic", b"basic og==")  # what clients make of an empty variable; Og== is ":"
+_SCHEME = re.compile(rb"[A-Za-z][A-Za-z-]{0,15}[ \t]+")
+_MAX_USER = 19  # tokens are longer
+_EMAIL = re.compile(rb"[\w.+-]{1,64}@[A-Za-z0-9.-]{1,190}\.[A-Za-z]{2,24}")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class Secret(Record):
+    name: str
+    value: bytes
+    placeholder: bytes
+    header: tuple[str, str] | None = None  # name, and a template with one {}
+    basic_user: str | None = None
+    refuse_other_keys: bool = True
+
+    def __repr__(self) -> str:
+        return f"Secret(name={self.name!r})"
+
+
+def inject(
+    headers: Headers, target: bytes, secrets: Sequence[Secret], *, protected: bool
+) -> tuple[Headers, dict[bytes, bytes], list[str]]:
+    """The headers to send, the replacements to scrub the response with, and the names of the secrets put in.
+
+    `secrets` are those for the request's host. `protected` says that nobody on the way can read the request.
+    """
+    replacements: dict[bytes, bytes] = {}
+    if not secrets:
+        return list(headers), replacements, []
+    for secret in secrets:  # injected or not: the host may return what an earlier request gave it
+        replacements |= forms(secret.value, secret.placeholder)
+
+    keys = list(_keys(headers, target, secrets))
+    strict = next((secret for secret in secrets if secret.refuse_other_keys), None)
+    if strict is not None and not all(keys):
+        raise Refusal(
+            f"the request brings a key other than the credential {strict.name}",
+            f'if that is intended, set other_keys = "allow" under [credentials.{strict.name}]',
+        )
+
+    if not protected:
+        held = _named([unquote_to_bytes(target), *_texts(headers)], secrets)
+        if held:
+            raise Refusal(f"the credential {held[0]} is never sent over plain HTTP", "use https")
+        return list(headers), replacements, []
+
+    if not keys and not _named(list(_texts(headers)), secrets):
+        headers = _with_defaults(headers, secrets)
+    real = {secret.placeholder: secret.value for secret in secrets}
+    sent = []
+    for name, value in headers:
+        new = value if name.lower() == b"host" else scrub(value, real)
+        pair = _basic_pair(name, value)
+        if pair is not None and (real_pair := scrub(pair, real)) != pair:
+            token = base64.b64encode(real_pair)
+            replacements |= forms(token, base64.b64encode(pair))
+            new = b"Basic " + token
+        # Left to the HTTP library, this error would quote the header.
+        if new != value and (_CONTROL.search(new) or new != new.strip()):
+            raise ValueError("a credential holds characters that a header cannot carry")
+        sent.append((name, new))
+    return sent, replacements, _named(list(_texts(headers)), secrets)
+
+
+def _texts(headers: Headers) -> Iterator[bytes]:
+    """Everything in which placeholders are replaced."""
+    for name, value in headers:
+        if name.lower() != b"host":
+            yield value
+            yield _basic_pair(name, value) or b""
+
+
+def _named(texts: list[bytes], secrets: Sequence[Secret]) -> list[str]:
+    return [secret.name for secret in secrets if any(secret.placeholder in text for text in texts)]
+
+
+def _with_defaults(headers: Headers, secrets: Sequence[Secret]) -> Headers:
+    """Adds the configured headers, holding placeholders. They take the place of empty ones; the first secret wins."""
+    added: dict[bytes, tuple[bytes, bytes]] = {}
+    for secret in secrets:
+        for name, value in _configured(secret):
+            added.setdefault(_fold(name), (name, value))
+    return [header for header in headers if _fold(header[0]) not in added] + list(added.values())
+
+
+def _configured(secret: Secret) -> Iterator[tuple[bytes, bytes]]:
+    if secret.header is not None:
+        name, template = secret.header
+        yield name.encode(), template.encode().replace(b"{}", secret.placeholder)
+    if secret.basic_user is not None:
+        yield b"Authorization", b"Basic " + base64.b64encode(secret.basic_user.encode() + b":" + secret.placeholder)
+
+
+def _keys(headers: Headers, target: bytes, secrets: Sequence[Secret]) -> Iterator[bool]:
+    """For each key that the request carries, whether it is one of the placeholders."""
+    placeholders = {secret.placeholder for secret in secrets}
+    configured = {(_fold(name), value) for secret in secrets for name, value in _configured(secret)}
+    key_headers = _KEY_HEADERS | {name for name, _ in configured}
+    for name, value in headers:
+        if _fold(name) in key_headers and value.strip().lower() not in _NO_KEY:
+            yield (_fold(name), value) in configured or _is_ours(name, value.strip(), placeholders)
+    for parameter in re.split(rb"[&;]", target.partition(b"?")[2]):
+        name, _, value = parameter.partition(b"=")
+        # Some frameworks read `key[]` as `key`.
+        if value and _fold(unquote_to_bytes(name).partition(b"[")[0]) in _KEY_PARAMETERS:
+            yield unquote_to_bytes(value) in placeholders
+
+
+def _is_ours(name: bytes, value: bytes, placeholders: set[bytes]) -> bool:
+    scheme = _SCHEME.match(value)
+    if value[scheme.end() if scheme else 0 :] in placeholders:
+        return True
+    # Hosts accept a token in either half of Basic, so the half that is not ours must not be able to hold one.
+    user, _, password = (_basic_pair(name, value) or b"").partition(b":")
+    return any(
+        one in placeholders and (other in placeholders or len(other) <= _MAX_USER or _EMAIL.fullmatch(other))
+        for one, other in ((user, password), (password, user))
+    )
+
+
+def _basic_pair(name: bytes, value: bytes) -> bytes | None:
+    """The decoded `user:password`, if this header is well-formed Basic authentication."""
+    words = value.split(None, 1)
+    if name.lower() != b"authorization" or len(words) != 2 or words[0].lower() != b"basic":
+        return None
+    try:
+        return base64.b64decode(words[1], validate=True)
+    except ValueError:
+        return None
+
+
+def _fold(name: bytes) -> bytes:
+    """Many servers do not tell `X-Api-Key` from `x_api_key`, nor `api_key` from `api.key`."""
+    return name.lower().translate(None, b"-_.+ ")

@@ -1,0 +1,63 @@
+"""Getting sockets within a sandbox's network from its back end."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+from kidglove.core.plan import WAKE, encode
+
+if TYPE_CHECKING:
+    from kidglove.core.plan import Port
+
+
+class Inside:
+    """Answers come in the order of the questions."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        channel.setblocking(False)
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._asking = asyncio.Lock()
+        self._waiting: deque[asyncio.Future[socket.socket | None]] = deque()
+        self._loop.add_reader(channel, self._hear)
+
+    async def open(self, port: Port) -> socket.socket | None:
+        """None if the port is taken, or the sandbox has gone."""
+        async with self._asking:
+            try:
+                self._channel.send(encode(port))
+            except OSError:
+                return None
+            self._waiting.append(self._loop.create_future())
+            return await self._waiting[-1]
+
+    def close(self) -> None:
+        if self._channel.fileno() >= 0:
+            self._loop.remove_reader(self._channel)
+            self._channel.close()
+        while self._waiting:
+            self._answer(None)
+
+    def _hear(self) -> None:
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        elif data != WAKE:
+            self._answer(socket.socket(fileno=descriptors[0]) if descriptors else None)
+
+    def _answer(self, made: socket.socket | None) -> None:
+        asker = self._waiting.popleft()
+        if made:
+            made.setblocking(False)
+        if not asker.cancelled():
+            asker.set_result(made)
+        elif made:
+            made.close()

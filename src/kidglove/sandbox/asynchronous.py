@@ -1,0 +1,233 @@
+"""The sandbox, for asyncio. Each call runs the synchronous code on a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Generator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from kidglove.errors import SandboxError
+from kidglove.policy.model import Policy
+from kidglove.sandbox.process import Process
+from kidglove.sandbox.results import Denial, Pty, Result
+from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.threads import on_thread, start_thread
+from kidglove.sandbox.turn import Turn
+
+if TYPE_CHECKING:
+    from kidglove.approval.questions import Access, Answer, Approver, Question
+    from kidglove.sandbox.job import Job
+    from kidglove.sandbox.requests import Command, Path
+    from kidglove.storage.layers.snapshots import Snapshot
+
+
+def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:
+    """A coroutine runs on the caller's loop. A plain function stays on the thread, where it may block."""
+    if not callable(approver):
+        return approver
+
+    def ask(question: Question) -> Answer | bool | None:
+        given = approver(question)
+        if not inspect.isawaitable(given):
+            return given
+
+        async def wait() -> Answer | bool | None:
+            return await given
+
+        return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+
+    return ask
+
+
+async def _run(turn: Turn, **options: Any) -> Result:
+    started: Future[Job] = Future()
+    try:
+        return await on_thread(lambda: turn.run(started.set_result, **options))
+    except asyncio.CancelledError:
+        if started.done():
+            with suppress(SandboxError):
+                await on_thread(started.result().kill)
+        else:
+            started.add_done_callback(lambda job: start_thread(job.result().kill))
+        raise
+
+
+class AsyncProcess:
+    """`Process`, with coroutines."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    async def output(self) -> AsyncIterator[tuple[str, bytes]]:
+        process = self._process
+        process._set_pace(by_reader=True)
+        try:
+            # The thread only waits, and the piece is taken here, so that a cancelled read loses nothing.
+            while await on_thread(process._await_output):
+                while piece := process._take_output():
+                    yield piece
+        finally:
+            process._set_pace(by_reader=False)
+
+    async def write(self, data: bytes | str) -> None:
+        self._process._stop_own_reading()
+        await on_thread(lambda: self._process.write(data))
+
+    async def close_stdin(self) -> None:
+        await on_thread(self._process.close_stdin)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await on_thread(lambda: self._process.resize(rows, columns))
+
+    async def send_signal(self, number: int) -> None:
+        await on_thread(lambda: self._process.send_signal(number))
+
+    async def kill(self) -> None:
+        await on_thread(self._process.kill)
+
+    def poll(self) -> Result | None:
+        return self._process.poll()
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        self._process._stop_own_reading()
+        return await on_thread(lambda: self._process.wait(timeout))
+
+    async def __aenter__(self) -> AsyncProcess:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.kill()
+
+
+class AsyncSandbox:
+    """`Sandbox`, with coroutines. It starts on `async with` or `await`. Cancelling `run` kills the command."""
+
+    def __init__(
+        self,
+        workspace: Path | None = None,
+        policy: Policy | None = None,
+        *,
+        review: bool = False,
+        snapshot: Snapshot | str | None = None,
+        keep_home: bool = False,
+        approver: Approver | None = None,
+        server: str | None = None,
+    ) -> None:
+        self._make = partial(
+            Sandbox, workspace, policy, review=review, snapshot=snapshot, keep_home=keep_home, server=server
+        )
+        self._approver = approver
+        self._started: Sandbox | None = None
+
+    @property
+    def _box(self) -> Sandbox:
+        if self._started is None:
+            raise SandboxError("the sandbox has not started: use `async with AsyncSandbox() as box`")
+        return self._started
+
+    @property
+    def workspace(self) -> str:
+        return self._box.workspace
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        stdin: bytes | str | None = None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | str | None = None,
+        setup: bool = False,
+        user: str | int | None = None,
+        access: Access | None = None,
+    ) -> Result:
+        box = self._box
+        turn: Turn | None = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
+        while turn:
+            result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
+            turn = (
+                await on_thread(partial(turn.retry, result), lambda again: again and again.close())
+                if result.denials
+                else None
+            )
+        return result
+
+    async def start(
+        self,
+        command: Command,
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        timeout: float | str | None = None,
+        pty: bool | Pty = False,
+        merge_stderr: bool = False,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        setup: bool = False,
+        user: str | int | None = None,
+        access: Access | None = None,
+    ) -> AsyncProcess:
+        box = self._box
+        # Two steps, so that a command whose caller gave up during the question never starts.
+        turn = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
+        launch = partial(
+            turn.launch,
+            env=env,
+            timeout=timeout,
+            pty=pty,
+            merge_stderr=merge_stderr,
+            stdout=stdout,
+            stderr=stderr,
+            setup=setup,
+            user=user,
+        )
+        return AsyncProcess(await on_thread(launch, Process.kill))
+
+    async def publish(self, port: int, host_port: int | None = None) -> int:
+        return await on_thread(lambda: self._box.publish(port, host_port))
+
+    async def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
+        return await on_thread(lambda: self._box.read_file(path, user=user))
+
+    async def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
+        await on_thread(lambda: self._box.write_file(path, content, user=user))
+
+    async def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
+        return await on_thread(lambda: self._box.snapshot(name, memory=memory))
+
+    async def reset(self, snapshot: Snapshot | str | None = None) -> None:
+        await on_thread(lambda: self._box.reset(snapshot))
+
+    async def fork(self) -> AsyncSandbox:
+        return AsyncSandbox._around(await on_thread(self._box.fork, lambda late: late.close()))
+
+    @classmethod
+    def _around(cls, box: Sandbox) -> AsyncSandbox:
+        wrapper = cls()
+        wrapper._started = box
+        return wrapper
+
+    async def diff(self) -> bytes:
+        return await on_thread(self._box.diff)
+
+    async def apply(self, paths: Sequence[Path] = ()) -> list[str]:
+        return await on_thread(lambda: self._box.apply(paths))
+
+    async def close(self) -> list[Denial]:
+        return await on_thread(self._started.close) if self._started else []
+
+    def __await__(self) -> Generator[Any, None, AsyncSandbox]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        if self._started is None:
+            approver = _on_loop(self._approver, asyncio.get_running_loop())
+            self._started = await on_thread(lambda: self._make(approver=approver), lambda late: late.close())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

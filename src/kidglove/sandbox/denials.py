@@ -1,0 +1,221 @@
+"""Telling which of a command's complaints the policy caused, and what would grant each."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.host import system
+from kidglove.host.links import follow
+from kidglove.host.shares import share_holding
+from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
+from kidglove.policy.places import real_home
+from kidglove.sandbox import git_denials
+from kidglove.sandbox.results import Denial
+from kidglove.sandbox.symptoms import (
+    BUSY,
+    FORBIDDEN,
+    MISSING,
+    NO_REPOSITORY,
+    OFFLINE,
+    READ_ONLY,
+    REFUSED,
+    UNRESOLVED,
+    symptoms,
+)
+from kidglove.text import shell_word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.backends.base import Spec
+    from kidglove.sandbox.symptoms import Symptom
+    from kidglove.workspace.findings import Quarantined, Restriction
+    from kidglove.workspace.scan import Scan
+
+_MOST = 10
+_COULD_NOT_RUN = (126, 127)
+_PRIVATE_TEMP = ("/tmp", "/var/tmp")
+_NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
+_NETWORK_FAILURES = (OFFLINE, UNRESOLVED)
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+_USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
+
+
+def for_quarantined(moved: Quarantined) -> Denial:
+    reason = f"{moved.restriction.reason}, so it was moved to {os.path.basename(moved.moved_to)}"
+    return Denial("write", moved.path, reason, moved.restriction.fix)
+
+
+class Explainer:
+    """A complaint counts only if the policy does forbid that path. With no `survey`, nothing is forbidden."""
+
+    def __init__(self, spec: Spec, survey: Scan | None, *, has_own_root: bool, in_image: bool) -> None:
+        self._spec = spec
+        self._survey = survey
+        self._has_own_root = has_own_root
+        self._in_image = in_image
+
+    def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
+        if self._survey is None or not (stdout or stderr):
+            return []
+        # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
+        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in _NETWORK_FAILURES]
+        explained = []
+        for each in found:
+            # A shell words a program that it cannot run as it does a file that it cannot write.
+            symptom = each._replace(writing=False) if status in _COULD_NOT_RUN else each
+            if symptom.kind == BUSY:
+                symptom = symptom._replace(names=symptom.names + self._edited_by_sed(symptom, cwd, argv))
+            if denial := self._explain(symptom, cwd):
+                explained.append((symptom, denial))
+        denials: dict[str, Denial] = {}
+        for denial in git_denials.merge_removals(explained, self._survey.locks.repositories):
+            denials.setdefault(denial.fix, denial)
+        return list(denials.values())[:_MOST]
+
+    def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
+        if symptom.kind in _NETWORK_FAILURES:
+            return self._offline(symptom)
+        if symptom.kind == NO_REPOSITORY:
+            workspace = self._spec.layout.workspace
+            is_hosts = any(share.source == workspace for share in self._spec.shares)
+            return git_denials.repository_above(workspace) if is_hosts and is_within(cwd, workspace) else None
+        if symptom.kind == REFUSED:
+            return self._host_port(symptom.names[0]) if symptom.names else None
+        paths = [os.path.normpath(os.path.join(cwd, name)) for name in symptom.names]
+        for path in paths:
+            if denial := self._covered(symptom, path) or self._covered(symptom, follow(path)[0]):
+                return denial
+        # The command may have changed folder, which leaves only the end of a path to go by.
+        for name in symptom.names:
+            for path in self._ending_like(name):
+                if denial := self._covered(symptom, path):
+                    return denial
+        return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
+
+    def _offline(self, symptom: Symptom) -> Denial | None:
+        """The proxy reports what it refuses. A connection made straight to an unlisted address never gets there."""
+        host = next(iter(symptom.names), None)
+        if not self._has_own_root:
+            return Denial("network", host or "the network", "this back end has no network", "--backend native")
+        if symptom.kind == UNRESOLVED or (host and not host.replace(".", "").replace(":", "").isdigit()):
+            return None
+        fix = f"--allow-host {shell_word(host)}" if host else "name it with --allow-host"
+        return Denial("network", host or "an address", "no rule in network.allow matches it", fix)
+
+    def _host_port(self, port: str) -> Denial | None:
+        is_allowed = any(listener.number == int(port) for listener in self._spec.wiring.listeners)
+        if not self._has_own_root or is_allowed or not system.listens_on(int(port)):
+            return None
+        target = f"127.0.0.1:{port}"
+        return Denial("network", target, "the sandbox's loopback is not the host's", f"--allow-host {target}")
+
+    def _edited_by_sed(self, symptom: Symptom, cwd: str, argv: list[bytes]) -> tuple[str, ...]:
+        """`sed -i` names only its temporary file. The real one is beside that, and named in the command."""
+        assert self._survey
+        folder, name = os.path.split(os.path.normpath(os.path.join(cwd, *symptom.names[:1])))
+        covered = (*self._survey.masked, *self._survey.locks.locked) if name.startswith("sed") else ()
+        beside = [path for path in covered if os.path.dirname(path) == folder]
+        command = os.fsdecode(b" ".join(argv))
+        return tuple(sorted((path for path in beside if os.path.basename(path) in command), key=len, reverse=True))
+
+    def _behind_links(self, path: str) -> str:
+        is_linked = any(is_within(path, link) for link, _ in self._spec.links)
+        return follow(path)[0] if is_linked or share_holding(path, self._spec.shares) else path
+
+    def _ending_like(self, name: str) -> list[str]:
+        assert self._survey
+        if name.startswith("/"):
+            return []
+        first, _, rest = os.path.normpath(name).partition("/")
+        covered = (*self._survey.masked, *self._survey.locks.locked)
+        return [os.path.join(path, rest).rstrip("/") for path in covered if path.endswith(f"/{first}")][:1]
+
+    def _covered(self, symptom: Symptom, path: str) -> Denial | None:
+        assert self._survey
+        survey = self._survey
+        if symptom.kind == MISSING:
+            return None
+        for masked, why in survey.masked.items():
+            if is_within(path, masked) and (symptom.kind != FORBIDDEN or why.content is None):
+                if symptom.kind == FORBIDDEN and not symptom.writing:
+                    return Denial("read", path, why.reason, why.fix)
+                return self._write(path, why._replace(fix=why.fix.replace("--read", "--write", 1)))
+        if symptom.kind == FORBIDDEN:
+            return None
+        if lock := survey.locks.lock_above(path):
+            return self._write(path, survey.locks.locked[lock])
+        if symptom.kind == BUSY and path in survey.pinned:
+            reason = f"it cannot be renamed or removed while it holds a protected path ({survey.pinned[path].reason})"
+            return Denial("write", path, reason, survey.pinned[path].fix)
+        return None
+
+    def _write(self, path: str, why: Restriction) -> Denial:
+        assert self._survey
+        for repo in self._survey.locks.repositories:
+            if path == f"{repo.common}/config":
+                reason = "git's config can name programs that the host then runs, so it is best changed outside"
+                return Denial("write", path, reason, f"--git commit --write {shell_word(path)}")
+        return Denial("write", path, why.reason, why.fix)
+
+    def _ungranted(self, symptom: Symptom, path: str) -> Denial | None:
+        spec = self._spec
+        share = share_holding(path, spec.shares)
+        own_folders = (spec.layout.temp, spec.layout.home) if not self._has_own_root else ()
+        in_workspace = is_within(path, spec.layout.workspace)
+        if system.is_special(path) or any(is_within(path, folder) for folder in own_folders):
+            return None
+        refused = symptom.kind == (READ_ONLY if self._has_own_root else FORBIDDEN)
+        if in_workspace:
+            if refused and spec.policy.sandbox == "read-only":
+                return Denial("write", path, "the sandbox is read-only", "--sandbox workspace-write")
+            return None
+        if share and share.writable:
+            return None
+        if self._in_image and share is None and not self._is_among_users_files(path):
+            if refused and path in _NETWORK_FILES:
+                return Denial("write", path, "it is the sandbox's own", "give the name an address in network.resolve")
+            return None
+        is_visible = share is not None or system.is_system(path)
+        # Landlock refuses with the same error as file modes do, and for reading or running a file too.
+        if refused and (symptom.writing or self._has_own_root or (is_visible and not os.path.lexists(path))):
+            if self._is_installation(symptom, path):
+                return Denial("write", path, "the host's Python packages are read-only", _USE_A_VENV)
+            return self._write_outside(path)
+        if is_visible or not (refused or (symptom.kind == MISSING and self._has_own_root)):
+            return None
+        if os.path.lexists(path) and not symptom.writing:
+            return Denial("read", path, "it is outside the sandbox", _grant("--read", path))
+        folder = os.path.dirname(path)
+        exists_inside = folder in (*_PRIVATE_TEMP, spec.layout.home)
+        return self._write_outside(path) if symptom.writing and os.path.isdir(folder) and not exists_inside else None
+
+    def _is_among_users_files(self, path: str) -> bool:
+        """Elsewhere, a command in an image means the image's path, and the host's of that name is beside the point."""
+        layout = self._spec.layout
+        is_hosts = any(share.source == layout.workspace for share in self._spec.shares)
+        places = {real_home(), os.path.dirname(layout.workspace) if is_hosts else "/"} - {"/", layout.home}
+        return any(is_within(path, place) for place in places)
+
+    def _is_installation(self, symptom: Symptom, path: str) -> bool:
+        """Into a toolchain or the user's site, where a grant would let a sandbox plant code that the host imports."""
+        if self._spec.policy.sandbox == "read-only":
+            return False
+        share = share_holding(path, self._spec.shares)
+        is_toolchain = (
+            share is not None and self._survey is not None and share.source not in self._survey.rules.readable
+        )
+        by_pip = symptom.installing and (is_toolchain or system.is_system(path))
+        return by_pip or not _PACKAGE_FOLDERS.isdisjoint(path.split("/"))
+
+    def _write_outside(self, path: str) -> Denial:
+        if self._spec.policy.sandbox == "read-only":
+            return Denial("write", path, "the sandbox is read-only", "--sandbox workspace-write")
+        existing = nearest_existing(path)
+        if share_holding(existing, self._spec.shares) is None and system.is_special(existing):
+            return Denial("write", path, "it is outside the workspace", "create it on the host, and --write it")
+        return Denial("write", path, "it is outside the workspace", _grant("--write", existing))
+
+
+def _grant(flag: str, path: str) -> str:
+    """The command chose this path, and may be fishing for a grant."""
+    return f"{flag} {shell_word(path)}" + ", which hands over your credentials" * holds_credentials(path, real_home())

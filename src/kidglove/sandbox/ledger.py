@@ -1,0 +1,61 @@
+"""What the owner of a sandbox writes in the audit log."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.host import audit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from kidglove.approval.questions import Answer, Question
+    from kidglove.sandbox.results import Denial, Result
+
+_LONGEST_COMMAND = 4096
+_SHORTEST_SECRET = 8  # Blanking every "1" or "true" would make the log useless.
+
+
+class Ledger:
+    """Commands are recorded without their environment, and with the values of `conceal` blanked."""
+
+    def __init__(self, workspace: str | None) -> None:
+        self.log = audit.Log(audit.path_for(workspace), os.urandom(4).hex())
+        self._concealed: list[bytes] = []
+
+    def conceal(self, values: Iterable[bytes]) -> None:
+        self._concealed = sorted({*self._concealed, *values}, key=len, reverse=True)
+
+    def conceal_variables(self, values: Iterable[str]) -> None:
+        self.conceal(os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET)
+
+    def concealed(self, text: str) -> str:
+        for value in self._concealed:
+            text = text.replace(os.fsdecode(value), "[concealed]")
+        return text
+
+    def decision(self, command: str, decision: str, reason: str) -> None:
+        self.log.write("decision", command=self._short(command), decision=decision, reason=self._short(reason))
+
+    def answer(self, question: Question, answer: Answer) -> None:
+        asked = {"kind": question.kind, "command": self._short(question.command), "grants": question.grants}
+        self.log.write("answer", **asked, choice=answer.choice, message=self._short(str(answer.message)))
+
+    def _short(self, text: str) -> str:
+        return self.concealed(text)[:_LONGEST_COMMAND]
+
+    def command(self, number: int, argv: list[bytes], variables: Iterable[str]) -> None:
+        text = b"\0".join(argv)
+        for value in (*self._concealed, *(os.fsencode(each) for each in variables if len(each) >= _SHORTEST_SECRET)):
+            text = text.replace(value, b"[concealed]")
+        self.log.write("command", number=number, argv=os.fsdecode(text[:_LONGEST_COMMAND]).split("\0"))
+
+    def result(self, number: int, result: Result, already_recorded: list[Denial]) -> None:
+        self.denials([denial for denial in result.denials if denial not in already_recorded])
+        fields = {"exit_code": result.exit_code, "duration": round(result.duration, 4), "limit": result.limit}
+        self.log.write("exit", number=number, **fields)
+
+    def denials(self, denials: list[Denial]) -> None:
+        for denial in denials:
+            self.log.write("denial", **denial._asdict())

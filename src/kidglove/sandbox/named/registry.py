@@ -1,0 +1,111 @@
+"""Where holders are found: a socket and a lock for each name, in the state folder, which no sandbox sees.
+
+Whoever has a name's lock owns both files. A holder has it for life, so a name whose lock can be taken is stale.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+from kidglove.core.posix import socket
+from kidglove.errors import KidgloveError
+from kidglove.policy.places import state_folder
+from kidglove.sandbox.named.channel import Channel
+from kidglove.text import shell_word
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_LONGEST_NAME = 64
+
+
+def check_name(name: str) -> str:
+    is_plain = name.isascii() and name[:1].isalnum() and all(char.isalnum() or char in "._-" for char in name)
+    if not is_plain or len(name) > _LONGEST_NAME:
+        raise KidgloveError(
+            f"{shell_word(name[: 2 * _LONGEST_NAME])} cannot name a sandbox: use up to {_LONGEST_NAME} letters, digits,"
+            " dots, dashes and underscores, starting with a letter or digit"
+        )
+    return name
+
+
+def folder() -> str:
+    return state_folder("named")
+
+
+def names() -> list[str]:
+    """Stale ones too."""
+    return sorted(entry.removesuffix(".lock") for entry in os.listdir(folder()) if entry.endswith(".lock"))
+
+
+def connect(name: str) -> Channel | None:
+    """None if nothing listens."""
+    stream = socket.socket(socket.AF_UNIX)
+    try:
+        _at_address(name, stream.connect)
+    except (FileNotFoundError, ConnectionRefusedError):
+        stream.close()
+        return None
+    channel = Channel(stream)
+    if channel.peer()[1] != os.geteuid():
+        channel.close()
+        raise KidgloveError(f"the socket of {name} is another user's: remove it from {folder()}")
+    return channel
+
+
+class Claim:
+    """A name's lock, held."""
+
+    def __init__(self, name: str, lock: int) -> None:
+        self.name = name
+        self.lock = lock
+        self._stem = f"{folder()}/{name}"
+
+    @classmethod
+    def take(cls, name: str) -> Claim | None:
+        """None if another process has it."""
+        claim = cls(name, os.open(f"{folder()}/{check_name(name)}.lock", os.O_RDWR | os.O_CREAT, 0o600))
+        try:
+            fcntl.flock(claim.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if claim.stands():  # Its last owner may have removed the file since it was opened.
+                return claim
+        except BlockingIOError:
+            pass
+        os.close(claim.lock)
+        return None
+
+    def stands(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.lock), os.stat(f"{self._stem}.lock"))
+        except OSError:
+            return False
+
+    def listen(self) -> socket.socket:
+        self._remove(".sock")
+        listener = socket.socket(socket.AF_UNIX)
+        _at_address(self.name, listener.bind)
+        listener.listen(socket.SOMAXCONN)
+        return listener
+
+    def give_up(self) -> None:
+        if self.stands():
+            self._remove(".sock")
+            self._remove(".lock")
+        os.close(self.lock)
+
+    def _remove(self, ending: str) -> None:
+        try:
+            os.unlink(self._stem + ending)
+        except FileNotFoundError:
+            pass
+
+
+def _at_address(name: str, use: Callable[[str], None]) -> None:
+    """A socket's path may have only 107 bytes, so the folder is named by a descriptor."""
+    handle = os.open(folder(), os.O_PATH | os.O_DIRECTORY)
+    try:
+        use(f"/proc/self/fd/{handle}/{check_name(name)}.sock")
+    finally:
+        os.close(handle)

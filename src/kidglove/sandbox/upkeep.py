@@ -1,0 +1,32 @@
+"""What a front end needs beyond the public classes: starting early, and clearing up."""
+
+from __future__ import annotations
+
+import os
+
+
+def collect_garbage() -> tuple[dict[str, int], list[str]]:
+    """Remove what killed owners left, and caches. Returns counts by kind, and what the sweep had to report."""
+    from kidglove.backends import launch
+    from kidglove.host.sessions import abandoned
+    from kidglove.policy.places import state_folder
+    from kidglove.sandbox.denials import for_quarantined
+    from kidglove.storage.changes import actions
+    from kidglove.storage.images import removal
+    from kidglove.storage.layers import privileged, snapshots
+    from kidglove.workspace import recovery
+
+    sessions, moved = recovery.sweep()
+    for session in abandoned():
+        if not recovery.has_journal(session):
+            privileged.remove(session.folder)  # A layer with files of other users inside.
+    indexes = os.listdir(state_folder("index"))
+    for name in indexes:
+        try:
+            os.unlink(f"{state_folder('index')}/{name}")
+        except FileNotFoundError:
+            pass
+    counts = {"abandoned sandboxes": sessions, **launch.collect_garbage(), "cached scans": len(indexes)}
+    counts |= {"snapshots": snapshots.collect(), "reviews": actions.collect()}
+    counts["image layers"] = removal.collect(snapshots.images_in_use())
+    return counts, [str(for_quarantined(each)) for each in moved]

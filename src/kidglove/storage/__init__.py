@@ -1,0 +1,1 @@
+"""What sandboxes leave on disk: layers and snapshots, images, and pending changes."""

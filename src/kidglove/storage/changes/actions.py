@@ -1,0 +1,170 @@
+"""What can be done with a pending change. An id of None stands for the folder's latest."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kidglove.errors import KidgloveError
+from kidglove.policy.paths import is_within
+from kidglove.policy.places import state_folder
+from kidglove.record import Record
+from kidglove.storage.changes import applying, change_store, flushing, gc, journal, patches, reverting, rights
+from kidglove.storage.changes.change_store import Shelf
+from kidglove.text import printable
+
+
+class Difference(Record):
+    id: str
+    sections: list[patches.Section]
+    left_out: list[str]
+    is_cut_off: bool
+
+    @property
+    def patch(self) -> bytes:
+        return b"".join(part for _, part, _ in self.sections)
+
+
+class Applied(Record):
+    id: str
+    count: int
+    left_out: list[str]
+    is_still_pending: bool
+
+
+def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
+    """It works while a sandbox has the change, and then shows that moment."""
+    with _shelf(workspace) as shelf:
+        return compare(shelf, shelf.find(id), binary=binary)
+
+
+def compare(shelf: Shelf, id: str, *, binary: bool) -> Difference:
+    sections, left_out = rights.call(_sections, shelf, id, binary)
+    return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(shelf.change(id)))
+
+
+def patch(workspace: str, id: str | None) -> bytes:
+    """For `git apply`."""
+    return difference(workspace, id, binary=True).patch
+
+
+def apply(workspace: str, id: str | None, paths: Sequence[str] = ()) -> list[str]:
+    """Returns what was left out, and why."""
+    return apply_and_report(workspace, id, paths).left_out
+
+
+def apply_and_report(workspace: str, id: str | None, paths: Sequence[str] = ()) -> Applied:
+    if isinstance(paths, str):
+        raise KidgloveError(f"paths must be a list: write [{paths!r}]")
+    with _shelf(workspace) as shelf:
+        inside = within(workspace, paths)
+        id = shelf.find(id)
+        shelf.require(id)
+        gc.require_whole(shelf, id)
+        try:
+            count, left_out = rights.call(_apply, shelf, id, inside)
+        except OSError as error:
+            raise KidgloveError(f"nothing was applied: {printable(str(error))}") from None
+        finally:
+            gc.recover(shelf)
+        if not count and not left_out:
+            gc.settle(shelf, id)
+        gc.trim(shelf)
+        return Applied(id, count, [printable(line) for line in left_out], id in shelf.ids())
+
+
+def discard(workspace: str, id: str | None) -> str:
+    """Returns the change's id."""
+    with _shelf(workspace) as shelf:
+        id = shelf.find(id)
+        shelf.require(id)
+        gc.discard(shelf, id)
+        return id
+
+
+def undo(workspace: str, id: str | None = None) -> str:
+    """Revert the last apply, of this change or of any, and make it pending again. Returns the change's id."""
+    with Shelf.of(workspace) as shelf:
+        wanted = [each for each in journal.journals(shelf.applies) if id is None or each.id == id.lower()]
+        gc.recover(shelf)
+        if wanted and wanted[-1].state not in (journal.DONE, journal.KEPT, journal.APPLIED):
+            return wanted[-1].id  # It was interrupted, and is now reverted. The one before it was not meant.
+        done = [each for each in journal.journals(shelf.applies) if each.state == journal.DONE]
+        done = [each for each in done if id is None or each.id == id.lower()]
+        if not done:
+            which = "" if id is None else f" of {printable(id)}"
+            raise KidgloveError(f"there is no apply{which} to undo in {printable(shelf.workspace)}")
+        if done[-1].id in shelf.ids():
+            shelf.require(done[-1].id)
+            gc.require_whole(shelf, done[-1].id)
+        try:
+            rights.call(_begin_undo, shelf, done[-1].folder)
+        except OSError as error:
+            raise KidgloveError(f"nothing was undone: {printable(str(error))}") from None
+        gc.recover(shelf)
+        return done[-1].id
+
+
+def collect() -> int:
+    """Remove old applies, empty changes, and the changes of folders long gone. Returns how many."""
+    count, top = 0, state_folder("review")
+    for name in os.listdir(top):
+        with Shelf("", f"{top}/{name}") as shelf:
+            try:
+                count += _collect(shelf)
+            except (KidgloveError, OSError):
+                continue  # It is left as it is, and says why when it is next used.
+    return count
+
+
+def _collect(shelf: Shelf) -> int:
+    count = 0
+    for id in shelf.ids():
+        path = f"{shelf.change(id)}/change.json"
+        shelf.workspace = change_store.load(path)["workspace"]
+        is_there = os.path.isdir(shelf.workspace)
+        if is_there:
+            gc.recover(shelf)
+        if not os.path.exists(path) or not shelf.claim(id):
+            continue
+        if is_there:
+            count += not gc.settle(shelf, id)
+        elif time.time_ns() - os.stat(path).st_mtime_ns > gc.LONGEST_KEPT_NS:
+            gc.discard(shelf, id)
+            count += 1
+    return count + gc.trim(shelf)
+
+
+@contextmanager
+def _shelf(workspace: str) -> Iterator[Shelf]:
+    with Shelf.of(workspace) as shelf:
+        gc.recover(shelf)
+        yield shelf
+
+
+def within(workspace: str, paths: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Each one relative to the workspace. One that lies outside is refused."""
+    return [_relative(os.fsdecode(path), os.fspath(workspace)) for path in paths]
+
+
+def _relative(path: str, workspace: str) -> str:
+    for top in (os.path.realpath(workspace), os.path.abspath(workspace)):
+        whole = os.path.normpath(os.path.join(top, path))
+        if path and is_within(whole, top):
+            return whole[len(top) :].lstrip("/")
+    raise KidgloveError(f"'{printable(path)}' is not a path in {printable(workspace)}: see `kidglove diff --stat`")
+
+
+def _sections(shelf: Shelf, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
+    return patches.sections(shelf.change(id), binary=binary)
+
+
+def _apply(shelf: Shelf, id: str, paths: list[str]) -> tuple[int, list[str]]:
+    gc.conclude(shelf)  # an attempt that lacked the rights
+    return applying.apply(shelf, id, paths)
+
+
+def _begin_undo(shelf: Shelf, folder: str) -> None:
+    reverting.begin_undo(shelf, journal.Journal(folder).load())

@@ -1,0 +1,142 @@
+"""How an upper layer differs from the workspace. Only what the layer names or covers is visited."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from kidglove.storage.changes import change_store
+from kidglove.storage.changes.screen import Bar, Place, Screen
+from kidglove.storage.changes.tree import Tree, folders_above, is_folder, is_whiteout, join
+
+SET_ID = stat.S_ISUID | stat.S_ISGID
+
+
+class Pair:
+    """One path: `old` on the host, and `new` as the sandbox left it. None stands for absent."""
+
+    def __init__(self, path: str, old: os.stat_result | None, own: os.stat_result | None, shadowed: bool) -> None:
+        self.path = path
+        self.old = old
+        self.new = None if own is None or is_whiteout(own) else own
+        self.shadowed = shadowed  # A folder above it was deleted or replaced.
+        self.clears = False  # It is a folder on the host, and none of what that holds shows through.
+        self.same_content = False
+        self.differs = True
+        self.mode = 0  # what applying would give it
+        self.loses_set_id = False
+        self.bar: Bar | None = None
+
+
+class Comparison:
+    """`pairs` has each folder before what it holds."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.terms = change_store.load(f"{folder}/change.json")
+        is_noted = os.path.exists(f"{folder}/baseline.json")
+        self.baseline = change_store.load(f"{folder}/baseline.json") if is_noted else {"paths": {}, "cleared": []}
+        self.pairs: list[Pair] = []
+
+    def __enter__(self) -> Comparison:
+        self.host = Tree(self.terms["workspace"])
+        try:
+            self.upper = Tree(f"{self.folder}/upper")
+        except BaseException:
+            self.host.__exit__()
+            raise
+        try:
+            self._screen = Screen(self.terms, self.host, self.upper)
+            self._walk()
+        except BaseException:
+            self.__exit__()
+            raise
+        self._keep_folders_of_barred()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.host.__exit__()
+        self.upper.__exit__()
+
+    @property
+    def changes(self) -> list[Pair]:
+        return [pair for pair in self.pairs if pair.differs]
+
+    def _walk(self) -> None:
+        top = Pair("", self.host.status, self.upper.status, shadowed=False)
+        waiting = self._children(top, Place())
+        while waiting:
+            path, parent, place = waiting.pop()
+            old = self.host.look(path) if is_folder(parent.old) else None
+            own = self.upper.look(path) if is_folder(parent.new) else None
+            pair = Pair(path, old, own, parent.clears or parent.shadowed)
+            self.pairs.append(pair)
+            try:
+                pair.bar = self._screen.judge(path, place, pair.old, pair.new)
+                self._measure(pair, parent)
+                waiting += self._children(pair, place)
+            except PermissionError:
+                if old is None or old.st_uid == os.geteuid():
+                    raise
+                pair.bar, pair.differs = Bar(path, "it belongs to another user, and cannot be read"), True
+
+    def _children(self, pair: Pair, above: Place) -> list[tuple[str, Pair, Place]]:
+        path = pair.path
+        if pair.bar and pair.bar.is_final and (pair.differs or pair.clears):
+            pair.differs = True
+            return []
+        names = self.upper.names(path) if is_folder(pair.new) else []
+        if pair.clears:
+            names = list({*names, *self.host.names(path)})
+        if not names:
+            return []
+        place = self._screen.enter(path, above, pair.bar, names, on_host=is_folder(pair.old))
+        return [(join(path, name), pair, place) for name in sorted(names, reverse=True)]
+
+    def _measure(self, pair: Pair, parent: Pair) -> None:
+        path, old, new = pair.path, pair.old, pair.new
+        pair.clears = is_folder(old) and (pair.shadowed or not is_folder(new) or self.upper.is_opaque(path))
+        if new is None:
+            pair.differs = old is not None
+            return
+        if old and stat.S_IFMT(old.st_mode) == stat.S_IFMT(new.st_mode):
+            pair.same_content = is_folder(new) or (
+                old.st_size == new.st_size and self.host.content(path, old) == self.upper.content(path, new)
+            )
+        # The host's own set-id bits may stay, but never on what the sandbox wrote.
+        added = new.st_mode & SET_ID & ~(old.st_mode if old and pair.same_content else 0)
+        inherited = parent.new.st_mode & stat.S_ISGID if parent.new and is_folder(new) else 0
+        pair.mode, pair.loses_set_id = new.st_mode & ~added, bool(added & ~inherited)
+        if old and pair.same_content:
+            note = self.baseline["paths"].get(path)
+            # A folder is copied up with whatever is written in it. Its mode may then change on the host.
+            is_untouched = is_folder(new) and isinstance(note, list) and note[0] == new.st_mode
+            pair.differs = (old.st_mode != pair.mode or pair.loses_set_id) and not is_untouched
+
+    def _keep_folders_of_barred(self) -> None:
+        by_path = {pair.path: pair for pair in self.pairs}
+        for pair in self.pairs:
+            if pair.bar and pair.old and pair.shadowed:
+                for above in map(by_path.__getitem__, folders_above(pair.path)):
+                    if above.bar is None and not is_folder(above.new):
+                        above.bar = Bar(above.path, "it holds something that is left out")
+        # A grant lifts a bar from one path, which is of no use while its folder cannot be made.
+        for pair in self.pairs:
+            parent = by_path.get(os.path.dirname(pair.path))
+            if parent and parent.bar and not is_folder(parent.old):
+                pair.bar = pair.bar or parent.bar
+
+
+def left_out(changes: list[Pair]) -> list[str]:
+    """Each line is a path and a reason."""
+    lines = []
+    for pair in changes:
+        if pair.bar:
+            lines.append(f"{_shortened(pair.bar.path)}: {pair.bar.reason}")
+        elif pair.loses_set_id:
+            lines.append(f"{_shortened(pair.path)}: its setuid or setgid bit")
+    return list(dict.fromkeys(lines))
+
+
+def _shortened(path: str) -> str:
+    return path if len(path) <= 300 else f"{path[:200]}…{path[-50:]}"

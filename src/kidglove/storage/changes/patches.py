@@ -1,0 +1,173 @@
+"""A change in the format of `git diff --binary`."""
+
+from __future__ import annotations
+
+import base64
+import difflib
+import hashlib
+import os
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kidglove.errors import KidgloveError
+from kidglove.storage.changes.compare import Comparison, Pair, left_out
+from kidglove.storage.changes.tree import Tree, is_folder, parent_of
+from kidglove.text import printable
+
+LARGEST_FILE = 256 << 20
+_CONTEXT = 3
+_MOST_LINES_MATCHED = 20_000  # Matching is quadratic at worst. Beyond this, the differing stretch is replaced whole.
+_LINE_LENGTHS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+
+Section = tuple[str, bytes, str]  # a path, its part of the patch, and a summary
+
+
+class _Blob(NamedTuple):
+    mode: bytes
+    content: bytes | None  # None if it is too large
+
+    @property
+    def name(self) -> bytes:
+        content = self.content or b""
+        return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest().encode()
+
+
+def sections(folder: str, *, binary: bool) -> tuple[list[Section], list[str]]:
+    """Also returns what is left out. What git has no words for gets a summary and an empty part."""
+    with Comparison(folder) as comparison:
+        changes = comparison.changes
+        holders = {parent_of(pair.path) for pair in changes}
+        found = []
+        for pair in changes:
+            if pair.bar is None:
+                part, summary = _section(comparison, pair, binary)
+                if part or pair.path not in holders or pair.same_content:
+                    found.append((pair.path, part, summary))
+        return found, left_out(changes)
+
+
+def _section(comparison: Comparison, pair: Pair, binary: bool) -> tuple[bytes, str]:
+    old, new = _blob(comparison.host, pair.path, pair.old), _blob(comparison.upper, pair.path, pair.new)
+    if binary and any(blob and blob.content is None for blob in (old, new)):
+        raise KidgloveError(
+            f"{printable(pair.path)} is larger than {LARGEST_FILE >> 20} MiB, too large for a patch: use"
+            " `kidglove diff --stat`, or apply that path first"
+        )
+    if old and new and old.mode[:2] != new.mode[:2]:
+        parts = [_file(pair.path, old, None, binary), _file(pair.path, None, new, binary)]
+    elif (old or new) and not (pair.same_content and old == new):
+        parts = [_file(pair.path, old, new, binary)]
+    else:
+        parts = []
+    words = [_what_happened(pair), *(counts for _, counts in parts)]
+    return b"".join(part for part, _ in parts), ", ".join(filter(None, words))
+
+
+def _what_happened(pair: Pair) -> str:
+    if pair.old is None or pair.new is None:
+        return f"deleted {_kind(pair.old)}" if pair.old else f"new {_kind(pair.new)}"
+    if _kind(pair.old) != _kind(pair.new):
+        return f"{_kind(pair.old)} to {_kind(pair.new)}"
+    before, after = stat.S_IMODE(pair.old.st_mode), stat.S_IMODE(pair.mode)
+    return f"mode {before:03o} to {after:03o}" if before != after else ""
+
+
+def _kind(status: os.stat_result | None) -> str:
+    mode = status.st_mode if status else 0
+    return (
+        "folder" if is_folder(status) else "link" if stat.S_ISLNK(mode) else "FIFO" if stat.S_ISFIFO(mode) else "file"
+    )
+
+
+def _blob(tree: Tree, path: str, status: os.stat_result | None) -> _Blob | None:
+    if status and stat.S_ISLNK(status.st_mode):
+        return _Blob(b"120000", os.fsencode(tree.target(path)))
+    if status and stat.S_ISREG(status.st_mode):
+        content = tree.read(path, status.st_size) if status.st_size <= LARGEST_FILE else None
+        return _Blob(b"100755" if status.st_mode & stat.S_IXUSR else b"100644", content)
+    return None
+
+
+def _file(path: str, old: _Blob | None, new: _Blob | None, binary: bool) -> tuple[bytes, str]:
+    left, right = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    head = b"diff --git %s %s\n" % (left, right)
+    if old and new:
+        head += b"old mode %s\nnew mode %s\n" % (old.mode, new.mode) if old.mode != new.mode else b""
+    elif blob := old or new:
+        head += b"%s file mode %s\n" % (b"deleted" if old else b"new", blob.mode)
+    before, after = old.content if old else b"", new.content if new else b""
+    if before is None or after is None:
+        return head + b"Too large to show\n", "large"
+    if old and new and before == after:
+        return head, ""
+    head += b"index %s..%s" % (old.name if old else b"0" * 40, new.name if new else b"0" * 40)
+    head += b" %s\n" % old.mode if old and new and old.mode == new.mode else b"\n"
+    left, right = left if old else b"/dev/null", right if new else b"/dev/null"
+    if b"\0" in before or b"\0" in after:
+        if binary:
+            return head + b"GIT binary patch\n" + _literal(after) + _literal(before), "binary"
+        return head + b"Binary files %s and %s differ\n" % (left, right), "binary"
+    if before == after:
+        return head, ""
+    lines = list(_hunks(_lines(before), _lines(after)))
+    added, removed = (sum(line.startswith(sign) for line in lines) for sign in (b"+", b"-"))
+    return head + b"--- %s\n+++ %s\n" % (left, right) + b"".join(lines), f"+{added} -{removed}"
+
+
+def _quoted(path: str) -> bytes:
+    raw = os.fsencode(path)
+    escaped = b"".join(b"%c" % byte if 32 <= byte < 127 and byte not in b'"\\' else b"\\%03o" % byte for byte in raw)
+    return raw if escaped == raw and b" " not in raw else b'"%s"' % escaped
+
+
+def _literal(content: bytes) -> bytes:
+    packed, most = zlib.compress(content), len(_LINE_LENGTHS)
+    pieces = (packed[start : start + most] for start in range(0, len(packed), most))
+    lines = (b"%c%s\n" % (_LINE_LENGTHS[len(piece) - 1], base64.b85encode(piece, pad=True)) for piece in pieces)
+    return b"literal %d\n%s\n" % (len(content), b"".join(lines))
+
+
+def _lines(content: bytes) -> list[bytes]:
+    *whole, rest = content.split(b"\n")
+    return [line + b"\n" for line in whole] + [rest + b"\n\\ No newline at end of file\n"] * bool(rest)
+
+
+def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
+    for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
+        yield b"@@ -%s +%s @@\n" % (_range(group[0][1], group[-1][2]), _range(group[0][3], group[-1][4]))
+        for tag, old_start, old_end, new_start, new_end in group:
+            yield from ((b" " if tag == "equal" else b"-") + line for line in old[old_start:old_end])
+            if tag != "equal":
+                yield from (b"+" + line for line in new[new_start:new_end])
+
+
+def _range(start: int, end: int) -> bytes:
+    return b"%d,%d" % (start + (end > start), end - start)
+
+
+class _Matcher(difflib.SequenceMatcher[bytes]):
+    """Matches only what lies between the common start and the common end."""
+
+    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
+        super().__init__(None, [], [])
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        old, new = self._old, self._new
+        start = _common(old, new)
+        end = _common(old[start:][::-1], new[start:][::-1])
+        middles = old[start : len(old) - end], new[start : len(new) - end]
+        is_small = max(map(len, middles)) <= _MOST_LINES_MATCHED
+        inner = difflib.SequenceMatcher(None, *middles).get_matching_blocks()[:-1] if is_small else []
+        return [
+            difflib.Match(0, 0, start),
+            *(difflib.Match(start + match.a, start + match.b, match.size) for match in inner),
+            difflib.Match(len(old) - end, len(new) - end, end),
+        ]
+
+
+def _common(old: list[bytes], new: list[bytes]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((index for index, (left, right) in pairs if left != right), min(len(old), len(new)))

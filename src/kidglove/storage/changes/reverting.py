@@ -1,0 +1,148 @@
+"""Putting the host back as a journal found it. Each function can be run again after being interrupted."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from itertools import takewhile
+
+from kidglove.errors import KidgloveError
+from kidglove.storage.changes import baseline, change_store, flushing, nodes
+from kidglove.storage.changes.applying import listed
+from kidglove.storage.changes.journal import KEPT, UNDOING, Journal, Step
+from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join, parent_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from kidglove.storage.changes.change_store import Shelf
+
+
+def begin_undo(shelf: Shelf, journal: Journal) -> None:
+    """Recovering the shelf then carries it out."""
+    with Tree(shelf.workspace) as host:
+        paths = {step.path for step in journal.steps}
+        conflicts = [found for step in journal.steps for found in _conflicts(host, step, paths)]
+    if conflicts:
+        raise KidgloveError(
+            f"nothing was undone, since the host's files are no longer as they were applied:\n"
+            f"{listed(list(dict.fromkeys(conflicts)))}\nPut those back or move them away, then try again"
+        )
+    journal.advance(UNDOING)
+
+
+def finish_undo(shelf: Shelf, journal: Journal) -> None:
+    folder = shelf.change(journal.id)
+    if not os.path.exists(f"{folder}/change.json"):
+        shelf.create(journal.id, journal.terms)
+    os.utime(f"{folder}/change.json")  # It is the latest again.
+    with Tree(shelf.workspace) as host, Tree(folder) as change:
+        shows_host = {"": True}
+        for step in journal.steps:
+            if _shows_host(change, parent_of(step.path), shows_host) and nodes.is_at(host, step.path, step.after):
+                _copy_up(host, change, step.path)
+    flushing.flush_all(folder)
+    flushing.flush_names(shelf.changes)
+    roll_back(shelf, journal)
+
+
+def roll_back(shelf: Shelf, journal: Journal) -> None:
+    """A path that is as neither side of its step says was edited since the interruption, and is left alone."""
+    with Tree(shelf.workspace) as host, Tree(journal.folder) as copies:
+        for draft in dict.fromkeys(journal.draft_for(step.path) for step in journal.steps):
+            nodes.remove(host, draft)
+        for step in reversed(journal.steps):
+            if step.after and (step.before is None or step.before.is_folder != step.after.is_folder):
+                _take_away(host, step)
+        restored = [step for number, step in enumerate(journal.steps) if _restore(journal, host, copies, number)]
+        for step in reversed(restored):
+            status = host.look(step.path)
+            if status and step.before and step.before.is_folder and not _is_dressed(status, step.before):
+                nodes.dress(host, step.path, step.before)
+        for path, times in journal.folder_times.items():
+            status = host.look(path)
+            if status and is_folder(status) and status.st_mtime_ns != times[1]:
+                with suppress(PermissionError):  # Another user's folder may be writable, but its times are not.
+                    nodes.set_times(host, path, times)
+        flushing.flush(host, (step.path for step in journal.steps))
+    if journal.id in shelf.ids():
+        baseline.settle(shelf.change(journal.id), [step.path for step in restored])
+    if len(restored) == len(journal.steps):
+        change_store.drop(journal.folder)
+    else:
+        journal.advance(KEPT)
+
+
+def _conflicts(host: Tree, step: Step, paths: set[str]) -> list[tuple[str, str]]:
+    path, after = step.path, step.after
+    status = host.look(path)
+    if not nodes.is_at(host, path, after):
+        return [(path, "vanished" if status is None else "changed" if after else "appeared")]
+    if parent_of(path) not in paths and not is_folder(host.look(parent_of(path))):
+        return [(parent_of(path), "vanished")]
+    if status and after and after.is_folder:
+        if (status.st_mode ^ after.mode) & ~stat.S_ISGID:
+            return [(path, "changed")]
+        if not (step.before and step.before.is_folder):
+            return [(join(path, name), "appeared") for name in host.names(path) if join(path, name) not in paths]
+    return []
+
+
+def _shows_host(change: Tree, folder: str, known: dict[str, bool]) -> bool:
+    """Whether a sandbox sees the host's files in this folder. If not, reverting them changes nothing for it."""
+    if folder not in known:
+        for path in reversed((folder, *folders_above(folder))):
+            if path not in known:
+                status = change.look(f"upper/{path}")
+                is_open = status is None or (is_folder(status) and not change.is_opaque(f"upper/{path}"))
+                known[path] = is_open and known[parent_of(path)]
+    return known[folder]
+
+
+def _copy_up(host: Tree, change: Tree, path: str) -> None:
+    """With the folders above it, as an overlay does."""
+    absent = list(takewhile(lambda each: change.look(f"upper/{each}") is None, (path, *folders_above(path))))
+    for each in reversed(absent):
+        _copy_one_up(host, change, each)
+
+
+def _copy_one_up(host: Tree, change: Tree, path: str) -> None:
+    nodes.remove(change, "draft")
+    if status := host.look(path):
+        node = nodes.describe(status, host.content(path, status))
+        nodes.draft(change, "draft", node, host, path)
+        if node.is_folder:
+            nodes.dress(change, "draft", node)
+    else:
+        os.mknod("draft", stat.S_IFCHR, 0, dir_fd=change.at("draft")[0])  # a whiteout, which anyone may make
+    top = os.dup(change.at("draft")[0])
+    try:
+        parent, name = change.at(f"upper/{path}")
+        os.rename("draft", name, src_dir_fd=top, dst_dir_fd=parent)
+    finally:
+        os.close(top)
+
+
+def _take_away(host: Tree, step: Step) -> None:
+    try:
+        if nodes.is_at(host, step.path, step.after):
+            nodes.remove(host, step.path)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+
+
+def _restore(journal: Journal, host: Tree, copies: Tree, number: int) -> bool:
+    step = journal.steps[number]
+    if nodes.is_at(host, step.path, step.before):
+        return True
+    is_free = host.look(step.path) is None or nodes.is_at(host, step.path, step.after)
+    if step.before is None or not is_free or not is_folder(host.look(parent_of(step.path))):
+        return False
+    journal.put(host, step.path, step.before, copies, str(number))
+    return True
+
+
+def _is_dressed(status: os.stat_result, node: nodes.Node) -> bool:
+    return status.st_mode == node.mode and node.times is not None and status.st_mtime_ns == node.times[1]

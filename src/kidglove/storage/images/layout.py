@@ -1,0 +1,144 @@
+"""How images lie on disk.
+
+    images/1/KIND/          KIND says whose the files are (`ownership`); the number is the format's version
+        names/HASH          JSON: a name, and the id that it stands for
+        images/ID/          image.json, and one folder for each mount: 0 is "/"
+        layers/DIGEST/      an unpacked archive. Images are made of hard links to these
+        downloads/DIGEST    whole or partial, and never trusted
+        drafts/, locks/
+
+Everything is made under drafts/ and then renamed, so whatever has its final name is complete. Whoever uses an image
+has a shared lock on its image.json, and whoever adds to the store has one on drafts/.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+
+from kidglove.errors import KidgloveError
+from kidglove.host.sessions import name_for
+from kidglove.policy.places import state_folder, write_atomically
+from kidglove.record import Record
+from kidglove.storage.images.model import Image, Mounted
+from kidglove.storage.images.owners import ownership
+
+VERSION = 1
+DESCRIPTION = "image.json"
+
+_held: dict[str, int] = {}
+
+
+class Stored(Record):
+    id: str
+    targets: tuple[str, ...] = ("/",)  # each but the first lies over the host's folder of that name
+    env: tuple[tuple[str, str], ...] = ()
+    user: str = ""
+    workdir: str = ""
+    layers: tuple[str, ...] = ()  # the unpacked archives that it was made from
+    host: str = ""  # the state of the host's packages, if it lies over the host's folders
+    parent: str = ""  # with `step`: the image that it was built on, and a hash of how
+    step: str = ""
+    size: int = 0
+    created: int = 0  # in nanoseconds
+
+    @property
+    def folder(self) -> str:
+        return f"{folder('images')}/{self.id}"
+
+    def layer(self, target: str) -> str:
+        return f"{self.folder}/{self.targets.index(target)}"
+
+    def image(self) -> Image:
+        top = self.folder
+        mounts = (Mounted(each, (f"{top}/{n}",), None if each == "/" else each) for n, each in enumerate(self.targets))
+        return Image(self.id, tuple(mounts), self.env, self.user, self.workdir)
+
+
+def folder(name: str) -> str:
+    # The store may be a link to a larger disk, and a layer is mounted only by a path that has none.
+    return os.path.realpath(state_folder("images", str(VERSION), ownership(), name))
+
+
+def ids() -> list[str]:
+    return os.listdir(folder("images"))
+
+
+def read(image_id: str) -> Stored | None:
+    """None if it is absent or damaged, for then it has to be fetched again."""
+    return _read(f"{folder('images')}/{image_id}/{DESCRIPTION}", image_id)
+
+
+def _read(path: str, image_id: str) -> Stored | None:
+    try:
+        with open(path, "rb") as file:
+            fields = json.load(file)
+        if fields.pop("version") != VERSION or fields["id"] != image_id:
+            return None
+        lists = {name: tuple(fields[name]) for name in ("targets", "layers")}
+        return Stored(**fields | lists | {"env": tuple((name, value) for name, value in fields["env"])})
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def hold(image_id: str) -> Stored | None:
+    """Keep it from being removed, until this process ends."""
+    path = f"{folder('images')}/{image_id}/{DESCRIPTION}"
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    stored = _read(path, image_id) if _is_at(descriptor, path) else None
+    if stored is None or (path in _held and _is_at(_held[path], path)):
+        os.close(descriptor)
+    else:
+        _held[path] = descriptor
+    return stored
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def named(name: str) -> str | None:
+    entry = _read_name(name_for(name))
+    return entry[1] if entry else None
+
+
+def names() -> dict[str, str]:
+    return dict(filter(None, map(_read_name, os.listdir(folder("names")))))
+
+
+def set_name(name: str, image_id: str) -> None:
+    content = json.dumps({"version": VERSION, "name": name, "id": image_id})
+    write_atomically(f"{folder('names')}/{name_for(name)}", content.encode())
+
+
+def drop_name(name: str) -> None:
+    try:
+        os.unlink(f"{folder('names')}/{name_for(name)}")
+    except FileNotFoundError:
+        pass
+
+
+def _read_name(file_name: str) -> tuple[str, str] | None:
+    path = f"{folder('names')}/{file_name}"
+    try:
+        with open(path, "rb") as file:
+            entry = json.load(file)
+        name, image_id = entry["name"], entry["id"]
+        if entry["version"] == VERSION and name_for(name) == file_name and image_id.isalnum():
+            return name, image_id
+    except FileNotFoundError:
+        return None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    if "." in file_name:  # a draft
+        return None
+    # Taken for absent, a name of the user's own would be fetched from a registry, where it is someone else's.
+    raise KidgloveError(f"{path} is damaged: delete it, and pull or build that image again")

@@ -1,0 +1,148 @@
+"""One repository of an OCI registry: logging in, and fetching what it holds."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+from urllib.parse import urlencode
+
+from kidglove.errors import KidgloveError
+from kidglove.storage.images import logins, manifests
+from kidglove.storage.images.manifests import Blob
+from kidglove.storage.images.reference import DOCKER_HUB, Reference, is_digest
+from kidglove.storage.images.transport import Answer, Interrupted, NotTls, Transport, is_loopback, origin
+from kidglove.text import printable
+
+_PAUSES = (0.1, 1.0, 3.0)  # between tries that bring nothing
+_MOST_TRIES = 100
+_PASSING_FAULTS = (500, 502, 503, 504)
+_PARAMETER = re.compile(r'\b(realm|service)=(?:"([^"]*)"|([^,\s]*))', re.IGNORECASE)
+_TOKEN = re.compile(r"[!-~]+")
+
+
+class Repository:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        authority = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
+        self._address = f"https://{authority}/v2/{reference.repository}"
+        self._local = is_loopback(origin(self._address)[1])
+        self._transport = Transport(local=self._local)
+        self._authorization = ""
+
+    def top_manifest(self) -> bytes:
+        """What the tag or digest names."""
+        version = self._reference.version
+        try:
+            content, claimed = self._document(f"manifests/{version}")
+        except NotTls:
+            if not self._local:
+                raise
+            self._address = self._address.replace("https", "http", 1)
+            content, claimed = self._document(f"manifests/{version}")
+        for digest in filter(is_digest, (version, claimed)):
+            manifests.check(Blob(digest, len(content)), content)
+        return content
+
+    def manifest(self, blob: Blob) -> bytes:
+        return manifests.check(blob, self._document(f"manifests/{blob.digest}")[0])
+
+    def configuration(self, blob: Blob) -> bytes:
+        return manifests.check(blob, self._document(f"blobs/{blob.digest}")[0])
+
+    def download(self, blob: Blob, path: str, report: Callable[[int], None]) -> None:
+        """Complete the file. What it already holds is used, and trusted only once the whole has the right digest."""
+        with open(path, "a+b") as file:
+            for _ in range(2 if file.tell() else 1):
+                self._fill(blob, file, report)
+                file.seek(0)
+                if f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}" == blob.digest:
+                    return
+                _empty(file)
+        os.unlink(path)
+        raise manifests.mismatch(blob.digest)
+
+    def _fill(self, blob: Blob, file: BinaryIO, report: Callable[[int], None]) -> None:
+        pauses, tries = iter(_PAUSES), 0
+        while (had := file.tell()) < blob.size:
+            try:
+                self._continue(blob, file, report)
+            except Interrupted as error:
+                tries += 1
+                if file.tell() > had and tries < _MOST_TRIES:
+                    pauses = iter(_PAUSES)
+                elif pause := next(pauses, None):
+                    time.sleep(pause)
+                else:
+                    raise KidgloveError(f"{error}. Pull again to resume") from None
+
+    def _continue(self, blob: Blob, file: BinaryIO, report: Callable[[int], None]) -> None:
+        start = file.tell()
+        with self._get(f"blobs/{blob.digest}", {"Range": f"bytes={start}-"} if start else {}) as answer:
+            if answer.status != 206:
+                _empty(file)
+            while file.tell() <= blob.size and (piece := answer.piece()):
+                file.write(piece)
+                file.flush()
+                report(file.tell())
+        if file.tell() < blob.size:
+            raise Interrupted(f"{self._reference.registry} broke off the download of {blob.digest[:19]}")
+
+    def _document(self, path: str) -> tuple[bytes, str]:
+        with self._get(path, {"Accept": manifests.ACCEPTED}) as answer:
+            return answer.whole(manifests.LARGEST_DOCUMENT), answer.header("Docker-Content-Digest")
+
+    @contextmanager
+    def _get(self, path: str, headers: dict[str, str]) -> Iterator[Answer]:
+        for may_log_in in (True, False):  # each time, since a token can expire during a pull
+            with self._transport.get(f"{self._address}/{path}", headers, self._authorization) as answer:
+                if answer.status in (200, 206):
+                    yield answer
+                    return
+                if not (answer.status == 401 and answer.at_home and may_log_in):
+                    raise self._refusal(answer.status)
+            self._authorization = self._meet(answer.header("WWW-Authenticate"))
+
+    def _meet(self, challenge: str) -> str:
+        login = logins.basic_authorization(self._reference.registry)
+        if not challenge.lower().startswith("bearer "):
+            return login
+        asked = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
+        realm = asked.pop("realm", "")
+        # The scope is ours to state, so that a token never allows more than this pull.
+        query = urlencode(asked | {"scope": f"repository:{self._reference.repository}:pull"})
+        with self._transport.get(f"{realm}{'&' if '?' in realm else '?'}{query}", {}, login) as answer:
+            if answer.status != 200:
+                raise self._refusal(answer.status)
+            content = answer.whole(manifests.LARGEST_DOCUMENT)
+        try:
+            granted = json.loads(content)
+            if _TOKEN.fullmatch(token := granted.get("token") or granted.get("access_token")):
+                return f"Bearer {token}"
+        except (ValueError, AttributeError, TypeError, RecursionError):
+            pass
+        raise KidgloveError(f"the token server of {self._reference.registry} gave no usable token")
+
+    def _refusal(self, status: int) -> KidgloveError:
+        name, registry = self._reference, self._reference.registry
+        if status in (401, 403):
+            return KidgloveError(
+                f"{registry} refused access to {name}: check the name, or put a login for it under `auths` in "
+                f"{printable(logins.settings_file())}"
+            )
+        if status == 404:
+            return KidgloveError(f"{registry} does not have {name}, or a part of it: check the name and the tag")
+        if status == 429:
+            return KidgloveError(f"{registry} is limiting pulls: wait, or log in to it")
+        kind = Interrupted if status in _PASSING_FAULTS else KidgloveError
+        return kind(f"{registry} answered with status {status} for {name}")
+
+
+def _empty(file: BinaryIO) -> None:
+    file.seek(0)
+    file.truncate()

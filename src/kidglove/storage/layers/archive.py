@@ -1,0 +1,166 @@
+"""A snapshot as one file: in `frames`, a section of JSON and then a tar of each part, as a single layer."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import tarfile
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+from kidglove.errors import KidgloveError
+from kidglove.storage.layers import frames, privileged, tar
+from kidglove.storage.layers.extract import Allowance, extract
+from kidglove.storage.layers.manifest import Layer, Manifest, is_word
+from kidglove.storage.layers.walk import FOLDER, OPAQUE, Entry, extents, walk
+from kidglove.text import printable
+
+if TYPE_CHECKING:
+    from kidglove.storage.layers.drafts import Draft
+
+_MOST_PARTS = 256
+_LATEST = 2**34  # a date that can still be printed
+# A socket means nothing without its process, so it goes as a whiteout: all it still does is hide what is beneath.
+_KINDS = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+
+
+def export(path: str, manifest: Manifest, parts: dict[str, tuple[str, ...]]) -> None:
+    """A file appears whole or not at all. A pipe is written directly."""
+    about = {
+        "created": manifest.created,
+        "needs_workspace": manifest.needs_workspace or manifest.workspace is not None,
+        "image": manifest.image,
+        "parts": list(parts),
+    }
+    direct = os.path.exists(path) and not os.path.isfile(path)
+    real = os.path.realpath(path)  # Otherwise a link, such as /dev/stdout, would itself be replaced.
+    draft = path if direct else os.path.join(os.path.dirname(real), f".snapshot-{os.urandom(6).hex()}.draft")
+    try:
+        file = os.open(draft, os.O_WRONLY | (0 if direct else os.O_CREAT | os.O_EXCL), 0o600)
+        try:
+            privileged.call(_write, json.dumps(about).encode(), list(parts.values()), descriptors=[file])
+            if not direct:
+                os.fsync(file)
+                os.replace(draft, real)
+        finally:
+            os.close(file)
+            if not direct and os.path.lexists(draft):
+                os.unlink(draft)
+    except OSError as error:
+        raise KidgloveError(f"cannot export to {printable(path)}: {error.strerror}") from None
+
+
+def load(path: str, draft: Draft) -> Manifest:
+    with ExitStack() as stack:
+        try:
+            file = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, file)
+            reader = frames.Reader(file)
+        except OSError as error:
+            raise KidgloveError(f"cannot read {printable(path)}: {error.strerror}") from None
+        manifest = _about(reader.read(frames.FRAME))
+        reader.end_section()
+        layers = {part: draft.new_layer() for part in manifest.parts}
+        counts = privileged.call(_read, reader.digest, [tree for _, tree in layers.values()], descriptors=[file])
+    parts = {part: (Layer(layers[part][0], *count),) for part, count in zip(layers, counts, strict=True)}
+    return manifest._replace(parts=parts)
+
+
+def _about(text: bytes) -> Manifest:
+    """An archive names no host folder: it only says whether it sat on one."""
+    try:
+        about = json.loads(text)
+        created, needs_workspace, image, parts = (about[k] for k in ("created", "needs_workspace", "image", "parts"))
+        if (
+            0 <= created < _LATEST
+            and isinstance(needs_workspace, bool)
+            and (image is None or is_word(image))
+            and isinstance(parts, list)
+            and all(map(is_word, parts))
+            and len(set(parts)) == len(parts) <= _MOST_PARTS
+        ):
+            return Manifest(float(created), None, needs_workspace, image, dict.fromkeys(parts, ()))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise tar.malformed("has a description that makes no sense")
+
+
+def _read(file: int, digest: bytes, trees: list[str]) -> list[tuple[int, int]]:
+    reader, allowance, counts = frames.Reader(file, digest), Allowance(), []
+    for tree in trees:
+        counts.append(extract(reader, tree, allowance=allowance))
+        reader.end_section()
+    reader.end()
+    return counts
+
+
+def _write(file: int, about: bytes, chains: list[tuple[str, ...]]) -> None:
+    writer = frames.Writer(file)
+    writer.write(about)
+    writer.end_section()
+    for chain in chains:
+        with ExitStack() as stack:
+            layers = []
+            for folder in chain:
+                layers.append(os.open(folder, FOLDER))
+                stack.callback(os.close, layers[-1])
+            _write_part(writer, layers)
+        writer.write(tar.END)
+        writer.end_section()
+
+
+def _write_part(writer: frames.Writer, layers: list[int]) -> None:
+    folders: list[str] = []
+    first_names: dict[tuple[int, int], str] = {}
+    with closing(walk(layers)) as steps:
+        for entry in steps:
+            if entry is None:
+                folders.pop()
+                continue
+            path = "/".join([*folders, entry.name or "."])
+            member = _member(entry, path)
+            if entry.kind == stat.S_IFDIR:
+                folders.append(entry.name or ".")
+            elif entry.status.st_nlink > 1 and entry.kind in _KINDS:
+                first = first_names.setdefault((entry.status.st_dev, entry.status.st_ino), path)
+                if first != path:
+                    member = member._replace(kind=tarfile.LNKTYPE, target=first, attributes={})
+            if member.kind == tarfile.REGTYPE:
+                _write_file(writer, entry, member)
+            else:
+                writer.write(tar.header(member))
+
+
+def _member(entry: Entry, path: str) -> tar.Member:
+    status = entry.status
+    return tar.Member(
+        path,
+        _KINDS.get(entry.kind, tarfile.CHRTYPE),
+        stat.S_IMODE(status.st_mode),
+        (status.st_uid, status.st_gid),
+        status.st_mtime_ns,
+        entry.attributes() | ({OPAQUE: b"y"} if entry.opaque else {}),
+        entry.target() if entry.kind == stat.S_IFLNK else "",
+    )
+
+
+def _write_file(writer: frames.Writer, entry: Entry, member: tar.Member) -> None:
+    file = entry.open()
+    try:
+        stretches = tuple(extents(file, entry.status.st_size))
+        writer.write(tar.header(member._replace(size=entry.status.st_size, extents=stretches)))
+        for start, length in stretches:
+            for offset in range(start, start + length, frames.FRAME):
+                wanted = min(frames.FRAME, start + length - offset)
+                if len(data := os.pread(file, wanted, offset)) != wanted:
+                    raise KidgloveError("a file of the snapshot changed while it was exported: take it again")
+                writer.write(data)
+        writer.write(tar.padding(sum(length for _, length in stretches)))
+    finally:
+        os.close(file)

@@ -1,0 +1,258 @@
+"""Copying a folder, or merging layers, into a new layer. Run through `privileged.call`."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+
+from kidglove.errors import KidgloveError
+from kidglove.host.sessions import remove_tree
+from kidglove.record import Record
+from kidglove.storage.layers import making
+from kidglove.storage.layers.walk import FOLDER, Cursor, Entry, extents, walk
+from kidglove.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_FICLONE = 0x40049409
+_CHUNK = 1 << 20
+_IDS = 65536
+
+
+class Manner(Record):
+    owner_shift: int = 0
+    keep_owners: bool = True
+    cross_mounts: bool = True
+    link_files: bool = False  # only between layers, which never change
+    # By relative path: content to stand in for a file, or None to leave the path out.
+    replaced: tuple[tuple[str, bytes | None], ...] = ()
+    drop_holders: bool = False  # folders that are empty but for what was left out
+    only: tuple[tuple[str, ...], ...] = ((),)  # each is a way down, by names: what is on it or beyond its end
+
+
+def copy(source: int, destination: str, manner: Manner) -> tuple[int, int]:
+    """Fill an empty folder. Returns the number of entries, and the bytes of data."""
+    return _Copy(manner).run([source], destination)
+
+
+def merge(layers: Sequence[str], destination: str, manner: Manner) -> tuple[int, int]:
+    opened: list[int] = []
+    try:
+        opened.extend(os.open(layer, FOLDER) for layer in layers)
+        return _Copy(manner).run(opened, destination)
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
+
+
+class _Replacements:
+    """The replaced paths as a tree, so that a deep walk never has to spell out where it is."""
+
+    def __init__(self) -> None:
+        self.beneath: dict[str, _Replacements] = {}
+        self.here = False
+        self.content: bytes | None = None
+
+    def add(self, path: str, content: bytes | None) -> None:
+        node = self
+        for name in os.path.normpath(path).strip("/").split("/"):
+            node = node.beneath.setdefault(name, _Replacements())
+        node.here, node.content = True, content
+
+
+_NONE = _Replacements()
+
+
+class _Copy:
+    def __init__(self, manner: Manner) -> None:
+        self._manner = manner
+        self._entries = self._size = 0
+        # A file with several names gets one more in a folder at the top, from which the others are linked.
+        self._links = f".links-{os.urandom(8).hex()}"
+        self._linked: set[str] = set()
+        self._open: list[tuple[Entry, dict[str, bytes], _Replacements]] = []
+        self._longest_way = max(map(len, manner.only))
+
+    def run(self, layers: list[int], destination: str) -> tuple[int, int]:
+        self._destination = destination
+        self._top = os.open(destination, FOLDER)
+        try:
+            self._cursor = Cursor(self._top)
+        except OSError:
+            os.close(self._top)
+            raise
+        steps = walk(layers, cross_mounts=self._manner.cross_mounts)
+        name = ""
+        try:
+            for entry in steps:
+                name = entry.name if entry else ""
+                if entry is None:
+                    self._finish_folder()
+                elif self._open:
+                    self._add(entry)
+                else:
+                    self._start(entry)
+                name = ""
+        except OSError as error:
+            path = os.path.join(*[folder.name for folder, _, _ in self._open[-20:]], name) or "."
+            raise KidgloveError(f"cannot copy {printable(path)}: {error.strerror}") from None
+        finally:
+            steps.close()
+            self._cursor.close()
+            os.close(self._top)
+        return self._entries, self._size
+
+    def _start(self, top: Entry) -> None:
+        replacements = _Replacements()
+        for path, content in self._manner.replaced:
+            replacements.add(path, content)
+        self._open.append((top, top.attributes(), replacements))
+
+    def _add(self, entry: Entry) -> None:
+        if self._longest_way and not self._is_wanted(entry):
+            entry.skip = True
+            return
+        folder = self._cursor.folder
+        replacement = self._open[-1][2].beneath.get(entry.name, _NONE)
+        if replacement.here:
+            entry.skip = True
+            if replacement.content is None:
+                return
+            self._stand_in(entry, replacement.content)
+        elif entry.kind == stat.S_IFDIR:
+            attributes = entry.attributes()
+            os.mkdir(entry.name, 0o700, dir_fd=folder)
+            self._cursor.down(entry.name)
+            self._open.append((entry, attributes, replacement))
+        elif entry.whiteout:
+            making.make_whiteout(folder, entry.name)
+        elif entry.kind in (stat.S_IFCHR, stat.S_IFBLK):
+            return
+        elif self._manner.link_files and self._link(entry.parent, entry.name, entry.name):
+            self._size += min(entry.status.st_size, entry.status.st_blocks * 512)
+        elif entry.status.st_nlink > 1:
+            self._make_once(entry)
+        else:
+            self._make(entry)
+        self._entries += 1
+
+    def _is_wanted(self, entry: Entry) -> bool:
+        names = (*(folder.name for folder, _, _ in self._open[1 : self._longest_way + 1]), entry.name)
+        return any(names[: len(way)] == way[: len(names)] for way in self._manner.only)
+
+    def _finish_folder(self) -> None:
+        entry, attributes, replacements = self._open[-1]
+        folder, top = self._cursor.folder, len(self._open) == 1
+        if top and self._linked:
+            remove_tree(f"{self._destination}/{self._links}")
+        if entry.opaque:
+            making.make_opaque(folder)
+        making.describe(folder, self._owner(entry), entry.status.st_mode, attributes)
+        holder = self._manner.drop_holders and replacements.beneath and not entry.opaque and not os.listdir(folder)
+        os.utime(folder, ns=_times(entry))
+        self._open.pop()
+        if not top:
+            self._cursor.up()
+            if holder:
+                os.rmdir(entry.name, dir_fd=self._cursor.folder)
+                self._entries -= 1
+
+    def _link(self, folder: int, existing: str, name: str) -> bool:
+        try:
+            os.link(existing, name, src_dir_fd=folder, dst_dir_fd=self._cursor.folder, follow_symlinks=False)
+        except OSError as error:
+            if error.errno != errno.EMLINK:
+                raise
+            return False
+        return True
+
+    def _make_once(self, entry: Entry) -> None:
+        spare = f"{self._links}/{entry.status.st_dev}-{entry.status.st_ino}"
+        if spare in self._linked:
+            if self._link(self._top, spare, entry.name):
+                return
+            os.unlink(spare, dir_fd=self._top)
+        elif not self._linked:
+            os.mkdir(self._links, 0o700, dir_fd=self._top)
+        self._make(entry)
+        os.link(entry.name, spare, src_dir_fd=self._cursor.folder, dst_dir_fd=self._top, follow_symlinks=False)
+        self._linked.add(spare)
+
+    def _make(self, entry: Entry) -> None:
+        folder = self._cursor.folder
+        if entry.kind == stat.S_IFREG:
+            file = making.create_file(folder, entry.name)
+            try:
+                self._size += _copy_data(entry, file)
+                if entry.came_from_beneath():
+                    making.give_origin(file)  # By this, `apply` notices that the host's file has vanished.
+                making.describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
+                os.utime(file, ns=_times(entry))
+            finally:
+                os.close(file)
+            return
+        if entry.kind == stat.S_IFLNK:
+            os.symlink(entry.target(), entry.name, dir_fd=folder)
+        else:
+            os.mknod(entry.name, entry.kind | 0o600, dir_fd=folder)
+        making.describe_special(folder, entry.name, self._owner(entry), entry.status.st_mode, _times(entry))
+
+    def _stand_in(self, entry: Entry, content: bytes) -> None:
+        """A masked folder becomes an empty one. Attributes stay behind with the content."""
+        folder = self._cursor.folder
+        if entry.kind == stat.S_IFDIR:
+            os.mkdir(entry.name, 0o700, dir_fd=folder)
+            made, content = os.open(entry.name, FOLDER, dir_fd=folder), b""
+        else:
+            made = making.create_file(folder, entry.name)
+        try:
+            making.write_at(made, content, 0)
+            making.describe(made, self._owner(entry), 0o644 if entry.kind == stat.S_IFLNK else entry.status.st_mode, {})
+            os.utime(made, ns=_times(entry))
+        finally:
+            os.close(made)
+        self._size += len(content)
+
+    def _owner(self, entry: Entry) -> tuple[int, int]:
+        if not self._manner.keep_owners:
+            return 0, 0
+        shift = self._manner.owner_shift
+        user, group = (n - shift if shift <= n < shift + _IDS else n for n in entry.status[4:6])
+        return user, group
+
+
+def _times(entry: Entry) -> tuple[int, int]:
+    return entry.status.st_atime_ns, entry.status.st_mtime_ns
+
+
+def _copy_data(entry: Entry, target: int) -> int:
+    size = entry.status.st_size
+    if not size:
+        return 0
+    source = entry.open()
+    try:
+        try:
+            fcntl.ioctl(target, _FICLONE, source)
+        except OSError:
+            for offset, length in extents(source, size):
+                _copy_range(source, target, offset, offset + length)
+            os.ftruncate(target, size)
+    finally:
+        os.close(source)
+    return min(size, entry.status.st_blocks * 512)
+
+
+def _copy_range(source: int, target: int, offset: int, end: int) -> None:
+    """Stops early if the file has shrunk."""
+    try:
+        while offset < end and (count := os.copy_file_range(source, target, end - offset, offset, offset)):
+            offset += count
+    except (OSError, AttributeError):
+        pass  # Not between these file systems, or not in this build of Python. A real fault shows again below.
+    while offset < end and (data := os.pread(source, min(_CHUNK, end - offset), offset)):
+        making.write_at(target, data, offset)
+        offset += len(data)

@@ -1,0 +1,121 @@
+"""Everything of the host that one sandbox will see, and the rules that apply to it."""
+
+from __future__ import annotations
+
+import os
+
+from kidglove.errors import PolicyError
+from kidglove.host import gituser, shares, system, toolchains
+from kidglove.host.shares import Grants, Share
+from kidglove.policy.paths import is_within
+from kidglove.policy.patterns import Pattern
+from kidglove.policy.places import config_folder, real_home, state_folder
+from kidglove.record import Record
+from kidglove.text import printable
+from kidglove.workspace import repos, tool_secrets
+from kidglove.workspace.rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from kidglove.policy.model import Policy
+
+_MOST_FOLDERS_FOR_A_PATTERN = 100_000
+
+
+class FilesystemView(Record):
+    grants: Grants
+    shares: tuple[Share, ...]  # the grants, a worktree's git folder, and toolchains
+    rules: Rules
+    scanned: tuple[str, ...]
+    fixed: tuple[tuple[str, str], ...]  # what matters outside the scanned folders, as (path, kind)
+    git_settings: tuple[tuple[str, str], ...]
+
+
+def view_of(
+    workspace: str | None, policy: Policy, *, can_protect: bool, named: str | None = None, with_tools: bool = True
+) -> FilesystemView:
+    """`named` is the workspace as the user gave it, before its links were followed."""
+    grants = shares.resolve(workspace, policy, named)
+    if grants.read_only and not can_protect:
+        raise PolicyError(
+            f"the {policy.backend} back end cannot enforce filesystem.read for {printable(grants.read_only[0])}, since"
+            " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
+        )
+    git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
+    git_settings = gituser.settings(git_folder)
+    rules = _rules(workspace, policy, grants, git_settings.get("core.hookspath"))
+    for share in grants.shares:
+        if pattern := rules.hides(share.source):
+            raise PolicyError(f"{printable(share.source)} is granted, but {pattern} hides it: drop one of the two")
+
+    found = toolchains.find(grants.shares) if with_tools else ()
+    tools = tuple(share for share in found if not rules.hides(share.source))
+    visible = grants.shares + tools
+    outside = repos.outside_git_folder(workspace) if workspace else None
+    if outside and not rules.hides(outside):
+        holder = shares.share_holding(outside, grants.shares)
+        if holder is None or (rules.git_commit and not holder.writable):
+            visible += (Share(outside, outside, writable=rules.git_commit),)
+
+    scanned = tuple(share.source for share in grants.shares if can_protect and os.path.isdir(share.source))
+    tops = [share.source for share in visible] + list(system.survey().folders)
+    fixed = [(path, SUSPECT) for path in tool_secrets.find(tools)]
+    for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
+        fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
+    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), tuple(git_settings.items()))
+
+
+def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: str | None) -> Rules:
+    stated = policy.filesystem
+    lifted = {name.lower() for name in stated.unprotect}
+    if unknown := lifted - {*PROTECTED, *PROTECTED_IN_HOME}:
+        raise PolicyError(
+            f"filesystem.unprotect: {printable(min(unknown))} is not protected. These are: {', '.join(PROTECTED)}"
+        )
+
+    def anchored(patterns: tuple[Pattern, ...]) -> list[Pattern]:
+        return [pattern.at(workspace or "/") for pattern in patterns if workspace or pattern.anchor]
+
+    hide, protect = anchored(stated.hide), anchored(stated.protect)
+    sources = [os.path.realpath(each.from_file) for each in policy.credentials if each.from_file]
+    hide += [Pattern(*os.path.split(source)) for source in sources]
+    if grants.shares:
+        # What a sandbox could use to widen the next one: trust, other projects' homes, the user's policy.
+        for path, patterns in ((state_folder(), hide), (os.path.realpath(config_folder()), protect)):
+            if shares.share_holding(path, grants.shares):
+                patterns.append(Pattern(*os.path.split(path)))
+        home = os.path.realpath(real_home())
+        if shares.share_holding(home, grants.shares):
+            protect += [Pattern(home, name) for name in PROTECTED_IN_HOME if name not in lifted]
+    return Rules(
+        protected_names=frozenset(PROTECTED) - lifted,
+        protect=tuple(protect),
+        hide=tuple(hide),
+        readable=grants.readable,
+        writable=grants.writable,
+        read_only=grants.read_only,
+        git_commit=stated.git == "commit",
+        hooks_path=hooks_path,
+    )
+
+
+def _matches(pattern: Pattern, visible: list[str], scanned: tuple[str, ...]) -> Iterator[str]:
+    """The matches that a scan would miss: a plain path, which may lie behind a link, and any outside the scan."""
+    base = pattern.base()
+    if pattern.is_literal():
+        folder, name = os.path.split(base)
+        yield os.path.join(os.path.realpath(folder), name)
+        return
+    starts = {max(base, top, key=len) for top in visible if is_within(base, top) or is_within(top, base)}
+    count = 0
+    for start in starts:
+        if any(is_within(start, root) for root in scanned):
+            continue
+        for folder, subfolders, names in os.walk(start):
+            count += 1
+            if count > _MOST_FOLDERS_FOR_A_PATTERN:
+                raise PolicyError(f"{pattern} would need over {count - 1:,} folders searched: make it narrower")
+            paths = (f"{folder}/{name}" for name in (*subfolders, *names) if pattern.matches_name(name))
+            yield from filter(pattern.matches, paths)

@@ -1,0 +1,16 @@
+import pytest
+from support import require
+
+from kidglove.sandbox.named import registry
+from kidglove.sandbox.named.client import NamedSandbox
+
+
+@pytest.fixture
+def conversations(home):
+    """Ends the sandboxes that a hook has started."""
+    require("native")
+    yield
+    for name in registry.names():
+        if box := NamedSandbox.find(name):
+            box.stop()
+            box.close()

@@ -1,0 +1,83 @@
+import ssl
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kidglove.network.tls_hello import MAX_HELLO, Hello, looks_like_tls, parse_hello
+
+
+def real_hello(name, version=ssl.TLSVersion.TLSv1_3):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.maximum_version = version
+    outgoing = ssl.MemoryBIO()
+    with suppress(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name).do_handshake()
+    return outgoing.read()
+
+
+def vector(size, content):
+    return len(content).to_bytes(size) + content
+
+
+def records(message, size=1 << 14):
+    return b"".join(b"\x16\3\1" + vector(2, message[at : at + size]) for at in range(0, len(message), size))
+
+
+def message(extensions):
+    return b"\1" + vector(3, b"\3\3" + bytes(33) + vector(2, b"\x13\1") + b"\1\0" + vector(2, extensions))
+
+
+def sni(*names):
+    return b"\0\0" + vector(2, vector(2, b"".join(b"\0" + vector(2, name) for name in names)))
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+@pytest.mark.parametrize("name", ["Ok.test", None])
+@pytest.mark.parametrize("size", [50, 1 << 14])
+def test_real_hellos(version, name, size):
+    data = records(real_hello(name, version)[5:], size)
+    assert parse_hello(data) == parse_hello(data + b"\x14\3\3\0\1\1") == Hello(name)
+    assert all(parse_hello(data[:end]) is None for end in range(len(data)))
+
+
+@given(st.binary(min_size=1, max_size=60), st.integers(1, 100))
+def test_names_come_back_raw(name, size):
+    data = records(message(sni(name)), size)
+    assert parse_hello(data) == Hello(name.decode("latin-1"))
+    assert parse_hello(data[:-size]) is None
+
+
+MALFORMED = {
+    "two extensions": records(message(sni(b"a") + sni(b"b"))),
+    "two names": records(message(sni(b"a", b"b"))),
+    "no name": records(message(sni())),
+    "two hellos": records(message(sni(b"a")) * 2),
+    "alert first": b"\x15\3\3\0\2\1\x5a" + records(message(sni(b"a"))),
+    "empty record": b"\x16\3\1\0\0",
+    "SSLv2": b"\x80\x2e\1\3\1",
+    "huge": records(b"\1" + MAX_HELLO.to_bytes(3)),
+    "crumbs": records(message(sni(b"a" * 200)), 1),
+}
+
+
+@pytest.mark.parametrize("case", MALFORMED)
+def test_malformed_hellos_are_recognised_and_refused(case):
+    assert looks_like_tls(MALFORMED[case]) is True
+    with pytest.raises(ValueError):
+        parse_hello(MALFORMED[case])
+
+
+def test_other_protocols_are_told_apart_as_soon_as_possible():
+    assert {looks_like_tls(data) for data in (b"", b"\x16", b"\x80", b"\x80\x2e")} == {None}
+    assert {looks_like_tls(data) for data in (b"G", b"\0", b"\x16\0", b"\xa5\0\0")} == {False}
+
+
+@given(st.binary())
+def test_arbitrary_bytes_raise_only_value_error(noise):
+    looks_like_tls(noise)
+    for data in noise, records(noise), records(b"\1" + vector(3, noise)), records(message(noise)):
+        with suppress(ValueError):
+            parse_hello(data)
