@@ -79,7 +79,7 @@ def eventually(condition, timeout=20):
 
 def processes_in(box, marker):
     """As `processes_with`, but asking the sandbox where it has a kernel of its own, whose processes the host lacks."""
-    if box._core.backend.kernel != "own" or box._core.has_ended:
+    if box._handle.runtime.backend.kernel != "own" or box._handle.runtime.has_ended:
         return processes_with(marker)
     return box.run("cat /proc/[0-9]*/cmdline").stdout.split(marker)[1:]
 

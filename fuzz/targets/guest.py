@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from kidglove.core import protocol
 from kidglove.core.protocol import ProtocolError
 from kidglove.guest import mux
-from kidglove.sandbox.entries import EntryReader
-from kidglove.sandbox.exchange import Lost, error_from
+from kidglove.sandbox.local.exchange import Lost, error_from
+from kidglove.sandbox.local.streams import EntryReader
 
 _DATA = (protocol.INPUT, protocol.STDOUT, protocol.STDERR)
 

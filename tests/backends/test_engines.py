@@ -143,7 +143,7 @@ def test_a_limit_holds_or_is_refused(sandbox, backend):
     result = box.run("python3 -Sc 'import time; held = b\"x\" * (100 << 20); time.sleep(20)'")
     assert (result.exit_code, result.limit) == (137, "memory")
     shape = "{{.HostConfig.Memory}} {{.HostConfig.CpuQuota}} {{.HostConfig.PidsLimit}} {{.HostConfig.LogConfig.Type}}"
-    told = engine.call("inspect", "--format", shape, box._core.wing.instance._name)
+    told = engine.call("inspect", "--format", shape, box._handle.runtime.context.instance._name)
     assert told.split() == [b"%d" % (128 << 20), b"50000", b"114", b"none"]
 
 

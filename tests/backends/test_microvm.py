@@ -147,7 +147,7 @@ def test_a_folder_of_a_lower_layer_can_be_renamed_in_a_vm(tmp_path):
 def test_an_image_without_python_runs_in_a_vm(sandbox, busybox_image):
     box = sandbox(image=busybox_image)
     assert out(box, "which python3 bash; echo x > /new; cat /new; id -u") == "x\n0\n"
-    if box._core.wing.instance.has_users:
+    if box._handle.runtime.context.instance.has_users:
         script = "touch /tmp/f; stat -c %U /tmp/f; echo y > /new || echo refused"
         assert out(box, script, user="app") == "app\nrefused\n"
 

@@ -13,7 +13,7 @@ from support import eventually, processes_with, require, write
 from kidglove import Policy, Sandbox, SandboxError
 from kidglove.backends.landlock import Landlock
 from kidglove.backends.native import Native
-from kidglove.sandbox import self_test
+from kidglove.sandbox.local import self_test
 
 STAND_IN = """#!/bin/bash
 printf '%s\\0' "$@" > "$0.arguments"

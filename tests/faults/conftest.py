@@ -13,7 +13,7 @@ from network.servers import Server, Site
 from support import eventually, require
 
 from kidglove.core.linux.syscall import checked, libc, pidfd_open
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.garbage import collect_garbage
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PIDFD_SEND_SIGNAL = 424  # on every architecture; a Python that lacks `pidfd_open` lacks this too

@@ -21,7 +21,7 @@ from support import kidglove, write
 from kidglove import KidgloveError, Sandbox, Snapshot
 from kidglove.cli.audit_records import Reader
 from kidglove.core.linux import mounts, namespaces
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.garbage import collect_garbage
 from kidglove.storage.changes import actions
 from kidglove.storage.changes.pending import Pending
 from kidglove.storage.images import image_store, importing, layout

@@ -13,7 +13,7 @@ from faults.workload import Scene, finish, unique
 from support import eventually
 
 from kidglove import KidgloveError, Sandbox
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.garbage import collect_garbage
 
 
 @contextmanager

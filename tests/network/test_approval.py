@@ -10,11 +10,11 @@ from support import eventually
 from kidglove import PolicyError
 from kidglove.network.egress import Egress
 from kidglove.policy.network import Rule
-from kidglove.sandbox import core
+from kidglove.sandbox.local import runtime
 
 
 def egress(box):
-    return box._core.egress
+    return box._handle.runtime.egress
 
 
 def rule_for(server, host="ok.test"):
@@ -37,7 +37,7 @@ class Person:
 @pytest.fixture
 def person(monkeypatch):
     person = Person()
-    monkeypatch.setattr(core, "Egress", lambda *parts, **_: Egress(*parts[:3], hold=person))
+    monkeypatch.setattr(runtime, "Egress", lambda *parts, **_: Egress(*parts[:3], hold=person))
     yield person
     for _ in person.asked:
         person.answers.put(False)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kidglove.sandbox.symptoms import READ_ONLY, Excerpt, symptoms
+from kidglove.sandbox.local.symptoms import READ_ONLY, Excerpt, symptoms
 
 PIECES = [b": ", b"'", b'"', b"/", b"\n", b"\0", b"Permission denied", b"No such file", b"could not resolve", b"a.b"]
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kidglove import KidgloveError, SandboxError
-from kidglove.sandbox.entries import EntryReader
+from kidglove.sandbox.local.streams import EntryReader
 from kidglove.service import config
 from kidglove.service.database import Database
 from kidglove.service.problems import Problem

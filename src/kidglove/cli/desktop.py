@@ -72,7 +72,7 @@ def main(options: Namespace) -> int:
     finally:
         for denial in box.close():
             say(str(denial))
-        if count := box._core.changed_paths:
+        if count := box._handle.runtime.changed_paths:
             say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
     return 0
 

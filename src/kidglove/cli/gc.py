@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.garbage import collect_garbage
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.relay import Relay
 from kidglove.cli.running import add_command_flags, chosen_command, publish, published_ports, report, run_phases
+from kidglove.sandbox.local.invocation import access_after
 from kidglove.sandbox.results import OwnShell
-from kidglove.sandbox.turn import access_after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,14 +75,14 @@ def main(options: Namespace) -> int:
         review = Pending.open(workspace)
     prompt = Prompt(workspace)
     with Sandbox(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt) as box:
-        if warning := box._core.backend.warning:
+        if warning := box._handle.runtime.backend.warning:
             say(warning)
         publish(box, ports)
         result = run_phases(
             box, options.setup or [], lambda: _run_and_offer(box, prompt, command, capture=options.json)
         )
         result = result._replace(denials=result.denials + box.close())
-    if count := box._core.changed_paths:
+    if count := box._handle.runtime.changed_paths:
         say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
     return report(result, policy, as_json=options.json)
 

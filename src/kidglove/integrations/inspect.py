@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, SandboxError, Snapshot
 from kidglove.backends.registry import backend_for
-from kidglove.sandbox import transfer
+from kidglove.sandbox.local import transfer
 from kidglove.text import printable
 
 try:
@@ -43,7 +43,7 @@ class _Template:
 
     def _prepare_host(self, plain: Policy) -> None:
         with Sandbox(policy=plain) as box:
-            instance = box._core.wing.instance
+            instance = box._handle.runtime.context.instance
             if instance and instance.has_users:
                 added = box.run(_ADD_USER)
                 if added.exit_code:
@@ -112,7 +112,9 @@ class KidgloveSandbox(util.SandboxEnvironment):
         if result.limit == "timeout":
             raise util.SandboxTimeoutError("the command timed out", stdout + stderr, reason="command")
         if result.limit == "output":
-            raise util.OutputLimitExceededError(f"{self._box._box._core.limits.output} bytes", stdout + stderr)
+            raise util.OutputLimitExceededError(
+                f"{self._box._box._handle.runtime.limits.output} bytes", stdout + stderr
+            )
         if result.exit_code == _NOT_EXECUTABLE and stderr == f"kidglove: {cmd[0]}: {os.strerror(errno.EACCES)}\n":
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         return util.ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
@@ -122,12 +124,14 @@ class KidgloveSandbox(util.SandboxEnvironment):
             await self._box.write_file(os.path.join(self._folder, file), contents, user=await self._checked(user))
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
-        core, limits = self._box._box._core, util.SandboxEnvironmentLimits
+        runtime, limits = self._box._box._handle.runtime, util.SandboxEnvironmentLimits
         path, most = os.path.join(self._folder, file), limits.MAX_READ_FILE_SIZE
         with self._in_inspects_terms():
             user = await self._checked(user)
             try:
-                data = await asyncio.to_thread(lambda: transfer.read(core.wing, path, most, account=core.account(user)))
+                data = await asyncio.to_thread(
+                    lambda: transfer.read(runtime.context, path, most, account=runtime.account(user))
+                )
             except OSError as error:
                 if error.errno == errno.EFBIG:
                     raise util.OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
@@ -138,11 +142,11 @@ class KidgloveSandbox(util.SandboxEnvironment):
         """Inspect tells a user that cannot be had from a sandbox that has failed."""
         if user is None:
             return self._user
-        core = self._box._box._core
+        runtime = self._box._box._handle.runtime
         try:
-            await asyncio.to_thread(core.account, user)
+            await asyncio.to_thread(runtime.account, user)
         except KidgloveError as error:
-            if core.has_ended:
+            if runtime.has_ended:
                 raise
             raise util.SandboxUserUnsupportedError(str(error)) from None
         return user

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from kidglove.errors import SandboxError
 from kidglove.sandbox.asynchronous import AsyncSandbox
 from kidglove.sandbox.pool import Deadline, Pool
-from kidglove.sandbox.stock import Ticket
+from kidglove.sandbox.pool_state import Ticket
 from kidglove.sandbox.threads import on_thread
 
 if TYPE_CHECKING:
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.requests import Command, Path
+    from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
 
 
@@ -58,7 +58,7 @@ class AsyncPool:
     async def _claim(self, timeout: float | str | None) -> AsyncSandbox:
         if claim_on_cluster := getattr(self._pool, "_claim_on_loop", None):
             return AsyncSandbox._around(await claim_on_cluster(timeout))
-        stock, deadline = self._pool._stock, Deadline(timeout)
+        state, deadline = self._pool._state, Deadline(timeout)
         loop, called = asyncio.get_running_loop(), asyncio.Semaphore(0)
 
         def wake() -> None:
@@ -67,18 +67,18 @@ class AsyncPool:
 
         ticket = Ticket(wake)
         try:
-            stock.join(ticket)
+            state.join(ticket)
             while True:
                 await asyncio.sleep(0)  # An offer that was made at once arrives now, so a timeout of 0 can see it.
                 try:
                     async with asyncio.timeout(deadline.left):
                         await called.acquire()
                 except TimeoutError:
-                    raise deadline.missed(stock) from None
-                if box := await on_thread(partial(stock.collect, ticket), lambda late: late and late.close()):
+                    raise deadline.missed(state) from None
+                if box := await on_thread(partial(state.collect, ticket), lambda late: late and late.close()):
                     return AsyncSandbox._around(box)
         except BaseException:
-            stock.withdraw(ticket)
+            state.withdraw(ticket)
             raise
 
     async def update(

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
+from kidglove.sandbox.local.invocation import Invocation
 from kidglove.sandbox.process import Process
 from kidglove.sandbox.results import Denial, Pty, Result
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread, start_thread
-from kidglove.sandbox.turn import Turn
 
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access, Answer, Approver, Question
-    from kidglove.sandbox.job import Job
-    from kidglove.sandbox.requests import Command, Path
+    from kidglove.sandbox.local.job import Job
+    from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
 
 
@@ -43,10 +43,10 @@ def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Appr
     return ask
 
 
-async def _run(turn: Turn, **options: Any) -> Result:
+async def _run(invocation: Invocation, **options: Any) -> Result:
     started: Future[Job] = Future()
     try:
-        return await on_thread(lambda: turn.run(started.set_result, **options))
+        return await on_thread(lambda: invocation.run(started.set_result, **options))
     except asyncio.CancelledError:
         if started.done():
             with suppress(SandboxError):
@@ -146,11 +146,11 @@ class AsyncSandbox:
         access: Access | None = None,
     ) -> Result:
         box = self._box
-        turn: Turn | None = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
-        while turn:
-            result = await _run(turn, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
-            turn = (
-                await on_thread(partial(turn.retry, result), lambda again: again and again.close())
+        invocation: Invocation | None = await on_thread(lambda: box._invocation(command, cwd, access), Invocation.close)
+        while invocation:
+            result = await _run(invocation, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
+            invocation = (
+                await on_thread(partial(invocation.retry, result), lambda again: again and again.close())
                 if result.denials
                 else None
             )
@@ -173,9 +173,9 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         box = self._box
         # Two steps, so that a command whose caller gave up during the question never starts.
-        turn = await on_thread(lambda: box._turn(command, cwd, access), Turn.close)
+        invocation = await on_thread(lambda: box._invocation(command, cwd, access), Invocation.close)
         launch = partial(
-            turn.launch,
+            invocation.launch,
             env=env,
             timeout=timeout,
             pty=pty,

@@ -32,7 +32,7 @@ def build(
     image = image_store.obtain(base, progress=True)
     for number, command in enumerate(commands, 1):
         step, key = f"step {number} of {len(commands)}", steps.step_key(image, command)
-        with StagingArea() as workshop, workshop.alone(f"step-{key}"):
+        with StagingArea() as staging, staging.alone(f"step-{key}"):
             if known := steps.cached(key):
                 tell(f"{step} is cached: {command}")
                 image = known
@@ -46,7 +46,7 @@ def build(
                 result = process.wait()
                 if result.exit_code or result.limit:
                     raise StepFailed(f"{step} failed with status {result.exit_code}, so {name} was not made", result)
-                image = steps.keep(workshop, image, key, box.snapshot())
+                image = steps.keep(staging, image, key, box.snapshot())
     layout.set_name(name, image.id)
     return image.id
 

@@ -12,13 +12,13 @@ from kidglove.core import protocol
 from kidglove.core.plan import LISTENER
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.model import Policy
-from kidglove.sandbox import requests
-from kidglove.sandbox.accounts import KnownUser
+from kidglove.sandbox import validation
 from kidglove.sandbox.asynchronous import AsyncProcess, AsyncSandbox
-from kidglove.sandbox.core import Core
-from kidglove.sandbox.entries import Channel
-from kidglove.sandbox.exchange import Lost
-from kidglove.sandbox.origin import origin_of
+from kidglove.sandbox.local.accounts import KnownUser
+from kidglove.sandbox.local.exchange import Lost
+from kidglove.sandbox.local.origin import origin_of
+from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.local.streams import Channel
 from kidglove.sandbox.process import Process
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread as on_thread
@@ -78,18 +78,18 @@ def image_of(snapshot: Snapshot) -> str | None:
 
 
 def has_users(box: AsyncSandbox) -> bool:
-    core = box._box._core
-    return bool(core.origin.image and core.wing.instance and core.wing.instance.has_users)
+    runtime = box._box._handle.runtime
+    return bool(runtime.origin.image and runtime.context.instance and runtime.context.instance.has_users)
 
 
 async def home_of(box: AsyncSandbox, user: str) -> str:
-    account = await on_thread(lambda: box._box._core.account(user))
+    account = await on_thread(lambda: box._box._handle.runtime.account(user))
     return account.home if account else "/root"
 
 
 async def looked_up(box: AsyncSandbox, user: str) -> str:
     """The name, in a form that stands for its present account wherever a user is asked for."""
-    if account := await on_thread(lambda: box._box._core.account(user)):
+    if account := await on_thread(lambda: box._box._handle.runtime.account(user)):
         user = KnownUser(user)
         user.account = account
     return user
@@ -97,7 +97,7 @@ async def looked_up(box: AsyncSandbox, user: str) -> str:
 
 async def make_home(box: AsyncSandbox, folder: str, user: str | None) -> None:
     """Make the folder if need be, and give all that is in it to that user."""
-    account = await on_thread(lambda: box._box._core.account(user or "root"))
+    account = await on_thread(lambda: box._box._handle.runtime.account(user or "root"))
     with closing(
         await open_action(box, "make_home", "root", path=folder, owner=account and account.ids[:2])
     ) as channel:
@@ -106,17 +106,17 @@ async def make_home(box: AsyncSandbox, folder: str, user: str | None) -> None:
 
 def host_folders(box: AsyncSandbox) -> list[str]:
     """The host's folders that it can see."""
-    spec = box._box._core.wing.spec
+    spec = box._box._handle.runtime.context.spec
     return [*(each.host_folder for each in spec.overlays if each.host_folder), *spec.policy.filesystem.read]
 
 
 def is_alive(box: AsyncSandbox) -> bool:
     """It may block while the sandbox is frozen. A shortage in this process is not taken for its death."""
-    wing = box._box._core.wing
-    if wing.ended or wing.instance is None:
+    context = box._box._handle.runtime.context
+    if context.ended or context.instance is None:
         return False
     try:
-        wing.instance.connect().close()
+        context.instance.connect().close()
     except SandboxError:
         return False
     except OSError as error:
@@ -125,7 +125,7 @@ def is_alive(box: AsyncSandbox) -> bool:
 
 
 async def launch(
-    box: AsyncSandbox, command: requests.Command, *, cwd: str, has_input: bool, **options: Any
+    box: AsyncSandbox, command: validation.Command, *, cwd: str, has_input: bool, **options: Any
 ) -> AsyncProcess:
     """`box.start`, on one thread instead of three: a host has no approver to wait for in between."""
 
@@ -149,33 +149,33 @@ async def start(policy: Policy, snapshot: Snapshot | None, narrowing: Narrowing 
     def make() -> Sandbox:
         backend = backend_for(policy)
         origin = origin_of(None, policy, backend, keep_home=False, review=False, snapshot=snapshot)
-        return object.__new__(Sandbox)._adopt(Core(backend, policy, origin._replace(narrowing=narrowing), None))
+        return object.__new__(Sandbox)._adopt(Runtime(backend, policy, origin._replace(narrowing=narrowing), None))
 
     return AsyncSandbox._around(await on_thread(make, Sandbox.close))
 
 
 async def narrow(box: AsyncSandbox, narrowing: Narrowing) -> None:
     """Returns once the connections that it forbids are closed. It outlasts a reset, and a fork inherits it."""
-    core = box._box._core
-    core.origin = core.origin._replace(narrowing=narrowing)
-    if egress := core.egress:
+    runtime = box._box._handle.runtime
+    runtime.origin = runtime.origin._replace(narrowing=narrowing)
+    if egress := runtime.egress:
         await on_thread(lambda: egress.narrow(narrowing))
 
 
 async def open_action(box: AsyncSandbox, action: str, user: str | int | None, **fields: Any) -> Channel:
     """One of the actions of `guest/entries.py`, on absolute paths."""
-    paths = {name: requests.encoded(fields[name], "the path") for name in ("path", "destination") if name in fields}
-    return await Channel.open(box._box._core, action, user, **fields | paths)
+    paths = {name: validation.encoded(fields[name], "the path") for name in ("path", "destination") if name in fields}
+    return await Channel.open(box._box._handle.runtime, action, user, **fields | paths)
 
 
 async def dial(box: AsyncSandbox, port: int) -> Channel:
-    egress = box._box._core.egress
+    egress = box._box._handle.runtime.egress
     if egress is None:
         raise PolicyError("only a sandbox with a network of its own has ports")
     if any(each.kind == LISTENER and each.number == port for each in egress.wiring.listeners):
         # A visitor would be led out again, with the sandbox's network rules and credentials.
         raise OSError(errno.EACCES, f"port {port} leads out of the sandbox")
-    return await Channel.open(box._box._core, "dial", None, port=port)
+    return await Channel.open(box._box._handle.runtime, "dial", None, port=port)
 
 
 async def usage(box: AsyncSandbox) -> Usage:
@@ -183,11 +183,11 @@ async def usage(box: AsyncSandbox) -> Usage:
 
 
 def _usage(box: AsyncSandbox) -> Usage:
-    core = box._box._core
-    with core.wing.open(op="usage") as exchange:
+    runtime = box._box._handle.runtime
+    with runtime.context.open(op="usage") as exchange:
         try:
             ticks, memory = protocol.parse_usage(exchange.receive(_TIMEOUT)[0][1])
         except (Lost, protocol.ProtocolError) as error:
-            raise SandboxError(core.wing.ended or str(error)) from None
-    layers = [f"{each.folder}/upper" for each in core.wing.spec.overlays]
-    return Usage(ticks / 100, memory, disk_usage([*layers, *core.session.scratch_folders])[0])
+            raise SandboxError(runtime.context.ended or str(error)) from None
+    layers = [f"{each.folder}/upper" for each in runtime.context.spec.overlays]
+    return Usage(ticks / 100, memory, disk_usage([*layers, *runtime.session.scratch_folders])[0])

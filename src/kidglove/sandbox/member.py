@@ -7,35 +7,36 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kidglove.errors import SandboxError
+from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.results import Denial
 
 
 class Claimed(Sandbox):
     """Closing it, or dropping it, frees its place."""
 
-    def __init__(self, core: Core, free: Callable[[Core], None]) -> None:
-        self._core, self._free = core, free
-        self._closer = weakref.finalize(self, _close, core, free)
+    def __init__(self, runtime: Runtime, free: Callable[[Runtime], None]) -> None:
+        self._handle, self._free = LocalHandle(runtime), free
+        self._closer = weakref.finalize(self, _close, runtime, free)
 
     def close(self) -> list[Denial]:
         self._closer.detach()
-        return _close(self._core, self._free)
+        return _close(self._handle.runtime, self._free)
 
 
-def _close(core: Core, free: Callable[[Core], None]) -> list[Denial]:
+def _close(runtime: Runtime, free: Callable[[Runtime], None]) -> list[Denial]:
     try:
-        return core.close()
+        return runtime.close()
     finally:
-        free(core)
+        free(runtime)
 
 
-def is_running(member: Core) -> bool:
+def is_running(member: Runtime) -> bool:
     """Only a living guest can be handed a stream."""
-    instance = member.wing.instance
+    instance = member.context.instance
     if member.has_ended or instance is None:
         return False
     try:
@@ -45,6 +46,6 @@ def is_running(member: Core) -> bool:
     return True
 
 
-def is_fit(member: Core) -> bool:
+def is_fit(member: Runtime) -> bool:
     """No command has run in it, so a denial can only say that its proxy has ended."""
     return is_running(member) and not member.network_denials(float("inf"))

@@ -13,13 +13,13 @@ from types import EllipsisType
 from typing import TYPE_CHECKING
 
 from kidglove.policy.units import parse_duration
-from kidglove.sandbox.stock import Stock, Ticket
+from kidglove.sandbox.pool_state import PoolState, Ticket
 from kidglove.sandbox.template import Recipe
 
 if TYPE_CHECKING:
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.requests import Command, Path
     from kidglove.sandbox.sandbox import Sandbox
+    from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
 
 
@@ -48,32 +48,32 @@ class Pool:
         max_size: int | None = None,
         cluster: str | None = None,
     ) -> None:
-        self._stock = Stock(Recipe(workspace, policy, snapshot, setup), size, max_size)
-        weakref.finalize(self, self._stock.abandon)
+        self._state = PoolState(Recipe(workspace, policy, snapshot, setup), size, max_size)
+        weakref.finalize(self, self._state.abandon)
 
     @property
     def ready(self) -> int:
         """How many are warm and unclaimed."""
-        return len(self._stock.ready)
+        return len(self._state.ready)
 
     def claim(self, timeout: float | str | None = None) -> Sandbox:
         """A sandbox that nobody has used. Closing it frees its place.
 
         If none is ready, callers are served in order of arrival, or get TimeoutError after `timeout`.
         """
-        stock, deadline = self._stock, Deadline(timeout)
+        state, deadline = self._state, Deadline(timeout)
         calls: SimpleQueue[None] = SimpleQueue()
         ticket = Ticket(lambda: calls.put(None))
         try:
-            stock.join(ticket)
+            state.join(ticket)
             with suppress(Empty):
                 while True:
                     calls.get(timeout=deadline.left)
-                    if box := stock.collect(ticket):
+                    if box := state.collect(ticket):
                         return box
-            raise deadline.missed(stock)
+            raise deadline.missed(state)
         except BaseException:
-            stock.withdraw(ticket)
+            state.withdraw(ticket)
             raise
 
     def update(
@@ -89,11 +89,11 @@ class Pool:
         If it raises, the pool goes on as before. Claimed sandboxes are not touched.
         """
         given = {"workspace": workspace, "policy": policy, "snapshot": snapshot, "setup": setup}
-        self._stock.update({name: value for name, value in given.items() if value is not ...})
+        self._state.update({name: value for name, value in given.items() if value is not ...})
 
     def close(self) -> None:
         """Close the unclaimed sandboxes; waiting callers get SandboxError. Claimed ones run until they are closed."""
-        self._stock.close()
+        self._state.close()
 
     def __enter__(self) -> Pool:
         return self
@@ -114,8 +114,8 @@ class Deadline:
     def left(self) -> float | None:
         return None if self._seconds is None else max(0, self._began + self._seconds - time.monotonic())
 
-    def missed(self, stock: Stock) -> TimeoutError:
+    def missed(self, state: PoolState) -> TimeoutError:
         return TimeoutError(
-            f"no sandbox was ready within {self._seconds:g} s, in a pool of at most {stock.demand.most}:"
+            f"no sandbox was ready within {self._seconds:g} s, in a pool of at most {state.sizing.most}:"
             " close those that you have claimed, wait longer, or raise max_size"
         )

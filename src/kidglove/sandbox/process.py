@@ -7,7 +7,7 @@ import threading
 
 from kidglove.core import protocol
 from kidglove.core.posix import signal
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.sandbox.capture import Capture
 from kidglove.sandbox.results import Result
 
@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from kidglove.sandbox.job import Job
+    from kidglove.sandbox.local.job import Job
     from kidglove.sandbox.sink import Sink
 
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
@@ -67,7 +67,7 @@ class Process:
 
     def write(self, data: bytes | str) -> None:
         """Send input, waiting while the command has no room for it. BrokenPipeError once it has ended."""
-        content = requests.data(data)
+        content = validation.data(data)
         self._stop_own_reading()
         with self._writing:
             if self._input_closed:
@@ -82,7 +82,7 @@ class Process:
                 self._job.end_input()
 
     def resize(self, rows: int, columns: int) -> None:
-        requests.terminal_size(rows, columns)
+        validation.terminal_size(rows, columns)
         self._control("resize", rows=rows, columns=columns)
 
     def send_signal(self, number: int) -> None:

@@ -12,13 +12,13 @@ from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import shares
 from kidglove.policy.model import Policy
 from kidglove.record import Record
-from kidglove.sandbox import requests
-from kidglove.sandbox.origin import found, needs_layers
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.origin import found, needs_layers
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.text import printable
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.results import Result
     from kidglove.storage.layers.snapshots import Snapshot
 
@@ -27,14 +27,14 @@ _LONGEST_LINE = 300
 
 
 class Recipe(Record):
-    workspace: requests.Path | None
+    workspace: validation.Path | None
     policy: Policy | None
     snapshot: Snapshot | str | None
-    setup: str | Sequence[requests.Command]
+    setup: str | Sequence[validation.Command]
 
 
 class Template:
-    """It keeps one idle sandbox, whose survey of the host and whose secrets the members share.
+    """It keeps one idle sandbox, whose scan of the host and whose secrets the members share.
 
     Where the host's files are written, or there are no layers, nothing can be shared: each member starts afresh.
     """
@@ -67,10 +67,10 @@ class Template:
         self._policy, self._snapshot = policy, snapshot
         self._lock = threading.Lock()
         self._is_closed = False
-        self._anchor: Core | None = None
+        self._anchor: Runtime | None = None
 
         with Sandbox(policy=policy, snapshot=snapshot) as first:
-            written = first._core.wing.sight.written
+            written = first._handle.runtime.context.view.written
             if commands and written:
                 raise PolicyError(
                     f"a pool keeps what its setup made in a snapshot, which cannot hold {printable(written[0])}:"
@@ -78,13 +78,13 @@ class Template:
                 )
             for number, command in enumerate(commands, 1):
                 if (result := first.run(command, setup=True)).exit_code:
-                    raise _setup_failure(number, result, first._core)
+                    raise _setup_failure(number, result, first._handle.runtime)
             if commands:
                 self._snapshot = first.snapshot()
             if backend.has_layers and not written:
-                self._anchor = self._sibling(first._core)  # without the processes that the setup left
+                self._anchor = self._sibling(first._handle.runtime)  # without the processes that the setup left
 
-    def start(self) -> Core:
+    def start(self) -> Runtime:
         anchor = self._living_anchor()
         member = self._sibling(anchor) if anchor else self._afresh()
         member.setup.leave_behind()
@@ -96,7 +96,7 @@ class Template:
             if self._anchor:
                 self._anchor.close()
 
-    def _living_anchor(self) -> Core | None:
+    def _living_anchor(self) -> Runtime | None:
         with self._lock:
             if self._is_closed:
                 raise SandboxError("the pool's template was replaced")
@@ -105,21 +105,21 @@ class Template:
                 self._anchor = self._afresh()
             return self._anchor
 
-    def _sibling(self, of: Core) -> Core:
+    def _sibling(self, of: Runtime) -> Runtime:
         return of.fork(self._snapshot)
 
-    def _afresh(self) -> Core:
+    def _afresh(self) -> Runtime:
         box = Sandbox(policy=self._policy, snapshot=self._snapshot)
         box._closer.detach()
-        return box._core
+        return box._handle.runtime
 
 
-def _commands(setup: str | Sequence[requests.Command]) -> tuple[requests.Command, ...]:
+def _commands(setup: str | Sequence[validation.Command]) -> tuple[validation.Command, ...]:
     if not isinstance(setup, str | list | tuple):
         raise TypeError(f"setup is a command or a list of commands, not {type(setup).__name__}")
     commands = (setup,) if isinstance(setup, str) else tuple(setup)
     for command in commands:
-        requests.argv(command)
+        validation.argv(command)
     return commands
 
 
@@ -133,8 +133,8 @@ def _self_contained(given: Snapshot | str) -> Snapshot:
     return snapshot
 
 
-def _setup_failure(number: int, result: Result, core: Core) -> SandboxError:
-    output = core.ledger.concealed(result.stderr.strip() or result.stdout.strip())
+def _setup_failure(number: int, result: Result, runtime: Runtime) -> SandboxError:
+    output = runtime.audit.concealed(result.stderr.strip() or result.stdout.strip())
     lines = [printable(line[:_LONGEST_LINE]) for line in output.splitlines()[-_LAST_LINES:]]
     limit = f", at its {result.limit} limit" if result.limit else ""
     headline = f"the pool's setup command {number} ended with exit code {result.exit_code}{limit}"

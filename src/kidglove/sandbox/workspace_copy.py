@@ -41,15 +41,15 @@ def anchored(policy: Policy, folder: str) -> Policy:
 
 
 def _masks(folder: str, policy: Policy) -> dict[str, bytes | None]:
-    exposure = view_of(folder, policy, can_protect=True, with_tools=False)
+    visible = view_of(folder, policy, can_protect=True, with_tools=False)
     # Nothing will be written there, so nothing is to be locked or set aside.
-    shares = [share._replace(writable=False) for share in exposure.shares]
-    survey = Scan(exposure.rules, shares, exposure.scanned, exposure.fixed)
+    shares = [share._replace(writable=False) for share in visible.shares]
+    scan = Scan(visible.rules, shares, visible.scanned, visible.fixed)
     try:
-        survey.take(sandbox_active=False)
+        scan.take(sandbox_active=False)
     finally:
-        survey.close()
-    masks = {path: why.content for path, why in survey.masked.items() if is_within(path, folder)}
+        scan.close()
+    masks = {path: why.content for path, why in scan.masked.items() if is_within(path, folder)}
     dot_git = os.path.join(folder, ".git")
     if not is_within(Repository.at(dot_git).common, folder):
         masks[dot_git] = None  # In the copy it would point at nothing, and even `git init` would fail.

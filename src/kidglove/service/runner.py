@@ -16,9 +16,10 @@ from typing import Any, Literal
 
 from kidglove import Denial, KidgloveError
 from kidglove.policy.network import Narrowing, Rule
-from kidglove.sandbox import entries, hosting
+from kidglove.sandbox import hosting
+from kidglove.sandbox.local import streams
 
-Entry = entries.Entry
+Entry = streams.Entry
 Usage = hosting.Usage
 Action = Literal["stat", "list", "make_folder", "move", "remove"]
 

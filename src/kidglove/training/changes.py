@@ -24,7 +24,7 @@ from kidglove.training import watching
 from kidglove.training.definition import digest
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
 
 UNSETTLED = "changing while it was read"
 _BLOCK = 1 << 20
@@ -78,13 +78,13 @@ class FileState:
 class Tracker:
     """`look` once before the first command, to learn what the sandbox itself has put there."""
 
-    def __init__(self, core: Core) -> None:
-        assert core.wing.instance
-        self._targets = core.state.targets
-        sources = core.state.open_parts(core.wing.instance)
+    def __init__(self, runtime: Runtime) -> None:
+        assert runtime.context.instance
+        self._targets = runtime.state.targets
+        sources = runtime.state.open_parts(runtime.context.instance)
         self._layers = {part: _Layer(source.descriptor, source.owner_shift) for part, source in sources.items()}
         self.close = weakref.finalize(self, _close, list(self._layers.values()))
-        self._since_ns = core.state.began_ns - _TICK_NS
+        self._since_ns = runtime.state.began_ns - _TICK_NS
 
     def look(self, seconds: int) -> dict[str, str | None]:
         """What has changed since the last look, by path: None for what has gone. It all gets that time."""

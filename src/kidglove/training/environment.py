@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kidglove.errors import KidgloveError, SandboxError, TaskError
 from kidglove.policy.model import Policy
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.training import episode, grading, pinning
@@ -61,8 +61,8 @@ class Environment:
             raise ValueError("max_steps is a whole number, more than zero")
         self.task = task if isinstance(task, Task) else Task.load(task)
         self._policy = policy or Policy()
-        budget = requests.seconds(time_budget, self.task._definition.agent.seconds)
-        timeout = requests.seconds(step_timeout, None) or Options().step_timeout
+        budget = validation.seconds(time_budget, self.task._definition.agent.seconds)
+        timeout = validation.seconds(step_timeout, None) or Options().step_timeout
         self._options = Options(max_steps, budget, timeout, bool(pin_clock), bool(seed_random))
         self._stages: tuple[Stage, Stage] | None = None
         self._box: Sandbox | None = None
@@ -80,7 +80,7 @@ class Environment:
         self._stages = self._stages or stages_of(task._definition, self._policy, task._folder)
         agent = self._stages[0]
         self._stop()
-        if self._box and not self._box._core.has_ended:
+        if self._box and not self._box._handle.runtime.has_ended:
             self._box.reset(agent.baseline)
         else:
             self.close()
@@ -173,7 +173,7 @@ class Environment:
         try:
             stage.enter(box, self._seed)
             variables = pinning.install(box, clock=options.pin_clock, random=options.seed_random, seed=self._seed)
-            self._running = Terminal(box, stage, self._seed, variables, state), Tracker(box._core)
+            self._running = Terminal(box, stage, self._seed, variables, state), Tracker(box._handle.runtime)
             self._running[1].look(START + self._steps)
         except BaseException:
             self.close()
@@ -194,7 +194,7 @@ class Environment:
         try:
             result = terminal.run(command, timeout=seconds)
         except (ValueError, SandboxError) as problem:  # A model can write a NUL, or remove bash.
-            if box._core.has_ended:
+            if box._handle.runtime.has_ended:
                 raise
             result = Result(_NOT_RUN, b"", f"kidglove: {problem}\n".encode(), 0.0, None, [])
         self._steps += 1
@@ -204,7 +204,11 @@ class Environment:
         refusals = "".join(f"kidglove: {denial}\n" for denial in result.denials if denial.kind == "command")
         output = result.stdout + refusals + (result.stderr if result.exit_code == _NOT_RUN else "")
         hashes = {"output_hash": digest(result.stdout_bytes), "state_hash": self._files.hash}
-        outcome = {"output": box._core.ledger.concealed(output), "exit_code": result.exit_code, "limit": result.limit}
+        outcome = {
+            "output": box._handle.runtime.audit.concealed(output),
+            "exit_code": result.exit_code,
+            "limit": result.limit,
+        }
         self._events.append(event | outcome | hashes | {"changed": changed})
         return Step(output, result.exit_code, result.limit, self._is_spent, tuple(changed), **hashes)
 

@@ -16,9 +16,9 @@ from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
-from kidglove.sandbox import transfer
+from kidglove.sandbox.local import transfer
+from kidglove.sandbox.local.state import WORKSPACE
 from kidglove.sandbox.sandbox import Sandbox
-from kidglove.sandbox.state import WORKSPACE
 from kidglove.storage.images.model import part_name
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
@@ -85,7 +85,7 @@ def _lay_tests(tests: files.Files, layer: str) -> None:
 
 
 def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, folder: str) -> Iterator[outputs.Output]:
-    agents_parts, start = box._core.state.targets, box._core.state.start
+    agents_parts, start = box._handle.runtime.state.targets, box._handle.runtime.state.start
     graders_parts = {part: target for part, target in agents_parts.items() if target in _TEMPORARY}
     graders_parts |= {} if grader.image.workdir else {WORKSPACE: "/workspace"}
     graders_parts |= {part_name(each.target): each.target for each in grader.image.mounts}
@@ -111,7 +111,7 @@ def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folde
 
     def copy(instance: Instance) -> dict[str, tuple[str, ...]]:
         layers: dict[str, tuple[str, ...]] = {}
-        sources = box._core.state.open_parts(instance)
+        sources = box._handle.runtime.state.open_parts(instance)
         try:
             for part, source in sources.items():
                 if ways := tuple(names for each, names in places if each == part):
@@ -124,7 +124,7 @@ def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folde
         return layers
 
     try:
-        return box._core.while_frozen(copy)
+        return box._handle.runtime.while_frozen(copy)
     except OSError as error:
         raise SandboxError(f"the outputs could not be copied: {printable(str(error))}") from None
 
@@ -137,9 +137,11 @@ def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:
 def _verdicts(box: Sandbox) -> list[bytes | None]:
     """Asking the guest costs a process for each. The folder starts empty, so all in it is in the writable layer."""
     names = (rewards.TEXT_FILE, rewards.JSON_FILE)
-    if box._core.backend.name == "native":  # Another kernel may not have passed its writes on yet.
+    if box._handle.runtime.backend.name == "native":  # Another kernel may not have passed its writes on yet.
         with suppress(OSError):  # Only the guest can tell where a link leads.
-            found = [_read_plain(box._core.state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names]
+            found = [
+                _read_plain(box._handle.runtime.state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names
+            ]
             if any(found):
                 return found
     return [_ask_for(box, name) for name in names]
@@ -162,7 +164,7 @@ def _read_plain(layer: str, path: str) -> bytes | None:
 
 def _ask_for(box: Sandbox, name: str) -> bytes | None:
     try:
-        return transfer.read(box._core.wing, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
+        return transfer.read(box._handle.runtime.context, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
     except FileNotFoundError:
         return None
     except OSError:
@@ -170,14 +172,14 @@ def _ask_for(box: Sandbox, name: str) -> bytes | None:
 
 
 def _run(box: Sandbox, grader: Stage) -> Grade:
-    if account := box._core.account(grader.user):
+    if account := box._handle.runtime.account(grader.user):
         box.run(["chown", str(account.user), VERDICTS], user="root")
     try:
         script = f"umask 022; exec 2>&1; [ ! -x {_SCRIPT} ] || exec {_SCRIPT}; exec bash {_SCRIPT}"
         result = box.run(script, cwd=grader.workdir, user=grader.user, timeout=grader.role.seconds)
     except OSError as error:
         raise TaskError(f"the grader cannot start in its working folder: {error.strerror}") from None
-    box._core.wing.control("kill_all", limit=None)
+    box._handle.runtime.context.control("kill_all", limit=None)
     try:
         if result.limit in ("timeout", "output"):
             raise ValueError(f"was stopped at its {result.limit} limit")
@@ -187,4 +189,4 @@ def _run(box: Sandbox, grader: Stage) -> Grade:
             f"the grader {problem}, so there is no reward. {TEST_SCRIPT} must write one to {VERDICTS}; its exit code"
             f" was {result.exit_code}{last_lines(box, result)}"
         ) from None
-    return Grade(scores["reward"], scores, box._core.ledger.concealed(result.stdout)[-_LONGEST_OUTPUT:])
+    return Grade(scores["reward"], scores, box._handle.runtime.audit.concealed(result.stdout)[-_LONGEST_OUTPUT:])

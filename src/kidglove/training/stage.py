@@ -14,7 +14,7 @@ from kidglove.policy.model import Env, Network, Policy, default_limits
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.policy.spelling import excerpt
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.sandbox.build import for_step
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox
@@ -62,7 +62,7 @@ class Stage:
         self._variables = _FIXED | dict(setting.variables)
         name = f"task-{digest((_VERSION, image.id, [action[1:] for action in actions]))}"
         if not Store().named(name):
-            with StagingArea() as workshop, workshop.alone(name):
+            with StagingArea() as staging, staging.alone(name):
                 if not Store().named(name):
                     _set_up(actions, role.recipe.seconds, for_step(policy, image.id), name)
         self.baseline = _stored(state_folder(), name, Store().named(name))
@@ -88,7 +88,7 @@ def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
     found = dict(variables)
     for name, value in variables:
         if template := _TEMPLATE.fullmatch(value):
-            given = box._core.wing.environment.get(os.fsencode(template[1]))
+            given = box._handle.runtime.context.environment.get(os.fsencode(template[1]))
             if given is None and template[2] is None:
                 raise TaskError(f"the task needs ${excerpt(template[1])}: pass or set it under [env] in the policy")
             found[name] = template[2] if given is None else os.fsdecode(given)
@@ -101,15 +101,17 @@ def _upload(box: Sandbox, files: Files, folder: str) -> Result:
 
 
 def last_lines(box: Sandbox, result: Result) -> str:
-    lines = box._core.ledger.concealed(result.stdout[-8192:] + result.stderr[-8192:]).splitlines()[-_LAST_LINES:]
+    lines = box._handle.runtime.audit.concealed(result.stdout[-8192:] + result.stderr[-8192:]).splitlines()[
+        -_LAST_LINES:
+    ]
     return "".join(f"\n  {line}" for line in [*map(excerpt, lines), *map(str, result.denials[:_LAST_LINES])])
 
 
 def _replace_variables(box: Sandbox, variables: dict[str, str]) -> None:
-    own = box._core.wing.environment
+    own = box._handle.runtime.context.environment
     for name in _FROM_THE_HOST:
         own.pop(name.encode(), None)
-    own.update(requests.environment(variables))
+    own.update(validation.environment(variables))
 
 
 def _check_unseen(folder: str | None, image: Image, policy: Policy) -> None:
@@ -151,14 +153,14 @@ def _set_up(actions: list[Run | Copy], seconds: float, policy: Policy, name: str
         for action in (logs, *actions):
             if isinstance(action, Run):
                 result = _run(box, action.argv, action.setting, max(0.001, deadline - time.monotonic()))
-                box._core.wing.control("kill_all", limit=None)
+                box._handle.runtime.context.control("kill_all", limit=None)
             else:
                 result = _copy(box, action)
             if result.exit_code or result.limit:
                 how = f"at its {result.limit} limit" if result.limit else f"with exit code {result.exit_code}"
                 step = f"{action.source.name} {excerpt(action.source.text)}"
                 raise action.source.fault(f"the setup failed {how}: {step}{last_lines(box, result)}")
-        tracker = Tracker(box._core)
+        tracker = Tracker(box._handle.runtime)
         tracker.look(START)
         tracker.close()
         box.snapshot(name)

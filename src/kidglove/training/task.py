@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 
 from kidglove.errors import TaskError
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.storage.images.model import HOST
 from kidglove.text import printable
 from kidglove.training import harbor
@@ -46,7 +46,7 @@ class Task:
         for text in (instruction, image, workdir, name, *commands, *(outputs or ())):
             if not isinstance(text, str):
                 raise TypeError(f"expected a string, not {type(text).__name__}")
-            requests.encoded(text, "an argument of the task")
+            validation.encoded(text, "an argument of the task")
         context = from_mapping({} if files is None else files, "files")
         instructions = (
             harbor.workdir_instruction(workdir),

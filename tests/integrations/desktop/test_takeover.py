@@ -89,7 +89,7 @@ def test_takeover_refuses_the_agent_and_ends_what_it_left_running(sandbox, deskt
     assert screen.call({"type": "tool_use", "id": "t", "name": "screenshot", "input": {}})["is_error"]
 
     # A request that had passed the owner's check just before is stopped by the guest.
-    hold = box._core.hold
+    hold = box._handle.runtime.takeover
     reason, hold.reason = hold.reason, None
     with pytest.raises(OSError, match="busy"):
         box.read_file("typed")

@@ -264,5 +264,5 @@ def test_each_way_of_running_loads_only_its_own_parts(dev, project):
 
     dev()
     assert "kidglove.sandbox.named" in (loaded := imports("exec", "dev"))
-    assert not loaded & {"kidglove.sandbox.core", "kidglove.policy.model", "pickle"}
+    assert not loaded & {"kidglove.sandbox.local.runtime", "kidglove.policy.model", "pickle"}
     assert "kidglove.sandbox.named" not in imports("run")

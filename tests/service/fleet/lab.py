@@ -66,7 +66,7 @@ class Lab:
             self._driver.wait()
         for name in (*ADDRESSES, "driver"):
             if self.state(name).exists():
-                clear = "import sys; from kidglove.sandbox.upkeep import collect_garbage; collect_garbage()\n"
+                clear = "import sys; from kidglove.sandbox.garbage import collect_garbage; collect_garbage()\n"
                 clear += "from kidglove.storage.layers.privileged import remove; remove(sys.argv[1])"
                 subprocess.run([sys.executable, "-c", clear, self.state(name)], env=self.variables(name))
         shutil.rmtree(self.folder, ignore_errors=True)

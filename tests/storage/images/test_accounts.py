@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kidglove import SandboxError
-from kidglove.sandbox.accounts import Account, find
+from kidglove.sandbox.local.accounts import Account, find
 
 PASSWD = b"bad line\nhuge:x:4294967295:0:::\napp:x:1000:100::/home/app:/bin/sh\r\napp:x:0:0:::\n"
 GROUP = b"staff:x:50:other,app\nnot:x:51:apple\n"

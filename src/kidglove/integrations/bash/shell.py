@@ -19,7 +19,7 @@ from kidglove.text import printable
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kidglove.sandbox.turn import Turn
+    from kidglove.sandbox.local.invocation import Invocation
 
 TIMED_OUT = 124
 INTERRUPTED = 128 + signal.SIGINT
@@ -40,20 +40,26 @@ class Outcome(Record):
 
 class Shell:
     def __init__(
-        self, turn: Turn, capacity: int, *, folder: str = "", env: dict[str, str] | None = None, user: str | None = None
+        self,
+        invocation: Invocation,
+        capacity: int,
+        *,
+        folder: str = "",
+        env: dict[str, str] | None = None,
+        user: str | None = None,
     ) -> None:
-        self.place = turn.place
-        self.state = State(folder or self.place.spec.layout.workspace)  # as of the last command
+        self.context = invocation.context
+        self.state = State(folder or self.context.spec.layout.workspace)  # as of the last command
         self.has_ended = False
-        chosen = dict(self.place.policy.env.set)
+        chosen = dict(self.context.policy.env.set)
         variables = {name: value for name, value in driver.UNATTENDED.items() if name not in chosen} | (env or {})
-        names = (*map(os.fsdecode, self.place.environment), *variables)
+        names = (*map(os.fsdecode, self.context.environment), *variables)
         self.first_names = [name for name in names if name.isidentifier()]
         self._calls = 0
         self._changed = threading.Condition()
         self._transcript = Transcript(capacity)
         self._writer: threading.Thread | None = None
-        self._process = turn.start(
+        self._process = invocation.start(
             list(driver.ARGV), cwd=self.state.folder, env=variables | driver.VARIABLES, user=user
         )
         self._tag = self._expect()
@@ -61,7 +67,7 @@ class Shell:
         try:
             self._send(driver.report_message(self._tag))
             if not self._wait(_TIMEOUT) or self.has_ended:
-                why = printable(self._transcript.complaint) or self.place.ended or "it did not answer"
+                why = printable(self._transcript.complaint) or self.context.ended or "it did not answer"
                 raise SandboxError(f"the bash tool needs bash and /proc in the sandbox, and bash did not start: {why}")
         except BaseException:
             self.kill()

@@ -11,8 +11,8 @@ from kidglove.integrations.bash.driver import State
 from kidglove.integrations.bash.shell import Shell
 from kidglove.policy.layers import NEVER, ON_FAILURE
 from kidglove.policy.units import parse_duration
-from kidglove.sandbox import requests
-from kidglove.sandbox.turn import Turn
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.invocation import Invocation
 
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access
@@ -31,13 +31,13 @@ class BashTool:
     def __init__(self, sandbox: Sandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
         if type(max_output) is not int or max_output <= 0:
             raise ValueError("max_output is a whole number of bytes, more than zero")
-        core = sandbox._core
+        runtime = sandbox._handle.runtime
         self._sandbox = sandbox
-        self._ceiling = core.limits.timeout or float("inf")
+        self._ceiling = runtime.limits.timeout or float("inf")
         self._timeout = self._seconds(timeout)
-        self._max_output = min(max_output, core.limits.output or max_output)
-        self._is_confined = core.wing.backend.isolates
-        self._approval = core.policy.approval
+        self._max_output = min(max_output, runtime.limits.output or max_output)
+        self._is_confined = runtime.context.backend.isolates
+        self._approval = runtime.policy.approval
         self._lock = threading.Lock()
         self._shell: Shell | None = None
         self._started: list[Shell] = []  # One that was replaced may still have jobs.
@@ -111,7 +111,7 @@ class BashTool:
         """A caller that sets its own `interruption` before it calls `interrupt` cannot be too early."""
         if not isinstance(command, str):
             raise TypeError(f"the command must be a string, not {type(command).__name__}")
-        script = requests.encoded(command, "the command")
+        script = validation.encoded(command, "the command")
         if len(script) > LONGEST_COMMAND:
             raise ValueError(f"the command is longer than {LONGEST_COMMAND >> 20} MiB: write large files in parts")
         seconds = self._timeout if timeout is None else self._seconds(timeout)
@@ -120,64 +120,71 @@ class BashTool:
             self._interruption = interruption or threading.Event()
             notes: list[str] = []
             folder = self._shell.state.folder if self._shell else None
-            turn: Turn | None = Turn(self._sandbox, command, cwd=folder, access=access)
-            while turn:
-                with turn:
-                    if turn.refusal:
-                        return turn.refusal
-                    shell = self._shell_for(turn, notes)
+            invocation: Invocation | None = Invocation(self._sandbox, command, cwd=folder, access=access)
+            while invocation:
+                with invocation:
+                    if invocation.refusal:
+                        return invocation.refusal
+                    shell = self._shell_for(invocation, notes)
                     folder = folder or shell.state.folder
                     try:
-                        result = self._take(turn, shell, folder, script, seconds, most or self._max_output, notes)
+                        result = self._take(invocation, shell, folder, script, seconds, most or self._max_output, notes)
                     finally:
-                        if not turn.lasts:
+                        if not invocation.lasts:
                             self._discard(shell)
-                    turn = None if self._interruption.is_set() else turn.retry(result)
-                    notes += [wording.RETRIED] * bool(turn)
+                    invocation = None if self._interruption.is_set() else invocation.retry(result)
+                    notes += [wording.RETRIED] * bool(invocation)
             return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
 
     def _take(
-        self, turn: Turn, shell: Shell, folder: str, script: bytes, seconds: float, most: int, notes: list[str]
+        self,
+        invocation: Invocation,
+        shell: Shell,
+        folder: str,
+        script: bytes,
+        seconds: float,
+        most: int,
+        notes: list[str],
     ) -> Result:
         if shell.state.folder != folder:  # as after a first try that changed it
             shell.take_over(State(folder), [])
         if shell.state.folder != folder:  # The command was meant, and judged, for that folder alone.
             notes.append(wording.folder_lost(folder, shell.state.folder))
-            return turn.finish(1, b"", None)
+            return invocation.finish(1, b"", None)
         outcome = shell.run(script, seconds, most, is_cancelled=self._interruption.is_set)
-        if not turn.lasts:
-            notes.append(wording.TEMPORARY if turn.is_sandboxed else wording.OUTSIDE)
+        if not invocation.lasts:
+            notes.append(wording.TEMPORARY if invocation.is_sandboxed else wording.OUTSIDE)
         elif shell.has_ended:
             notes.append(wording.ENDED)
         if outcome.limit == "timeout":
             notes.append(wording.timed_out(seconds, is_ceiling=seconds >= self._ceiling))
-        result = turn.finish(outcome.status, driver.as_a_script_says_it(outcome.output), outcome.limit)
+        result = invocation.finish(outcome.status, driver.as_a_script_says_it(outcome.output), outcome.limit)
         return result._replace(stdout_bytes=outcome.output)
 
-    def _shell_for(self, turn: Turn, notes: list[str]) -> Shell:
+    def _shell_for(self, invocation: Invocation, notes: list[str]) -> Shell:
         old = self._shell
-        if old and old.place is turn.place and not old.has_ended:
+        if old and old.context is invocation.context and not old.has_ended:
             return old
-        shell = self._start(turn)
-        if old and not turn.is_sandboxed:
+        shell = self._start(invocation)
+        if old and not invocation.is_sandboxed:
             shell.take_over(State(old.state.folder), [])  # Variables and functions are the sandbox's own words.
         elif old:
             shell.take_over(old.whole_state(), old.first_names)
             if shell.has_ended:
-                shell = self._start(turn)
+                shell = self._start(invocation)
                 shell.take_over(State(old.state.folder), [])
                 notes.append(wording.STATE_LOST)
-            elif turn.lasts:
+            elif invocation.lasts:
                 notes.append(wording.REPLACED if old.has_ended else wording.MOVED)
-        if turn.lasts:
+        if invocation.lasts:
             self._shell = shell
         return shell
 
-    def _new_shell(self, turn: Turn) -> Shell:
-        return Shell(turn, self._max_output)
+    def _new_shell(self, invocation: Invocation) -> Shell:
+        return Shell(invocation, self._max_output)
 
-    def _start(self, turn: Turn) -> Shell:
-        shell = self._new_shell(turn)
+    def _start(self, invocation: Invocation) -> Shell:
+        shell = self._new_shell(invocation)
         self._started.append(shell)
         if self._is_closed:
             shell.kill()

@@ -7,7 +7,7 @@ import json
 from kidglove.integrations.desktop.inside import Program
 from kidglove.network import wiring
 from kidglove.policy.spelling import excerpt
-from kidglove.sandbox.core import Core
+from kidglove.sandbox.local.runtime import Runtime
 
 _HOME = "/tmp/.kidglove-browser"
 _LONGEST_ADDRESS = 1 << 16
@@ -71,14 +71,14 @@ def check(url: str) -> None:
         raise ValueError(f"cannot open {excerpt(url)}: start the address with https://, http:// or file://")
 
 
-def start(core: Core, url: str) -> Program:
-    assert core.egress
-    preferences = json.dumps(_PREFERENCES | {"download": {"default_directory": core.workspace}})
+def start(runtime: Runtime, url: str) -> Program:
+    assert runtime.egress
+    preferences = json.dumps(_PREFERENCES | {"download": {"default_directory": runtime.workspace}})
     argv = ["sh", "-c", _START, "sh", preferences, *_FLAGS, url]
-    authorities = b"".join(line + b"\n" for line in wiring.added_authorities(core.egress.trust_bundle))
-    return Program(core, "chromium", argv, env={"HOME": _HOME}, stdin=authorities)
+    authorities = b"".join(line + b"\n" for line in wiring.added_authorities(runtime.egress.trust_bundle))
+    return Program(runtime, "chromium", argv, env={"HOME": _HOME}, stdin=authorities)
 
 
-def open_tab(core: Core, url: str) -> Program:
+def open_tab(runtime: Runtime, url: str) -> Program:
     """It hands the address to the browser that is running, and ends."""
-    return Program(core, "chromium", ["chromium", *_FLAGS, url], env={"HOME": _HOME})
+    return Program(runtime, "chromium", ["chromium", *_FLAGS, url], env={"HOME": _HOME})

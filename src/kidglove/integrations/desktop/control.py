@@ -17,7 +17,7 @@ from kidglove.integrations.desktop.inside import Tunnel
 from kidglove.integrations.desktop.recording import Recording
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.session import Session
-from kidglove.sandbox.core import Core
+from kidglove.sandbox.local.runtime import Runtime
 from kidglove.text import printable
 
 _TAKEN = "a person has control of the desktop, so actions, screenshots, commands and files are refused"
@@ -27,8 +27,8 @@ _LOOK_AGAIN = 0.2
 
 
 class Control:
-    def __init__(self, core: Core, screen: Screen, recording: Recording) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, screen: Screen, recording: Recording) -> None:
+        self._runtime = runtime
         self._screen = screen
         self._recording = recording
         self._changing_hands = threading.Lock()
@@ -41,7 +41,7 @@ class Control:
         self.request: str | None = None
         self.view_problem: str | None = None
         try:
-            self._session = Session(core, screen)
+            self._session = Session(runtime, screen)
         except (ConnectionError, TimeoutError) as error:
             raise self._failure(error) from None
 
@@ -57,7 +57,7 @@ class Control:
     def pause(self, seconds: float) -> None:
         """Wait, unless the agent's turn is over."""
         with self._changed:
-            if self._changed.wait_for(lambda: self._core.hold.reason or self._is_closed, seconds):
+            if self._changed.wait_for(lambda: self._runtime.takeover.reason or self._is_closed, seconds):
                 raise SandboxError(_CLOSED if self._is_closed else _TAKEN)
 
     @contextmanager
@@ -83,8 +83,8 @@ class Control:
         with self._changing_hands:
             if self.is_taken:
                 return
-            with self._changed, self._core._lock:  # The second waits for a reset or a snapshot.
-                self._core.hold.reason = _TAKEN
+            with self._changed, self._runtime._lock:  # The second waits for a reset or a snapshot.
+                self._runtime.takeover.reason = _TAKEN
                 self._changed.notify_all()
             try:
                 with self._in_use, self._reaching_the_display():
@@ -141,7 +141,7 @@ class Control:
             raise SandboxError(_CLOSED)
         if not self._session.is_running:
             self._session.close()
-            self._session = Session(self._core, self._screen)
+            self._session = Session(self._runtime, self._screen)
         self._session.keep_windows_managed()
         return self._session
 
@@ -154,18 +154,18 @@ class Control:
             raise self._failure(error) from None
 
     def _failure(self, error: OSError) -> SandboxError:
-        return SandboxError(self._core.wing.ended or f"the display server failed: {error}")
+        return SandboxError(self._runtime.context.ended or f"the display server failed: {error}")
 
     def _drop_viewers(self) -> None:
         for tunnel in self._viewers:
             tunnel.hang_up()
 
     def _release(self) -> None:
-        for wing in list(self._core._wings):
+        for context in list(self._runtime._contexts):
             with suppress(SandboxError):
-                wing.control("release")
-        self._core.hold.reason = None
+                context.control("release")
+        self._runtime.takeover.reason = None
 
     def _note(self, event: str, text: str) -> None:
-        self._core.ledger.log.write(event)
+        self._runtime.audit.log.write(event)
         self._recording.add(text)

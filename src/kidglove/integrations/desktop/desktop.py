@@ -18,7 +18,7 @@ from kidglove.sandbox.sandbox import Sandbox
 if TYPE_CHECKING:
     from kidglove.integrations.desktop.view import View
     from kidglove.sandbox.process import Process
-    from kidglove.sandbox.requests import Command
+    from kidglove.sandbox.validation import Command
 
 _QUIET = 0.15
 _LONGEST_SETTLING = 2.0
@@ -42,20 +42,20 @@ class Desktop:
         if not isinstance(sandbox, Sandbox):
             raise TypeError(f"a desktop is made on a Sandbox, not on {type(sandbox).__name__}")
         needs.require_extra()
-        core = sandbox._core
-        if not (core.backend.isolates and core.egress):
+        runtime = sandbox._handle.runtime
+        if not (runtime.backend.isolates and runtime.egress):
             raise PolicyError(
                 "a desktop needs a sandbox with a network of its own, which keeps it from the host's display:"
                 " use the native back end, and a mode other than danger-full-access"
             )
-        core.hold.check()
+        runtime.takeover.check()
         self._sandbox = sandbox
         self._screen = Screen(size, screenshot_width)
         self._view: View | None = None
         self._opening = threading.Lock()
         self._recording = Recording(record)
         try:
-            self._control = Control(core, self._screen, self._recording)
+            self._control = Control(runtime, self._screen, self._recording)
         except BaseException:
             self._recording.discard()
             raise

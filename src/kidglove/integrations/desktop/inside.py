@@ -12,10 +12,10 @@ from contextlib import suppress
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.integrations.desktop.needs import PACKAGES, SEARCH_PATH
-from kidglove.sandbox import requests
-from kidglove.sandbox.core import Core
-from kidglove.sandbox.exchange import input_frames
-from kidglove.sandbox.job import Job
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.exchange import input_frames
+from kidglove.sandbox.local.job import Job
+from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.process import Process
 from kidglove.text import printable
 
@@ -30,20 +30,26 @@ class Program:
     """Its command line is kidglove's, so it is not judged, timed or logged. It is confined like any command."""
 
     def __init__(
-        self, core: Core, name: str, argv: Sequence[str], *, env: Mapping[str, str] | None = None, stdin: bytes = b""
+        self,
+        runtime: Runtime,
+        name: str,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        stdin: bytes = b"",
     ) -> None:
         self.name = name
         self._said = b""
         self._spoke = threading.Event()
         # With no home, it reads no settings that the agent has left there.
         variables = {"DISPLAY": DISPLAY, "PATH": SEARCH_PATH, "HOME": "/nonexistent", "LANG": "C.UTF-8", **(env or {})}
-        with core.hold:
-            self._wing = core._wings[0]
+        with runtime.takeover:
+            self._context = runtime._contexts[0]
             job = Job(
-                core,
-                self._wing,
-                requests.argv(argv),
-                cwd=core.workspace,
+                runtime,
+                self._context,
+                validation.argv(argv),
+                cwd=runtime.workspace,
                 env=variables,
                 interactive=True,
                 resident=True,
@@ -57,7 +63,7 @@ class Program:
 
     @property
     def is_running(self) -> bool:
-        return not self._wing.ended and self._process.poll() is None
+        return not self._context.ended and self._process.poll() is None
 
     def await_output(self) -> None:
         """The display server and the window manager each print a line once they are ready."""
@@ -67,8 +73,8 @@ class Program:
     def failure(self) -> SandboxError:
         """Ends it, and says why it did not start."""
         self.kill()
-        if self._wing.ended:
-            return SandboxError(self._wing.ended)
+        if self._context.ended:
+            return SandboxError(self._context.ended)
         if self._process.wait(TIMEOUT).exit_code == _NOT_FOUND:
             absent = next((name for name in PACKAGES if f"{name}: ".encode() in self._said), self.name)
             return SandboxError(f"{absent} is not in the sandbox: apt-get install {PACKAGES[absent]}")
@@ -91,11 +97,11 @@ class Program:
 class Tunnel:
     """A connection to a Unix socket inside, carried by the guest. One thread may send while another receives."""
 
-    def __init__(self, core: Core, address: str) -> None:
-        with core.hold:
-            account = core.account(None)
+    def __init__(self, runtime: Runtime, address: str) -> None:
+        with runtime.takeover:
+            account = runtime.account(None)
             request = {"action": "dial", "address": address.encode(), "account": account.ids if account else None}
-            self._stream = socket.socket(fileno=core._wings[0].open(op="entries", **request).detach())
+            self._stream = socket.socket(fileno=runtime._contexts[0].open(op="entries", **request).detach())
         self._stream.settimeout(TIMEOUT)
         self._decoder = protocol.Decoder()
         self._has_started = False

@@ -14,7 +14,7 @@ from kidglove.integrations.desktop.inside import DISPLAY, TIMEOUT, Program, Tunn
 from kidglove.integrations.desktop.keyboard import Keyboard
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.x11 import Display
-from kidglove.sandbox.core import Core
+from kidglove.sandbox.local.runtime import Runtime
 
 # An abstract socket belongs to the sandbox's own network, and cannot be replaced while its server lives.
 _DISPLAY_SOCKET = f"\0/tmp/.X11-unix/X{DISPLAY[1:]}"
@@ -29,8 +29,8 @@ _BUTTONS = range(1, 10)
 class Session:
     """Not safe to share between threads. Trouble with the display server is an OSError."""
 
-    def __init__(self, core: Core, screen: Screen) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime, screen: Screen) -> None:
+        self._runtime = runtime
         self._screen = screen
         self._display: Display | None = None
         self._manager: Program | None = None
@@ -40,7 +40,7 @@ class Session:
         self._keyboard: Keyboard | None = None
         geometry = "{}x{}x24".format(*screen.size)
         argv = ["Xvfb", DISPLAY, "-screen", "0", geometry, "-nolisten", "tcp", "-noreset", "-displayfd", "1"]
-        self._server = Program(core, "Xvfb", argv)
+        self._server = Program(runtime, "Xvfb", argv)
         try:
             self._server.await_output()
             self.keep_windows_managed()
@@ -55,7 +55,7 @@ class Session:
     @property
     def display(self) -> Display:
         if self._display is None:
-            self._display = Display(Tunnel(self._core, _DISPLAY_SOCKET), self._screen.size)
+            self._display = Display(Tunnel(self._runtime, _DISPLAY_SOCKET), self._screen.size)
         return self._display
 
     @property
@@ -84,14 +84,14 @@ class Session:
     def keep_windows_managed(self) -> None:
         if self._manager and self._manager.is_running:
             return
-        variables = self._core.wing.environment
+        variables = self._runtime.context.environment
         terminal = {f"TERMINAL_{name}": os.fsdecode(variables.get(name.encode(), b"")) for name in ("HOME", "PATH")}
         # On standard input, because a file could be changed to bind every key to a command.
         settings = resources.files(__package__).joinpath("openbox.xml").read_bytes()
         argv = ["openbox", "--sm-disable", "--replace", "--config-file", "/dev/stdin", "--startup", "echo ready"]
         # It reads the Compose table again for each key that is lent, in 40 ms, and clicks wait behind that.
         no_table = {"XCOMPOSEFILE": os.devnull}
-        self._manager = Program(self._core, "openbox", argv, env=terminal | no_table, stdin=settings)
+        self._manager = Program(self._runtime, "openbox", argv, env=terminal | no_table, stdin=settings)
         display = self.connect()
         self._manager.await_output()
         display.await_window_manager()
@@ -124,7 +124,7 @@ class Session:
     def browse(self, url: str, pause: Callable[[float], None]) -> None:
         deadline = time.monotonic() + TIMEOUT
         if self._browser and self._browser.is_running:
-            messenger = browser.open_tab(self._core, url)
+            messenger = browser.open_tab(self._runtime, url)
             try:
                 while messenger.is_running and time.monotonic() < deadline:
                     pause(_LOOK_AGAIN)
@@ -132,7 +132,7 @@ class Session:
                 messenger.kill()
         else:
             before = self.display.active_window()
-            self._browser = browser.start(self._core, url)
+            self._browser = browser.start(self._runtime, url)
             while self.display.active_window() in (0, before):
                 if not self._browser.is_running or time.monotonic() > deadline:
                     raise self._browser.failure()
@@ -144,11 +144,11 @@ class Session:
         if not (self._vnc and self._vnc.is_running):
             self.keyboard.look(self.connect())  # before the server takes any spare key
             self._vnc_socket = f"/tmp/.kidglove-vnc-{os.urandom(8).hex()}"
-            self._vnc = Program(self._core, "x11vnc", [*_VNC.split(), "-unixsock", self._vnc_socket])
+            self._vnc = Program(self._runtime, "x11vnc", [*_VNC.split(), "-unixsock", self._vnc_socket])
         deadline = time.monotonic() + TIMEOUT
         while self._vnc.is_running and time.monotonic() < deadline:
             try:
-                return Tunnel(self._core, self._vnc_socket)
+                return Tunnel(self._runtime, self._vnc_socket)
             except ConnectionError:
                 time.sleep(5 * _LOOK_AGAIN)
         raise self._vnc.failure()
@@ -160,8 +160,8 @@ class Session:
         """
         spared = [program.number for program in (self._server, self._browser) if program]
         self.disconnect()
-        for wing in reversed(list(self._core._wings)):
-            if not wing.control("hold", spared=spared):
+        for context in reversed(list(self._runtime._contexts)):
+            if not context.control("hold", spared=spared):
                 raise SandboxError("control was not taken, because a process in the sandbox could not be ended")
         self._manager = self._vnc = None
 

@@ -1,4 +1,4 @@
-"""Messages between a holder and a client. Both are the user's own processes, outside every sandbox."""
+"""Messages between a daemon and a client. Both are the user's own processes, outside every sandbox."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Channel:
 
     def send_error(self, error: Exception) -> None:
         is_worded = isinstance(error, KidgloveError | OSError | ValueError)
-        text = str(error) if is_worded else f"the sandbox's holder failed with {type(error).__name__}"
+        text = str(error) if is_worded else f"the sandbox's daemon failed with {type(error).__name__}"
         self.send("error", text=text, is_policy=isinstance(error, PolicyError))
 
     def receive(self, timeout: float | None = None) -> Message:

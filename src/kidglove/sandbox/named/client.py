@@ -28,7 +28,7 @@ class NamedSandbox:
     """One connection, which runs one command at a time. The sandbox does not expire while it is open."""
 
     def __init__(self, name: str, channel: Channel, timeout: float | None = None) -> None:
-        """Raises EOFError if the holder was on its way out."""
+        """Raises EOFError if the daemon was on its way out."""
         self.name = name
         self.approver: Ask | None = None
         self.ticket: str | None = None  # With one, what starts is the command that it was issued for.
@@ -76,7 +76,7 @@ class NamedSandbox:
         setup: bool = False,
         access: Access | None = None,
     ) -> NamedProcess:
-        # The holder gets pipes rather than our descriptors, so that nothing of it stays stuck on them once we die.
+        # The daemon gets pipes rather than our descriptors, so that nothing of it stays stuck on them once we die.
         targets = {name: target for name, target in (("stdout", stdout), ("stderr", stderr)) if target is not None}
         pipes = {name: os.pipe() for name in targets}
         feed, fed = socket.socketpair()

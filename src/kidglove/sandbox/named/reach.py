@@ -1,6 +1,6 @@
 """Whether a sandbox would let a command use a path, for an agent whose file tools run on the host.
 
-The answers come from the live sandbox's own survey, which is what placed its masks and locks.
+The answers come from the live sandbox's own scan, which is what placed its masks and locks.
 """
 
 from __future__ import annotations
@@ -32,57 +32,57 @@ LIST, SEARCH = "list", "search"  # the names, or the contents, of everything ben
 
 def refusal(box: Sandbox, path: str, use: str) -> Denial | None:
     """`path` is absolute, and the host's."""
-    wing = box._core.wing
-    survey = wing.sight.survey
-    if survey is None:  # danger-full-access
+    context = box._handle.runtime.context
+    scan = context.view.scan
+    if scan is None:  # danger-full-access
         return None
     real, links = follow(path)
-    # The guard's thread rebuilds the survey in place.
-    with wing._guard._lock if wing._guard else nullcontext():
-        wing.before_command()
-        wing.after_unreported_work()
-        if wing.ended:
-            raise SandboxError(wing.ended)
-        why = _unseen(survey, real, links, use)
+    # The guard's thread rebuilds the scan in place.
+    with context._guard._lock if context._guard else nullcontext():
+        context.before_command()
+        context.after_unreported_work()
+        if context.ended:
+            raise SandboxError(context.ended)
+        why = _unseen(scan, real, links, use)
         if use == WRITE:
-            why = why or _unwritable(survey, real, is_read_only=wing.policy.sandbox == READ_ONLY)
+            why = why or _unwritable(scan, real, is_read_only=context.policy.sandbox == READ_ONLY)
         elif use != READ:
-            why = why or _covered_beneath(survey, real, use)
-    if not why and share_holding(real, survey.shares) is None:
+            why = why or _covered_beneath(scan, real, use)
+    if not why and share_holding(real, scan.shares) is None:
         why = _closed_in_system(box, real, use)
     return Denial(WRITE if use == WRITE else READ, real, why.reason, why.fix) if why else None
 
 
-def _unseen(survey: Scan, real: str, links: list[str], use: str) -> Restriction | None:
+def _unseen(scan: Scan, real: str, links: list[str], use: str) -> Restriction | None:
     # A link such as /proc/self/cwd leads elsewhere for the agent than for us.
     if any(system.is_special(link) for link in links):
         return Restriction("it leads through /proc or /dev", "name the file itself")
     for step in (*links, real):
-        if pattern := survey.rules.hides(step):
+        if pattern := scan.rules.hides(step):
             return Restriction(f"the policy hides {pattern}", "remove it from `hide`")
     flag = "--write" if use == WRITE else "--read"
-    if not survey.views(real):
+    if not scan.views(real):
         return Restriction("it is outside the sandbox", f"{flag} {shell_word(nearest_existing(real))}")
-    for masked, why in survey.masked.items():
+    for masked, why in scan.masked.items():
         if is_within(real, masked):
             return why._replace(fix=why.fix.replace("--read", flag, 1))
     return None
 
 
-def _unwritable(survey: Scan, real: str, *, is_read_only: bool) -> Restriction | None:
-    if not survey.is_writable(real):
+def _unwritable(scan: Scan, real: str, *, is_read_only: bool) -> Restriction | None:
+    if not scan.is_writable(real):
         if is_read_only:
             return Restriction("the sandbox is read-only", "--sandbox workspace-write")
         return Restriction("it is outside the workspace", f"--write {shell_word(nearest_existing(real))}")
-    if lock := survey.locks.lock_above(real):
-        return survey.locks.locked[lock]
+    if lock := scan.locks.lock_above(real):
+        return scan.locks.locked[lock]
     # What a command creates here is set aside or vetted afterwards. What the host creates is not.
-    roots = {share.source for share in survey.shares} | survey.rules.writable
+    roots = {share.source for share in scan.shares} | scan.rules.writable
     step = real
     while step not in roots and step != "/":
         folder, name = os.path.split(step)
-        kind = survey.rules.kind_by_name(folder, name)
-        if kind == EXECUTED or step in survey.locks.reserved:
+        kind = scan.rules.kind_by_name(folder, name)
+        if kind == EXECUTED or step in scan.locks.reserved:
             return Restriction(RUNS_ON_HOST, f"create it on the host, and --write {shell_word(step)}")
         if kind in (GIT, GIT_HEAD) or is_git_folder(folder):
             return Restriction(RUNS_IN_GIT, "use git itself")
@@ -90,8 +90,8 @@ def _unwritable(survey: Scan, real: str, *, is_read_only: bool) -> Restriction |
     return None
 
 
-def _covered_beneath(survey: Scan, real: str, use: str) -> Restriction | None:
-    for masked, why in sorted(survey.masked.items()):
+def _covered_beneath(scan: Scan, real: str, use: str) -> Restriction | None:
+    for masked, why in sorted(scan.masked.items()):
         if is_within(masked, real) and (use == SEARCH or os.path.isdir(masked)):
             fix = "name a narrower path, or search with a shell command, which runs in the sandbox"
             return Restriction(f"it holds {masked}, and {why.reason}", fix)

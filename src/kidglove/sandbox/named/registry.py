@@ -1,6 +1,6 @@
-"""Where holders are found: a socket and a lock for each name, in the state folder, which no sandbox sees.
+"""Where daemons are found: a socket and a lock for each name, in the state folder, which no sandbox sees.
 
-Whoever has a name's lock owns both files. A holder has it for life, so a name whose lock can be taken is stale.
+Whoever has a name's lock owns both files. A daemon has it for life, so a name whose lock can be taken is stale.
 """
 
 from __future__ import annotations

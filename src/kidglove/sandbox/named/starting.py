@@ -1,4 +1,4 @@
-"""Reaching the sandbox of a name, and starting its holder if there is none."""
+"""Reaching the sandbox of a name, and starting its daemon if there is none."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from kidglove.policy.model import Policy
 
 DEFAULT_IDLE = 30 * 60.0
-STARTER, LOCK, LISTENER = 3, 4, 5  # the descriptors that a holder is born with
+STARTER, LOCK, LISTENER = 3, 4, 5  # the descriptors that a daemon is born with
 
-_MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.sandbox.named.holder import main; main(sys.argv[2])"
-_TIMEOUT = 60.0  # for the last holder of the name to finish sweeping
+_MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.sandbox.named.daemon import main; main(sys.argv[2])"
+_TIMEOUT = 60.0  # for the last daemon of the name to finish sweeping
 
 
 def parse_idle(text: str | None) -> float | None:
@@ -45,7 +45,7 @@ def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> Nam
     deadline = time.monotonic() + _TIMEOUT
     while not (box := NamedSandbox.find(name)):
         if claim := Claim.take(name):
-            box = _start_holder(claim, workspace, policy, digest)
+            box = _start_daemon(claim, workspace, policy, digest)
             break
         if time.monotonic() > deadline:
             raise SandboxError(f"the last sandbox named {name} is still closing: try again, or use another name")
@@ -58,7 +58,7 @@ def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> Nam
     return box
 
 
-def _start_holder(claim: Claim, workspace: str, policy: Policy, digest: str) -> NamedSandbox:
+def _start_daemon(claim: Claim, workspace: str, policy: Policy, digest: str) -> NamedSandbox:
     """A fresh interpreter, since a fork would go on showing our arguments. The policy goes by socket, likewise."""
     import pickle
 
@@ -71,7 +71,7 @@ def _start_holder(claim: Claim, workspace: str, policy: Policy, digest: str) -> 
             listener.close()
     except OSError as error:
         claim.give_up()
-        raise SandboxError(f"cannot start a holder for {claim.name}: {error}") from None
+        raise SandboxError(f"cannot start a daemon for {claim.name}: {error}") from None
     finally:
         theirs.close()
     os.close(claim.lock)
@@ -80,7 +80,7 @@ def _start_holder(claim: Claim, workspace: str, policy: Policy, digest: str) -> 
         channel.send("hold", workspace=os.path.abspath(workspace), policy=pickle.dumps(policy), digest=digest)
         return NamedSandbox(claim.name, channel)
     except (EOFError, ConnectionError):
-        raise SandboxError(f"the holder of {claim.name} ended as it started: run `kidglove doctor`") from None
+        raise SandboxError(f"the daemon of {claim.name} ended as it started: run `kidglove doctor`") from None
 
 
 def _spawn(name: str, descriptors: dict[int, int]) -> None:

@@ -39,7 +39,7 @@ class Tickets:
         self._box = box
         self._waiting: dict[str, Ticket] = {}
         self._lock = threading.Lock()
-        temp = os.fsdecode(box._core.wing.environment.get(b"TMPDIR", b"/tmp"))
+        temp = os.fsdecode(box._handle.runtime.context.environment.get(b"TMPDIR", b"/tmp"))
         self._prologue = f"{temp}/.kidglove-{os.urandom(8).hex()}"
         self._note = f"{self._prologue}.cwd"
         self._base: str | None = None
@@ -90,7 +90,7 @@ class Tickets:
         return os.path.normpath(os.fsdecode(noted)) if is_path else base
 
     def close(self) -> None:
-        if self._box._core.policy.sandbox == FULL_ACCESS:  # The temporary folder is then the host's.
+        if self._box._handle.runtime.policy.sandbox == FULL_ACCESS:  # The temporary folder is then the host's.
             for path in filter(os.path.lexists, (self._prologue, self._note)):
                 os.unlink(path)
 

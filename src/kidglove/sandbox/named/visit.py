@@ -1,4 +1,4 @@
-"""One client's connection, as the holder serves it."""
+"""One client's connection, as the daemon serves it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import threading
 from kidglove.approval.questions import COMMAND, Access, Answer
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError, SandboxError
+from kidglove.sandbox.local.invocation import access_after
 from kidglove.sandbox.named.reach import refusal
 from kidglove.sandbox.results import OwnShell, Pty
-from kidglove.sandbox.turn import access_after
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.approval.questions import Question
     from kidglove.sandbox.named.channel import Channel, Message
-    from kidglove.sandbox.named.holder import Holder
+    from kidglove.sandbox.named.daemon import Daemon
     from kidglove.sandbox.named.tickets import Ticket
     from kidglove.sandbox.process import Process
 
@@ -25,9 +25,9 @@ _CONTROLS = ("signal", "resize", "kill", "close_stdin")  # These get no reply.
 
 
 class Visit:
-    def __init__(self, holder: Holder, channel: Channel) -> None:
+    def __init__(self, daemon: Daemon, channel: Channel) -> None:
         self.is_running = False
-        self._holder = holder
+        self._daemon = daemon
         self._channel = channel
         self._process: Process | None = None
         self._input_ended = threading.Event()
@@ -35,7 +35,7 @@ class Visit:
     def serve(self) -> None:
         """Until the client hangs up, which raises EOFError or OSError."""
         try:
-            self._channel.send("facts", **self._holder.facts())
+            self._channel.send("facts", **self._daemon.facts())
             while True:
                 request = self._channel.receive()
                 if request["op"] in _CONTROLS:
@@ -44,37 +44,37 @@ class Visit:
                 try:
                     self._carry_out(request)
                 except Exception as error:
-                    self._holder.note_failure()
+                    self._daemon.note_failure()
                     self._channel.send_error(error)
-                self._holder.note_use()
+                self._daemon.note_use()
         finally:
             if self.is_running:
-                self._holder.note_use()
+                self._daemon.note_use()
                 self._control({"op": "kill"})
             self._input_ended.set()
             self._channel.close()
 
     def _carry_out(self, request: Message) -> None:
-        holder, reply = self._holder, self._channel.send
+        daemon, reply = self._daemon, self._channel.send
         match request["op"]:
             case "start":
                 self._start(request)
             case "keep":
-                holder.idle = request["idle"] or holder.idle
+                daemon.idle = request["idle"] or daemon.idle
                 reply("done")
             case "publish":
-                reply("done", bound=holder.publish(request["port"], request["host_port"]))
+                reply("done", bound=daemon.publish(request["port"], request["host_port"]))
             case "stop":
-                reply("done", denials=[each._asdict() for each in holder.close()])
+                reply("done", denials=[each._asdict() for each in daemon.close()])
             case "refusal":
-                denial = refusal(holder.box, request["path"], request["use"])
+                denial = refusal(daemon.box, request["path"], request["use"])
                 reply("done", denial=denial and denial._asdict())
             case "folder":
-                reply("done", folder=holder.tickets.folder(request["base"]))
+                reply("done", folder=daemon.tickets.folder(request["base"]))
             case "ticket":
-                reply("done", ticket=holder.tickets.issue(**request["terms"]))
+                reply("done", ticket=daemon.tickets.issue(**request["terms"]))
             case _:
-                raise SandboxError("this sandbox's holder is from another version of kidglove: kill it")
+                raise SandboxError("this sandbox's daemon is from another version of kidglove: kill it")
 
     def _control(self, request: Message) -> None:
         if self._process is None:
@@ -113,15 +113,15 @@ class Visit:
             threading.Thread(target=self._follow, args=(self._process, request, descriptors[1:]), daemon=True).start()
 
     def _launch(self, request: Message, sinks: dict[str, int]) -> Process:
-        holder = self._holder
-        ticket = None if request["ticket"] is None else holder.tickets.redeem(request["ticket"])
-        holder.asker.ask = (lambda question: self._ask_for(ticket, question)) if ticket else self._ask_client
+        daemon = self._daemon
+        ticket = None if request["ticket"] is None else daemon.tickets.redeem(request["ticket"])
+        daemon.asker.ask = (lambda question: self._ask_for(ticket, question)) if ticket else self._ask_client
         command = OwnShell(request["command"]) if request["is_own_shell"] else request["command"]
         try:
-            return holder.box.start(
+            return daemon.box.start(
                 ticket.command if ticket else command,
                 cwd=ticket.folder if ticket else None,
-                env=holder.tickets.prepare(ticket) if ticket else None,
+                env=daemon.tickets.prepare(ticket) if ticket else None,
                 pty=Pty(**request["pty"]) if isinstance(request["pty"], dict) else request["pty"],
                 merge_stderr=request["merge_stderr"],
                 stdout=sinks.get("stdout"),
@@ -130,24 +130,24 @@ class Visit:
                 access=_access_of(request),
             )
         finally:
-            holder.asker.ask = None
+            daemon.asker.ask = None
 
     def _follow(self, process: Process, request: Message, sinks: list[int]) -> None:
         try:
             try:
                 result = process.wait()
             finally:
-                self._holder.note_use()
+                self._daemon.note_use()
                 self._input_ended.set()
                 self.is_running = False
                 for descriptor in sinks:
                     os.close(descriptor)
             fields = result._asdict() | {"denials": [each._asdict() for each in result.denials]}
             may_retry = request["ticket"] is None and not request["is_own_shell"]
-            offer = access_after(result, self._holder.box, _access_of(request)) if may_retry else None
+            offer = access_after(result, self._daemon.box, _access_of(request)) if may_retry else None
             self._channel.send("ended", result=fields, offer=offer and offer._asdict())
         except Exception as error:
-            self._holder.note_failure()
+            self._daemon.note_failure()
             try:
                 self._channel.send_error(error)
             except OSError:
@@ -167,7 +167,7 @@ class Visit:
 
         if question.kind == COMMAND and ticket.is_approved:
             return True
-        return ApprovalSocket(self._holder.box.workspace)(question)
+        return ApprovalSocket(self._daemon.box.workspace)(question)
 
 
 def _access_of(request: Message) -> Access | None:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from kidglove.core import protocol
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.sandbox import requests
-from kidglove.sandbox.job import Job
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.invocation import Invocation
+from kidglove.sandbox.local.job import Job
 from kidglove.sandbox.remote.transport import PIECE, Answer, Ended, malformed
 from kidglove.sandbox.results import Denial, Pty, Result
-from kidglove.sandbox.turn import Turn
 
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access
@@ -26,19 +26,19 @@ _KINDS = {"stdout": protocol.STDOUT, "stderr": protocol.STDERR}
 _BY_RESET = Answer({"exit_code": 137, "limit": None, "duration": 0.0, "denials": []})
 
 
-class RemoteTurn(Turn):
+class RemoteInvocation(Invocation):
     """The server judges the command, and nobody is asked."""
 
     def __init__(
-        self, sandbox: RemoteSandbox, command: requests.Command, cwd: requests.Path | None, access: Access | None
+        self, sandbox: RemoteSandbox, command: validation.Command, cwd: validation.Path | None, access: Access | None
     ) -> None:
         if access is not None:
             raise PolicyError("a server grants no access beyond its template: choose another template")
-        words = list(map(os.fsdecode, requests.argv(command)))
+        words = list(map(os.fsdecode, validation.argv(command)))
         self._sandbox = self._remote = sandbox
         self._what = {"script": command} if isinstance(command, str) else {"argv": words}
         self._where = sandbox._absolute(cwd or "", "cwd")
-        self.refusal = self._loan = None
+        self.refusal = self._grant = None
 
     def retry(self, result: Result) -> None:
         return None
@@ -64,9 +64,9 @@ class RemoteJob(Job):
     ) -> None:
         if setup:
             raise PolicyError("on a server the setup is a template's: ask its operator to add the command there")
-        given = None if stdin is None else requests.data(stdin)
-        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in requests.environment(env or {}).items()}
-        requests.terminal(pty)
+        given = None if stdin is None else validation.data(stdin)
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in validation.environment(env or {}).items()}
+        validation.terminal(pty)
         self._box, self._resets = sandbox, sandbox._resets
         self.output_limit = sandbox._output_limit
         self.ending = None
@@ -76,7 +76,7 @@ class RemoteJob(Job):
             **what,
             env=sandbox._variables | variables,
             user=account(user),
-            timeout=requests.seconds(timeout, sandbox._timeout),
+            timeout=validation.seconds(timeout, sandbox._timeout),
             has_input=interactive or given is not None,
             merge_stderr=bool(merge_stderr),
             pty=(Pty() if pty is True else pty)._asdict() if pty else None,

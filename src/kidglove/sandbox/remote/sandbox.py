@@ -14,24 +14,24 @@ from typing import TYPE_CHECKING, NoReturn
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import environment
 from kidglove.policy.model import Policy
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.transfer import MOST_READ
 from kidglove.sandbox.remote import upload
 from kidglove.sandbox.remote.http import HttpTransport
-from kidglove.sandbox.remote.job import RemoteTurn, account
+from kidglove.sandbox.remote.job import RemoteInvocation, account
 from kidglove.sandbox.remote.lease import Lease
 from kidglove.sandbox.remote.snapshot import RemoteSnapshot
 from kidglove.sandbox.remote.terms import terms_of
 from kidglove.sandbox.remote.transport import PIECE, Answer, Ended, Message, Transport
 from kidglove.sandbox.sandbox import Sandbox
-from kidglove.sandbox.transfer import MOST_READ
 from kidglove.storage.layers.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access, Approver
-    from kidglove.sandbox.core import Core
-    from kidglove.sandbox.requests import Command, Path
+    from kidglove.sandbox.local.handle import LocalHandle
+    from kidglove.sandbox.local.invocation import Invocation
     from kidglove.sandbox.results import Denial
-    from kidglove.sandbox.turn import Turn
+    from kidglove.sandbox.validation import Command, Path
 
 
 class RemoteSandbox(Sandbox):
@@ -92,15 +92,15 @@ class RemoteSandbox(Sandbox):
         return made
 
     @property
-    def _core(self) -> Core:  # type: ignore[override]
+    def _handle(self) -> LocalHandle:  # type: ignore[override]
         _refuse("this tool")
 
     @property
     def workspace(self) -> str:
         return self._workspace
 
-    def _turn(self, command: Command, cwd: Path | None, access: Access | None) -> Turn:
-        return RemoteTurn(self, command, cwd, access)
+    def _invocation(self, command: Command, cwd: Path | None, access: Access | None) -> Invocation:
+        return RemoteInvocation(self, command, cwd, access)
 
     def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
         answer = self._open("read", b"", path, user=account(user))
@@ -114,7 +114,7 @@ class RemoteSandbox(Sandbox):
         return bytes(content)
 
     def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
-        data = requests.data(content)
+        data = validation.data(content)
         answer = self._open("write", data[:PIECE], path, user=account(user), more=len(data) > PIECE)
         for start in range(PIECE, len(data), PIECE):
             end = start + PIECE
@@ -151,7 +151,7 @@ class RemoteSandbox(Sandbox):
         return []
 
     def _absolute(self, path: Path, what: str) -> str:
-        return posixpath.join(self._workspace, os.fsdecode(requests.encoded(path, what)))
+        return posixpath.join(self._workspace, os.fsdecode(validation.encoded(path, what)))
 
     def _open(self, operation: str, data: bytes, path: Path, **fields: object) -> Answer:
         try:

@@ -13,8 +13,8 @@ from kidglove.text import printable
 
 if TYPE_CHECKING:
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.requests import Path
     from kidglove.sandbox.sandbox import Sandbox
+    from kidglove.sandbox.validation import Path
     from kidglove.storage.layers.snapshots import Snapshot
 
 FOLDER = "workspace"  # in the home

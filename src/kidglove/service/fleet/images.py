@@ -62,15 +62,15 @@ def pack(image: Wanted) -> Shipment:
 
 
 def receive(image: Wanted, shipment: Shipment) -> None:
-    with StagingArea() as workshop, workshop.alone(image.id):
+    with StagingArea() as staging, staging.alone(image.id):
         if is_here(image.id):
             return
-        draft = workshop.draft()
+        draft = staging.draft()
         with parcels.unpacked(shipment.parcel) as path:
             archive.load(path, cast(Draft, _Trees(draft)))
         if shipment.opened is not None:
             Path(draft, host_image.OPENED).write_bytes(shipment.opened)
-        workshop.publish(draft, image.stored._replace(layers=(), step=""), size=image.stored.size)
+        staging.publish(draft, image.stored._replace(layers=(), step=""), size=image.stored.size)
         if not image.stored.host:  # Without a name `gc` would remove it, as it may a small copy of `host`.
             layout.set_name(image_store.new_name(f"fleet:{image.id[:32]}"), image.id)
 

@@ -13,7 +13,7 @@ import ray
 from kidglove.backends.registry import backend_for
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.model import Policy
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.garbage import collect_garbage
 from kidglove.service.fleet import cluster, images, parcels
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.version import __version__

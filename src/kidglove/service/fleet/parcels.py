@@ -62,5 +62,5 @@ def snapshot_in(parcel: Parcel, name: str | None = None) -> Snapshot:
 @contextmanager
 def _scratch_file() -> Iterator[str]:
     """Among the image store's drafts, which `gc` clears if this process is killed."""
-    with StagingArea() as workshop:
-        yield f"{workshop.draft()}/parcel"
+    with StagingArea() as staging:
+        yield f"{staging.draft()}/parcel"

@@ -23,7 +23,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.sandbox.demand import Demand
+from kidglove.sandbox.sizing import Sizing
 from kidglove.service.fleet import cluster
 from kidglove.service.fleet.host import Host
 from kidglove.service.fleet.link import Link
@@ -75,13 +75,13 @@ class Places:
     def __init__(
         self,
         kind: type[Host],
-        demand: Demand,
+        sizing: Sizing,
         prepare: Callable[[Link], None],
         preferred: Sequence[str],
         on_shares: Callable[[dict[Link, int]], None] = lambda _: None,
     ) -> None:
         self.ready: tuple[Link, ...] = ()  # the nodes that are prepared
-        self._kind, self._demand, self._prepare, self._on_shares = kind, demand, prepare, on_shares
+        self._kind, self._sizing, self._prepare, self._on_shares = kind, sizing, prepare, on_shares
         self._preferred = preferred
         self._cargo = Cargo()
         self._mail: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -164,9 +164,9 @@ class Places:
             self._turn_away(SandboxError(_CLOSED))
         self._waiting = deque(asked for asked in self._waiting if not asked.cancelled())
         in_use = sum(each.used for each in self._reservations)
-        self._demand.note(in_use + len(self._waiting), time.monotonic())
+        self._sizing.note(in_use + len(self._waiting), time.monotonic())
         usable = [each for each in self._reservations if each.link in self._shares]
-        while self._waiting and in_use < self._demand.most:
+        while self._waiting and in_use < self._sizing.most:
             # Those beyond the demand are left to empty, so that they can be given back.
             roomy = [each for each in usable[: self._wanted] if each.used < PLACES]
             if not roomy:
@@ -179,7 +179,7 @@ class Places:
 
     @property
     def _wanted(self) -> int:
-        return 0 if self._is_closed else math.ceil(self._demand.wanted / PLACES)
+        return 0 if self._is_closed else math.ceil(self._sizing.wanted / PLACES)
 
     def _balance(self) -> None:
         ranked = sorted(self._reservations, key=lambda each: each.link not in self._shares)

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from kidglove import Policy, Pool, Sandbox, SandboxError, Snapshot
 from kidglove.errors import NodeLostError
 from kidglove.sandbox import template
-from kidglove.sandbox.demand import Demand
 from kidglove.sandbox.hosting import on_thread
 from kidglove.sandbox.pool import Deadline
+from kidglove.sandbox.sizing import Sizing
 from kidglove.sandbox.template import Recipe, Template
 from kidglove.service.fleet import cluster as clusters
 from kidglove.service.fleet import images
@@ -30,7 +30,7 @@ from kidglove.service.fleet.sandbox import ClusterSandbox
 from kidglove.service.fleet.shield import shielded
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.requests import Command, Path
+    from kidglove.sandbox.validation import Command, Path
 
 _TIME_FOR_A_NODE = 900  # The autoscaler may have to start a machine.
 _TIME_TO_SERVE = 0.05  # so that a timeout of 0 gets a place that is free
@@ -58,17 +58,17 @@ class ClusterPool(Pool):
         max_size: int | None = None,
         cluster: str,
     ) -> None:
-        self._demand = Demand(size, max_size)
+        self._sizing = Sizing(size, max_size)
         clusters.connect(cluster)
         self._current = current = [_built(Recipe(workspace, policy, snapshot, setup))]  # shared, without `self`
         self._updating = threading.Lock()
         self._owner = os.getpid()
         self._places = Places(
             PoolHost,
-            self._demand,
+            self._sizing,
             lambda link: _install(link, current[0]),
             nodes_to_prefer(current[0].needs.images),
-            partial(_resize, size, self._demand.most, weakref.WeakKeyDictionary()),
+            partial(_resize, size, self._sizing.most, weakref.WeakKeyDictionary()),
         )
         self._closer = weakref.finalize(self, self._places.close)
         try:
@@ -158,7 +158,7 @@ class ClusterPool(Pool):
 
     def _missed(self, deadline: Deadline) -> TimeoutError:
         return TimeoutError(
-            f"no sandbox was ready within {deadline._seconds:g} s, in a pool of at most {self._demand.most}:"
+            f"no sandbox was ready within {deadline._seconds:g} s, in a pool of at most {self._sizing.most}:"
             " close those that you have claimed, wait longer, raise max_size, or add nodes"
         )
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from kidglove import AsyncPool, AsyncSandbox, Denial, Policy, Pty, SandboxError
-from kidglove.sandbox.demand import MOST_SANDBOXES
 from kidglove.sandbox.hosting import on_thread
-from kidglove.sandbox.job import Job
+from kidglove.sandbox.local.job import Job
 from kidglove.sandbox.remote.transport import Ended, Message
+from kidglove.sandbox.sizing import MOST_SANDBOXES
 from kidglove.service.fleet.host import MOST_CALLS, Host
 from kidglove.service.fleet.parcels import Parcel
 from kidglove.service.fleet.shield import shielded
@@ -49,9 +49,9 @@ class PoolHost(Host):
     async def resize(self, warm: int, most: int) -> None:
         self._sizes = warm, most
         if self._pool:
-            stock = self._pool._pool._stock
-            stock.demand.least, stock.demand.most = warm, most
-            stock._ring()
+            state = self._pool._pool._state
+            state.sizing.least, state.sizing.most = warm, most
+            state._ring()
 
     async def ready(self) -> int:
         return self._pool.ready if self._pool else 0
@@ -87,7 +87,7 @@ class PoolHost(Host):
         started: Future[Job] = Future()
 
         def work() -> tuple[object, ...]:
-            return tuple(box._turn(command, cwd, None).run(started.set_result, **options)._asdict().values())
+            return tuple(box._invocation(command, cwd, None).run(started.set_result, **options)._asdict().values())
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
@@ -148,7 +148,7 @@ class PoolHost(Host):
         finally:
             self._awaited.discard(name)
         self._boxes[name], self._commands[name] = box, {}
-        return box.workspace, box._box._core.limits.output or 0
+        return box.workspace, box._box._handle.runtime.limits.output or 0
 
     def _box(self, name: str) -> AsyncSandbox:
         if name not in self._boxes:

@@ -14,8 +14,8 @@ from typing import Any
 from kidglove import Denial, Policy
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError
 from kidglove.sandbox import hosting
-from kidglove.sandbox.demand import MOST_SANDBOXES, Demand
 from kidglove.sandbox.hosting import on_thread
+from kidglove.sandbox.sizing import MOST_SANDBOXES, Sizing
 from kidglove.service.config import Template
 from kidglove.service.fleet import cluster, images, parcels
 from kidglove.service.fleet.link import Link
@@ -81,7 +81,7 @@ class ClusterRunner(Runner):
             log("node_ready", node=link.node)
 
         preferred = await on_thread(lambda: nodes_to_prefer(wanted))
-        self._places = Places(RunnerHost, Demand(1, MOST_SANDBOXES), prepare, preferred)
+        self._places = Places(RunnerHost, Sizing(1, MOST_SANDBOXES), prepare, preferred)
         try:
             (await self._place(_TIME_FOR_THE_FIRST_NODE)).free()
         except Problem:

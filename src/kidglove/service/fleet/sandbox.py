@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from kidglove.errors import NodeLostError, PolicyError
-from kidglove.sandbox import requests
-from kidglove.sandbox.origin import found
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.origin import found
 from kidglove.sandbox.remote.sandbox import RemoteSandbox
 from kidglove.sandbox.remote.transport import Ended, Message, Transport
 from kidglove.sandbox.results import Result
@@ -19,8 +19,8 @@ from kidglove.service.fleet import parcels
 
 if TYPE_CHECKING:
     from kidglove import Access, Denial, Sandbox, Snapshot
-    from kidglove.sandbox.core import Core
-    from kidglove.sandbox.requests import Command, Path
+    from kidglove.sandbox.local.handle import LocalHandle
+    from kidglove.sandbox.validation import Command, Path
     from kidglove.service.fleet.link import Link
     from kidglove.service.fleet.places import Place
     from kidglove.service.fleet.pool_host import Facts
@@ -72,13 +72,13 @@ class ClusterSandbox(RemoteSandbox):
         """In one call, where following a command takes at least two."""
         if access is not None:
             _refuse("access")
-        words = list(map(os.fsdecode, requests.argv(command)))
+        words = list(map(os.fsdecode, validation.argv(command)))
         fields = self._live().call(
             "run",
             self._id,
             command if isinstance(command, str) else words,
-            stdin=None if stdin is None else requests.data(stdin),
-            env={os.fsdecode(name): os.fsdecode(value) for name, value in requests.environment(env or {}).items()},
+            stdin=None if stdin is None else validation.data(stdin),
+            env={os.fsdecode(name): os.fsdecode(value) for name, value in validation.environment(env or {}).items()},
             cwd=None if cwd is None else self._absolute(cwd, "cwd"),
             timeout=timeout,
             setup=setup,
@@ -91,7 +91,7 @@ class ClusterSandbox(RemoteSandbox):
         return content
 
     def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
-        self._live().call("write_file", self._id, _plain(path), requests.data(content), user)
+        self._live().call("write_file", self._id, _plain(path), validation.data(content), user)
 
     def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
         return parcels.snapshot_in(self._live().call("snapshot", self._id, bool(memory)), name)
@@ -120,7 +120,7 @@ class ClusterSandbox(RemoteSandbox):
         return denials
 
     @property
-    def _core(self) -> Core:  # type: ignore[override]
+    def _handle(self) -> LocalHandle:  # type: ignore[override]
         _refuse("this tool")
 
     def publish(self, port: int, host_port: int | None = None) -> int:
@@ -139,7 +139,7 @@ class ClusterSandbox(RemoteSandbox):
 
 
 def _plain(path: Path) -> str:
-    return os.fsdecode(requests.encoded(path, "the path"))
+    return os.fsdecode(validation.encoded(path, "the path"))
 
 
 def _refuse(what: str) -> NoReturn:

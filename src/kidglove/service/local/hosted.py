@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from kidglove import AsyncProcess, AsyncSandbox, Denial, SandboxError
 from kidglove.sandbox import hosting
-from kidglove.sandbox.entries import Channel
+from kidglove.sandbox.local.streams import Channel
 from kidglove.service.local.templates import USER, Prepared
 from kidglove.service.runner import Exit, NoSuchUser, Output, TooManyHandles
 

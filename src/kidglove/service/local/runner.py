@@ -12,9 +12,9 @@ from contextlib import asynccontextmanager
 from kidglove import Denial, KidgloveError, Pty
 from kidglove.policy.network import Narrowing
 from kidglove.sandbox import hosting
-from kidglove.sandbox.entries import Channel
+from kidglove.sandbox.garbage import collect_garbage
 from kidglove.sandbox.hosting import on_thread
-from kidglove.sandbox.upkeep import collect_garbage
+from kidglove.sandbox.local.streams import Channel
 from kidglove.service.config import Template
 from kidglove.service.local.hosted import Hosted, Running
 from kidglove.service.local.shelf import Shelf

@@ -9,7 +9,7 @@ from contextlib import suppress
 from kidglove import AsyncPool, AsyncSandbox, KidgloveError, Policy, PolicyError, Snapshot
 from kidglove.policy.paths import is_within
 from kidglove.sandbox import hosting
-from kidglove.sandbox.demand import MOST_SANDBOXES
+from kidglove.sandbox.sizing import MOST_SANDBOXES
 from kidglove.service.config import Template
 from kidglove.service.runner import Launch, TemplateFacts
 

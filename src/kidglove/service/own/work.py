@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.sandbox.remote.transport import PIECE, Message
 from kidglove.service.commands import Listener, Started
 from kidglove.service.own.call import Call, Reply
@@ -51,7 +51,7 @@ async def start(call: Call) -> Reply:
         user=asked.text("user"),
         env=run.held.record.env | own_env,
         cwd=asked.text("cwd"),
-        timeout=requests.seconds(asked.values.get("timeout"), None),
+        timeout=validation.seconds(asked.values.get("timeout"), None),
         has_input=bool(asked.truth("has_input")),
         terminal=(*_size(pty), bool(pty.truth("stdin")), bool(pty.truth("stderr"))) if asked.has("pty") else None,
         merge_stderr=bool(asked.truth("merge_stderr")),

@@ -10,7 +10,7 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     from kidglove.backends import launch
     from kidglove.host.sessions import abandoned
     from kidglove.policy.places import state_folder
-    from kidglove.sandbox.denials import for_quarantined
+    from kidglove.sandbox.local.denials import for_quarantined
     from kidglove.storage.changes import actions
     from kidglove.storage.images import removal
     from kidglove.storage.layers import privileged, snapshots

@@ -26,53 +26,53 @@ from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
-from kidglove.sandbox.turn import Loan, Refused
+from kidglove.sandbox.local.invocation import Refused, TemporaryGrant
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.approval.judge import Verdict
     from kidglove.approval.questions import Answer, Approver
     from kidglove.backends.base import Backend
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.context import MountContext
+    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.results import Denial
-    from kidglove.sandbox.wing import Wing
 
 _NOTHING = Saved()
 _LONGEST_REASON = 500
 
 
-class Gate:
-    def __init__(self, core: Core, approver: Approver | None) -> None:
-        self._core = core
-        self._asker = Asker(approver, core.ledger.answer)
-        self.can_ask = approver is not None and core.policy.approval != NEVER
-        self._saved = saved.load(core.origin.folder)
+class Approvals:
+    def __init__(self, runtime: Runtime, approver: Approver | None) -> None:
+        self._runtime = runtime
+        self._asker = Asker(approver, runtime.audit.answer)
+        self.can_ask = approver is not None and runtime.policy.approval != NEVER
+        self._saved = saved.load(runtime.origin.folder)
         self._commands = set(self._saved.commands)
         self._hosts: set[str] = set()
-        self._choices = (ONCE, SANDBOX, ALWAYS, NO) if core.origin.folder else (ONCE, SANDBOX, NO)
+        self._choices = (ONCE, SANDBOX, ALWAYS, NO) if runtime.origin.folder else (ONCE, SANDBOX, NO)
 
     def with_saved_grants(self, policy: Policy, backend: Backend) -> Policy:
         """A sandbox that was asked to be read-only, or never to ask, is no wider for what was once answered."""
         if policy.approval == NEVER or not backend.isolates:
             return policy
-        may_write = policy.sandbox != READ_ONLY and not self._core.origin.review
+        may_write = policy.sandbox != READ_ONLY and not self._runtime.origin.review
         usable = Saved(
             read=_still_there(self._saved.read),
             write=_still_there(self._saved.write) if may_write else (),
             hosts=self._saved.hosts if backend.has_egress else (),
             git=self._saved.git if may_write and backend.can_protect else (),
         )
-        return grants.widened(policy, usable, self._core.origin.folder)
+        return grants.widened(policy, usable, self._runtime.origin.folder)
 
-    def admit(self, command: str | list[str], cwd: str, access: Access | None) -> Loan:
+    def admit(self, command: str | list[str], cwd: str, access: Access | None) -> TemporaryGrant:
         """Ask whatever must be asked, as one question. Raises Refused."""
         text = command if isinstance(command, str) else shlex.join(command)
         verdict = self._judge(command, cwd)
-        self._core.ledger.decision(text, verdict.decision, verdict.reason)
+        self._runtime.audit.decision(text, verdict.decision, verdict.reason)
         if verdict.decision == "deny":
             raise Refused(verdict.reason, verdict.fix)
         if verdict.decision == "allow" and access is None:
-            return Loan()
+            return TemporaryGrant()
         try:
             return self._ask(command, text, cwd, access or Access())
         except PolicyError as error:
@@ -80,24 +80,24 @@ class Gate:
 
     def forget_grants(self) -> None:
         self._hosts.clear()
-        self._saved = saved.load(self._core.origin.folder)
+        self._saved = saved.load(self._runtime.origin.folder)
 
     def offer(self, denials: list[Denial], had: Access | None) -> Access | None:
-        core = self._core
-        if not (self.can_ask and core.policy.approval in (UNTRUSTED, ON_FAILURE)):
+        runtime = self._runtime
+        if not (self.can_ask and runtime.policy.approval in (UNTRUSTED, ON_FAILURE)):
             return None
         fixes = [(each.target, each.fix) for each in denials if each.kind in ("read", "write")]
-        access = grants.after_failure(fixes, core.workspace, had)
+        access = grants.after_failure(fixes, runtime.workspace, had)
         try:
-            return access if access and self._lacking(access, core.workspace) != _NOTHING else None
+            return access if access and self._lacking(access, runtime.workspace) != _NOTHING else None
         except PolicyError:
             return None
 
-    def end(self, loan: Loan) -> None:
-        for rule in (rule for host in loan.hosts for rule in grants.host_rules(host)):
-            assert self._core.egress
+    def end(self, grant: TemporaryGrant) -> None:
+        for rule in (rule for host in grant.hosts for rule in grants.host_rules(host)):
+            assert self._runtime.egress
             with suppress(SandboxError):  # The proxy has gone, and the grant with it.
-                self._core.egress.revoke(rule)
+                self._runtime.egress.revoke(rule)
 
     def hold_connection(self, host: str) -> bool:
         wanted = Saved(hosts=(host,))
@@ -113,11 +113,11 @@ class Gate:
         return answer is None or answer.choice != NO
 
     def _judge(self, command: str | list[str], cwd: str) -> Verdict:
-        core = self._core
-        return judge(command, core.wing.policy, workspace=core.workspace, cwd=cwd, remembered=self._commands)
+        runtime = self._runtime
+        return judge(command, runtime.context.policy, workspace=runtime.workspace, cwd=cwd, remembered=self._commands)
 
-    def _ask(self, command: str | list[str], text: str, cwd: str, access: Access) -> Loan:
-        core = self._core
+    def _ask(self, command: str | list[str], text: str, cwd: str, access: Access) -> TemporaryGrant:
+        runtime = self._runtime
         outside = self._outside_policy() if access.unsandboxed else None
         wanted = _NOTHING
 
@@ -143,59 +143,61 @@ class Gate:
             flags = (f"--sandbox {FULL_ACCESS}",) if outside else grants.as_flags(wanted)
             raise _refusal(answer, self._judge(command, cwd), flags)
         if outside:
-            return Loan(core.add_wing(outside))
+            return TemporaryGrant(runtime.add_context(outside))
         if answer is None or answer.choice != ONCE:
-            return Loan()
-        loan = Loan(self._wing_for(wanted), wanted.hosts)
+            return TemporaryGrant()
+        grant = TemporaryGrant(self._context_for(wanted), wanted.hosts)
         self._grant_hosts(wanted.hosts)
-        return loan
+        return grant
 
     def _lacking(self, access: Access, cwd: str) -> Saved:
-        core = self._core
-        lacking = grants.wanted(access, core.wing.policy, core.origin.folder, cwd)
-        core.wing.backend.check(grants.widened(core.wing.policy, lacking, core.origin.folder))
+        runtime = self._runtime
+        lacking = grants.wanted(access, runtime.context.policy, runtime.origin.folder, cwd)
+        runtime.context.backend.check(grants.widened(runtime.context.policy, lacking, runtime.origin.folder))
         if (
             (lacking.read or lacking.write or lacking.git)
-            and core.wing.backend.isolates
-            and "grants" not in core.backend.enforces
+            and runtime.context.backend.isolates
+            and "grants" not in runtime.backend.enforces
         ):
-            raise PolicyError(f"the {core.backend.name} back end cannot grant a path while it runs")
-        if core.origin.review and not all(is_within(path, core.workspace) for path in lacking.write):
+            raise PolicyError(f"the {runtime.backend.name} back end cannot grant a path while it runs")
+        if runtime.origin.review and not all(is_within(path, runtime.workspace) for path in lacking.write):
             raise PolicyError("review mode leaves the host's files untouched")
-        if core.broker and lacking.write:
-            core.broker.check_grant(lacking.write)
+        if runtime.broker and lacking.write:
+            runtime.broker.check_grant(lacking.write)
         return lacking._replace(hosts=tuple(host for host in lacking.hosts if host not in self._hosts))
 
     def _outside_policy(self) -> Policy:
-        origin = self._core.origin
+        origin = self._runtime.origin
         if origin.folder is None or origin.review or origin.image:
             raise PolicyError("the files that it works on exist only inside the sandbox")
         try:
-            return self._core.policy.merge(Policy(sandbox=FULL_ACCESS))
+            return self._runtime.policy.merge(Policy(sandbox=FULL_ACCESS))
         except PolicyError:
             raise PolicyError("the policy hides, protects or denies something, which only a sandbox enforces") from None
 
     def _keep(self, wanted: Saved, choice: str) -> None:
         if choice == ONCE:
             return
-        self._core.wing = self._wing_for(wanted) or self._core.wing
+        self._runtime.context = self._context_for(wanted) or self._runtime.context
         self._grant_hosts(wanted.hosts)
         self._hosts.update(wanted.hosts)
         self._commands.update(wanted.commands)
-        if choice == ALWAYS and self._core.origin.folder:
-            saved.add(self._core.origin.folder, wanted)
+        if choice == ALWAYS and self._runtime.origin.folder:
+            saved.add(self._runtime.origin.folder, wanted)
 
-    def _wing_for(self, wanted: Saved) -> Wing | None:
+    def _context_for(self, wanted: Saved) -> MountContext | None:
         if not (wanted.read or wanted.write or wanted.git):
             return None
-        core = self._core
-        return core.add_wing(grants.widened(core.wing.policy, wanted._replace(hosts=()), core.origin.folder))
+        runtime = self._runtime
+        return runtime.add_context(
+            grants.widened(runtime.context.policy, wanted._replace(hosts=()), runtime.origin.folder)
+        )
 
     def _grant_hosts(self, hosts: tuple[str, ...]) -> None:
         for host in hosts:
-            assert self._core.egress
+            assert self._runtime.egress
             for rule in grants.host_rules(host):
-                self._core.egress.grant(rule)
+                self._runtime.egress.grant(rule)
 
 
 def _refusal(answer: Answer, verdict: Verdict, flags: tuple[str, ...]) -> Refused:

@@ -39,16 +39,16 @@ def main(name: str) -> NoReturn:
     claim, starter = Claim(name, starting.LOCK), Channel(socket.socket(fileno=starting.STARTER))
     try:
         order = starter.receive()
-        holder = Holder(claim, order["workspace"], pickle.loads(order["policy"]), order["digest"])
+        daemon = Daemon(claim, order["workspace"], pickle.loads(order["policy"]), order["digest"])
     except Exception as error:
         claim.give_up()
         starter.send_error(error)
     else:
-        holder.serve(starter, socket.socket(fileno=starting.LISTENER))
+        daemon.serve(starter, socket.socket(fileno=starting.LISTENER))
     os._exit(0)
 
 
-class Holder:
+class Daemon:
     def __init__(self, claim: Claim, workspace: str, policy: Policy, digest: str) -> None:
         self.idle = starting.DEFAULT_IDLE
         self.asker = threading.local()  # `.ask`, on a thread that is starting a client's command
@@ -103,7 +103,7 @@ class Holder:
 
     def note_failure(self) -> None:
         """A sandbox that had to be stopped gives up its name, so that the next `run` starts afresh."""
-        if self.box._core.wing.ended:
+        if self.box._handle.runtime.context.ended:
             self._end_soon()
 
     def publish(self, port: int, host_port: int) -> int:

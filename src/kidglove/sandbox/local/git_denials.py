@@ -7,8 +7,8 @@ import os
 from kidglove.host import system
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
+from kidglove.sandbox.local.symptoms import BUSY
 from kidglove.sandbox.results import Denial
-from kidglove.sandbox.symptoms import BUSY
 from kidglove.text import shell_word
 from kidglove.workspace.repos import Repository, is_git_folder
 
@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from kidglove.sandbox.symptoms import Symptom
+    from kidglove.sandbox.local.symptoms import Symptom
 
 
 def repository_above(workspace: str) -> Denial | None:

@@ -7,69 +7,77 @@ import os
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
-from kidglove.sandbox import requests
-from kidglove.sandbox.exchange import Lost, error_from, whole_input
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.exchange import Lost, error_from, whole_input
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.sandbox.accounts import Account
-    from kidglove.sandbox.wing import Wing
+    from kidglove.sandbox.local.accounts import Account
+    from kidglove.sandbox.local.context import MountContext
 
 MOST_READ = 1 << 30
 # A command can stop the process that serves the transfer.
 _TIMEOUT = 120.0
 
 
-def read(wing: Wing, path: requests.Path, most: int | None = None, *, account: Account | None = None) -> bytes:
-    return _transfer(wing, path, None, account, most)
+def read(
+    context: MountContext, path: validation.Path, most: int | None = None, *, account: Account | None = None
+) -> bytes:
+    return _transfer(context, path, None, account, most)
 
 
-def write(wing: Wing, path: requests.Path, content: bytes | str, *, account: Account | None = None) -> None:
-    hits = wing.disk.hits if wing.disk else 0
+def write(
+    context: MountContext, path: validation.Path, content: bytes | str, *, account: Account | None = None
+) -> None:
+    hits = context.disk.hits if context.disk else 0
     try:
-        _transfer(wing, path, requests.data(content), account)
+        _transfer(context, path, validation.data(content), account)
     except SandboxError:  # The disk watchdog may have cut it off.
-        if wing.ended or not disk_was_hit(wing, hits):
+        if context.ended or not disk_was_hit(context, hits):
             raise
     except OSError:
-        disk_was_hit(wing, hits)
+        disk_was_hit(context, hits)
         raise
-    if disk_was_hit(wing, hits):
+    if disk_was_hit(context, hits):
         raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
 
 
-def disk_was_hit(wing: Wing, hits_before: int) -> bool:
+def disk_was_hit(context: MountContext, hits_before: int) -> bool:
     """Measuring now keeps the next command from being killed for what this write did."""
-    if wing.disk is None:
+    if context.disk is None:
         return False
-    wing.disk.check()
-    return wing.disk.hits > hits_before
+    context.disk.check()
+    return context.disk.hits > hits_before
 
 
 def _transfer(
-    wing: Wing, path: requests.Path, content: bytes | None, account: Account | None, most: int | None = None
+    context: MountContext,
+    path: validation.Path,
+    content: bytes | None,
+    account: Account | None,
+    most: int | None = None,
 ) -> bytes:
-    name = requests.encoded(path, "the path")
-    wing.before_command()
+    name = validation.encoded(path, "the path")
+    context.before_command()
     try:
-        data = _converse(wing, name, content, account, most or MOST_READ)
+        data = _converse(context, name, content, account, most or MOST_READ)
     except (Lost, protocol.ProtocolError) as error:
-        raise wing.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
+        raise context.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
     finally:
-        moved = wing.after_unreported_work()
-    written = os.path.normpath(os.path.join(wing.spec.layout.workspace, path))
+        moved = context.after_unreported_work()
+    written = os.path.normpath(os.path.join(context.spec.layout.workspace, path))
     for denial in moved if content is not None else ():
         if f"{written}/".startswith(f"{denial.target}/"):
             raise PermissionError(errno.EACCES, str(denial), os.fspath(path))
     return data
 
 
-def _converse(wing: Wing, name: bytes, content: bytes | None, account: Account | None, most: int) -> bytes:
+def _converse(context: MountContext, name: bytes, content: bytes | None, account: Account | None, most: int) -> bytes:
     received = bytearray()
-    with wing.open(
+    with context.open(
         op="read" if content is None else "write",
         path=name,
-        cwd=os.fsencode(wing.spec.layout.workspace),
+        cwd=os.fsencode(context.spec.layout.workspace),
         account=account.ids if account else None,
     ) as exchange:
         while True:

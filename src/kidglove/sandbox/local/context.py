@@ -1,6 +1,6 @@
 """One guest, with the files that it sees and all that keeps them covered.
 
-A sandbox starts with one wing. Mounts and Landlock cannot be loosened, so a grant of paths gets a further wing,
+A sandbox starts with one context. Mounts and Landlock cannot be loosened, so a grant of paths gets a further context,
 which shares the first one's processes, network, temporary folders and cgroups.
 """
 
@@ -12,8 +12,9 @@ from kidglove.backends.base import Spec
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.host import environment
-from kidglove.sandbox import denials, requests
-from kidglove.sandbox.exchange import Exchange, Lost
+from kidglove.sandbox import validation
+from kidglove.sandbox.local import denials
+from kidglove.sandbox.local.exchange import Exchange, Lost
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
@@ -23,73 +24,73 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
+    from kidglove.sandbox.local.view import FilesystemView
     from kidglove.sandbox.results import Denial
-    from kidglove.sandbox.sight import Sight
     from kidglove.storage.images.model import Image
 
 _CONTROL_PATIENCE = 60.0
 _TRUST_BUNDLE = "certificates.pem"
 
 
-class Wing:
+class MountContext:
     """It takes over one use of `sight`. `start` it, and `close` it whether or not that succeeded."""
 
-    def __init__(self, backend: Backend, policy: Policy, sight: Sight) -> None:
+    def __init__(self, backend: Backend, policy: Policy, view: FilesystemView) -> None:
         self.backend = backend
         self.policy = policy
-        self.sight = sight
+        self.view = view
         self.instance: Instance | None = None
         self.disk: DiskWatchdog | None = None
         self.ended: str | None = None
         self.was_reset = False
         self._owner = os.getpid()
-        self._guard = sight.guard
+        self._guard = view.guard
         self._is_closed = False
-        self._unreported, sight.left_over = sight.left_over, []
+        self._unreported, view.left_over = view.left_over, []
 
-    def start(self, core: Core, beside: Instance | None) -> None:
-        self._hold = core.hold
+    def start(self, runtime: Runtime, beside: Instance | None) -> None:
+        self._takeover = runtime.takeover
         isolates = self.backend.isolates
-        egress, image = core.egress if isolates else None, core.origin.image
-        spec = self.sight.spec._replace(policy=self.policy, beside=beside, overlays=core.state.overlays)
+        egress, image = runtime.egress if isolates else None, runtime.origin.image
+        spec = self.view.spec._replace(policy=self.policy, beside=beside, overlays=runtime.state.overlays)
         if image or self.backend.wants_ids:
             from kidglove.storage.layers.ids import subordinate_namespace
 
             spec = spec._replace(subordinate_ids=subordinate_namespace())
         if "checkpoints" in self.backend.enforces and not beside:
-            spec = core.state.with_memory(spec, self.backend.memory_kind())
+            spec = runtime.state.with_memory(spec, self.backend.memory_kind())
         if egress:
             bundle = ((_TRUST_BUNDLE, egress.trust_bundle),) if egress.trust_bundle else ()
             spec = spec._replace(wiring=egress.wiring, settings=spec.settings + bundle)
         variables = _variables(spec, image, egress) if isolates else environment.inherited(self.policy.env)
         self.spec = spec
         self.explainer = denials.Explainer(
-            spec, self.sight.survey, has_own_root=self.backend.can_protect, in_image=bool(image)
+            spec, self.view.scan, has_own_root=self.backend.can_protect, in_image=bool(image)
         )
 
         written = [
-            *self.sight.written,
-            *core.session.scratch_folders,
+            *self.view.written,
+            *runtime.session.scratch_folders,
             *(f"{each.folder}/upper" for each in spec.overlays),
         ]
         asked = self.policy.limits.disk
-        if written and core.limits.disk and (asked or isolates):
-            self.disk = DiskWatchdog(written, core.limits.disk, exact=bool(asked))
+        if written and runtime.limits.disk and (asked or isolates):
+            self.disk = DiskWatchdog(written, runtime.limits.disk, exact=bool(asked))
             if asked:
                 spec = spec._replace(largest_file=asked + self.disk.largest_file)
 
         self.instance = self.backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
-        self.environment = requests.environment(self.instance.adjust_variables(variables))
+        self.environment = validation.environment(self.instance.adjust_variables(variables))
         if self._guard:
-            self._guard.attach(self.instance, spec.protective_mounts, core.stop)
+            self._guard.attach(self.instance, spec.protective_mounts, runtime.stop)
         if self.disk:
             self.disk.start(self._stop_filling_the_disk)
 
     def open(self, **request: Any) -> Exchange:
         if os.getpid() != self._owner:
             raise SandboxError("a sandbox belongs to the process that made it: make another after forking")
-        message = protocol.request(**request, **self._hold.admit(request["op"]))
+        message = protocol.request(**request, **self._takeover.admit(request["op"]))
         if len(message) > protocol.MAX_REQUEST:
             raise ValueError("the command and its environment exceed 16 MiB: pass the data as a file or on stdin")
         if self.ended or self.instance is None:
@@ -163,7 +164,7 @@ class Wing:
         moved, self._unreported = self._unreported, []
         if not self._is_closed:
             self._is_closed = True
-            moved += self.sight.release()
+            moved += self.view.release()
         return [denials.for_quarantined(each) for each in moved]
 
     def _stop_filling_the_disk(self) -> None:

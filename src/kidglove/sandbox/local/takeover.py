@@ -8,7 +8,7 @@ from kidglove.core.protocol import HELD_BACK
 from kidglove.errors import SandboxError
 
 
-class Hold:
+class TakeoverLock:
     """While `reason` is set, only a thread that is inside `with hold:` is served."""
 
     def __init__(self) -> None:

@@ -17,16 +17,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.origin import Origin
+    from kidglove.sandbox.local.origin import Origin
     from kidglove.workspace.findings import Quarantined
 
 
-class Sight:
+class FilesystemView:
     """Taking it costs a scan of the workspace. Where nothing of the host is written, resets and forks share one."""
 
     def __init__(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
         self.guard: Guard | None = None
-        self.survey: Scan | None = None
+        self.scan: Scan | None = None
         self.left_over: list[Quarantined] = []  # by owners that were killed
         self._journal_session = sessions.Session()
         self._users = 1
@@ -52,28 +52,28 @@ class Sight:
 
     @property
     def spec(self) -> Spec:
-        return self._spec._replace(protective_mounts=self.survey.protective_mounts) if self.survey else self._spec
+        return self._spec._replace(protective_mounts=self.scan.protective_mounts) if self.scan else self._spec
 
     def _isolated(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> Spec:
         workspace = origin.folder
-        exposure = view_of(
+        visible = view_of(
             workspace, policy, can_protect=backend.can_protect, named=origin.named, with_tools=not origin.image
         )
-        for share in exposure.shares if origin.review else ():
+        for share in visible.shares if origin.review else ():
             if share.writable and share.source != workspace:
                 raise PolicyError(
                     f"review mode leaves the host's files untouched, so it cannot write {printable(share.source)}:"
                     " remove that grant, or do without review"
                 )
-        layout = backend.lay_out(workspace, exposure.shares, origin.kept_home, session)
-        if exposure.grants.shares or session.scratch_folders:
-            self.left_over = recovery.sweep([share.source for share in exposure.grants.shares])[1]
-        self.survey = Scan(exposure.rules, exposure.shares, exposure.scanned, exposure.fixed)
-        if backend.can_protect and (exposure.scanned or exposure.fixed):
-            is_written = not origin.review and any(share.writable for share in exposure.shares)
-            self.guard = Guard(self.survey, self._journal_session, is_written=is_written)
+        layout = backend.lay_out(workspace, visible.shares, origin.kept_home, session)
+        if visible.grants.shares or session.scratch_folders:
+            self.left_over = recovery.sweep([share.source for share in visible.grants.shares])[1]
+        self.scan = Scan(visible.rules, visible.shares, visible.scanned, visible.fixed)
+        if backend.can_protect and (visible.scanned or visible.fixed):
+            is_written = not origin.review and any(share.writable for share in visible.shares)
+            self.guard = Guard(self.scan, self._journal_session, is_written=is_written)
         else:
-            self.survey.take(sandbox_active=False)
+            self.scan.take(sandbox_active=False)
         if origin.image:
             layout = layout._replace(home="/root")
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":
@@ -81,15 +81,15 @@ class Sight:
         return Spec(
             policy=policy,
             layout=layout,
-            shares=exposure.shares,
-            links=exposure.grants.links,
-            sockets=exposure.grants.sockets,
+            shares=visible.shares,
+            links=visible.grants.links,
+            sockets=visible.grants.sockets,
             devices=devices.find(policy.devices),
             kept_home=origin.kept_home,
-            settings=gituser.sandbox_files(dict(exposure.git_settings), layout.settings),
+            settings=gituser.sandbox_files(dict(visible.git_settings), layout.settings),
         )
 
-    def share(self) -> Sight:
+    def share(self) -> FilesystemView:
         with self._lock:
             self._users += 1
         return self
@@ -107,8 +107,8 @@ class Sight:
                 if self.guard.lost_track:
                     self._journal_session.release()
                     moved += recovery.sweep(self.written)[1]
-            elif self.survey:
-                self.survey.close()
+            elif self.scan:
+                self.scan.close()
         except (OSError, SandboxError) as error:
             self._journal_session.release()  # The next start, or `gc`, tries again.
             raise SandboxError(f"the workspace could not be swept: {printable(str(error))}") from None

@@ -17,7 +17,7 @@ from kidglove.host import sessions
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Instance, Layout, Spec
-    from kidglove.sandbox.origin import Origin
+    from kidglove.sandbox.local.origin import Origin
     from kidglove.storage.layers.snapshots import Snapshot, Source
 
 WORKSPACE = "workspace"

@@ -10,7 +10,7 @@ _LONGEST_PAUSE = 2.0
 _TRIES = 3
 
 
-class Demand:
+class Sizing:
     """`least` spare ones beside those in use, or as many in all as were lately in use at once."""
 
     def __init__(self, size: int, max_size: int | None) -> None:

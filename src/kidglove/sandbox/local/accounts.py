@@ -7,15 +7,15 @@ import os
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import environment
 from kidglove.record import Record
-from kidglove.sandbox import transfer
+from kidglove.sandbox.local import transfer
 from kidglove.storage.layers.ids import why_one_user
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
-    from kidglove.sandbox.origin import Origin
-    from kidglove.sandbox.wing import Wing
+    from kidglove.sandbox.local.context import MountContext
+    from kidglove.sandbox.local.origin import Origin
+    from kidglove.sandbox.local.runtime import Runtime
 
 _IDS = 65536  # as many as a sandbox has
 _LARGEST_FILE = 16 << 20
@@ -37,11 +37,11 @@ class Account(Record):
     def ids(self) -> tuple[int, int, tuple[int, ...]]:
         return self.user, self.group, self.groups
 
-    def variables(self, core: Core, *, is_default: bool) -> dict[str, str]:
+    def variables(self, runtime: Runtime, *, is_default: bool) -> dict[str, str]:
         """What the policy states wins. So does what the image states, for its own user."""
-        stated = environment.chosen(core.policy.env)
-        if is_default and core.origin.image:
-            stated |= core.origin.image.env
+        stated = environment.chosen(runtime.policy.env)
+        if is_default and runtime.origin.image:
+            stated |= runtime.origin.image.env
         own = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
         return {name: value for name, value in own.items() if name not in stated}
 
@@ -52,17 +52,17 @@ class KnownUser(str):
     account: Account
 
 
-def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None:
+def chosen(context: MountContext, origin: Origin, user: str | int | None) -> Account | None:
     """None is root. Without `user` it is the image's own, unless there is a workspace, which only root could write."""
     if isinstance(user, bool) or not isinstance(user, str | int | None):
         raise TypeError(f"user must be a name or a number, not {type(user).__name__}")
     if origin.image is None:
         raise PolicyError('only an image has users of its own: image = "host" needs no download')
-    if wing.ended:
-        raise SandboxError(wing.ended)
+    if context.ended:
+        raise SandboxError(context.ended)
     if isinstance(user, KnownUser):
         return user.account
-    has_users = wing.instance and wing.instance.has_users
+    has_users = context.instance and context.instance.has_users
     if user is None:
         user = origin.image.user if has_users and origin.folder is None else 0
     if str(user) in _ROOT:
@@ -70,7 +70,7 @@ def chosen(wing: Wing, origin: Origin, user: str | int | None) -> Account | None
     if not has_users:
         why = _NO_TRANSLATION if os.geteuid() == 0 else why_one_user()
         raise SandboxError(f"this sandbox can have only one user: {why}")
-    return find(str(user), _content(wing, "/etc/passwd"), _content(wing, "/etc/group"))
+    return find(str(user), _content(context, "/etc/passwd"), _content(context, "/etc/group"))
 
 
 def find(wanted: str, passwd: bytes, group: bytes) -> Account:
@@ -104,9 +104,9 @@ def _no_such(kind: str, name: str) -> SandboxError:
     return SandboxError(f'the sandbox has no {kind} "{shown}": add one with `add{kind}`, or give an id below {_IDS}')
 
 
-def _content(wing: Wing, path: str) -> bytes:
+def _content(context: MountContext, path: str) -> bytes:
     try:
-        return transfer.read(wing, path, most=_LARGEST_FILE)
+        return transfer.read(context, path, most=_LARGEST_FILE)
     except OSError:
         return b""
 

@@ -18,13 +18,13 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.sandbox.demand import Backoff, Demand
 from kidglove.sandbox.member import Claimed, is_fit, is_running
+from kidglove.sandbox.sizing import Backoff, Sizing
 from kidglove.sandbox.template import Recipe, Template
 from kidglove.text import printable
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
 
 _ROUNDS = 1.0  # seconds between looks for dead members
 _MOST_LOOKS = 50  # in one round
@@ -40,9 +40,9 @@ class Ticket:
         self.error: KidgloveError | None = None
 
 
-class Stock:
+class PoolState:
     def __init__(self, recipe: Recipe, size: int, max_size: int | None) -> None:
-        self.demand = Demand(size, max_size)
+        self.sizing = Sizing(size, max_size)
         self._template = Template(recipe)
         self._backoff = Backoff()
         self._owner = os.getpid()
@@ -56,15 +56,15 @@ class Stock:
         self._withdrawn: deque[Ticket] = deque()
         # Every sandbox is in just one of these six, and together they never exceed the upper bound.
         self._starting = self._closing = 0
-        self._unwanted: list[Core] = []
-        self.ready: deque[Core] = deque()
-        self._offers: dict[Ticket, Core] = {}
-        self._claimed: set[Core] = set()
+        self._unwanted: list[Runtime] = []
+        self.ready: deque[Runtime] = deque()
+        self._offers: dict[Ticket, Runtime] = {}
+        self._claimed: set[Runtime] = set()
         self._workers: list[threading.Thread] = []
         atexit.register(self.close)
         try:
             # A start mostly waits for other processes, so one more than the cores keeps those busy.
-            for _ in range(min((os.cpu_count() or 1) + 1, _MOST_WORKERS, self.demand.most)):
+            for _ in range(min((os.cpu_count() or 1) + 1, _MOST_WORKERS, self.sizing.most)):
                 worker = threading.Thread(target=self._work, name="kidglove-pool", daemon=True)
                 worker.start()
                 self._workers.append(worker)
@@ -79,7 +79,7 @@ class Stock:
             self._waiting[ticket] = None
             self._serve()
             # While many are left, the refill can wait, and so does not compete with this caller's first command.
-            if 2 * len(self.ready) <= self.demand.least:
+            if 2 * len(self.ready) <= self.sizing.least:
                 self._ring()
 
     def collect(self, ticket: Ticket) -> Claimed | None:
@@ -103,7 +103,7 @@ class Stock:
         self._withdrawn.append(ticket)
         self._ring()
 
-    def free(self, member: Core) -> None:
+    def free(self, member: Runtime) -> None:
         self._claimed.discard(member)
         self._ring()
 
@@ -165,7 +165,7 @@ class Stock:
             del self._waiting[ticket]
             self._offers[ticket] = self.ready.popleft()
             ticket.wake()
-        self.demand.note(len(self._claimed) + len(self._offers) + len(self._waiting), time.monotonic())
+        self.sizing.note(len(self._claimed) + len(self._offers) + len(self._waiting), time.monotonic())
 
     def _cancel_offers(self, tickets: list[Ticket]) -> None:
         self._unwanted += map(self._offers.pop, tickets)
@@ -185,7 +185,7 @@ class Stock:
     def _next_job(self, now: float) -> Callable[[], None] | None:
         self._serve()
         useful = self._starting + len(self.ready) + len(self._offers) + len(self._claimed)
-        if useful > self.demand.wanted and len(self.ready) > self.demand.least:
+        if useful > self.sizing.wanted and len(self.ready) > self.sizing.least:
             self._unwanted.append(self.ready.popleft())
         if self._unwanted:
             self._closing += 1
@@ -198,7 +198,7 @@ class Stock:
             first = self._looked_at if self._looked_at < len(self.ready) else 0
             self._looked_at = first + _MOST_LOOKS
             return partial(self._weed, list(islice(self.ready, first, self._looked_at)))
-        if useful < self.demand.wanted and useful + self._closing < self.demand.most and now >= self._backoff.until:
+        if useful < self.sizing.wanted and useful + self._closing < self.sizing.most and now >= self._backoff.until:
             self._starting += 1
             return partial(self._start, self._template)
         return None
@@ -236,13 +236,13 @@ class Stock:
                 self._backoff = Backoff()
                 (self.ready if template is self._template else self._unwanted).append(member)
 
-    def _retire(self, member: Core) -> None:
+    def _retire(self, member: Runtime) -> None:
         with suppress(KidgloveError, OSError):  # Nobody ran anything in it, and `gc` clears what may be left.
             member.close()
         with self._lock:
             self._closing -= 1
 
-    def _weed(self, members: list[Core]) -> None:
+    def _weed(self, members: list[Runtime]) -> None:
         for dead in (member for member in members if not is_running(member)):
             with self._lock:
                 if dead in self.ready:

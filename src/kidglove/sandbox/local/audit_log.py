@@ -17,7 +17,7 @@ _LONGEST_COMMAND = 4096
 _SHORTEST_SECRET = 8  # Blanking every "1" or "true" would make the log useless.
 
 
-class Ledger:
+class AuditLog:
     """Commands are recorded without their environment, and with the values of `conceal` blanked."""
 
     def __init__(self, workspace: str | None) -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend
     from kidglove.policy.model import Policy
     from kidglove.policy.network import Narrowing
-    from kidglove.sandbox.requests import Path
+    from kidglove.sandbox.validation import Path
     from kidglove.storage.changes.pending import Pending
     from kidglove.storage.images.model import Image
     from kidglove.storage.layers.snapshots import Snapshot

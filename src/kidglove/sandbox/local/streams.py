@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from kidglove.core import protocol
 from kidglove.core.protocol import CHANGES, FIELDS
 from kidglove.errors import SandboxError
-from kidglove.sandbox.exchange import Lost, error_from, input_frames
+from kidglove.sandbox.local.exchange import Lost, error_from, input_frames
+from kidglove.sandbox.local.transfer import disk_was_hit
 from kidglove.sandbox.threads import on_thread
-from kidglove.sandbox.transfer import disk_was_hit
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
 
 MOST_ENTRIES = 200_000
 _MOST_BYTES = 64 << 20
@@ -77,10 +77,10 @@ def _entry(fields: list[bytes]) -> Entry:
 class Channel:
     """One action under way. One task may read while another writes. Failures are OSErrors, or SandboxError."""
 
-    def __init__(self, core: Core, request: dict[str, Any]) -> None:
-        self._wing = wing = core.wing
+    def __init__(self, runtime: Runtime, request: dict[str, Any]) -> None:
+        self._context = context = runtime.context
         self._subject = os.fsdecode(request.get("path", b""))
-        self._disk_hits = wing.disk.hits if wing.disk else 0
+        self._disk_hits = context.disk.hits if context.disk else 0
         self._is_writing = request["action"] == "write"
         self._decoder = protocol.Decoder()
         self._entries = EntryReader()
@@ -88,20 +88,20 @@ class Channel:
         self._waiting = 0
         self._is_closed = self._is_done = False
         # Masks must be up to date, as for a command. Nothing is left to sweep afterwards: no host folder is written.
-        wing.before_command()
+        context.before_command()
         try:
-            self._stream = socket.socket(fileno=wing.open(op="entries", **request).detach())
+            self._stream = socket.socket(fileno=context.open(op="entries", **request).detach())
         finally:
-            wing.after_unreported_work()
+            context.after_unreported_work()
         self._stream.setblocking(False)
 
     @classmethod
-    async def open(cls, core: Core, action: str, user: str | int | None, **fields: Any) -> Channel:
+    async def open(cls, runtime: Runtime, action: str, user: str | int | None, **fields: Any) -> Channel:
         def start() -> Channel:
-            if core.wing.sight.written:
+            if runtime.context.view.written:
                 raise SandboxError("these file calls need a sandbox that writes to no folder of the host")
-            account = core.account(user)
-            return cls(core, {"action": action, "account": account.ids if account else None, **fields})
+            account = runtime.account(user)
+            return cls(runtime, {"action": action, "account": account.ids if account else None, **fields})
 
         return await on_thread(start, Channel.close)
 
@@ -172,7 +172,7 @@ class Channel:
                 raise error_from(payload, self._subject)
         except (Lost, protocol.ProtocolError) as error:
             await self._check_disk()
-            raise self._wing.explain(Lost(f"the request was cut off: {error}")) from None
+            raise self._context.explain(Lost(f"the request was cut off: {error}")) from None
         self._is_done |= kind == protocol.DONE
         return kind, payload
 
@@ -195,5 +195,5 @@ class Channel:
             asyncio.get_running_loop().call_soon(self._stream.close)
 
     async def _check_disk(self) -> None:
-        if self._is_writing and await on_thread(lambda: disk_was_hit(self._wing, self._disk_hits)):
+        if self._is_writing and await on_thread(lambda: disk_was_hit(self._context, self._disk_hits)):
             raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", self._subject)

@@ -15,16 +15,16 @@ from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
 from kidglove.policy.model import Policy
 from kidglove.policy.places import state_folder, write_atomically
-from kidglove.sandbox.job import Job, run_to_end
-from kidglove.sandbox.origin import Origin
+from kidglove.sandbox.local.job import Job, run_to_end
+from kidglove.sandbox.local.origin import Origin
 from kidglove.text import printable
 from kidglove.version import __version__
 
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.runtime import Runtime
 
-    Start = Callable[[Backend, Policy, Origin, None], Core]
+    Start = Callable[[Backend, Policy, Origin, None], Runtime]
 
 _FORMAT = "1"
 _TIMEOUT = 120.0
@@ -123,16 +123,16 @@ def _failures(backend: Backend, start: Start) -> list[str]:
 
         def sandboxed(argv: list[str]) -> tuple[bytes, bytes]:
             words = list(map(os.fsencode, argv))
-            result = run_to_end(Job(core, core.wing, words, cwd=core.workspace, timeout=_TIMEOUT))
+            result = run_to_end(Job(runtime, runtime.context, words, cwd=runtime.workspace, timeout=_TIMEOUT))
             return result.stdout_bytes, result.stderr_bytes
 
         possible = control.play(unsandboxed)
         policy = Policy(filesystem={"hide": [str(trial.workspace / _HIDDEN)] * has_masks})
-        core = start(backend, policy, Origin(str(trial.workspace)), None)
+        runtime = start(backend, policy, Origin(str(trial.workspace)), None)
         try:
             done = trial.play(sandboxed)
         finally:
-            core.close()
+            runtime.close()
     return [
         f"a command could {what}" if done[what] else f"even with no sandbox it cannot {what}, so that proves nothing"
         for what in done

@@ -10,20 +10,20 @@ import time
 from kidglove.core import protocol
 from kidglove.core.posix import signal
 from kidglove.errors import SandboxError
-from kidglove.sandbox import requests
+from kidglove.sandbox import validation
 from kidglove.sandbox.capture import Capture
-from kidglove.sandbox.exchange import Lost, error_from, input_frames, whole_input
+from kidglove.sandbox.local.exchange import Lost, error_from, input_frames, whole_input
+from kidglove.sandbox.local.symptoms import Excerpt
 from kidglove.sandbox.results import Result
-from kidglove.sandbox.symptoms import Excerpt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from kidglove.sandbox.core import Core
+    from kidglove.sandbox.local.context import MountContext
+    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.results import Denial, Pty
     from kidglove.sandbox.sink import Sink
-    from kidglove.sandbox.wing import Wing
 
 # The guest enforces a timeout. This much later, it is the guest that has failed.
 _GUEST_GRACE = 30.0
@@ -38,8 +38,8 @@ class Job:
 
     def __init__(
         self,
-        core: Core,
-        wing: Wing,
+        runtime: Runtime,
+        context: MountContext,
         argv: list[bytes],
         *,
         cwd: str,
@@ -54,10 +54,10 @@ class Job:
         resident: bool = False,
         on_end: Callable[[], list[Denial]] = list,
     ) -> None:
-        assert core.limits.output
-        self.core = core
-        self.wing = wing
-        self.output_limit = core.limits.output
+        assert runtime.limits.output
+        self.runtime = runtime
+        self.context = context
+        self.output_limit = runtime.limits.output
         self.number = next_number()
         self.started = False
         self.pid = 0  # inside, by the guest's own account
@@ -68,42 +68,45 @@ class Job:
         self._excerpts = {protocol.STDOUT: Excerpt(), protocol.STDERR: Excerpt()}
         self._argv = argv
         self._streams_are_one = bool(pty or merge_stderr)
-        self._timeout = requests.seconds(timeout, None if resident else core.limits.timeout)
-        given = None if stdin is None else requests.data(stdin)
-        folder = requests.encoded(self._cwd, "cwd")
-        account = core.account(user) if wing.backend.isolates or user is not None else None
-        own_variables = requests.environment(account.variables(core, is_default=user is None)) if account else {}
+        self._timeout = validation.seconds(timeout, None if resident else runtime.limits.timeout)
+        given = None if stdin is None else validation.data(stdin)
+        folder = validation.encoded(self._cwd, "cwd")
+        account = runtime.account(user) if context.backend.isolates or user is not None else None
+        own_variables = validation.environment(account.variables(runtime, is_default=user is None)) if account else {}
         request = {
             "op": "run",
             "command": self.number,
             "argv": self._argv,
-            "env": wing.environment | own_variables | {b"PWD": folder} | (requests.environment(env) if env else {}),
+            "env": context.environment
+            | own_variables
+            | {b"PWD": folder}
+            | (validation.environment(env) if env else {}),
             "cwd": folder,
             "account": account.ids if account else None,
             "timeout": self._timeout,
             "has_input": interactive or given is not None,
             "announce": interactive,
             "merge_stderr": bool(merge_stderr),
-            **requests.terminal(pty),
+            **validation.terminal(pty),
         }
-        self._disk_hits = wing.disk.hits if wing.disk else 0
+        self._disk_hits = context.disk.hits if context.disk else 0
         self._in_setup = setup
         if setup:
-            core.setup.begin_command(core.egress)
+            runtime.setup.begin_command(runtime.egress)
         else:
-            core.setup.leave_behind()
-        wing.before_command()
+            runtime.setup.leave_behind()
+        context.before_command()
         self._began = time.monotonic()
         try:
-            self.exchange = wing.open(**request)
+            self.exchange = context.open(**request)
         except BaseException:
             self.finish(others_alive=True)
             raise
         if resident:
             self._is_counted = False
-            wing.after_unreported_work(others_alive=True)
+            context.after_unreported_work(others_alive=True)
         else:
-            core.ledger.command(self.number, self._argv, env.values() if env else ())
+            runtime.audit.command(self.number, self._argv, env.values() if env else ())
         if given is not None:
             self.exchange.queue(whole_input(given))
 
@@ -123,13 +126,13 @@ class Job:
                     raise self._failure(payload)
                 self.started = True
         except (Lost, protocol.ProtocolError) as error:
-            if self.wing.was_reset:
+            if self.context.was_reset:
                 self.ending = 128 + signal.SIGKILL, None, False
                 return output
             # A guest that cannot be heard cannot be trusted to end the command either.
-            explained = self.wing.explain(Lost(error))
-            if not self.wing.ended:
-                self.core.stop(str(error))
+            explained = self.context.explain(Lost(error))
+            if not self.context.ended:
+                self.runtime.stop(str(error))
             raise explained from None
         return output
 
@@ -140,13 +143,13 @@ class Job:
         return error
 
     def kill(self, limit: str | None = None) -> None:
-        self.wing.control("kill", command=self.number, limit=limit)
+        self.context.control("kill", command=self.number, limit=limit)
 
     def control(self, op: str, **fields: object) -> bool:
         try:
-            return self.wing.control(op, command=self.number, **fields)
+            return self.context.control(op, command=self.number, **fields)
         except SandboxError:
-            if not self.wing.ended:
+            if not self.context.ended:
                 raise
             return False
 
@@ -181,8 +184,8 @@ class Job:
     def finish(self, *, others_alive: bool) -> list[Denial]:
         if self._in_setup:
             self._in_setup = False
-            self.core.setup.end_command(self.core.egress)
-        moved = self.wing.after_command(others_alive=others_alive) if self._is_counted else []
+            self.runtime.setup.end_command(self.runtime.egress)
+        moved = self.context.after_command(others_alive=others_alive) if self._is_counted else []
         return moved + self._on_end()
 
     def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
@@ -192,28 +195,30 @@ class Job:
         if not self._is_counted:
             return Result(status, stdout, stderr, duration, "output" if cut_short else limit, [])
         denials = self.finish(others_alive=others_alive)
-        refused = self.core.network_denials(self._began)
+        refused = self.runtime.network_denials(self._began)
         out, err = (excerpt.text() for excerpt in self._excerpts.values())
         # What a successful command prints as its output is data, such as a log of earlier failures.
         said = out if status or self._streams_are_one else b""
-        inferred = self.wing.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
+        inferred = self.context.explainer.explain(said, err, status=status, cwd=self._cwd, argv=self._argv)
         denials += refused + [each for each in inferred if not (refused and each.kind == "network")]
-        limit = "output" if cut_short else limit or limit_from_evidence(self.wing, self._disk_hits, status, err or out)
+        limit = (
+            "output" if cut_short else limit or limit_from_evidence(self.context, self._disk_hits, status, err or out)
+        )
         result = Result(status, stdout, stderr, duration, limit, denials)
-        self.core.ledger.result(self.number, result, refused)
+        self.runtime.audit.result(self.number, result, refused)
         return result
 
 
-def limit_from_evidence(wing: Wing, disk_hits_before: int, status: int, complaints: bytes) -> str | None:
-    if status and wing.instance and not wing.ended and (hit := wing.instance.limit_hit()):
+def limit_from_evidence(context: MountContext, disk_hits_before: int, status: int, complaints: bytes) -> str | None:
+    if status and context.instance and not context.ended and (hit := context.instance.limit_hit()):
         return hit
-    disk = wing.disk
+    disk = context.disk
     if disk:
         disk.check()
-        if disk.hits > disk_hits_before or (status == 128 + signal.SIGXFSZ and wing.policy.limits.disk):
+        if disk.hits > disk_hits_before or (status == 128 + signal.SIGXFSZ and context.policy.limits.disk):
             return "disk"
     # A program may clean up after itself before anything could be measured.
-    asked = wing.policy.limits
+    asked = context.policy.limits
     if status and asked.disk and _mentions(complaints, errno.ENOSPC, errno.EFBIG):
         return "disk"
     if status and asked.memory and _mentions(complaints, errno.ENOSPC):  # which also sizes /tmp

@@ -9,9 +9,8 @@ from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
 from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
 from kidglove.policy.places import real_home
-from kidglove.sandbox import git_denials
-from kidglove.sandbox.results import Denial
-from kidglove.sandbox.symptoms import (
+from kidglove.sandbox.local import git_denials
+from kidglove.sandbox.local.symptoms import (
     BUSY,
     FORBIDDEN,
     MISSING,
@@ -22,12 +21,13 @@ from kidglove.sandbox.symptoms import (
     UNRESOLVED,
     symptoms,
 )
+from kidglove.sandbox.results import Denial
 from kidglove.text import shell_word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
-    from kidglove.sandbox.symptoms import Symptom
+    from kidglove.sandbox.local.symptoms import Symptom
     from kidglove.workspace.findings import Quarantined, Restriction
     from kidglove.workspace.scan import Scan
 
@@ -46,16 +46,16 @@ def for_quarantined(moved: Quarantined) -> Denial:
 
 
 class Explainer:
-    """A complaint counts only if the policy does forbid that path. With no `survey`, nothing is forbidden."""
+    """A complaint counts only if the policy does forbid that path. With no `scan`, nothing is forbidden."""
 
-    def __init__(self, spec: Spec, survey: Scan | None, *, has_own_root: bool, in_image: bool) -> None:
+    def __init__(self, spec: Spec, scan: Scan | None, *, has_own_root: bool, in_image: bool) -> None:
         self._spec = spec
-        self._survey = survey
+        self._scan = scan
         self._has_own_root = has_own_root
         self._in_image = in_image
 
     def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
-        if self._survey is None or not (stdout or stderr):
+        if self._scan is None or not (stdout or stderr):
             return []
         # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
         found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in _NETWORK_FAILURES]
@@ -68,7 +68,7 @@ class Explainer:
             if denial := self._explain(symptom, cwd):
                 explained.append((symptom, denial))
         denials: dict[str, Denial] = {}
-        for denial in git_denials.merge_removals(explained, self._survey.locks.repositories):
+        for denial in git_denials.merge_removals(explained, self._scan.locks.repositories):
             denials.setdefault(denial.fix, denial)
         return list(denials.values())[:_MOST]
 
@@ -111,9 +111,9 @@ class Explainer:
 
     def _edited_by_sed(self, symptom: Symptom, cwd: str, argv: list[bytes]) -> tuple[str, ...]:
         """`sed -i` names only its temporary file. The real one is beside that, and named in the command."""
-        assert self._survey
+        assert self._scan
         folder, name = os.path.split(os.path.normpath(os.path.join(cwd, *symptom.names[:1])))
-        covered = (*self._survey.masked, *self._survey.locks.locked) if name.startswith("sed") else ()
+        covered = (*self._scan.masked, *self._scan.locks.locked) if name.startswith("sed") else ()
         beside = [path for path in covered if os.path.dirname(path) == folder]
         command = os.fsdecode(b" ".join(argv))
         return tuple(sorted((path for path in beside if os.path.basename(path) in command), key=len, reverse=True))
@@ -123,35 +123,35 @@ class Explainer:
         return follow(path)[0] if is_linked or share_holding(path, self._spec.shares) else path
 
     def _ending_like(self, name: str) -> list[str]:
-        assert self._survey
+        assert self._scan
         if name.startswith("/"):
             return []
         first, _, rest = os.path.normpath(name).partition("/")
-        covered = (*self._survey.masked, *self._survey.locks.locked)
+        covered = (*self._scan.masked, *self._scan.locks.locked)
         return [os.path.join(path, rest).rstrip("/") for path in covered if path.endswith(f"/{first}")][:1]
 
     def _covered(self, symptom: Symptom, path: str) -> Denial | None:
-        assert self._survey
-        survey = self._survey
+        assert self._scan
+        scan = self._scan
         if symptom.kind == MISSING:
             return None
-        for masked, why in survey.masked.items():
+        for masked, why in scan.masked.items():
             if is_within(path, masked) and (symptom.kind != FORBIDDEN or why.content is None):
                 if symptom.kind == FORBIDDEN and not symptom.writing:
                     return Denial("read", path, why.reason, why.fix)
                 return self._write(path, why._replace(fix=why.fix.replace("--read", "--write", 1)))
         if symptom.kind == FORBIDDEN:
             return None
-        if lock := survey.locks.lock_above(path):
-            return self._write(path, survey.locks.locked[lock])
-        if symptom.kind == BUSY and path in survey.pinned:
-            reason = f"it cannot be renamed or removed while it holds a protected path ({survey.pinned[path].reason})"
-            return Denial("write", path, reason, survey.pinned[path].fix)
+        if lock := scan.locks.lock_above(path):
+            return self._write(path, scan.locks.locked[lock])
+        if symptom.kind == BUSY and path in scan.pinned:
+            reason = f"it cannot be renamed or removed while it holds a protected path ({scan.pinned[path].reason})"
+            return Denial("write", path, reason, scan.pinned[path].fix)
         return None
 
     def _write(self, path: str, why: Restriction) -> Denial:
-        assert self._survey
-        for repo in self._survey.locks.repositories:
+        assert self._scan
+        for repo in self._scan.locks.repositories:
             if path == f"{repo.common}/config":
                 reason = "git's config can name programs that the host then runs, so it is best changed outside"
                 return Denial("write", path, reason, f"--git commit --write {shell_word(path)}")
@@ -201,9 +201,7 @@ class Explainer:
         if self._spec.policy.sandbox == "read-only":
             return False
         share = share_holding(path, self._spec.shares)
-        is_toolchain = (
-            share is not None and self._survey is not None and share.source not in self._survey.rules.readable
-        )
+        is_toolchain = share is not None and self._scan is not None and share.source not in self._scan.rules.readable
         by_pip = symptom.installing and (is_toolchain or system.is_system(path))
         return by_pip or not _PACKAGE_FOLDERS.isdisjoint(path.split("/"))
 

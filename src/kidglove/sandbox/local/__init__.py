@@ -1,0 +1,1 @@
+"""A sandbox that this process runs itself."""
