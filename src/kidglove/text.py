@@ -1,6 +1,13 @@
-"""Showing text that came from a user or a sandbox."""
+"""Reading and showing text that came from a user or a sandbox."""
 
 _PLAIN_IN_SHELL = frozenset("@%+=:,./-_")
+
+
+def decode_file(content: bytes, errors: str = "strict") -> str:
+    """The text of a file as an editor saved it: UTF-8, -16 or -32, without its byte order mark, and with LF endings."""
+    from json import detect_encoding
+
+    return content.decode(detect_encoding(content), errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(text: str) -> str:

@@ -15,6 +15,7 @@ SAMPLE = 'sandbox = "read-only"\n[env]\nset = { Name = "é" }\npass = ["a_B"]\n'
     [
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
+        SAMPLE.encode("utf-16-le"),
         ("\ufeff" + SAMPLE).encode("utf-16-be"),
         SAMPLE.replace("\n", "\r\n").encode(),
         SAMPLE.replace("\n", "\r").encode(),
@@ -32,7 +33,7 @@ BAD_FILES = {
     "line 3 is not valid text": SAMPLE.encode("latin-1"),
     "no-break spaces": "version =\N{NO-BREAK SPACE}1".encode(),
     "remove the ```": b"```toml\nversion = 1\n```",
-    "NUL characters": "version = 1".encode("utf-16-le"),
+    "NUL characters": b"version = 1\0",
     "larger than 1 MiB": b"#" * (2**20 + 1),
     "nested too deeply": b"a = " + b"[" * 100_000,
     "too deeply": b"a." * 1000 + b"a = 1",

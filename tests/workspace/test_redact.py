@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kidglove.text import decode_file
 from kidglove.workspace import env_files, redact
 
 VALUE_SHAPES = [
@@ -42,7 +43,7 @@ assignments = st.tuples(
 )
 def test_env_keeps_every_key_and_no_value(assignments, newline, encoding):
     text = "# café\n" + "\n".join("".join(parts) for parts in assignments)
-    shown = env_files.env_keys(redact.decode(text.replace("\n", newline).encode(encoding, "replace")))
+    shown = env_files.env_keys(decode_file(text.replace("\n", newline).encode(encoding, "replace"), "surrogateescape"))
     keys = "".join(f"{prefix}{key}=\n" for prefix, key, _, _ in assignments)
     is_ambiguous = "it's" in text and "'\n" in text  # to a shell, the apostrophe ends at the next value's quote
     assert keys.startswith(shown) if is_ambiguous else shown == keys

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split
-from kidglove.policy.command_patterns import END, pieces
+from kidglove.policy.patterns import pieces_match
+from kidglove.policy.values import WORD_END, rule_pieces
 
 _SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/sbin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
 
@@ -18,28 +19,17 @@ def system_name(program: str) -> str:
 
 
 def joined(words: Sequence[str]) -> str:
-    return END.join(words) + END
+    return WORD_END.join(words) + WORD_END
 
 
 class Matcher:
     def __init__(self, parts: list[str]) -> None:
         self.parts = parts
-        self.whole_words = parts[0].count(END)  # how many leading words are spelled out
+        self.whole_words = parts[0].count(WORD_END)  # how many leading words are spelled out
 
     def matches(self, text: str) -> bool:
         """Whether it matches whatever the gaps turn out to be: each must fall under a wildcard."""
-        parts = self.parts
-        if len(parts) == 1:
-            return text == parts[0]
-        at, end = len(parts[0]), len(text) - len(parts[-1])
-        if at > end or not text.startswith(parts[0]) or not text.endswith(parts[-1]):
-            return False
-        for part in parts[1:-1]:
-            at = text.find(part, at, end)
-            if at < 0:
-                return False
-            at += len(part)
-        return True
+        return pieces_match(self.parts, text)
 
     def could_match(self, words: Sequence[str]) -> bool:
         """Whether some filling of the gaps matches. Bit N of a state says that N characters of the rule are matched."""
@@ -73,7 +63,7 @@ class Matcher:
         places, stars, goal = self._automaton
         # To stay quick, the middle of a huge word is taken as unknown, which can only add matches.
         text = word if len(word) < 2000 else word[:500] + GAP + word[-500:]
-        for char in text + END:
+        for char in text + WORD_END:
             if char != GAP:
                 state = (state & places.get(char, 0)) << 1 | state & stars
                 if not state:
@@ -83,7 +73,7 @@ class Matcher:
             if isinstance(word, Number | Numbers):
                 passable = sum(places.get(digit, 0) for digit in "-0123456789")
             elif not isinstance(word, Split):
-                passable &= ~places.get(END, 0)
+                passable &= ~places.get(WORD_END, 0)
             # The carry of an addition runs from each set bit to the end of its passable stretch.
             state |= ((state & passable) + passable) ^ passable
         return state
@@ -91,19 +81,24 @@ class Matcher:
 
 @lru_cache(maxsize=8192)
 def granting(rule: str) -> Matcher:
-    first, *rest = pieces(rule)
-    program, end, arguments = first.partition(END)
+    first, *rest = rule_pieces(rule)
+    program, end, arguments = first.partition(WORD_END)
     return Matcher([(system_name(program) if end else program) + end + arguments, *rest])
 
 
 @lru_cache(maxsize=8192)
 def restricting(rule: str, home: str) -> Matcher:
     """A program is known by its last name, wherever it is, and `~` is the home folder."""
-    first, *rest = pieces(rule)
-    program, end, arguments = first.partition(END)
+    first, *rest = rule_pieces(rule)
+    program, end, arguments = first.partition(WORD_END)
     if end and "=" not in program:
         first = program.rpartition("/")[2] + end + arguments
     parts = [first, *rest]
     return Matcher(
-        [part.replace(f"{END}~/", f"{END}{home}/").replace(f"{END}~{END}", END + home + END) for part in parts]
+        [
+            part.replace(f"{WORD_END}~/", f"{WORD_END}{home}/").replace(
+                f"{WORD_END}~{WORD_END}", WORD_END + home + WORD_END
+            )
+            for part in parts
+        ]
     )

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from kidglove.host import system
-from kidglove.host.links import follow
+from kidglove.host.links import follow, leads_into
 from kidglove.policy.paths import is_within, normalise
 from kidglove.policy.places import real_home
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 # Installers use these without always putting them on PATH.
 _USUAL_FOLDERS = (".local/bin", ".claude/local/node_modules/.bin")
@@ -28,7 +25,7 @@ def locate(program: str, exposed: Sequence[str]) -> tuple[str | None, list[str]]
         real, links = follow(entry)
         if not (os.path.isfile(real) and os.access(real, os.X_OK)):
             continue
-        if any(is_within(step, os.path.realpath(top)) for step in (real, *links) for top in exposed):
+        if leads_into(entry, [os.path.realpath(top) for top in exposed]):
             break
         package = _package(real)
         # A link such as `current` is on the way to the program. One such as /home leads to far more.

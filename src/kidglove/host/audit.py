@@ -6,7 +6,6 @@ import fcntl
 import os
 import time
 
-from kidglove.host import json_text
 from kidglove.host.sessions import label_for
 from kidglove.policy.places import state_folder
 
@@ -32,11 +31,13 @@ class Log:
         self.sandbox = sandbox
 
     def write(self, event: str, **fields: object) -> None:
+        import json  # It is slow to import, and the first record comes only once the sandbox is under way.
+
         record = {"version": VERSION, "time": round(time.time(), 3), "sandbox": self.sandbox, "event": event, **fields}
         try:
             file = os.open(self.path, _APPEND, 0o600)
             try:
-                os.write(file, json_text.encode(record) + b"\n")
+                os.write(file, json.dumps(record, separators=(",", ":")).encode() + b"\n")
                 if os.lseek(file, 0, os.SEEK_CUR) > _FILE_SIZE:
                     self._rotate(file)
             finally:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.host import system
-from kidglove.policy.globs import name_matches
+from kidglove.policy.patterns import name_matches
 from kidglove.policy.places import real_home
 
 TYPE_CHECKING = False

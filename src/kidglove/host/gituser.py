@@ -9,8 +9,8 @@ import os
 from functools import lru_cache
 
 from kidglove.host import gitconfig
-from kidglove.host.reading import read_regular
-from kidglove.policy.globs import glob_matches
+from kidglove.host.links import read_regular
+from kidglove.policy.patterns import glob_matches
 from kidglove.policy.places import real_home, xdg_folder
 
 TYPE_CHECKING = False

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import os
+import subprocess
+from collections.abc import Sequence
 
 from kidglove.errors import PolicyError
-from kidglove.host.links import follow
-from kidglove.host.reading import read_regular
+from kidglove.host.links import follow, read_regular, trusted_search_path
+from kidglove.policy.network import Credential
 from kidglove.policy.paths import is_within
-from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from kidglove.policy.network import Credential
+from kidglove.text import decode_file, printable
 
 _SHORTEST = 4
 _LONGEST = 16 << 10
-_COMMAND_PATIENCE = 120  # a password manager may be waiting for a fingerprint
+_COMMAND_TIMEOUT = 120  # a password manager may be waiting for a fingerprint
 
 
 def fetch(credential: Credential, exposed: Sequence[str]) -> bytes:
     """`exposed` are the folders that sandboxes write to, where nothing can be trusted to lead or to run."""
     try:
-        value = _as_saved(_read(credential, exposed))
+        value = decode_file(_read(credential, exposed), "replace").strip()
         if not _SHORTEST <= len(value) <= _LONGEST:
             raise ValueError(f"its value must be {_SHORTEST} to {_LONGEST:,} characters long")
         if not all(" " <= char <= "~" for char in value):
@@ -32,11 +28,6 @@ def fetch(credential: Credential, exposed: Sequence[str]) -> bytes:
     except ValueError as problem:
         raise PolicyError(f"credentials.{credential.name}: {problem}") from None
     return value.encode()
-
-
-def _as_saved(raw: bytes) -> str:
-    is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").strip()
 
 
 def _read(credential: Credential, exposed: Sequence[str]) -> bytes:
@@ -57,13 +48,7 @@ def _read(credential: Credential, exposed: Sequence[str]) -> bytes:
 
 
 def _run(argv: tuple[str, ...], exposed: Sequence[str]) -> bytes:
-    import subprocess
-
-    def is_trusted(entry: str) -> bool:
-        real, links = follow(entry)
-        return entry.startswith("/") and not any(is_within(step, top) for step in (real, *links) for top in exposed)
-
-    search_path = ":".join(filter(is_trusted, os.environ.get("PATH", "").split(":"))) or os.defpath
+    search_path = trusted_search_path(exposed) or os.defpath
     try:
         done = subprocess.run(
             argv,
@@ -71,12 +56,12 @@ def _run(argv: tuple[str, ...], exposed: Sequence[str]) -> bytes:
             env=os.environ | {"PATH": search_path},
             input=b"",
             capture_output=True,
-            timeout=_COMMAND_PATIENCE,
+            timeout=_COMMAND_TIMEOUT,
         )
     except OSError as error:
         raise ValueError(f"from_command could not be started ({error.strerror}): check its program") from None
     except subprocess.TimeoutExpired:
-        raise ValueError(f"from_command gave no answer in {_COMMAND_PATIENCE} s: run it by hand to see why") from None
+        raise ValueError(f"from_command gave no answer in {_COMMAND_TIMEOUT} s: run it by hand to see why") from None
     if done.returncode:
         raise ValueError(f"from_command failed with status {done.returncode}: run it by hand to see why")
     return done.stdout

@@ -7,7 +7,7 @@ import fcntl
 import os
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
 
-from kidglove.host.reading import SHORTAGES
+from kidglove.host.links import SHORTAGES
 from kidglove.policy.places import state_folder
 
 TYPE_CHECKING = False

@@ -8,7 +8,7 @@ import stat
 import sys
 
 from kidglove.core.linux.settings import read_setting
-from kidglove.host.reading import MOST, read_regular
+from kidglove.host.links import MOST_BYTES_READ, read_regular
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 from kidglove.record import Record
@@ -80,7 +80,7 @@ def _account_files(user: int, group: int) -> tuple[tuple[str, bytes], ...]:
     replacements = []
     for path, number in (("/etc/passwd", user), ("/etc/group", group)):
         content = read_regular(path)
-        if content is None or len(content) > MOST:
+        if content is None or len(content) > MOST_BYTES_READ:
             continue
         if not any(line.split(b":")[2:3] == [b"%d" % number] for line in content.splitlines()):
             rest = f"{group}::{real_home()}:/bin/bash" if path == "/etc/passwd" else ""

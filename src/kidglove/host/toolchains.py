@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.host import system
-from kidglove.host.links import follow
-from kidglove.host.reading import read_regular
+from kidglove.host.links import follow, leads_into, read_regular
 from kidglove.host.shares import Share
 from kidglove.policy.paths import is_within, normalise
 from kidglove.policy.places import real_home
@@ -90,8 +89,8 @@ class _Search:
         return tuple(shares)
 
     def _trusted_real_path(self, path: str) -> str | None:
-        real, links = follow(path)
-        if any(self._is_granted(step) for step in (real, *links)) or not os.path.exists(real):
+        real = follow(path)[0]
+        if leads_into(path, self._granted) or not os.path.exists(real):
             return None
         homes = {self._home, os.path.realpath(self._home)}
         too_wide = {*_TOO_WIDE, *(f"{home}/{name}" for home in homes for name in _HOME_TOO_WIDE)}
@@ -104,8 +103,7 @@ class _Search:
         return any(is_within(path, folder) for folder in self._granted)
 
     def _for_entry(self, entry: str) -> Iterator[str]:
-        real, links = follow(entry)
-        if any(self._is_granted(step) for step in (real, *links)):
+        if leads_into(entry, self._granted):
             # A sandbox may have written all of this, so it can lead to a version manager and nowhere else.
             yield from self._of_manager(_base_python(os.path.dirname(entry)))
             return

@@ -13,6 +13,8 @@ from functools import lru_cache
 from itertools import islice
 from urllib.parse import quote, unquote
 
+from kidglove.policy.patterns import pieces_match
+
 _MAX_READINGS = 64  # keeps the work linear; an honest path has a handful
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
@@ -56,19 +58,8 @@ def normalise_path(path: str) -> str:
 
 
 def glob_matches(glob: str, text: str) -> bool:
-    """`*` matches anything. Taking the earliest place for each piece never needs backtracking."""
-    if "*" not in glob:
-        return glob == text
-    first, *middle, last = glob.split("*")
-    position, end = len(first), len(text) - len(last)
-    if position > end or not text.startswith(first) or not text.endswith(last):
-        return False
-    for piece in middle:
-        position = text.find(piece, position, end)
-        if position < 0:
-            return False
-        position += len(piece)
-    return True
+    """`*` matches anything, even a slash."""
+    return pieces_match(glob.split("*"), text)
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.core.plan import DATAGRAMS, HOST_NAME, LISTENER, Port, Wiring
-from kidglove.host.reading import read_regular
+from kidglove.host.links import read_regular
 from kidglove.policy.hosts import is_loopback
 from kidglove.policy.network import Network, direct_routes
 

@@ -9,8 +9,6 @@ from kidglove.errors import PolicyError
 from kidglove.policy.layers import Layer
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import config_folder, real_home
-from kidglove.policy.schema import read_layer
-from kidglove.policy.values import Origin
 from kidglove.record import Record
 from kidglove.text import printable
 
@@ -54,7 +52,7 @@ def user_layer() -> Layer:
     path = user_file()
     if not os.path.lexists(path):
         return Layer()
-    return _parse(_read(path, regular_only=True), Origin(path, _real(config_folder()), pattern_anchor=None))
+    return _parse(_read(path, regular_only=True), path, _real(config_folder()), pattern_anchor=None)
 
 
 def chosen_layer(path: str) -> Layer:
@@ -62,14 +60,14 @@ def chosen_layer(path: str) -> Layer:
     content = _read(path, regular_only=False)
     is_stream = os.path.dirname(path) in _DESCRIPTOR_FOLDERS or not os.path.isfile(path)
     folder = None if is_stream else _real(os.path.dirname(path))
-    return _parse(content, Origin(path, folder, folder))
+    return _parse(content, path, folder, folder)
 
 
 def read_project_file(path: str) -> ProjectFile:
     location = location_of(path)
     folder = os.path.dirname(location)
     content = _read(location, regular_only=True)
-    return ProjectFile(location, content, _parse(content, Origin(location, folder, folder)))
+    return ProjectFile(location, content, _parse(content, location, folder, folder))
 
 
 def _project_folders(workspace: str) -> list[str]:
@@ -99,14 +97,16 @@ def _read(path: str, regular_only: bool) -> bytes:
     return bytes(content)
 
 
-def _parse(content: bytes, origin: Origin) -> Layer:
+def _parse(content: bytes, file: str, folder: str | None, pattern_anchor: str | None) -> Layer:
+    from kidglove.policy.schema import read_layer
     from kidglove.policy.toml import parse_toml
+    from kidglove.policy.values import Origin
 
     try:
         document = parse_toml(content)
     except ValueError as problem:
-        raise PolicyError(printable(f"{origin.file}: {problem}")) from None
-    return read_layer(document, origin)
+        raise PolicyError(printable(f"{file}: {problem}")) from None
+    return read_layer(document, Origin(file, folder, pattern_anchor))
 
 
 def _real(folder: str) -> str:

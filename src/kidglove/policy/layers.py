@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 
 from kidglove.errors import PolicyError
-from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network
-from kidglove.policy.sections import Commands, Env, Filesystem, Limits
+from kidglove.policy.sections import Commands, Env, Filesystem, Limits, McpServer
 from kidglove.record import Record
 
 TYPE_CHECKING = False

@@ -1,17 +1,17 @@
-"""The public face of a policy."""
+"""The `Policy` class: made from arguments, loaded from a file, or discovered for a workspace."""
 
 from __future__ import annotations
 
 import os
 
+from kidglove.errors import PolicyError
+from kidglove.policy import files
 from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, Layer, overlay
-from kidglove.policy.mcp_values import McpServer
 from kidglove.policy.network import Credential, Network, Rule
 from kidglove.policy.patterns import Pattern
-from kidglove.policy.schema import read_layer
-from kidglove.policy.sections import Commands, Env, Filesystem, Limits, default_limits
-from kidglove.policy.values import Origin
+from kidglove.policy.sections import Commands, Env, Filesystem, Limits, McpServer, default_limits
 from kidglove.record import Record
+from kidglove.text import printable
 
 __all__ = ["Credential", "Env", "Filesystem", "Limits", "Network", "Pattern", "Policy", "Rule", "default_limits"]
 
@@ -29,14 +29,12 @@ class Policy(Record):
     _layer: Layer
 
     def __init__(self, /, **keys: object) -> None:
-        vars(self)["_layer"] = read_layer(keys, Origin())
+        vars(self)["_layer"] = _read_keys(keys) if keys else Layer()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:
         """Read one file. It is the caller's own choice, so it needs no trust."""
-        from kidglove.policy.files import chosen_layer
-
-        return cls._of(chosen_layer(os.fspath(path)))
+        return cls._of(files.chosen_layer(os.fspath(path)))
 
     @classmethod
     def discover(cls, workspace: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None) -> Policy:
@@ -44,9 +42,7 @@ class Policy(Record):
 
         A project's file that widens the sandbox raises PolicyError until `kidglove trust` has been run.
         """
-        from kidglove.policy.discovery import discover
-
-        return cls._of(discover(os.fspath(workspace), None if file is None else os.fspath(file)))
+        return cls._of(_discover(os.fspath(workspace), None if file is None else os.fspath(file)))
 
     def merge(self, other: Policy) -> Policy:
         """Lay `other` on top: the scalars that it states win, and lists accumulate."""
@@ -116,3 +112,34 @@ class Policy(Record):
         policy = object.__new__(cls)
         vars(policy)["_layer"] = layer
         return policy
+
+
+def _read_keys(keys: dict[str, object]) -> Layer:
+    """A run with no policy file and no flags never loads the readers."""
+    from kidglove.policy.schema import read_layer
+    from kidglove.policy.values import Origin
+
+    return read_layer(keys, Origin())
+
+
+def _discover(workspace: str, chosen_file: str | None) -> Layer:
+    """The defaults, then the user's file, then the project's."""
+    base = files.user_layer()
+    if chosen_file is not None:
+        return _over_user_file(base, files.chosen_layer(chosen_file), chosen_file)
+    path = files.find_project_file(workspace)
+    if path is None or path == files.location_of(files.user_file()):
+        return base
+
+    from kidglove.policy.trust import require_trust
+
+    project = files.read_project_file(path)
+    require_trust(project, base)
+    return _over_user_file(base, project.layer, path)
+
+
+def _over_user_file(base: Layer, layer: Layer, path: str) -> Layer:
+    try:
+        return overlay(base, layer)
+    except PolicyError as conflict:
+        raise PolicyError(printable(f"{files.user_file()} and {path}: {conflict}")) from None

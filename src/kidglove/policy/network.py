@@ -1,4 +1,4 @@
-"""The [network] and [credentials] tables, once checked. What they decide is in `egress/rules.py`."""
+"""The [network] and [credentials] tables, once checked. What they decide is in `network/traffic_rules.py`."""
 
 from __future__ import annotations
 
@@ -47,10 +47,10 @@ class Rule(Record):
             place = bracketed(self.host)
         else:
             place = ", ".join(authority(self.host, port) for port in self.ports)
-        terms = [f"{name} {' '.join(words)}" for name in ("methods", "paths") if (words := getattr(self, name))]
+        limits = [f"{name} {' '.join(words)}" for name in ("methods", "paths") if (words := getattr(self, name))]
         if self.upload is not None:
-            terms.append(f"upload {format_size(self.upload)}")
-        return f"{place} ({'; '.join(terms)})" if terms else place
+            limits.append(f"upload {format_size(self.upload)}")
+        return f"{place} ({'; '.join(limits)})" if limits else place
 
 
 class Network(Record):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from kidglove.policy import values
 from kidglove.policy.hosts import is_address, normalise_host, parse_port
 from kidglove.policy.network import WEB_PORTS, Rule
-from kidglove.policy.presets import PRESETS
 from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.units import parse_size
 from kidglove.policy.values import Origin
@@ -103,13 +102,9 @@ def _limits(fields: dict[str, object], origin: Origin) -> dict[str, object]:
         "paths": values.list_of(_request_path),
         "upload": values.bounded(parse_size, "0B", "1P", "bytes"),
     }
-    limits = {}
-    for key, value in fields.items():
-        try:
-            limits[key] = readers[key](value, origin)
-        except ValueError as problem:
-            raise ValueError(f"{key}: {problem}") from None
-        if limits[key] == ():
+    limits = values.read_fields(fields, readers, origin)
+    for key, limit in limits.items():
+        if limit == ():
             raise ValueError(f"{key}: an empty list matches nothing: remove the entry, or leave out {key} to match all")
     return limits
 
@@ -194,3 +189,39 @@ def _about(text: str, problem: ValueError) -> ValueError:
     if any(mark in text for mark in "@?#") or ("/" in text and not text.rpartition("/")[2].isdigit()) or "//" in text:
         return problem
     return ValueError(f'"{excerpt(text)}": {problem}')
+
+
+# What `preset:NAME` stands for: the hosts that a package manager downloads from.
+
+
+def _hosts(*names: str, methods: tuple[str, ...] = ()) -> tuple[Rule, ...]:
+    return tuple(Rule(name, methods=methods) for name in names)
+
+
+PRESETS = {
+    "pypi": _hosts("pypi.org", "files.pythonhosted.org"),
+    "npm": _hosts("registry.npmjs.org", "registry.yarnpkg.com"),
+    "cargo": _hosts("crates.io", "index.crates.io", "static.crates.io"),
+    "go": _hosts("proxy.golang.org", "sum.golang.org"),
+    "apt": _hosts(
+        "deb.debian.org",
+        "security.debian.org",
+        "archive.ubuntu.com",
+        "*.archive.ubuntu.com",
+        "security.ubuntu.com",
+        "ports.ubuntu.com",
+    ),
+    "github": (
+        *_hosts(
+            "github.com",
+            "api.github.com",
+            "codeload.github.com",
+            "raw.githubusercontent.com",
+            "objects.githubusercontent.com",
+            "release-assets.githubusercontent.com",
+            methods=("GET", "HEAD"),
+        ),
+        # A fetch is a POST. A push is a POST to git-receive-pack, which nothing here allows.
+        Rule("github.com", methods=("POST",), paths=("*/git-upload-pack",)),
+    ),
+}

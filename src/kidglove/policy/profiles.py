@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 
 from kidglove.errors import PolicyError
 from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_authority
@@ -10,10 +11,6 @@ from kidglove.policy.layers import FULL_ACCESS
 from kidglove.policy.model import Policy
 from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
 
 # Scripts that run inside, and start each agent with the settings that it takes only as arguments.
 _LAUNCHERS = os.path.join(os.path.dirname(os.path.realpath(__file__)), "launchers")

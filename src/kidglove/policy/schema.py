@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kidglove.errors import PolicyError
-from kidglove.policy import command_patterns, credential_values, mcp_values, network_values, values
+from kidglove.policy import named_tables, network_values, values
 from kidglove.policy.layers import APPROVALS, GIT_MODES, ISOLATIONS, MODES, Layer, conflict_in
 from kidglove.policy.network import Network
 from kidglove.policy.paths import current_folder
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 VERSION = 1
 TOP = ""  # the keys outside any table
 
-# A key that can grant something also needs a line in widening.py.
+# A key that can grant something also needs a line in `trust.widenings`.
 SCHEMA: dict[str, dict[str, values.Reader]] = {
     TOP: {
         "version": lambda _value, _origin: None,  # checked before all the others
@@ -30,8 +30,8 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "image": values.image_name,
         "isolation": choice(*ISOLATIONS),
         "devices": list_of(values.device),
-        "credentials": credential_values.credentials,
-        "mcp": mcp_values.servers,
+        "credentials": named_tables.credentials,
+        "mcp": named_tables.servers,
     },
     "env": {
         "pass": list_of(values.variable_glob),
@@ -61,7 +61,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "private": list_of(network_values.address_range),
         "resolve": network_values.pins,
     },
-    "commands": dict.fromkeys(("allow", "ask", "deny"), list_of(command_patterns.rule)),
+    "commands": dict.fromkeys(("allow", "ask", "deny"), list_of(values.command_rule)),
 }
 _TABLES = [name for name in SCHEMA if name != TOP]
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 
-from kidglove.policy.patterns import Pattern
+from kidglove.policy.patterns import Pattern, name_matches
 from kidglove.record import Record
+
+LONGEST_TOOL_NAME = 128  # the protocol's own limit
 
 
 class Env(Record):
@@ -54,3 +56,30 @@ def default_limits() -> Limits:
     """Enough for ordinary work, and little enough that a runaway leaves the host usable."""
     physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return Limits(memory=physical_memory // 2, pids=4096, disk=16 << 30, output=64 << 20)
+
+
+class McpServer(Record):
+    """A server that runs outside the sandbox."""
+
+    name: str  # in lower case
+    command: tuple[str, ...]
+    env: tuple[str, ...]  # the names of the host's variables that it gets
+    tools: tuple[str, ...]  # names, in which * stands for any text
+
+    @property
+    def variable(self) -> str:
+        """Inside the sandbox, this holds its URL."""
+        return f"KIDGLOVE_MCP_{self.name.upper().replace('-', '_')}"
+
+    def offers(self, tool: str) -> bool:
+        return len(tool) <= LONGEST_TOOL_NAME and any(name_matches(pattern, tool) for pattern in self.tools)
+
+    def __repr__(self) -> str:
+        return f"McpServer(name={self.name!r}, tools={self.tools!r}, ...)"
+
+
+def check_distinct(found: tuple[McpServer, ...]) -> None:
+    variables = [server.variable for server in found]
+    for server in found:
+        if variables.count(server.variable) > 1:
+            raise ValueError(f"two servers would share the variable {server.variable}: rename one")

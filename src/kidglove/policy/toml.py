@@ -1,10 +1,10 @@
 """From a file's bytes to a TOML document. Slow to import, so imported only once there is a file."""
 
-import codecs
 import re
 import tomllib
 
 from kidglove.policy.spelling import excerpt
+from kidglove.text import decode_file
 
 # tomllib needs memory quadratic in the parts of a dotted key: one long line could exhaust the host's.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
@@ -25,16 +25,15 @@ def parse_toml(content: bytes) -> dict[str, object]:
 
 
 def text_of(content: bytes) -> str:
-    """Without a byte order mark, and with LF line endings. Raises ValueError."""
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Raises ValueError for what is not text, saying how to mend it."""
     try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_file(content)
     except UnicodeDecodeError as problem:
         line = problem.object.count(b"\n", 0, problem.start) + 1
         raise ValueError(f"line {line} is not valid text: save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL characters: save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def _hint(message: str, text: str) -> str:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 
-from kidglove.policy.globs import has_wildcards
 from kidglove.policy.paths import absolute
-from kidglove.policy.patterns import Pattern
+from kidglove.policy.patterns import Pattern, has_wildcards
 from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     Reader = Callable[[object, "Origin"], object]
 
 MAX_ENTRIES = 10_000
 MAX_PATH_BYTES = 4095  # the kernel's PATH_MAX, less the final NUL
 MAX_VARIABLE_BYTES = 128 * 1024 - 2  # the kernel's MAX_ARG_STRLEN, less the "=" and the final NUL
+
+MAX_RULE_LENGTH = 4096
+WORD_END = "\0"  # follows each word, so that a quoted space is not a break between words
 
 
 class Origin(Record):
@@ -70,13 +73,13 @@ def list_of(read_entry: Callable[[str, Origin], object]) -> Reader:
     return read
 
 
-_rung = choice("native", "landlock", "process", "container", "gvisor", "microvm", "seatbelt", "wasm")
+_backend = choice("native", "landlock", "process", "container", "gvisor", "microvm", "seatbelt", "wasm")
 _machine = choice("pc", "firecracker")
 
 
 def backend_name(value: object, origin: Origin) -> str:
-    rung, colon, flavour = value.partition(":") if isinstance(value, str) else (value, "", "")
-    name = _rung(rung, origin)
+    kind, colon, flavour = value.partition(":") if isinstance(value, str) else (value, "", "")
+    name = _backend(kind, origin)
     if not colon:
         return str(name)
     if name == "microvm":
@@ -175,6 +178,17 @@ def fields(table: dict[object, object], *keys: str) -> dict[str, object]:
     return {key: value for key, value in found.items() if value is not None}
 
 
+def read_fields(stated: dict[str, object], readers: dict[str, Reader], origin: Origin) -> dict[str, Any]:
+    """Check each of what `fields` returned with the reader for its key."""
+    checked = {}
+    for key, value in stated.items():
+        try:
+            checked[key] = readers[key](value, origin)
+        except ValueError as problem:
+            raise ValueError(f"{key}: {problem}") from None
+    return checked
+
+
 def string(value: object, most_bytes: int = MAX_PATH_BYTES) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
@@ -218,3 +232,74 @@ def _check_variable_name(name: str, forbidden: str) -> None:
             # Stop at the fault: what follows an "=" is a value.
             fix = ': give values as set = { NAME = "value" }' if character == "=" else ""
             raise ValueError(f'"{excerpt(name[: index + 1])}..." is not the name of a variable{fix}')
+
+
+# The rules of [commands], as written. `approval` matches them.
+
+
+def command_rule(value: str, _origin: Origin) -> str:
+    text = value.strip()
+    rule_pieces(text)
+    return text
+
+
+def rule_pieces(text: str) -> list[str]:
+    """The literal text between the rule's wildcards. Raises ValueError."""
+    if len(text) > MAX_RULE_LENGTH:
+        raise ValueError(f"a rule can have at most {MAX_RULE_LENGTH} characters: end it with *")
+    if WORD_END in text:
+        raise ValueError("a rule cannot hold a NUL character")
+    if text.startswith("Bash(") and text.endswith(")"):
+        raise ValueError("write the command without Bash(...) around it")
+    words = _rule_words(text[:-2] + " *" if text.endswith(":*") else text)
+    if not words or words[0] == [""]:
+        raise ValueError('a rule cannot be empty: write a command, such as "git push *"')
+    found = [""]
+    for word in words:
+        found[-1] += word[0]
+        found += word[1:]
+        found[-1] += WORD_END
+    if len(words[-1]) > 1 and not any(words[-1]):
+        found[-1] = ""  # a final ` *` also matches no word at all
+    return found
+
+
+def _rule_words(text: str) -> list[list[str]]:
+    """Each word is a list of the pieces between its wildcards."""
+    words: list[list[str]] = []
+    quote, between = "", True
+    chars = iter(text)
+    for char in chars:
+        if not quote and char in " \t":
+            between = True
+            continue
+        if between:
+            words.append([""])
+            between = False
+        word = words[-1]
+        if char == quote:
+            quote = ""
+        elif char == "\\" and quote != "'":
+            escaped = next(chars, char)
+            word[-1] += char + escaped if quote and escaped not in '$`"\\' else escaped
+        elif quote:
+            word[-1] += char
+        elif char in "'\"":
+            quote = char
+        elif char == "*":
+            word.append("")
+        elif char in ";&|<>()`\r\n":
+            raise ValueError(
+                f"a rule matches one simple command, so an unquoted {char!r} would never match: "
+                "write a rule for each command and leave out redirects, or quote the character"
+            )
+        elif not char.isprintable():
+            raise ValueError(
+                f"it holds U+{ord(char):04X}, which is invisible or only looks like a space, so it would never match: "
+                "retype the rule, or quote the character"
+            )
+        else:
+            word[-1] += char
+    if quote:
+        raise ValueError(f"a quote ({quote}) is never closed: close it, or put a backslash before it")
+    return words

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import subprocess
+from collections.abc import Callable, Iterable, Iterator
 
 from kidglove.workspace import secrets
 from kidglove.workspace.repos import Repository
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
 
 # Never from PATH, which may lead into the workspace.
 _GIT_PROGRAMS = ("/usr/bin/git", "/usr/local/bin/git", "/run/current-system/sw/bin/git")
@@ -84,8 +83,6 @@ def _worktree_of(path: str) -> str | None:
 
 
 def _git(worktree: str, arguments: list[str], given: bytes = b"", **variables: str) -> bytes:
-    import subprocess
-
     git = next((path for path in _GIT_PROGRAMS if os.access(path, os.X_OK)), None)
     if git is None:
         return b""
@@ -99,8 +96,6 @@ def _git(worktree: str, arguments: list[str], given: bytes = b"", **variables: s
 
 
 def _is_blob(content: bytes, digest: str) -> bool:
-    import hashlib
-
     algorithm = "sha1" if len(digest) == 40 else "sha256"
     # The second form is what `core.autocrlf` stores.
     return any(

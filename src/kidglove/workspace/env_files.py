@@ -6,11 +6,9 @@ than show a piece of the value.
 
 from __future__ import annotations
 
-from kidglove.workspace.redact import WORD_CHARS, closing_quote, is_base64
+from collections.abc import Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from kidglove.workspace.redact import WORD_CHARS, closing_quote, is_base64
 
 _ENV_KEY_CHARS = WORD_CHARS | frozenset(".")
 _DIRENV_COMMANDS = ("use", "layout", "dotenv", "dotenv_if_exists", "source_up", "watch_file", "PATH_add")

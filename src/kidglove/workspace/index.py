@@ -13,7 +13,7 @@ import time
 
 from kidglove.core.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.errors import PolicyError
-from kidglove.host.reading import read_regular
+from kidglove.host.links import read_regular
 from kidglove.host.sessions import name_for
 from kidglove.policy.places import state_folder, write_atomically
 from kidglove.text import printable

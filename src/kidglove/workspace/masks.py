@@ -8,7 +8,7 @@ import stat
 
 from kidglove.host.links import follow
 from kidglove.text import shell_word
-from kidglove.workspace import committed, host_files, secrets
+from kidglove.workspace import host_files, secrets
 from kidglove.workspace.findings import Restriction
 from kidglove.workspace.rules import SOCKET, UNLISTABLE
 from kidglove.workspace.secrets import Disguise
@@ -69,13 +69,15 @@ class Masks:
             else:
                 self._left_alone[entry.place] = entry.version
 
-        as_committed = committed.unchanged(contents)
+        as_committed = _unchanged_since_commit(contents)
         for path, (entry, disguise) in fresh.items():
             if path in as_committed:
                 self._left_alone[entry.place] = entry.version
             else:
                 chosen[path] = self._hosts[entry.place] = disguise
-        if self._rules.git_commit and not sandbox_active:
+        if self._rules.git_commit and contents and not sandbox_active:
+            from kidglove.workspace import committed
+
             # Git would take any other mask for an edit, and `git commit -a` would commit it.
             edited = [path for path in contents if path not in as_committed]
             for path, content in committed.versions(edited, self._is_shown).items():
@@ -99,6 +101,14 @@ class Masks:
         folder, name = entry.place
         stems = [name.removesuffix(ending) for ending in _BACKUP_ENDINGS if name.endswith(ending)]
         return any((folder, original) in self._hosts for stem in stems for original in (stem, stem[1:]))
+
+
+def _unchanged_since_commit(contents: dict[str, bytes]) -> set[str]:
+    if not contents:
+        return set()
+    from kidglove.workspace import committed
+
+    return committed.unchanged(contents)
 
 
 def _strictest(disguises: set[Disguise | None]) -> Disguise | None:

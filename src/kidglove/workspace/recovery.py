@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.host import json_text, sessions
+from kidglove.host import sessions
 from kidglove.host.shares import Share
 from kidglove.policy.paths import is_within
 from kidglove.policy.patterns import Pattern
@@ -49,7 +49,9 @@ class Journal:
             "reserved": sorted(survey.locks.reserved),
         }
         if writable and record != self._written:
-            write_atomically(f"{self._session.folder}/{_FILE}", json_text.encode(record))
+            import json
+
+            write_atomically(f"{self._session.folder}/{_FILE}", json.dumps(record).encode())
             self._written = record
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kidglove.host import gitconfig
+from kidglove.text import decode_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,21 +12,6 @@ if TYPE_CHECKING:
 _ALPHANUMERIC = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789")
 WORD_CHARS = _ALPHANUMERIC | frozenset("_-")
 _BASE64_CHARS = WORD_CHARS | frozenset("+/")
-
-
-def decode(content: bytes) -> str:
-    """Text with plain newlines, whichever way it was saved. `encode` restores bytes that are not UTF-8."""
-    if content.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        text = content.decode("utf-32", "replace")
-    elif content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = content.decode("utf-16", "replace")
-    elif content[1:4:2] == b"\0\0":
-        text = content.decode("utf-16-le", "replace")
-    elif content[0:3:2] == b"\0\0":
-        text = content.decode("utf-16-be", "replace")
-    else:
-        text = content.decode("utf-8", "surrogateescape")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def encode(text: str) -> bytes:
@@ -264,7 +250,7 @@ def git_config_without_secrets(content: bytes) -> bytes | None:
         if not _is_git_credential(key, value)
     ]
     # Comments and the headers of empty sections are not among the entries.
-    text = decode(content)
+    text = decode_file(content, "replace")
     comments = (_split_comment(line, needs_space=False)[1] for line in text.split("\n"))
     if kept == entries and without_url_secrets(text) == text and not any(map(_comment_holds_secret, comments)):
         return None

@@ -12,7 +12,7 @@ from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
 from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
-from kidglove.workspace import host_files, repos, secrets, vetting
+from kidglove.workspace import host_files, repos, secrets
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.index import Index
 from kidglove.workspace.locks import Locks
@@ -85,7 +85,7 @@ class Scan:
         anchors = self.masked | self.locks.locked | dict.fromkeys(self.locks.reserved, _RESERVED)
         anchors |= {index.root: _GRANTED for index in self.indexes}
         self.pinned = {folder: why for path, why in anchors.items() for folder in self._movable_parents(path)}
-        self.protective_mounts = tuple(self._covers())
+        self.protective_mounts = tuple(self._protective_mounts())
 
     def refuse_futile_grants(self) -> None:
         """A lock can be lifted only from a path that exists, and a new protected folder would be moved aside."""
@@ -107,6 +107,8 @@ class Scan:
     def vet_new_repositories(self) -> list[Quarantined]:
         if not (self._bare_repositories or self.locks.new_repositories):
             return []
+        from kidglove.workspace import vetting
+
         bare = [repos.Repository.at(folder) for folder in self._bare_repositories if repos.is_git_folder(folder)]
         folders = {folder for repo in (*self.locks.new_repositories, *bare) for folder in (repo.own, repo.common)}
         # Age excuses nothing in a new repository: an earlier run may have left its parts lying ready.
@@ -135,7 +137,7 @@ class Scan:
             if path not in roots and path not in self.locks.reserved and self.is_writable(path):
                 yield path
 
-    def _covers(self) -> Iterator[ProtectiveMount]:
+    def _protective_mounts(self) -> Iterator[ProtectiveMount]:
         hidden_folders = [path for path, why in self.masked.items() if why.content is None]
         reopened = [path for path in self.rules.writable if self.locks.lock_above(os.path.dirname(path))]
         for kind, paths in (

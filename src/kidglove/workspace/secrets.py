@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from kidglove.record import Record
-from kidglove.workspace import env_files, redact
+from kidglove.text import decode_file
+from kidglove.workspace import redact
 
 MAX_BYTES = 1 << 20
 
@@ -131,7 +132,7 @@ def disguise(folder_name: str, name: str, content: bytes) -> Disguise | None:
         return _redacted(kind, content)
     if holds_private_key(content):
         return UNREADABLE_KEY
-    if kind == _JSON and _holds_json_credentials(redact.decode(content)):
+    if kind == _JSON and _holds_json_credentials(decode_file(content, "replace")):
         return _UNREADABLE_CREDENTIALS
     is_key_by_name = kind == _KEY or (kind == _KEY_IF_SMALL and len(content) <= _LARGEST_OPAQUE_KEY)
     return UNREADABLE_KEY if is_key_by_name and not _is_plainly_public(content) else None
@@ -149,13 +150,19 @@ def disguise_git_config(content: bytes) -> bytes | None:
 
 def _redacted(kind: str, content: bytes) -> Disguise | None:
     unreadable = _UNREADABLE_ENV if kind == _ENV else _UNREADABLE_CREDENTIALS
-    text = redact.decode(content)
-    if len(content) > MAX_BYTES or "\0" in text:  # Cut short or binary: no telling where values are.
+    try:
+        text = decode_file(content, "surrogateescape")  # so that `redact.encode` restores bytes that are not UTF-8
+    except UnicodeDecodeError:
+        return unreadable
+    is_binary = "\0" in text or (b"\0" in content and not text[:2].isascii())
+    if len(content) > MAX_BYTES or is_binary:  # There is no telling where values are.
         return unreadable
     if kind == _GIT_SETTINGS:
         shown = disguise_git_config(content)
     else:
-        cleaned = env_files.env_keys(text) if kind == _ENV else redact.settings_without_secrets(text)
+        from kidglove.workspace.env_files import env_keys
+
+        cleaned = env_keys(text) if kind == _ENV else redact.settings_without_secrets(text)
         shown = None if cleaned is None else redact.encode(cleaned)
     if holds_private_key(content if shown is None else shown):
         return unreadable
@@ -183,7 +190,7 @@ def holds_private_key(content: bytes) -> bool:
         return True
     if content.startswith(_JAVA_KEYSTORE_MAGIC):
         return _SUN_KEY_PROTECTOR in content  # Without it, a store of trusted certificates.
-    text = redact.decode(content).lstrip()
+    text = decode_file(content, "replace").lstrip()
     return (
         text.startswith(("PuTTY-User-Key-File-", "---- BEGIN SSH2 ENCRYPTED PRIVATE KEY", "AGE-SECRET-KEY-1"))
         or "\nAGE-SECRET-KEY-1" in text
@@ -265,7 +272,7 @@ def _is_plainly_public(content: bytes) -> bool:
         return True
     if _der_sequence(_der_sequence(content)).startswith((b"\x06", b"\xa0\x03")):  # Algorithm or version.
         return True
-    text = redact.decode(content).lstrip()
+    text = decode_file(content, "replace").lstrip()
     labels = [block.partition("-----")[0] for block in text.split("-----BEGIN ")[1:]]
     if labels:
         return all("PUBLIC KEY" in label or "CERTIFICATE" in label for label in labels)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 
 from kidglove.host import gitconfig
-from kidglove.host.links import follow
-from kidglove.host.reading import MOST
+from kidglove.host.links import MOST_BYTES_READ, follow
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, repos
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.locks import RUNS_IN_GIT
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 
 def vet(git_folders: dict[str, int], may_touch: Callable[[str], bool]) -> list[Quarantined]:
@@ -49,7 +45,7 @@ def _inert_part(config: str, may_touch: Callable[[str], bool]) -> bytes | None:
     """None if all of it is inert."""
     content = host_files.read(config)
     try:
-        if content is None or len(content) > MOST:
+        if content is None or len(content) > MOST_BYTES_READ:
             return b""
         entries = gitconfig.parse(content)
         kept = [

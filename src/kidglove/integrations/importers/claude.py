@@ -8,8 +8,8 @@ import re
 from kidglove.integrations.importers import claude_bash, commands, hosts, paths, srt
 from kidglove.integrations.importers.draft import ALLOW, ASK, DENY, Draft
 from kidglove.integrations.importers.reading import Table
-from kidglove.policy.globs import name_matches
 from kidglove.policy.layers import READ_ONLY, WORKSPACE_WRITE
+from kidglove.policy.patterns import name_matches
 from kidglove.policy.places import real_home
 
 _MODES = ("default", "acceptEdits", "plan", "auto", "dontAsk", "bypassPermissions")

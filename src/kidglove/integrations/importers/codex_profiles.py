@@ -7,9 +7,9 @@ import os
 from kidglove.integrations.importers import hosts, paths
 from kidglove.integrations.importers.draft import Draft
 from kidglove.integrations.importers.reading import Table, checked_text, one_of
-from kidglove.policy.globs import has_wildcards
 from kidglove.policy.layers import FULL_ACCESS, READ_ONLY, WORKSPACE_WRITE
 from kidglove.policy.paths import absolute, is_within
+from kidglove.policy.patterns import has_wildcards
 
 _BUILT_IN = {":read-only": READ_ONLY, ":workspace": WORKSPACE_WRITE, ":danger-full-access": FULL_ACCESS}
 _WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")

@@ -10,10 +10,9 @@ import os
 import re
 
 from kidglove.integrations.importers.draft import Draft
-from kidglove.policy.globs import has_wildcards
 from kidglove.policy.layers import READ_ONLY
 from kidglove.policy.paths import absolute, is_within
-from kidglove.policy.patterns import Pattern
+from kidglove.policy.patterns import Pattern, has_wildcards
 
 _MAX_ALTERNATIVES = 64
 _BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")

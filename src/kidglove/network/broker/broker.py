@@ -18,8 +18,8 @@ from kidglove.errors import PolicyError, SandboxError
 from kidglove.host.audit import Log
 from kidglove.network.broker import launch
 from kidglove.network.broker.settings import Settings, url_path
-from kidglove.policy.mcp_values import McpServer, check_distinct
 from kidglove.policy.model import Policy
+from kidglove.policy.sections import McpServer, check_distinct
 
 _ADDRESS = "127.0.0.1"
 _MAIN = "import sys; sys.path += sys.argv[1:]; from kidglove.network.broker.reaper import main; main()"

@@ -8,10 +8,9 @@ import shutil
 from collections.abc import Sequence
 
 from kidglove.errors import PolicyError
-from kidglove.host.links import follow
-from kidglove.policy.mcp_values import McpServer
-from kidglove.policy.paths import is_within
+from kidglove.host.links import leads_into, trusted_search_path
 from kidglove.policy.places import real_home
+from kidglove.policy.sections import McpServer
 from kidglove.record import Record
 from kidglove.text import printable
 
@@ -65,10 +64,8 @@ def _environment(server: McpServer, exposed: Sequence[str]) -> dict[str, str]:
             variables[name] = os.environ[name]
             _check_names_none(variables[name], exposed, f"${name}")
     # Interpreters load code and settings from the home.
-    variables.setdefault("HOME", FOLDER if _exposing(real_home(), exposed) else real_home())
-    entries = (os.environ.get("PATH") or os.defpath).split(":")
-    trusted = [entry for entry in entries if entry.startswith("/") and not _exposing(entry, exposed)]
-    return variables | {"PATH": ":".join(trusted) or FOLDER}
+    variables.setdefault("HOME", FOLDER if leads_into(real_home(), exposed) else real_home())
+    return variables | {"PATH": trusted_search_path(exposed) or FOLDER}
 
 
 def _program(name: str, search_path: str, exposed: Sequence[str]) -> str:
@@ -94,14 +91,9 @@ def _check_names_none(text: str, exposed: Sequence[str], what: str) -> None:
     paths = [text, *(_SHORT_FLAG.sub("", piece) for piece in _AROUND_A_PATH.split(text))]
     # A folder's own name may hold one of the separators.
     paths += [top for top in exposed if re.search(rf"(?<![\w/]){re.escape(top)}(?![\w.-])", text)]
-    for path in paths:
-        if "/" in path and (top := _exposing(path, exposed)):
+    for path in paths:  # A relative one starts at the root, as it will for the server.
+        if "/" in path and (top := leads_into(path, exposed)):
             raise ValueError(
                 f"{what} leads into {top}, which a sandbox can write, and the server runs outside the sandbox:"
                 " install it elsewhere"
             )
-
-
-def _exposing(path: str, exposed: Sequence[str]) -> str | None:
-    real, links = follow(path)  # A relative one starts at the root, as it will for the server.
-    return next((top for top in exposed for step in (real, *links) if is_within(step, top)), None)

@@ -10,7 +10,7 @@ from mcp.server.lowlevel import Server
 
 from kidglove.host.audit import Log
 from kidglove.network.broker.upstream import Upstream
-from kidglove.policy.mcp_values import LONGEST_TOOL_NAME, McpServer
+from kidglove.policy.sections import LONGEST_TOOL_NAME, McpServer
 from kidglove.version import __version__
 
 _METHODS = ("initialize", "server/discover", "ping", "tools/list", "tools/call")

@@ -7,7 +7,7 @@ import json
 import os
 
 from kidglove.errors import KidgloveError
-from kidglove.host.reading import read_regular
+from kidglove.host.links import read_regular
 from kidglove.policy.places import real_home
 from kidglove.storage.images.reference import DOCKER_HUB, HUB_ALIASES
 

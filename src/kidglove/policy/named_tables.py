@@ -1,4 +1,7 @@
-"""The reader for [credentials.NAME]. No message here shows a value: it may be the secret, pasted by mistake."""
+"""Readers for [credentials.NAME] and [mcp.NAME], whose commands and secrets stay outside the sandbox.
+
+No message here shows a value, a command or a variable: any of them may hold a secret, pasted by mistake.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,9 @@ from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_au
 from kidglove.policy.network import WEB_PORTS, Credential, Rule
 from kidglove.policy.network_values import host_rule, is_preset
 from kidglove.policy.paths import absolute
+from kidglove.policy.sections import LONGEST_TOOL_NAME, McpServer, check_distinct
 from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.values import Origin
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _SOURCES = ("from_env", "from_file", "from_command")
 _PUNCTUATION_IN_TOKENS = "!#$%&'*+-.^_`|~"
@@ -21,6 +21,12 @@ _RESERVED_HEADERS = (
     *("host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade"),
     *("te", "trailer", "expect", "proxy-connection", "proxy-authorization"),
 )
+
+MOST_SERVERS = 64
+_LONGEST_NAME = 64
+
+
+# [credentials.NAME]
 
 
 def credentials(value: object, origin: Origin) -> tuple[Credential, ...]:
@@ -38,12 +44,7 @@ def credentials(value: object, origin: Origin) -> tuple[Credential, ...]:
 
 
 def _credential(name: str, table: dict[object, object], origin: Origin) -> Credential:
-    stated: dict[str, Any] = {}
-    for key, value in values.fields(table, *_READERS).items():
-        try:
-            stated[key] = _READERS[key](value, origin)
-        except ValueError as problem:
-            raise ValueError(f"{key}: {problem}") from None
+    stated = values.read_fields(values.fields(table, *_CREDENTIAL_READERS), _CREDENTIAL_READERS, origin)
     if not stated.get("hosts"):
         raise ValueError('say where the real value may go, as in hosts = ["api.example.test"]')
     sources = [key for key in _SOURCES if key in stated]
@@ -80,7 +81,7 @@ def _file(value: object, origin: Origin) -> str:
     return absolute(values.string(value), origin.folder)
 
 
-def _command(value: object, _origin: Origin) -> tuple[str, ...]:
+def _source_command(value: object, _origin: Origin) -> tuple[str, ...]:
     if not isinstance(value, str | list | tuple):
         raise ValueError(f"expected a command, as a string or a list of arguments, not {values.kind_of(value)}")
     words = tuple(values.string(word) for word in ([value] if isinstance(value, str) else value))
@@ -137,13 +138,83 @@ def _other_keys(value: object, _origin: Origin) -> str:
     return fold(value)
 
 
-_READERS: dict[str, values.Reader] = {
+_CREDENTIAL_READERS: dict[str, values.Reader] = {
     "hosts": values.list_of(_host),
     "from_env": _variable,
     "from_file": _file,
-    "from_command": _command,
+    "from_command": _source_command,
     "header": _header,
     "basic_user": _basic_user,
     "base_urls": _base_urls,
     "other_keys": _other_keys,
+}
+
+
+# [mcp.NAME]
+
+
+def servers(value: object, origin: Origin) -> tuple[McpServer, ...]:
+    if not isinstance(value, dict) or not all(isinstance(table, dict) for table in value.values()):
+        raise ValueError("expected a table for each server, such as [mcp.github] with a command and tools")
+    if len(value) > MOST_SERVERS:
+        raise ValueError(f"has {len(value):,} servers, and the most allowed is {MOST_SERVERS}")
+    found = []
+    for written, table in value.items():
+        name = _server_name(written)
+        try:
+            found.append(_server(name, table, origin))
+        except ValueError as problem:
+            raise ValueError(f"{name}: {problem}") from None
+    check_distinct(tuple(found))
+    return tuple(found)
+
+
+def _server_name(value: object) -> str:
+    name = values.string(value)
+    if not (_is_word(name, "-_") and len(name) <= _LONGEST_NAME):
+        raise ValueError(f'"{excerpt(name)}": a name is up to {_LONGEST_NAME} ASCII letters, digits, - and _')
+    return name.lower()
+
+
+def _server(name: str, table: dict[object, object], origin: Origin) -> McpServer:
+    stated = {"env": ()} | values.read_fields(values.fields(table, *_SERVER_READERS), _SERVER_READERS, origin)
+    if "command" not in stated:
+        raise ValueError('say how to start it, as in command = ["github-mcp-server", "stdio"]')
+    if "tools" not in stated:
+        raise ValueError('list the tools that the sandbox may call, as in tools = ["get_issue", "list_*"]')
+    return McpServer(name, **stated)
+
+
+def _server_command(value: object, origin: Origin) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f'expected a list of arguments such as ["server", "stdio"], not {values.kind_of(value)}')
+    values.check_count(len(value))
+    words = [values.string(word) for word in value]
+    if not words or not words[0].strip():
+        raise ValueError("the command is empty: name the server's program")
+    if "/" in words[0]:
+        words[0] = absolute(words[0], origin.folder)
+    return tuple(words)
+
+
+def _passed_variable(name: str, _origin: Origin) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("expected the names of variables, such as GITHUB_TOKEN, without values or wildcards")
+    return name
+
+
+def _tool(pattern: str, _origin: Origin) -> str:
+    if not (_is_word(pattern, "-_./:*") and len(pattern) <= LONGEST_TOOL_NAME):
+        raise ValueError(f'"{excerpt(pattern)}": expected one tool\'s name, in which only * is a wildcard')
+    return pattern
+
+
+def _is_word(text: str, punctuation: str) -> bool:
+    return bool(text) and text.isascii() and all(char.isalnum() or char in punctuation for char in text)
+
+
+_SERVER_READERS: dict[str, values.Reader] = {
+    "command": _server_command,
+    "env": values.list_of(_passed_variable),
+    "tools": values.list_of(_tool),
 }
