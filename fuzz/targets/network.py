@@ -5,8 +5,8 @@ import socket
 import ssl
 from contextlib import suppress
 
-from kidglove.network import dns, socks
-from kidglove.network.tls_hello import looks_like_tls, parse_hello
+from kidglove.network import handshakes, resolver
+from kidglove.network.handshakes import looks_like_tls, parse_hello
 from kidglove.policy.hosts import authority, is_address, normalise_host, split_authority
 
 SOCKS_SEEDS = [
@@ -30,11 +30,11 @@ def attempt(parse, *arguments):
 
 def check_socks(data: bytes) -> None:
     """An answer does not depend on how the bytes arrive, and a request can be written back as it came."""
-    for parse in (socks.parse_greeting, socks.parse_request):
+    for parse in (handshakes.parse_socks_greeting, handshakes.parse_socks_request):
         if parsed := attempt(parse, data):
             assert parse(data[: parsed[1]]) == parsed
             assert all(parse(data[:end]) is None for end in range(parsed[1]))
-    if parsed := attempt(socks.parse_request, data):
+    if parsed := attempt(handshakes.parse_socks_request, data):
         request, used = parsed
         is_name = data[3] == 3
         host = request.host.encode("latin-1") if is_name else ipaddress.ip_address(request.host).packed
@@ -87,14 +87,14 @@ def check_tls(data: bytes) -> None:
 
 def check_dns(data: bytes) -> None:
     """The name that is judged spells the question, and a reply repeats the question and fits in a datagram."""
-    query = attempt(dns.parse_query, data)
+    query = attempt(resolver.parse_query, data)
     if query is None:
         return
     labels = query.name.encode("latin-1").split(b".") if query.name else []
     assert query.question[:-4] == b"".join(bytes([len(label)]) + label for label in labels) + b"\0"
-    for reply in (dns.answer(query, "127.0.0.2"), dns.answer(query, None), dns.no_such_name(query)):
+    for reply in (resolver.answer(query, "127.0.0.2"), resolver.answer(query, None), resolver.no_such_name(query)):
         assert reply[:2] == data[:2] and reply[12:].startswith(query.question) and len(reply) <= 512
-        assert attempt(dns.parse_query, reply) is None, "a reply that is answered would loop"
+        assert attempt(resolver.parse_query, reply) is None, "a reply that is answered would loop"
 
 
 def check_host(data: bytes) -> None:

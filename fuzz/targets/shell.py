@@ -3,8 +3,8 @@
 import shlex
 
 from kidglove import Policy
-from kidglove.approval.evaluation import Hearing
-from kidglove.approval.programs import Reading
+from kidglove.approval.evaluation import RuleEvaluation
+from kidglove.approval.programs import ParsedCommand
 
 _DENYING = Policy(approval="on-request", commands={"deny": ["forbidden *"], "ask": ["git push *"]})
 _UNTRUSTING = Policy(approval="untrusted", commands={"allow": ["pytest *"]})
@@ -21,7 +21,7 @@ SEEDS = [
 
 
 def decide(text: str, policy: Policy) -> str:
-    decision, reason, fix, _ = Hearing(text, policy, "/workspace", None, ()).decide()
+    decision, reason, fix, _ = RuleEvaluation(text, policy, "/workspace", None, ()).decide()
     assert (reason + fix).isprintable(), "a verdict is shown in a terminal"
     return decision
 
@@ -34,4 +34,4 @@ def check(data: bytes) -> None:
     assert decide(f"{text}\n\nforbidden now", _DENYING) != "allow"
     # Quoted, any text is one word and runs nothing.
     words = ["show", *data.decode(errors="replace").split("\0")]
-    assert [call.words for call in Reading(shlex.join(words)).calls] == [words]
+    assert [call.words for call in ParsedCommand(shlex.join(words)).calls] == [words]

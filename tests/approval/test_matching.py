@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kidglove import Policy, PolicyError
 from kidglove.approval.matching import granting, joined
-from kidglove.approval.shell.words import GAP, Several, Split
+from kidglove.approval.shell.script import GAP, Several, Split
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from support import unsandboxed
 
 from kidglove import Policy
 from kidglove.approval.judge import judge
-from kidglove.approval.read_only import ALWAYS, CHECKED
-from kidglove.approval.text_programs import awk_only_prints, sed_only_prints
+from kidglove.approval.read_only import ALWAYS, CHECKED, awk_only_prints, sed_only_prints
 
 READS = """ls -la $HOME/* | head -n 3 2>&1 >/dev/null
 find . -name -delete -o -name "$x" -type f -exec wc -l {} +

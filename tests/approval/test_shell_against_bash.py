@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from kidglove import approval
 from kidglove.approval.matching import Matcher, joined
-from kidglove.approval.programs import Reading
+from kidglove.approval.programs import ParsedCommand
 
 EXAMPLES = int(os.environ.get("KIDGLOVE_FUZZ", "300"))
 TOOLS = ("bash", "sh", "cat", "env", "timeout", "nice", "xargs", "find")
@@ -153,7 +153,7 @@ DOUBTFUL = [
 
 @pytest.mark.parametrize("text", SEEN)
 def test_awkward_commands_are_seen(text, bash):
-    reading, runs = Reading(text), bash(text)
+    reading, runs = ParsedCommand(text), bash(text)
     assert runs and not missed(reading, runs)
     assert reading.script.opaque + reading.script.doubts == []
 
@@ -162,7 +162,7 @@ def test_awkward_commands_are_seen(text, bash):
 def test_what_bash_evaluates_at_run_time_is_opaque(text, bash):
     if text.startswith("sh -c") and "bash" in os.path.realpath("/bin/sh"):
         pytest.skip("sh is bash here")
-    script = Reading(text).script
+    script = ParsedCommand(text).script
     assert bash(text)
     assert script.opaque if text in OPAQUE else script.doubts
 
@@ -170,11 +170,11 @@ def test_what_bash_evaluates_at_run_time_is_opaque(text, bash):
 @pytest.mark.parametrize("text", ["echo hi; done", "if a; then b", "a &&", "a | | b", "(a", "a 'b", "{ a }", "a;; b"])
 def test_syntax_errors_are_opaque(text):
     assert subprocess.run(["bash", "-nc", text], capture_output=True).returncode
-    assert Reading(text).script.opaque
+    assert ParsedCommand(text).script.opaque
 
 
 def test_a_continued_word_is_one_word():
-    assert [call.words for call in Reading("ec\\\nho a").calls] == [["echo", "a"]]
+    assert [call.words for call in ParsedCommand("ec\\\nho a").calls] == [["echo", "a"]]
 
 
 # No piece has a slash, so that no generated redirect can leave the test's folder.
@@ -235,7 +235,7 @@ def test_bash_runs_no_command_that_the_parser_lacks(bash):
     @settings(max_examples=EXAMPLES)
     @given(scripts())
     def compare(text):
-        reading = Reading(text)
+        reading = ParsedCommand(text)
         if not (reading.script.opaque or reading.script.doubts):
             runs = bash(text)
             assert not missed(reading, runs), text
@@ -247,7 +247,7 @@ def test_bash_runs_no_command_that_the_parser_lacks(bash):
 
 @given(st.lists(st.sampled_from([*NOISE, *WORDS, *FORMS, "\0", "\ud800", "é"])).map("".join) | st.text())
 def test_any_text_is_read_without_an_exception(text):
-    assert Reading(text).text == text
+    assert ParsedCommand(text).text == text
 
 
 def test_no_pattern_repeats_a_group_possessively():

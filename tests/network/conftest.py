@@ -11,7 +11,7 @@ from network.clients import NAMES, SECRET
 from network.servers import ParentProxy, Server, Site
 
 from kidglove.core.helpers import Child
-from kidglove.network import egress, proxy_process
+from kidglove.network import egress
 
 
 @pytest.fixture(scope="session")
@@ -99,9 +99,10 @@ def own_proxy(monkeypatch):
     def make(code="", **constants):
         lines = ["import kidglove.core.linux.privileges as m; m.refuse_tracing = int"]
         lines += [f"import kidglove.network.{name} as m; vars(m).update({new!r})" for name, new in constants.items()]
-        argv, variables = proxy_process._command()
-        start = "\n".join(["import sys; sys.path += sys.argv[1:]", *lines, code, proxy_process._MAIN])
-        children.append(Child(lambda: ([start if word == proxy_process._MAIN else word for word in argv], variables)))
+        argv, variables = egress.process_command("kidglove.network.proxy")
+        at = argv.index("-c") + 1
+        argv[at] = "\n".join(["import sys; sys.path += sys.argv[1:]", *lines, code, argv[at]])
+        children.append(Child(lambda: (argv, variables)))
         monkeypatch.setattr(egress, "proxy", children[-1])
         return children[-1]
 

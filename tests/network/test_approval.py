@@ -37,7 +37,7 @@ class Person:
 @pytest.fixture
 def person(monkeypatch):
     person = Person()
-    monkeypatch.setattr(runtime, "Egress", lambda *parts, **_: Egress(*parts[:3], hold=person))
+    monkeypatch.setattr(runtime, "Egress", lambda *parts, **_: Egress(*parts[:3], approve=person))
     yield person
     for _ in person.asked:
         person.answers.put(False)
@@ -142,7 +142,7 @@ def test_a_held_host_with_a_credential_gets_it(online, person, secure):
 
 
 def test_a_held_lookup_lets_its_connections_through_for_a_while(own_proxy, online, person, parent):
-    own_proxy(holding={"AFTER_A_LOOKUP": 2})
+    own_proxy(policy_check={"AFTER_A_LOOKUP": 2})
     box = online()
     waiting = box.start(["curl", "-sS", *DIRECT, "https://far.test/"])
     eventually(lambda: person.asked)
@@ -165,7 +165,7 @@ def test_denied_and_malformed_hosts_are_never_held(online, person, plain):
 
 
 def test_held_hosts_and_the_wait_are_bounded(own_proxy, online, person, plain):
-    own_proxy(holding={"LONGEST_WAIT": 0.02})
+    own_proxy(policy_check={"LONGEST_WAIT": 0.02})
     box = online()
     assert statuses(box, *(f"CONNECT h{n}.test:443 HTTP/1.0\r\n\r\n" for n in range(20))) == [403] * 20
     eventually(lambda: sorted(person.asked) == sorted(f"h{n}.test" for n in range(16)))

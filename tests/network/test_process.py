@@ -78,7 +78,7 @@ def test_nothing_leaks_descriptors(own_proxy, online, plain, secure):
 
 
 def test_slow_clients_are_hung_up_on(own_proxy, online, plain, secure):
-    own_proxy(streams={"TIMEOUT": 0.5}, peer={"STALL": 0.5}, web={"_KEEP_ALIVE": 0.5})
+    own_proxy(streams={"TIMEOUT": 0.5}, http_messages={"STALL": 0.5}, http_proxy={"_KEEP_ALIVE": 0.5})
     box = online(plain.at(), {"host": secure.at(), "methods": ["GET"]})
     code = """
         import time
@@ -224,6 +224,6 @@ def test_an_unexpected_exception_is_logged_without_its_data(own_proxy, online, p
     box = online(plain.at())
     assert curl(box, plain.url()).exit_code and plain.accepted == 0
     (record,) = eventually(lambda: audit("error"))
-    assert record["type"] == "ValueError" and record["place"].startswith("kidglove.network.web:")
+    assert record["type"] == "ValueError" and record["place"].startswith("kidglove.network.http_proxy:")
     assert SECRET not in str(record)
     assert curl(box, "--proxytunnel", plain.url()).stdout == "hello"

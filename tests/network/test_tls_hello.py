@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kidglove.network.tls_hello import MAX_HELLO, Hello, looks_like_tls, parse_hello
+from kidglove.network.handshakes import MAX_HELLO, Hello, looks_like_tls, parse_hello
 
 
 def real_hello(name, version=ssl.TLSVersion.TLSv1_3):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol, Side
 
-from kidglove.network.websocket import FrameScrubber
+from kidglove.network.scrub import FrameScrubber
 
 REPLACEMENTS = {b"secret": b"placeholder"}
 FRAGMENTS = st.lists(st.sampled_from([b"", b"sec", b"ret", b"secret", b"s", b"x" * 130]), min_size=1, max_size=6)

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Awaitable, Callable
 
-from kidglove.approval.questions import CHOICES, CONNECTION, NO, ONCE, Answer
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable
-
-    from kidglove.approval.questions import Approver, Question
+from kidglove.approval.questions import CHOICES, CONNECTION, NO, ONCE, Answer, Approver, Question
 
 NOBODY = Answer(NO)
 # A client that is refused tries again at once, and each try would be a question.
@@ -22,7 +17,7 @@ class Asker:
     def __init__(self, approver: Approver | None, record: Callable[[Question, Answer], None]) -> None:
         self._approver = approver
         self._record = record
-        self._turn = threading.RLock()
+        self._one_at_a_time = threading.RLock()
         self._refused: dict[Question, tuple[float, Answer]] = {}
 
     def ask(self, pose: Callable[[], Question | None], keep: Callable[[Answer], None]) -> Answer | None:
@@ -31,7 +26,7 @@ class Asker:
         `keep` gets a yes before the next question is posed. `NOBODY` means that there was no answer.
         """
         arrived = time.monotonic()
-        with self._turn:
+        with self._one_at_a_time:
             question = pose()
             if question is None:
                 return None

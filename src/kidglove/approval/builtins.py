@@ -6,13 +6,12 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
-from kidglove.approval.options import Options
+from kidglove.approval.matching import Options
 from kidglove.approval.shell import variables
 from kidglove.approval.shell.expansions import NAME
 from kidglove.approval.shell.parser import parse, parse_arithmetic
-from kidglove.approval.shell.script import Script
-from kidglove.approval.shell.simple import DECLARERS, ArrayAssignment, Assignment
-from kidglove.approval.shell.words import GAP, Number, Several, Variable, could_be, could_be_flag
+from kidglove.approval.shell.script import GAP, Number, Script, Several, Variable, could_be, could_be_flag
+from kidglove.approval.shell.simple_commands import DECLARERS, ArrayAssignment, Assignment
 
 _VARIABLE = re.compile(rf"({NAME})(?:\[(?:[0-9]+|[@*])\])?")
 _PRINTF = Options("v:")

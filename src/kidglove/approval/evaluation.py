@@ -6,14 +6,14 @@ import hashlib
 import os
 from collections.abc import Collection, Iterator, Sequence
 
-from kidglove.approval import git
+from kidglove.approval import read_only
 from kidglove.approval.matching import granting, joined, restricting, system_name
-from kidglove.approval.programs import Call, Reading
+from kidglove.approval.programs import Call, ParsedCommand
 from kidglove.approval.read_only import is_read_only
 from kidglove.approval.shell import variables
-from kidglove.approval.shell.words import GAP
-from kidglove.approval.writes import Places
+from kidglove.approval.shell.script import GAP
 from kidglove.policy.model import Policy
+from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
 from kidglove.text import printable, shell_word
 
@@ -25,8 +25,11 @@ _WRITE_OUT = "write the commands out plainly"
 Outcome = tuple[str, str, str, tuple[str, ...]]
 Concern = tuple[str, str]  # a reason to ask, and its fix
 
+_MAX_FOLDERS = 32
+_THROWAWAY = "/nonexistent/workspace"  # stands for a workspace that has no place on the host
 
-class Hearing:
+
+class RuleEvaluation:
     def __init__(
         self,
         command: str | Sequence[str],
@@ -35,26 +38,26 @@ class Hearing:
         cwd: str | None,
         remembered: Collection[str],
     ) -> None:
-        self._reading = Reading(command)
+        self._parsed = ParsedCommand(command)
         self._policy = policy
         self._rules = policy.commands
         self._where = workspace, cwd
         self._remembered = remembered
-        self._places: Places | None = None
+        self._writable: _WritablePaths | None = None
         self._allowed_by: dict[str, Call] = {}
         self._grants: dict[Call, list[tuple[str, int]]] = {}
 
     def decide(self) -> Outcome:
-        reading, rules = self._reading, self._rules
+        parsed, rules = self._parsed, self._rules
         untrusted = self._policy.approval == "untrusted"
         concerns: dict[Call | None, Concern] = {}  # None is the text as a whole
-        if reading.script.opaque or (reading.script.doubts and (untrusted or rules.deny or rules.ask)):
+        if parsed.script.opaque or (parsed.script.doubts and (untrusted or rules.deny or rules.ask)):
             concerns[None] = self._opaque()
-        elif untrusted and reading.script.functions:
-            name = _quoted(min(reading.script.functions))
+        elif untrusted and parsed.script.functions:
+            name = _quoted(min(parsed.script.functions))
             concerns[None] = f"it defines the function {name}, which changes what that name runs", _WRITE_OUT
         home = real_home() if rules.deny or rules.ask else ""
-        for call in reading.calls:
+        for call in parsed.calls:
             concern = None
             if home and call.words:
                 forms = list(_forms(call, home))
@@ -69,7 +72,7 @@ class Hearing:
         return self._settle(concerns) if concerns else ("allow", self._why_allowed(), "", ())
 
     def _settle(self, concerns: dict[Call | None, Concern]) -> Outcome:
-        whole = _entry(self._reading.text)
+        whole = _entry(self._parsed.text)
         entries = {call: whole if call is None else self._narrow_entry(call) or whole for call in concerns}
         unanswered = [call for call in concerns if entries[call] not in self._remembered]
         if not unanswered or whole in self._remembered:
@@ -84,9 +87,9 @@ class Hearing:
         return "ask", reason, fix, (whole,) if whole in needed else tuple(needed)
 
     def _opaque(self) -> Concern:
-        script = self._reading.script
+        script = self._parsed.script
         why = printable((script.opaque or script.doubts)[0][:_SHOWN].replace(GAP, "..."))
-        return f"{_quoted(self._reading.text)} is opaque: {why}", _WRITE_OUT
+        return f"{_quoted(self._parsed.text)} is opaque: {why}", _WRITE_OUT
 
     def _restricted(self, call: Call, forms: list[tuple[list[str], str]], home: str) -> Concern | None:
         if rule := _first_match(self._rules.ask, forms, home):
@@ -109,7 +112,7 @@ class Hearing:
             unsafe = [each for each in call.command.assignments if variables.steers(each.partition("=")[0])]
         passive = not words or ("/" not in name and (call.passive or is_read_only(name, words)))
         # A wrapper hands its variables and redirects on to what it runs, where they are judged.
-        hands_on = call in self._reading.wrappers and name != "find"
+        hands_on = call in self._parsed.wrappers and name != "find"
         if passive and (hands_on or not (unsafe or call.writes)):
             return None
         if rule := self._allowing(call):
@@ -145,8 +148,8 @@ class Hearing:
 
     def _stray_write(self, call: Call) -> Concern | None:
         for target in call.writes:
-            self._places = self._places or Places(self._reading, self._policy, *self._where)
-            if not self._places.writable(target):
+            self._writable = self._writable or _WritablePaths(self._parsed, self._policy, *self._where)
+            if not self._writable.writable(target):
                 reason = f"{_shown(call)} writes to {_quoted(target)}, which an allow rule does not cover"
                 return reason, "name a plain file in the workspace or /tmp, or grant the place with --write"
         return None
@@ -156,7 +159,7 @@ class Hearing:
         while call.parent:
             call = call.parent
         command = call.command
-        if command.fed or self._reading.script.functions or len(command.source) > _REMEMBERED:
+        if command.fed or self._parsed.script.functions or len(command.source) > _REMEMBERED:
             return None
         return None if any(char in command.source for char in "$`") or GAP in joined(command.words) else command.source
 
@@ -180,7 +183,7 @@ def _forms(call: Call, home: str) -> Iterator[tuple[list[str], str]]:
     if name.startswith("git-"):
         forms.append(["git", name[4:], *arguments])
     elif name == "git" and arguments and arguments[0].startswith(("-", GAP)):
-        forms += git.without_global_options(forms[0])
+        forms += read_only.git_without_global_options(forms[0])
     # A rule may start with a variable. Nested texts repeat their wrapper's, which were tried there.
     own = call.assignments if call.inline else call.command.assignments
     forms += [[assignment, name, *arguments] for assignment in own[-8:]]
@@ -229,3 +232,58 @@ def _quoted(text: str) -> str:
 
 def _shown(call: Call) -> str:
     return _quoted(call.command.source)
+
+
+# Whether a redirect's target is a place that the policy lets be written.
+
+
+class _WritablePaths:
+    def __init__(self, parsed: ParsedCommand, policy: Policy, workspace: str | None, cwd: str | None) -> None:
+        self._policy = policy
+        self._workspace = os.path.realpath(workspace or _THROWAWAY)
+        self._folders = _folders(parsed, os.path.join(self._workspace, cwd or ""))
+
+    def writable(self, target: str) -> bool:
+        if GAP in target or len(target) > 4096:
+            return False
+        target = _expanded(target)
+        folders = {"/"} if target.startswith("/") else self._folders
+        return bool(folders) and all(self._granted(os.path.realpath(os.path.join(f, target))) for f in folders)
+
+    def _granted(self, path: str) -> bool:
+        files = self._policy.filesystem
+        if is_within(path, self._workspace):
+            roots = [] if self._policy.sandbox == "read-only" else [self._workspace]
+        else:
+            roots = [os.path.realpath("/tmp")]
+        roots += map(os.path.realpath, files.write)
+        root = max((root for root in roots if is_within(path, root)), key=len, default=None)
+        # What a sandbox protects (.git, editor settings, the policy) nearly all starts with a dot.
+        if root is None or "/." in path[len(root) :] or path.lower().endswith("/kidglove.toml"):
+            return False
+        while path:
+            if any(pattern.matches(path) for pattern in (*files.hide, *files.protect)):
+                return False
+            path = path.rpartition("/")[0]
+        return True
+
+
+def _expanded(path: str) -> str:
+    return real_home() + path[1:] if path.partition("/")[0] == "~" else path
+
+
+def _folders(parsed: ParsedCommand, start: str) -> set[str]:
+    """Every folder that the shell could be in. Empty if that cannot be told."""
+    folders = {start}
+    for call in parsed.calls:
+        name, *arguments = call.words or [""]
+        if name not in ("cd", "pushd", "popd", "source", "."):
+            continue
+        if name not in ("cd", "pushd") or len(arguments) != 1 or len(folders) > _MAX_FOLDERS:
+            return set()
+        target = arguments[0]
+        # A loop could repeat a step upwards any number of times.
+        if GAP in target or target.startswith(("-", "+")) or ".." in target.split("/") or len(target) > 4096:
+            return set()
+        folders |= {os.path.join(folder, _expanded(target)) for folder in folders}
+    return set() if parsed.moves else folders

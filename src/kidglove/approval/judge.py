@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+
+from kidglove.policy.model import Policy
 from kidglove.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Sequence
-
-    from kidglove.policy.model import Policy
 
 
 class Verdict(Record):
@@ -32,6 +29,6 @@ def judge(
     if policy.approval == "never" and is_confined and not (rules.deny or rules.ask):
         # No reading could change this, so a default run does not load the parser.
         return Verdict("allow", "no rule restricts commands, and the sandbox confines it")
-    from kidglove.approval.evaluation import Hearing
+    from kidglove.approval.evaluation import RuleEvaluation
 
-    return Verdict(*Hearing(command, policy, workspace, cwd, remembered).decide())
+    return Verdict(*RuleEvaluation(command, policy, workspace, cwd, remembered).decide())

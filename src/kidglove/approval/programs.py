@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from kidglove.approval.builtins import CHECKS
 from kidglove.approval.shell import variables
 from kidglove.approval.shell.parser import RESERVED, parse
-from kidglove.approval.shell.script import MAX_CHARACTERS, Command, Script, TooBig
-from kidglove.approval.shell.words import GAP
+from kidglove.approval.shell.script import GAP, MAX_CHARACTERS, Command, Script, TooBig
 from kidglove.approval.wrappers import OPENERS, Inner
 
 # No program is named like an option or an assignment. After `time`, bash may read these as just that.
@@ -35,7 +34,7 @@ class Call:
         self.passive = False  # all that it does is read, or run other calls
 
 
-class Reading:
+class ParsedCommand:
     """Everything that can be told about a command without running it."""
 
     def __init__(self, command: str | Sequence[str]) -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable, Sequence
+
 from kidglove.record import Record
 from kidglove.text import printable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Sequence
-
-    Approver = Callable[["Question"], "Answer | bool | Awaitable[Answer | bool | None] | None"]
+Approver = Callable[["Question"], "Answer | bool | Awaitable[Answer | bool | None] | None"]
 
 ONCE, SANDBOX, ALWAYS, NO = CHOICES = ("once", "sandbox", "always", "no")
 COMMAND, ACCESS, CONNECTION, UNSANDBOXED = "command", "access", "connection", "unsandboxed"

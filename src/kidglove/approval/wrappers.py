@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from kidglove.approval.options import Options, Parsed
-from kidglove.approval.shell.script import Script
+from kidglove.approval.matching import Options, Parsed
+from kidglove.approval.shell.script import GAP, Script, Several, Split, could_be
 from kidglove.approval.shell.variables import names
-from kidglove.approval.shell.words import GAP, Several, Split, could_be
 
 
 class Inner:
@@ -29,7 +28,7 @@ class Wrapper:
         self.options = Options(short, long + " help version")
         self.operands = operands  # how many come before the command
         self.idle = [*idle.split(), "help", "version"]  # options with which no command is run
-        # Options with which it does something of its own, and so needs leave itself. None: it always does.
+        # Options with which it does something of its own, and so needs approval itself. None: it always does.
         self.acts = None if acts is None else acts.split()
 
 
@@ -80,7 +79,7 @@ _FIND_VALUED = names(
 )
 
 # Each takes the words, the text on standard input if that is known, and the script to report to. It returns what is
-# run, and whether the wrapper does nothing else that would need leave.
+# run, and whether the wrapper does nothing else that would need approval.
 Opened = tuple[list[Inner], bool]
 Opener = Callable[[str, list[str], str | None, Script], Opened]
 

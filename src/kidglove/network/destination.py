@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from kidglove.network.refusal import Refusal
-from kidglove.policy.hosts import authority, normalise_host, split_authority
+from kidglove.network.wiring import PROXY
+from kidglove.policy.hosts import LOOPBACK, authority, normalise_host, split_authority
 from kidglove.record import Record
-
-_LOOPBACK_NAMES = frozenset(("localhost", "127.0.0.1", "::1"))
 
 
 class Destination(Record):
@@ -32,7 +31,7 @@ class Destination(Record):
             raise Malformed from None
 
     def is_host(self, host: str) -> bool:
-        return host == self.host or {host, self.host} <= _LOOPBACK_NAMES
+        return host == self.host or {host, self.host} <= set(LOOPBACK)
 
     def __str__(self) -> str:
         return authority(self.host, self.port)
@@ -47,3 +46,12 @@ class Malformed(Refusal):
 
 class Unreachable(Exception):
     """The policy allows it, but it did not work. The message holds nothing that the server sent."""
+
+
+# On macOS each sandbox's listener has a port of the host's in place of PROXY's. The proxy notes those that are open.
+other_proxy_ports: set[int] = set()
+
+
+def is_proxy(destination: Destination) -> bool:
+    is_its_port = destination.port == PROXY.number or destination.port in other_proxy_ports
+    return is_its_port and destination.is_host(PROXY.address)

@@ -9,18 +9,15 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from kidglove.core.linux.routes import family_of
 from kidglove.network.addresses import classify
 from kidglove.network.destination import Destination, Unreachable
+from kidglove.network.parent import Parent
 from kidglove.network.streams import TIMEOUT, Plain, Stream, Tls, read_message
+from kidglove.network.traffic_rules import Rules
+from kidglove.network.wiring import ProxySettings
 from kidglove.policy.hosts import LOOPBACK, is_address, is_loopback
-
-if TYPE_CHECKING:
-    from kidglove.network.parent import Parent
-    from kidglove.network.proxy_settings import Settings
-    from kidglove.network.traffic_rules import Rules
 
 _LOOKUPS_AT_ONCE = 4
 _REMEMBERED_NAMES = 256
@@ -33,7 +30,7 @@ Check = Callable[[Destination, list[str]], None]  # raises Refusal unless it may
 
 
 class Dialer:
-    def __init__(self, settings: Settings, rules: Rules) -> None:
+    def __init__(self, settings: ProxySettings, rules: Rules) -> None:
         self._settings = settings
         self._rules = rules
         self.parents = settings.parents

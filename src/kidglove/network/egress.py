@@ -1,17 +1,19 @@
-"""One sandbox's egress, as its owner sees it. The proxy hears of the sandbox only once there is a need."""
+"""One sandbox's egress, as its client sees it. The proxy hears of the sandbox only once there is a need."""
 
 from __future__ import annotations
 
 import os
+import select
+import sys
 import threading
 
-from kidglove.core import wire
+from kidglove.core import helpers, wire
+from kidglove.core.helpers import Child
 from kidglove.core.plan import WAKE
-from kidglove.core.posix import IS_LINUX, socket
+from kidglove.core.posix import IS_LINUX, NO_SIGNAL, socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.network import wiring
-from kidglove.network.deciding import Decider
-from kidglove.network.proxy_process import doorbell, proxy
+from kidglove.network.wiring import LONGEST_MESSAGE, NO, YES, ProxySettings
 from kidglove.policy.network import may_inspect
 
 TYPE_CHECKING = False
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from kidglove.host.audit import Log
     from kidglove.network.injection import Secret
     from kidglove.network.parent import Parents
-    from kidglove.network.proxy_settings import Settings
     from kidglove.policy.model import Policy
     from kidglove.policy.network import Narrowing, Rule
 
@@ -34,7 +35,7 @@ _GONE = "the proxy has ended, so this sandbox's network is closed"
 class Egress:
     """`exposed` are the host's folders that sandboxes write to.
 
-    With `hold`, traffic for a host that is merely unlisted waits while `hold` is called, on a thread of its own, with
+    With `approve`, traffic for a host that is merely unlisted waits while it is called, on a thread of its own, with
     the `--allow-host` value that would grant it. True lets it through once. For a lasting answer, call `grant` first.
     """
 
@@ -43,11 +44,11 @@ class Egress:
         policy: Policy,
         log: Log,
         exposed: Sequence[str],
-        hold: Callable[[str], bool] | None = None,
+        approve: Callable[[str], bool] | None = None,
         secrets: tuple[Secret, ...] = (),
     ) -> None:
-        self._hold = hold
-        self._decider: Decider | None = None
+        self._approve = approve
+        self._answerer: _Answerer | None = None
         self._granted: list[Rule] = []
         self._narrowing: Narrowing | None = None
         self._policy = policy
@@ -64,23 +65,23 @@ class Egress:
         self.trust_bundle = b""
         self._channel, self.monitors_end = wire.pair(socket.SOCK_SEQPACKET)
         try:
-            if policy.network.allow or policy.network.setup or self._inspects or hold:
+            if policy.network.allow or policy.network.setup or self._inspects or approve:
                 self._find_parents()
                 # A CA has to be in place before the first command.
                 authority = self._hand_over() if self._inspects else b""
                 self.trust_bundle = wiring.trust_bundle(authority)
             if not (self._handed_over or IS_LINUX):
-                self._hand_over()  # The doorbell needs epoll.
+                self._hand_over()  # Waiting for the need takes epoll.
             if not self._handed_over:
-                doorbell.watch(self._channel.fileno(), self._wake)
+                _watcher.watch(self._channel.fileno(), self._wake)
         except BaseException:
             self.close()
             raise
 
     def variables(self, bundle_path: str) -> dict[str, str]:
         variables = dict(wiring.PROXY_VARIABLES)
-        if self._hold:
-            variables |= wiring.PATIENT_RESOLVER
+        if self._approve:
+            variables |= wiring.SLOW_RESOLVER
         if self.trust_bundle:
             variables |= dict.fromkeys(wiring.TRUST_VARIABLES, bundle_path)
         for credential in self._policy.credentials:
@@ -170,13 +171,12 @@ class Egress:
             if self._handed_over:
                 self._ask("parents", self._parents)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> ProxySettings:
         from kidglove.network.parent import Parents
-        from kidglove.network.proxy_settings import Settings
 
         host = self._host_environment
         trusted = [os.path.abspath(path) if path else None for path in map(host.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))]
-        return Settings(
+        return ProxySettings(
             network=self._policy.network,
             credentials=self._policy.credentials,
             secrets=self.secrets,
@@ -195,11 +195,11 @@ class Egress:
             if self._closed or self._handed_over:
                 return
             try:
-                # The channel is also readable once the keeper has gone.
+                # The channel is also readable once the monitor has gone.
                 if self._channel.recv(1, socket.MSG_DONTWAIT) == WAKE:
                     self._hand_over()
             except BlockingIOError:
-                doorbell.watch(self._channel.fileno(), self._wake)
+                _watcher.watch(self._channel.fileno(), self._wake)
             except (KidgloveError, OSError) as error:
                 self._failure = str(error)
                 self._release_channel()
@@ -211,10 +211,10 @@ class Egress:
         self._control.settimeout(_TIMEOUT)
         ends = [theirs, self._channel]
         try:
-            if self._hold:
+            if self._approve:
                 line, far_end = wire.pair(socket.SOCK_SEQPACKET if IS_LINUX else socket.SOCK_DGRAM)
                 ends.append(far_end)
-                self._decider = Decider(line, self._hold)
+                self._answerer = _Answerer(line, self._approve)
             proxy.send(*(end.fileno() for end in ends))
         finally:
             self._release_channel()
@@ -225,7 +225,7 @@ class Egress:
 
     def _release_channel(self) -> None:
         if self._channel.fileno() >= 0:
-            doorbell.forget(self._channel.fileno())
+            _watcher.forget(self._channel.fileno())
             self._channel.close()
 
     def _ask(self, op: str, *arguments: object) -> Any:
@@ -246,8 +246,8 @@ class Egress:
         return answer
 
     def _drop_control(self) -> None:
-        if self._decider:
-            self._decider.close()
+        if self._answerer:
+            self._answerer.close()
         if self._control:
             try:
                 self._control.shutdown(socket.SHUT_RDWR)
@@ -273,3 +273,97 @@ def _fetch_secrets(policy: Policy, exposed: Sequence[str]) -> tuple[Secret, ...]
         )
         for credential in policy.credentials
     )
+
+
+class _Answerer:
+    """Hands each of the proxy's questions to a callback, on a thread of its own.
+
+    It ends when the proxy hangs up, or on `close`. Neither waits for a callback.
+    """
+
+    def __init__(self, line: socket.socket, decide: Callable[[str], bool]) -> None:
+        self._line = line
+        self._decide = decide
+        self._lock = threading.Lock()  # so that no thread uses the descriptor's number after it is closed
+        threading.Thread(target=self._listen, name="kidglove-questions", daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            try:
+                self._line.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
+
+    def _listen(self) -> None:
+        try:
+            while entry := self._line.recv(LONGEST_MESSAGE):
+                threading.Thread(target=self._answer, args=(entry,), name="kidglove-answer", daemon=True).start()
+        except OSError:
+            pass
+        finally:
+            with self._lock:
+                self._line.close()
+
+    def _answer(self, entry: bytes) -> None:
+        answer = NO
+        try:
+            if self._decide(entry.decode()):
+                answer = YES
+        finally:
+            with self._lock:
+                try:
+                    self._line.send(answer + entry, NO_SIGNAL)
+                except OSError:
+                    pass  # The sandbox has closed meanwhile.
+
+
+# This client's proxy process, and the thread that waits for a sandbox to need it.
+
+
+def process_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """The arguments and variables of a process that runs the `main` of this module."""
+    start = f"import sys; sys.path += sys.argv[1:]; from {module} import main; main()"
+    # Not our own sys.path, which may begin in the workspace: this process will hold the secrets.
+    site = sys.modules.get("site")
+    user_packages = [site.USER_SITE] if site and site.ENABLE_USER_SITE else []
+    argv = [sys.executable, "-P", "-s", "-c", start, helpers.PACKAGE_PARENT, *user_packages]
+    return argv, helpers.least_environment()
+
+
+class _ReadWatcher:
+    """Calls a function, once, when a descriptor becomes readable."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._poller: select.epoll | None = None
+        self._callbacks: dict[int, Callable[[], None]] = {}
+
+    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if self._poller is None:
+                self._poller = select.epoll()
+                threading.Thread(target=self._run, args=(self._poller,), name="kidglove-egress", daemon=True).start()
+            self._callbacks[descriptor] = callback
+            self._poller.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
+
+    def forget(self, descriptor: int) -> Callable[[], None] | None:
+        with self._lock:
+            callback = self._callbacks.pop(descriptor, None)
+            if callback and self._poller:
+                self._poller.unregister(descriptor)
+            return callback
+
+    def _run(self, poller: select.epoll) -> None:
+        while True:
+            for descriptor, _ in poller.poll(maxevents=1):
+                if callback := self.forget(descriptor):
+                    callback()
+                callback = None  # or it would keep a closed sandbox's objects alive
+
+
+proxy = Child(lambda: process_command("kidglove.network.proxy"))
+_watcher = _ReadWatcher()
+os.register_at_fork(after_in_child=_watcher.reset)

@@ -1,25 +1,32 @@
-"""Judging and rewriting the heads of HTTP messages. No I/O."""
+"""HTTP/1.1 messages: judging and rewriting their heads, and passing them over a stream."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
+from typing import Any
 
 import h11
 
-from kidglove.network.destination import Destination
+from kidglove.network.destination import Destination, is_proxy
 from kidglove.network.refusal import Refusal
-from kidglove.network.wiring import ROUTES, is_proxy
-from kidglove.policy.hosts import authority
+from kidglove.network.streams import Stream
+from kidglove.network.wiring import ROUTES
+from kidglove.policy.hosts import SCHEME_PORTS, authority
 
 Headers = list[tuple[bytes, bytes]]
 Head = h11.Request | h11.Response | h11.InformationalResponse
 
-_PORTS = {b"http": 80, b"https": 443}
 _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer upgrade".split()
 )
 _METHOD_OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+
+MAX_HEAD = 1 << 16
+STALL = 900.0  # A model may think this long before its first byte. Nothing may be silent for longer.
+_PIECES_IN_A_TURN = 16
+_SMALL_HEAD = 4096
 
 
 class BadRequest(Refusal):
@@ -66,10 +73,11 @@ def host_header(destination: Destination) -> bytes:
 
 def split_url(url: bytes) -> tuple[Destination, bytes]:
     scheme, _, rest = url.partition(b"://")
-    if scheme.lower() not in _PORTS:
+    name = scheme.lower().decode("latin-1")
+    if name not in SCHEME_PORTS:
         raise BadRequest("is not for an http or https URL")
     end = min((at for mark in b"/?" if (at := rest.find(mark)) >= 0), default=len(rest))
-    destination = Destination.parse(rest[:end], _PORTS[scheme.lower()], tls=scheme.lower() == b"https")
+    destination = Destination.parse(rest[:end], SCHEME_PORTS[name], tls=name == "https")
     return destination, b"/" + rest[end:].removeprefix(b"/")
 
 
@@ -105,3 +113,60 @@ def _route(target: bytes, base_urls: Mapping[str, str]) -> tuple[Destination, by
         if rest != target and rest[:1] in b"/?":
             return split_url(url.encode() + rest)
     raise BadRequest("is addressed to the proxy itself")
+
+
+class Peer:
+    """One side of an HTTP/1.1 connection."""
+
+    def __init__(self, role: type[h11.CLIENT | h11.SERVER], stream: Stream) -> None:
+        self.stream = stream
+        self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self.was_asked_for_head = False
+        self._pieces = 0
+
+    async def next_head(self, pacing: asyncio.Lock) -> Any:
+        """A large head can take tens of milliseconds to judge. Those that share `pacing` get the loop one at a time."""
+        while True:
+            if len(self.state.trailing_data[0]) > _SMALL_HEAD:
+                async with pacing:
+                    await asyncio.sleep(0)
+            if (event := self.state.next_event()) is not h11.NEED_DATA:
+                return event
+            self.state.receive_data(await self.stream.read())
+
+    async def next(self) -> Any:
+        while (event := self.state.next_event()) is h11.NEED_DATA:
+            async with asyncio.timeout(STALL):
+                self.state.receive_data(await self.stream.read())
+        if isinstance(event, h11.Data):
+            self._pieces += 1
+            if not self._pieces % _PIECES_IN_A_TURN:
+                await asyncio.sleep(0)  # One read can hold thousands of tiny chunks, and others are waiting.
+        return event
+
+    def encode(self, *events: h11.Event) -> bytes:
+        return b"".join([self.state.send(event) or b"" for event in events])
+
+    async def send(self, *events: h11.Event) -> None:
+        await self.write(self.encode(*events))
+
+    async def write(self, data: bytes) -> None:
+        if data:
+            async with asyncio.timeout(STALL):
+                await self.stream.write(data)
+
+    def next_cycle(self) -> bool:
+        """False if the connection cannot carry another request."""
+        if self.state.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self.state.start_next_cycle()
+        return True
+
+    def is_quiet(self) -> bool:
+        """Bytes that nobody asked for would be taken for the answer to the next request."""
+        return not self.state.trailing_data[0] and self.stream.is_quiet()
+
+    def hand_over(self) -> Stream:
+        """Once it has stopped being HTTP."""
+        self.stream.unread(self.state.trailing_data[0])
+        return self.stream

@@ -5,21 +5,17 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from functools import partial
 
-from kidglove.network import socks, tls_hello
-from kidglove.network.destination import Destination, Malformed, Unreachable
+from kidglove.network import handshakes
+from kidglove.network.destination import Destination, Malformed, Unreachable, is_proxy
+from kidglove.network.http_proxy import HttpSession
+from kidglove.network.policy_check import Connection, PolicyCheck
 from kidglove.network.refusal import Refusal
+from kidglove.network.resolver import Resolver
 from kidglove.network.streams import TIMEOUT, Stream, Tls, Tunnel, drain, read_message, together
-from kidglove.network.web import Conversation
-from kidglove.network.wiring import is_proxy
+from kidglove.network.traffic_rules import Admission
 from kidglove.policy.hosts import is_address
-
-if TYPE_CHECKING:
-    from kidglove.network.connection import Passage
-    from kidglove.network.names import Names
-    from kidglove.network.policy_check import Checkpoint
-    from kidglove.network.traffic_rules import Admission
 
 _SOCKS5 = b"\x05"
 _HTTP_PORT = 80
@@ -29,81 +25,83 @@ _MATCHING_NAME = "connect to the host that the request is for"
 Confirm = Callable[[], Awaitable[None]]
 
 
-async def asked(passage: Passage, names: Names, client: Stream, _listener: Destination) -> None:
+async def asked(connection: Connection, resolver: Resolver, client: Stream, _listener: Destination) -> None:
     """A client that knows that it is talking to a proxy."""
     async with asyncio.timeout(TIMEOUT):
         first = await client.read()
     client.unread(first)
     if first.startswith(_SOCKS5):
-        await _serve_socks(passage, names, client)
+        await _serve_socks(connection, resolver, client)
         return
-    conversation = Conversation(passage, client)
-    destination = await conversation.serve()
+    session = HttpSession(connection, client)
+    destination = await session.serve()
     if destination is None:
         return
     if is_proxy(destination):
         # Some clients tunnel even to a base URL, which is the proxy's own.
-        await conversation.confirm_tunnel()
-        await Conversation(passage, client).serve()
-    elif problem := await _carry(passage, client, names.behind(destination), conversation.confirm_tunnel):
-        await conversation.decline(problem)
+        await session.confirm_tunnel()
+        await HttpSession(connection, client).serve()
+    elif problem := await _carry(connection, client, resolver.behind(destination), session.confirm_tunnel):
+        await session.decline(problem)
 
 
-async def caught(passage: Passage, names: Names, client: Stream, listener: Destination) -> None:
+async def caught(connection: Connection, resolver: Resolver, client: Stream, listener: Destination) -> None:
     """A client that believes that it has reached the server."""
-    destination = names.behind(listener)
+    destination = resolver.behind(listener)
     if destination.port == _HTTP_PORT:
-        await Conversation(passage, client, destination).serve()  # which can explain a refusal
+        await HttpSession(connection, client, destination).serve()  # which can explain a refusal
     else:
-        await _carry(passage, client, destination, lambda: asyncio.sleep(0))
+        await _carry(connection, client, destination, lambda: asyncio.sleep(0))
 
 
-async def _serve_socks(passage: Passage, names: Names, client: Stream) -> None:
+async def _serve_socks(connection: Connection, resolver: Resolver, client: Stream) -> None:
     try:
-        needs_no_login = await read_message(client, socks.parse_greeting)
-        await client.write(socks.NO_AUTH if needs_no_login else socks.NO_METHOD)
+        needs_no_login = await read_message(client, handshakes.parse_socks_greeting)
+        await client.write(handshakes.NO_AUTH if needs_no_login else handshakes.NO_METHOD)
         if not needs_no_login:
             return
-        request = await read_message(client, socks.parse_request)
+        request = await read_message(client, handshakes.parse_socks_request)
         if not request.is_connect:
             raise ValueError
-        destination = names.behind(Destination.of(request.host, request.port))
+        destination = resolver.behind(Destination.of(request.host, request.port))
     except ValueError:
-        code = socks.NOT_SUPPORTED
+        code = handshakes.NOT_SUPPORTED
     except Malformed as refusal:
-        passage.checkpoint.refused("a malformed host", refusal)
-        code = socks.NOT_ALLOWED
+        connection.policy_check.refused("a malformed host", refusal)
+        code = handshakes.NOT_ALLOWED
     else:
-        problem = await _carry(passage, client, destination, lambda: client.write(socks.reply(socks.SUCCEEDED)))
+        problem = await _carry(
+            connection, client, destination, lambda: client.write(handshakes.socks_reply(handshakes.SUCCEEDED))
+        )
         if problem is None:
             return
-        code = socks.NOT_ALLOWED if isinstance(problem, Refusal) else socks.UNREACHABLE
-    await client.write(socks.reply(code))
+        code = handshakes.NOT_ALLOWED if isinstance(problem, Refusal) else handshakes.UNREACHABLE
+    await client.write(handshakes.socks_reply(code))
     await drain(client)
 
 
 async def _carry(
-    passage: Passage, client: Stream, destination: Destination, confirm: Confirm
+    connection: Connection, client: Stream, destination: Destination, confirm: Confirm
 ) -> Refusal | Unreachable | None:
     """Returns what went wrong before `confirm`, for the caller to put into its own protocol."""
-    checkpoint, server = passage.checkpoint, None
+    policy_check, server = connection.policy_check, None
     is_confirmed = False
     try:
-        admission = await passage.admit(destination)
+        admission = await connection.admit(destination)
         reads_requests = admission.inspect or destination.port == _HTTP_PORT
         if not reads_requests:
-            server = await passage.connect(destination)  # at once: it may be the one to speak first
-        elif not checkpoint.dialer.parent_for(destination, plain_http=False):
-            await checkpoint.dialer.addresses(destination, passage.check_addresses)
-        checkpoint.record("connection", target=str(destination), rule=admission.rule, inspected=admission.inspect)
+            server = await connection.connect(destination)  # at once: it may be the one to speak first
+        elif not policy_check.dialer.parent_for(destination, plain_http=False):
+            await policy_check.dialer.addresses(destination, connection.check_addresses)
+        policy_check.record("connection", target=str(destination), rule=admission.rule, inspected=admission.inspect)
         await confirm()
         is_confirmed = True
         if server:
-            await _pass_unread(checkpoint, admission, destination, client, server)
+            await _pass_unread(policy_check, admission, destination, client, server)
         else:
-            await _read_requests(passage, client, destination)
+            await _read_requests(connection, client, destination)
     except (Refusal, Unreachable) as problem:
-        checkpoint.failed(destination, problem)
+        policy_check.failed(destination, problem)
         return None if is_confirmed else problem
     finally:
         if server:
@@ -112,29 +110,25 @@ async def _carry(
 
 
 async def _pass_unread(
-    checkpoint: Checkpoint, admission: Admission, destination: Destination, client: Stream, server: Stream
+    policy_check: PolicyCheck, admission: Admission, destination: Destination, client: Stream, server: Stream
 ) -> None:
-    def charged(data: bytes) -> bytes:
-        checkpoint.charge(admission, len(data))
-        return data
-
     async def upload() -> None:
         # Only the first byte may take its time: a database's client says nothing until it has a query.
         if first := await client.read():
             client.unread(first)
             await _tls_name(client, destination)
-        await tunnel.pump(client, server, charged if admission.budgets else None)
+        await tunnel.pump(client, server, partial(policy_check.charge, admission) if admission.budgets else None)
 
     tunnel = Tunnel()
     await together(tunnel.pump(server, client), upload())
 
 
-async def _read_requests(passage: Passage, client: Stream, destination: Destination) -> None:
+async def _read_requests(connection: Connection, client: Stream, destination: Destination) -> None:
     name = await _tls_name(client, destination)
     if name is None:
-        await Conversation(passage, client, destination).serve()
+        await HttpSession(connection, client, destination).serve()
         return
-    authority = passage.checkpoint.authority
+    authority = connection.policy_check.authority
     if authority is None:
         raise Refusal("TLS on port 80 is not supported", "use another port")
     if datetime.now(UTC) > authority.expires:
@@ -147,7 +141,7 @@ async def _read_requests(passage: Passage, client: Stream, destination: Destinat
             "its rules need TLS inspection, and the client did not accept the sandbox's CA",
             "have the program trust the file that $SSL_CERT_FILE names",
         ) from None
-    await Conversation(passage, secured, Destination(name, destination.port, tls=True)).serve()
+    await HttpSession(connection, secured, Destination(name, destination.port, tls=True)).serve()
     await secured.say_goodbye()
 
 
@@ -157,9 +151,9 @@ async def _tls_name(client: Stream, destination: Destination) -> str | None:
     A shared front end, such as a CDN's, routes by this name. So another one would reach a host never allowed.
     """
 
-    def hello_in(data: bytes) -> tuple[tls_hello.Hello | None, int] | None:
-        is_tls = tls_hello.looks_like_tls(data)
-        hello = tls_hello.parse_hello(data) if is_tls else None
+    def hello_in(data: bytes) -> tuple[handshakes.Hello | None, int] | None:
+        is_tls = handshakes.looks_like_tls(data)
+        hello = handshakes.parse_hello(data) if is_tls else None
         return (hello, 0) if hello or is_tls is False else None
 
     try:

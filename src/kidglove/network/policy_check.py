@@ -1,27 +1,23 @@
-"""One sandbox's rules with their memory: what has been uploaded, what was refused, and the record of both."""
+"""Applying one sandbox's rules to live traffic, with the questions, budgets and records that go with them."""
 
 from __future__ import annotations
 
 import asyncio
+import socket
 import time
 import traceback
 from collections import Counter
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
-from kidglove.network.dial import Dialer
+from kidglove.network.destination import Destination, Unreachable
+from kidglove.network.dial import Dialer, is_own
+from kidglove.network.injection import Secret
 from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
-from kidglove.policy.network import may_inspect
+from kidglove.network.streams import Stream
+from kidglove.network.traffic_rules import Admission, Rules
+from kidglove.network.wiring import LONGEST_MESSAGE, YES, ProxySettings
+from kidglove.policy.network import WEB_PORTS, Rule, may_inspect
 from kidglove.policy.units import format_size
-
-if TYPE_CHECKING:
-    from kidglove.network.authority import Authority
-    from kidglove.network.destination import Destination, Unreachable
-    from kidglove.network.holding import Holding
-    from kidglove.network.injection import Secret
-    from kidglove.network.proxy_settings import Settings
-    from kidglove.network.traffic_rules import Admission
-    from kidglove.policy.network import Rule
 
 _REMEMBERED_REFUSALS = 50
 # A flood must not push the earlier records out of the log at once. What is left out is counted.
@@ -29,21 +25,30 @@ _RECORDS_A_SECOND = 200
 _BURST = 5000
 _LONGEST_FIELD = 1024
 
+MOST_HOSTS = 16
+MOST_WAITING = 256  # well under the limit on connections, so that allowed traffic always has room
+LONGEST_WAIT = 300.0
+AFTER_A_LOOKUP = 60.0
 
-class Checkpoint:
-    def __init__(self, settings: Settings, holding: Holding) -> None:
-        self.holding = holding
-        self.turn = asyncio.Lock()  # for costly work, of which one sandbox's many connections must not do much at once
+
+class PolicyCheck:
+    """One sandbox's rules with their memory: what has been uploaded, what was refused, and the record of both."""
+
+    def __init__(self, settings: ProxySettings, approvals: PendingApprovals) -> None:
+        self.approvals = approvals
+        self.pacing = (
+            asyncio.Lock()
+        )  # for costly work, of which one sandbox's many connections must not do much at once
         self.rules = Rules(settings.network, settings.credentials)
         self.rules.setup, self.rules.granted = settings.setup, settings.granted
         self.rules.narrowing = settings.narrowing or self.rules.narrowing
         self.dialer = Dialer(settings, self.rules)
         self.base_urls = {name: url for credential in settings.credentials for name, url in credential.base_urls}
-        self.authority: Authority | None = None
+        self.authority = None
         if may_inspect(settings.network, settings.credentials):
-            from kidglove.network import authority
+            from kidglove.network.authority import Authority  # which is slow to import
 
-            self.authority = authority.Authority()
+            self.authority = Authority()
         self._log = settings.log
         self._secrets = {secret.name: secret for secret in settings.secrets}
         self._uploaded: Counter[Rule] = Counter()
@@ -54,14 +59,15 @@ class Checkpoint:
     def secrets_for(self, destination: Destination) -> list[Secret]:
         return [self._secrets[each.name] for each in self.rules.credentials_for(destination.host, destination.port)]
 
-    def charge(self, admission: Admission, size: int) -> None:
-        """Call before sending that many bytes."""
+    def charge(self, admission: Admission, data: bytes) -> bytes:
+        """Call before sending the data, which is returned."""
         for rule in admission.budgets:
-            if rule.upload is not None and self._uploaded[rule] + size > rule.upload:
+            if rule.upload is not None and self._uploaded[rule] + len(data) > rule.upload:
                 reason = f"the upload budget of {format_size(rule.upload)} for {rule.host} is used up"
                 raise Refusal(reason, "raise `upload` in that rule of network.allow")
         for rule in admission.budgets:
-            self._uploaded[rule] += size
+            self._uploaded[rule] += len(data)
+        return data
 
     def failed(self, target: object, problem: Refusal | Unreachable) -> None:
         if isinstance(problem, Refusal):
@@ -106,3 +112,139 @@ class Checkpoint:
         if self._left_out:
             self._log.write("flood", left_out=self._left_out)
             self._left_out = 0
+
+
+class Connection:
+    """One connection's checks. It remembers what it was judged on, to be judged again if the rules change."""
+
+    def __init__(self, policy_check: PolicyCheck) -> None:
+        self.policy_check = policy_check
+        self._approved: tuple[Rule, ...] = ()  # for this connection alone
+        self._conditions: dict[str, Callable[[], object]] = {}
+
+    async def admit(self, destination: Destination) -> Admission:
+        host, port = destination.host, destination.port
+        try:
+            admission = self._rules().admit(host, port)
+        except Refusal as refusal:
+            if refusal.grant is None:
+                raise
+            admission = await self._ask_client(host, port, refusal.grant)
+
+        def is_unchanged() -> None:
+            if self._rules().admit(host, port).inspect and not admission.inspect:
+                raise Refusal("its requests must now be read", "connect again")
+
+        self._conditions["rule"] = is_unchanged
+        return admission
+
+    def check_request(
+        self, destination: Destination, method: str, target: str, *, websocket: bool, overrides: Sequence[str]
+    ) -> str:
+        def check() -> str:
+            host, port = destination.host, destination.port
+            return self._rules().check_request(host, port, method, target, websocket=websocket, overrides=overrides)
+
+        self._conditions["rule"] = check
+        return check()
+
+    def check_addresses(self, destination: Destination, addresses: list[str]) -> None:
+        """One forbidden address refuses the name: which of them a later lookup would give is not up to us."""
+
+        def check() -> None:
+            for address in addresses:
+                self._rules().check_address(destination.host, destination.port, address, is_own=is_own(address))
+
+        self._conditions["addresses"] = check
+        check()
+
+    async def connect(self, destination: Destination, *, plain_http: bool = False) -> Stream:
+        return await self.policy_check.dialer.connect(destination, self.check_addresses, plain_http=plain_http)
+
+    def is_still_allowed(self) -> bool:
+        try:
+            for check in self._conditions.values():
+                check()
+        except Refusal:
+            return False
+        return True
+
+    async def _ask_client(self, host: str, port: int, entry: str) -> Admission:
+        approvals = self.policy_check.approvals
+        is_approved = (port in WEB_PORTS and approvals.follows_lookup(host)) or await approvals.ask(entry)
+        try:
+            return self._rules().admit(host, port)  # A lasting grant comes first, so that revoking it ends this too.
+        except Refusal:
+            if not is_approved:
+                raise
+        self._approved += (Rule(host, (port,)),)
+        return self._rules().admit(host, port)
+
+    def _rules(self) -> Rules:
+        return self.policy_check.rules.including(self._approved) if self._approved else self.policy_check.rules
+
+
+class PendingApprovals:
+    """Keeps traffic for an unlisted host waiting while the client decides. With no `line` to it, every answer is no."""
+
+    def __init__(self, line: socket.socket | None) -> None:
+        self._line = line
+        self._loop = asyncio.get_running_loop()
+        # A question stays here until it is answered, even if nobody waits any more: it occupies a thread of the client.
+        self._questions: dict[str, asyncio.Future[bool]] = {}
+        self._waiting = 0
+        self._looked_up: dict[str, float] = {}
+        if line:
+            line.setblocking(False)
+            self._loop.add_reader(line, self._hear, line)
+
+    def can_ask(self, entry: str) -> bool:
+        has_room = entry in self._questions or len(self._questions) < MOST_HOSTS
+        return self._line is not None and has_room and self._waiting < MOST_WAITING
+
+    async def ask(self, entry: str) -> bool:
+        """`entry` is what `network.allow` lacks."""
+        if self._line is None or not self.can_ask(entry):
+            return False
+        if entry not in self._questions:
+            try:
+                self._line.send(entry.encode())
+            except OSError:
+                return False
+            self._questions[entry] = self._loop.create_future()
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(LONGEST_WAIT):
+                return await asyncio.shield(self._questions[entry])
+        except TimeoutError:
+            return False
+        finally:
+            self._waiting -= 1
+
+    def approve_lookup(self, name: str) -> None:
+        now = time.monotonic()
+        self._looked_up = {each: until for each, until in self._looked_up.items() if until > now}
+        self._looked_up[name] = now + AFTER_A_LOOKUP
+
+    def follows_lookup(self, name: str) -> bool:
+        return self._looked_up.get(name, 0.0) > time.monotonic()
+
+    def close(self) -> None:
+        if self._line:
+            self._loop.remove_reader(self._line)
+            self._line.close()
+            self._line = None
+        while self._questions:
+            self._questions.popitem()[1].set_result(False)
+
+    def _hear(self, line: socket.socket) -> None:
+        try:
+            message = line.recv(LONGEST_MESSAGE)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        if not message:
+            self.close()
+        elif question := self._questions.pop(message[1:].decode(), None):
+            question.set_result(message.startswith(YES))

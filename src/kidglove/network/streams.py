@@ -178,7 +178,7 @@ class Tunnel:
     """
 
     def __init__(self) -> None:
-        self._patience: float | None = None
+        self._timeout: float | None = None
         self._reads: set[asyncio.Timeout] = set()
 
     async def pump(self, source: Stream, sink: Stream, convert: Callable[[bytes], bytes] | None = None) -> None:
@@ -186,12 +186,12 @@ class Tunnel:
             if data := convert(data) if convert else data:
                 await sink.write(data)
         sink.end_writing()
-        self._patience = HALF_CLOSED
+        self._timeout = HALF_CLOSED
         for limit in self._reads:
             limit.reschedule(asyncio.get_running_loop().time() + HALF_CLOSED)
 
     async def _read(self, source: Stream) -> bytes:
-        async with asyncio.timeout(self._patience) as limit:
+        async with asyncio.timeout(self._timeout) as limit:
             self._reads.add(limit)
             try:
                 return await source.read()
@@ -200,7 +200,7 @@ class Tunnel:
 
 
 async def drain(stream: Stream) -> None:
-    """Closing with input unread would reset the connection, and the peer might never see our last words."""
+    """Closing with input unread would reset the connection, and the peer might never see what we wrote last."""
     stream.end_writing()
     with suppress(OSError):
         async with asyncio.timeout(_LINGER):

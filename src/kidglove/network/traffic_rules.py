@@ -13,12 +13,10 @@ from kidglove.network import addresses
 from kidglove.network.refusal import Refusal
 from kidglove.network.request_paths import RequestPath
 from kidglove.policy.hosts import LOOPBACK, authority, bracketed, is_address, is_loopback, normalise_host
-from kidglove.policy.network import WEB_PORTS, Credential, Narrowing, Network, Rule, direct_routes, may_inspect
+from kidglove.policy.network import WEB_PORTS, Credential, Narrowing, Network, Rule
 from kidglove.policy.spelling import excerpt
 from kidglove.record import Record
 from kidglove.text import shell_word
-
-__all__ = ["Admission", "Rules", "direct_routes", "may_inspect"]
 
 _NO_FIX_FOR_METADATA = "none is advised: this address hands out the machine's cloud credentials"
 

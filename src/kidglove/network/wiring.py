@@ -1,4 +1,4 @@
-"""How programs in a sandbox find the proxy: by its variables, or by asking DNS and connecting."""
+"""How programs in a sandbox find the proxy, by its variables or by DNS, and what the proxy is told of the sandbox."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from kidglove.core.plan import DATAGRAMS, HOST_NAME, LISTENER, Port, Wiring
 from kidglove.host.links import read_regular
 from kidglove.policy.hosts import is_loopback
 from kidglove.policy.network import Network, direct_routes
+from kidglove.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.network.destination import Destination
-    from kidglove.policy.network import Rule
+    from kidglove.host.audit import Log
+    from kidglove.network.injection import Secret
+    from kidglove.network.parent import Parents
+    from kidglove.policy.network import Credential, Narrowing, Rule
 
 PROXY = Port(LISTENER, "127.0.0.1", 29128)  # HTTP and SOCKS5. Few servers want this port, and it is never ephemeral.
 RESOLVER = Port(DATAGRAMS, "127.0.0.1", 53)
@@ -27,24 +30,18 @@ _PROXY_VARIABLES = {
     "NO_PROXY": f"localhost,127.0.0.1,::1,0.0.0.0,{HOST_NAME}",
 }
 PROXY_VARIABLES = _PROXY_VARIABLES | {name.lower(): value for name, value in _PROXY_VARIABLES.items()}
-# The most that glibc accepts. By default it would give up on a held lookup after 10 s.
-PATIENT_RESOLVER = {"RES_OPTIONS": "timeout:30 attempts:5"}
+# The most that glibc accepts. By default it would give up on a lookup that awaits approval after 10 s.
+SLOW_RESOLVER = {"RES_OPTIONS": "timeout:30 attempts:5"}
 TRUST_VARIABLES = (
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
     *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
     "npm_config_cafile",  # A `cafile` in any npmrc would otherwise make npm ignore NODE_EXTRA_CA_CERTS.
 )
+# The proxy asks the client about an entry for `network.allow`. The answer is YES or NO, and that entry again.
+YES, NO = b"+", b"-"
+LONGEST_MESSAGE = 512
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
 _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
-
-
-# On macOS each sandbox's listener has a port of the host's in place of PROXY's. The proxy notes those that are open.
-other_proxy_ports: set[int] = set()
-
-
-def is_proxy(destination: Destination) -> bool:
-    is_its_port = destination.port == PROXY.number or destination.port in other_proxy_ports
-    return is_its_port and destination.is_host(PROXY.address)
 
 
 def wiring_for(network: Network) -> Wiring:
@@ -86,3 +83,19 @@ def trust_bundle(our_authority: bytes) -> bytes:
     text = system + (read_regular(chosen) or b"") + our_authority
     bodies = dict.fromkeys(block.partition(_END)[0] for block in text.split(_BEGIN)[1:] if _END in block)
     return b"".join(_BEGIN + body + _END + b"\n" for body in bodies)
+
+
+class ProxySettings(Record):
+    """What a client tells the proxy about one sandbox."""
+
+    network: Network
+    credentials: tuple[Credential, ...]
+    secrets: tuple[Secret, ...]
+    wiring: Wiring
+    log: Log
+    parents: Parents
+    trusted_file: str | None  # the client's SSL_CERT_FILE
+    trusted_folder: str | None  # and SSL_CERT_DIR
+    setup: bool = False
+    granted: tuple[Rule, ...] = ()
+    narrowing: Narrowing | None = None

@@ -80,21 +80,29 @@ def _project_folders(workspace: str) -> list[str]:
     return [workspace, *(parent for parent in folders[1:] if not is_within(home, parent))]
 
 
-def _read(path: str, regular_only: bool) -> bytes:
+def read_bounded(path: str, *, regular_only: bool) -> bytes:
+    """A whole file of settings. Raises ValueError with the reason."""
     # Without O_NONBLOCK, merely opening a FIFO would wait for a writer.
     flags = os.O_NOCTTY | (os.O_NONBLOCK if regular_only else 0)
     try:
         with open(path, "rb", buffering=0, opener=lambda name, usual: os.open(name, usual | flags)) as file:
             if regular_only and not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise _unreadable(path, "it is not a regular file")
+                raise ValueError("it is not a regular file")
             content = bytearray()
             while chunk := os.read(file.fileno(), 1 << 16):
                 content += chunk
                 if len(content) > MAX_FILE_BYTES:
-                    raise _unreadable(path, "it is larger than 1 MiB")
-    except (OSError, ValueError) as problem:
-        raise _unreadable(path, problem) from None
+                    raise ValueError("it is larger than 1 MiB")
+    except OSError as problem:
+        raise ValueError(problem.strerror) from None
     return bytes(content)
+
+
+def _read(path: str, regular_only: bool) -> bytes:
+    try:
+        return read_bounded(path, regular_only=regular_only)
+    except ValueError as problem:
+        raise _unreadable(path, problem) from None
 
 
 def _parse(content: bytes, file: str, folder: str | None, pattern_anchor: str | None) -> Layer:

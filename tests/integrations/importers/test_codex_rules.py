@@ -11,7 +11,7 @@ import pytest
 from support import missing, require, write
 
 from kidglove import Policy, PolicyError, Sandbox
-from kidglove.integrations.importers import evaluation
+from kidglove.integrations.importers import codex_rules
 
 RULES = """
 def forbid(*words):
@@ -123,7 +123,7 @@ def test_a_faulty_file_is_refused_without_being_quoted(imported, rules, message)
     ids=["time", "memory", "nesting", "calls", "alternatives"],
 )
 def test_evaluation_is_bounded(imported, monkeypatch, rules, message):
-    monkeypatch.setattr(evaluation, "MAX_SECONDS", 1)
+    monkeypatch.setattr(codex_rules, "MAX_SECONDS", 1)
     with pytest.raises(PolicyError, match=message):
         imported("codex", rules, "a.rules")
 

@@ -17,8 +17,8 @@ from support import IS_ROOT, eventually, processes_with, require
 
 from kidglove import Policy, PolicyError
 from kidglove.host import audit
-from kidglove.network.broker.admission import user_of
 from kidglove.network.broker.broker import Broker
+from kidglove.network.broker.endpoint import user_of
 
 KEY = 'tk_"pa/ss"+0123456789'
 TRACKER = str(Path(__file__).with_name("tracker.py"))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove import Access, Policy, PolicyError
-from kidglove.network.broker.conceal import Concealer
 from kidglove.network.broker.launch import plan
+from kidglove.network.broker.upstream import Concealer
 
 
 def planned(command, exposed, env=()):

@@ -6,8 +6,7 @@ import re
 from abc import ABC, abstractmethod
 
 from kidglove.approval.shell import variables
-from kidglove.approval.shell.script import Script, Unreadable
-from kidglove.approval.shell.words import GAP, Number, Numbers, Split
+from kidglove.approval.shell.script import GAP, Number, Numbers, Script, Split, Unreadable
 
 # Groups repeat as (?>(?:...)*), never as (?:...)*+, which Python before 3.11.5 matches wrongly.
 NAME = r"[A-Za-z_][A-Za-z0-9_]*+"

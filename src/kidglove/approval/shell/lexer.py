@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 
 from kidglove.approval.shell.expansions import Expansions
-from kidglove.approval.shell.script import Script
-from kidglove.approval.shell.words import GAP, Number, Numbers, Several, Split, Variable
+from kidglove.approval.shell.script import GAP, Number, Numbers, Script, Several, Split, Variable
 
 WORD_ENDS = " \t\n;&|()<>"
 _BLANKS = re.compile(r"(?>(?:[ \t]++|\\\n)*)(?:#[^\n]*+)?")

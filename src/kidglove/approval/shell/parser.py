@@ -7,9 +7,8 @@ import re
 from kidglove.approval.shell import variables
 from kidglove.approval.shell.expansions import NAME
 from kidglove.approval.shell.lexer import WORD_ENDS
-from kidglove.approval.shell.script import Command, Script, Unreadable
-from kidglove.approval.shell.simple import SimpleCommands, add_writes
-from kidglove.approval.shell.words import GAP, Number, Numbers, is_numeric
+from kidglove.approval.shell.script import GAP, Command, Number, Numbers, Script, Unreadable, is_numeric
+from kidglove.approval.shell.simple_commands import SimpleCommands, add_writes
 
 _END = r"(?=[ \t\n;&|()]|[<>](?!\()|\Z)"
 _CLOSERS = variables.names("then elif else fi do done esac }")

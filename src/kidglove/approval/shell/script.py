@@ -6,6 +6,8 @@ MAX_CHARACTERS = 16 << 20
 MAX_STEPS = 100_000  # words, quoted pieces and expansions; a command counts as three more, a heredoc as fifty
 MAX_DEPTH = 40
 
+GAP = "\ud800"  # a lone surrogate, which no real argument holds
+
 
 class Unreadable(Exception):
     """A syntax error, or syntax that is left out on purpose."""
@@ -58,3 +60,47 @@ class Script:
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise TooBig(f"it is nested more than {MAX_DEPTH} deep")
+
+
+# A word of a command, after quote removal: a string with GAP wherever a part is only known at run time.
+# A plain `str` is exactly one argument. The subclasses say what else is known.
+
+
+class Number(str):
+    """One argument that is a whole number, such as `$?`."""
+
+
+class Several(str):
+    """Any number of arguments, each of this shape: a glob or braces."""
+
+
+class Numbers(Several):
+    """Any number of whole numbers, such as `{1..9}`."""
+
+
+class Split(Several):
+    """An unquoted expansion. Its gaps may hold whole arguments of any shape."""
+
+
+class Variable(Split):
+    """An unquoted `$name`, and nothing else."""
+
+    name = ""
+
+
+def is_numeric(word: str) -> bool:
+    return isinstance(word, Number | Numbers) or (word.isascii() and word.removeprefix("-").isdigit()) or not word
+
+
+def could_be(word: str, literal: str) -> bool:
+    if GAP not in word:
+        return word == literal
+    if isinstance(word, Number | Numbers):
+        return is_numeric(literal)
+    if isinstance(word, Split):
+        return True
+    return literal.startswith(word.partition(GAP)[0]) and literal.endswith(word.rpartition(GAP)[2])
+
+
+def could_be_flag(word: str) -> bool:
+    return word.startswith(("-", GAP)) or isinstance(word, Split)

@@ -6,8 +6,7 @@ that it meets there: `x='a[$(cmd)]'; echo $((x))` runs `cmd`. So arithmetic is c
 
 from __future__ import annotations
 
-from kidglove.approval.shell.script import Command, Script
-from kidglove.approval.shell.words import is_numeric
+from kidglove.approval.shell.script import Command, Script, is_numeric
 
 
 def names(text: str) -> frozenset[str]:

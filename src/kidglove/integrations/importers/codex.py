@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from fnmatch import fnmatchcase
 
-from kidglove.integrations.importers import codex_profiles, commands, paths
 from kidglove.integrations.importers.draft import ASK, Draft
-from kidglove.integrations.importers.reading import Table, one_of
-from kidglove.integrations.importers.secrets import secret_start
-from kidglove.policy.layers import APPROVALS, FULL_ACCESS, MODES, ON_REQUEST, UNTRUSTED, WORKSPACE_WRITE
+from kidglove.integrations.importers.source_file import Table, checked_text, one_of, secret_start
+from kidglove.integrations.importers.translation import (
+    allow_host,
+    ask_in_place_of_hook,
+    deny_host,
+    grant_path,
+    path_denials,
+)
+from kidglove.policy.layers import APPROVALS, FULL_ACCESS, MODES, ON_REQUEST, READ_ONLY, UNTRUSTED, WORKSPACE_WRITE
+from kidglove.policy.paths import absolute, is_within
+from kidglove.policy.patterns import has_wildcards
 
 _FORCED_REMOVAL = ("rm -*f*", "rm * -*f*")  # what Codex calls dangerous, and asks about whatever the mode
 _CORE_VARIABLES = ("PATH", "SHELL", "HOME", "LOGNAME", "USER", "TMPDIR")
 _DEFAULT_EXCLUDES = ("*KEY*", "*SECRET*", "*TOKEN*")
+
+_BUILT_IN = {":read-only": READ_ONLY, ":workspace": WORKSPACE_WRITE, ":danger-full-access": FULL_ACCESS}
+_WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")
+_TEMPORARY = (":tmpdir", ":slash_tmp")
+_MAX_PARENTS = 32
+
+Entries = dict[str, tuple[str, str]]  # a path, relative only if to the project, with its place and its access
 
 
 def convert(draft: Draft, config: Table) -> bool:
@@ -29,7 +44,7 @@ def convert(draft: Draft, config: Table) -> bool:
     profile = stating("default_permissions").text("default_permissions")
     is_online = False
     if profile is not None and mode is None:
-        is_online = codex_profiles.convert(draft, config.table("permissions"), profile, is_proxied)
+        is_online = _permission_profile(draft, config.table("permissions"), profile, is_proxied)
     elif mode is None:
         draft.note("sandbox_mode", "not stated, so it is read-only, as it is in a project that Codex does not trust")
     else:
@@ -42,7 +57,7 @@ def convert(draft: Draft, config: Table) -> bool:
         _protect_roots(draft)
     _environment(draft, config.table("shell_environment_policy"))
     if config.table("hooks").get("PreToolUse"):
-        commands.ask_in_place_of_hook(draft, "hooks.PreToolUse")
+        ask_in_place_of_hook(draft, "hooks.PreToolUse")
     draft.commands[ASK] += _FORCED_REMOVAL
     if draft.sandbox != FULL_ACCESS:
         draft.note(
@@ -54,7 +69,7 @@ def convert(draft: Draft, config: Table) -> bool:
 def _protect_roots(draft: Draft) -> None:
     """Codex also keeps .git, .codex and .agents read-only, as kidglove always does."""
     for root in (None, *draft.write):
-        draft.protect += paths.denials(draft, "defaults", ".aws", root)
+        draft.protect += path_denials(draft, "defaults", ".aws", root)
 
 
 def _chosen_profile(config: Table) -> list[Table]:
@@ -87,14 +102,14 @@ def _workspace(draft: Draft, config: Table, is_proxied: bool) -> bool:
     table = config.table("sandbox_workspace_write")
     for place, text in table.strings("writable_roots"):
         if text.startswith(("/", "~/")):
-            paths.grant(draft, draft.write, place, text)
+            grant_path(draft, draft.write, place, text)
         else:
             draft.note(place, "left out: what it is relative to depends on where Codex finds the file")
     for key in ("exclude_slash_tmp", "exclude_tmpdir_env_var"):
         table.flag(key)  # the host's temporary folders are out of reach either way
     is_online = bool(table.flag("network_access"))
     if is_online:
-        codex_profiles.open_network(draft, table.at("network_access"), is_proxied)
+        _open_network(draft, table.at("network_access"), is_proxied)
     return is_online
 
 
@@ -133,3 +148,120 @@ def _environment(draft: Draft, table: Table) -> None:
 
 def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name.upper(), pattern.upper().replace("[", "[[]")) for pattern in patterns)
+
+
+# Codex's permission profiles: [permissions.NAME].
+
+
+def _permission_profile(draft: Draft, profiles: Table, name: str, is_proxied: bool) -> bool:
+    """Return whether the network is on."""
+    chain, base = _lineage(profiles, name)
+    if not chain:
+        draft.sandbox = _BUILT_IN[base or ":read-only"]
+        return False
+    entries: Entries = {}
+    if base:
+        entries["/"] = ("extends", "read")
+        entries["."] = ("extends", "read" if base == ":read-only" else "write")
+    for profile in chain:
+        entries |= _entries(draft, profile.table("filesystem"))
+    _filesystem(draft, entries)
+    return _network(draft, [profile.table("network") for profile in chain], is_proxied)
+
+
+def _open_network(draft: Draft, place: str, is_proxied: bool) -> None:
+    if is_proxied:
+        draft.note(place, "only hosts that a rule or profile lists are allowed, since features.network_proxy is set")
+    else:
+        draft.hosts.append("*")
+        draft.note(place, "narrowed to public hosts, on ports 80 and 443")
+
+
+def _lineage(profiles: Table, first: str) -> tuple[list[Table], str | None]:
+    """Return the profile after its parents, and the built-in profile that they extend."""
+    defined, place = dict(profiles.items()), "default_permissions"
+    chain: list[Table] = []
+    name: str | None = first
+    while name is not None and name not in _BUILT_IN:
+        if name not in defined:
+            raise ValueError(f"{place}: [permissions] has no profile of that name: add it to the file")
+        if len(chain) == _MAX_PARENTS:
+            raise ValueError(f"{place}: profiles extend each other in a circle, or more than {_MAX_PARENTS} deep")
+        chain.insert(0, profiles.child(defined[name], profiles.at(name)))
+        name, place = chain[0].text("extends"), chain[0].at("extends")
+    return chain, name
+
+
+def _entries(draft: Draft, table: Table) -> Entries:
+    entries = {}
+    for key, value in table.items():
+        if key == "glob_scan_max_depth":  # kidglove searches to any depth
+            continue
+        for inner, stated in value.items() if isinstance(value, dict) else [(".", value)]:
+            place = table.at(key) if inner == "." else Table(None, table.at(key)).at(inner)
+            access = one_of(stated, ("read", "write", "deny", "none"), place).replace("none", "deny")
+            root = "." if key in _WORKSPACE else "/" if key == ":root" else key
+            if not root.startswith(":"):
+                entries[os.path.normpath(checked_text(f"{root}/{inner}", place))] = (place, access)
+            elif access == "deny" and key not in _TEMPORARY:
+                raise ValueError(f"{place}: this restriction cannot be expressed: name the paths instead")
+            else:
+                draft.note(place, "left out: a sandbox has the system's folders, and a temporary folder of its own")
+    return entries
+
+
+def _filesystem(draft: Draft, entries: Entries) -> None:
+    """In Codex the most specific entry wins. Here a denial does, which is never wider."""
+    project = draft.site.project
+    real = {
+        text: os.path.realpath(absolute(text if text.startswith(("/", "~/")) or text == "~" else f"./{text}", project))
+        for text in entries
+    }
+    holders = [(len(path), entries[text][1]) for text, path in real.items() if is_within(project, path)]
+    own = {access for length, access in holders if length == max(holders)[0]}
+    draft.sandbox = WORKSPACE_WRITE if own == {"write"} else READ_ONLY
+    if not own:
+        draft.hide += path_denials(draft, "permissions", ".")
+    if "/" not in entries:
+        draft.note("permissions", "a sandbox always sees the system's folders and the toolchains on PATH")
+    writable = tuple(real[text].rstrip("/") + "/" for text, (_, access) in entries.items() if access == "write")
+    for text, (place, access) in entries.items():
+        if access == "deny":
+            draft.hide += path_denials(draft, place, text)
+        elif access == "write":
+            grant_path(draft, draft.write, place, text)
+        elif has_wildcards(text) or f"{real[text]}/".startswith(writable):
+            draft.protect += path_denials(draft, place, text)
+        elif text != "/":
+            grant_path(draft, draft.read, place, text)
+
+
+def _network(draft: Draft, tables: list[Table], is_proxied: bool) -> bool:
+    enabled = [(table, flag) for table in tables if (flag := table.flag("enabled")) is not None]
+    allowed = []
+    for table in tables:
+        domains = table.table("domains")
+        for key, value in domains.items():
+            place, name = domains.at(key), checked_text(key, domains.at(key))
+            names = [name[1:], name[3:]] if name.startswith("**.") else [name]  # ** takes in the domain itself
+            for each in names:
+                if one_of(value, ("allow", "deny", "none"), place) == "allow":
+                    allowed.append((place, each))
+                else:
+                    deny_host(draft, place, each)
+        table.flag("allow_local_binding")  # a sandbox's own loopback is always there
+    if not enabled or not enabled[-1][1]:
+        for place, _ in allowed:
+            draft.note(place, "left out: the network is not enabled")
+        return False
+    if unknown := [place for table in tables for place in table.unread()]:
+        draft.note(", ".join(unknown), "no host is allowed, since this may restrict the network")
+        return False
+    for place, name in allowed:
+        if name == "*":
+            _open_network(draft, place, is_proxied=False)
+        else:
+            allow_host(draft, place, name)
+    if not allowed:
+        _open_network(draft, enabled[-1][0].at("enabled"), is_proxied)
+    return True

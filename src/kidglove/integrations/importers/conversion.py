@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 from kidglove.errors import PolicyError
-from kidglove.integrations.importers import claude, codex, codex_rules, commands, paths, srt
-from kidglove.integrations.importers.draft import Draft, Site
-from kidglove.integrations.importers.evaluation import evaluate
-from kidglove.integrations.importers.reading import Table, parse_json, read_file, top_table
-from kidglove.integrations.importers.writing import render
+from kidglove.integrations.importers import claude, codex, codex_rules, srt
+from kidglove.integrations.importers.codex_rules import evaluate
+from kidglove.integrations.importers.draft import Draft, Site, render
+from kidglove.integrations.importers.source_file import Table, parse_json, read_file, top_table
+from kidglove.integrations.importers.translation import ask_in_place_of_hook, drop_futile_grants
 from kidglove.policy.files import MAX_FILE_BYTES
 from kidglove.policy.layers import FULL_ACCESS, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
@@ -34,7 +34,7 @@ def convert(tool: str, path: str, site: Site) -> Imported:
         if draft.sandbox == FULL_ACCESS and draft.denied_hosts:
             draft.sandbox = WORKSPACE_WRITE
             draft.note("network_rule", "narrowed to workspace-write: only a sandbox denies hosts")
-        paths.settle(draft)
+        drop_futile_grants(draft)
         text = render(draft, TOOLS[tool])
         _check(text.encode())
     except ValueError as problem:
@@ -75,7 +75,7 @@ def _hooks_file(draft: Draft, path: str) -> None:
         if not os.path.isfile(path):
             raise ValueError("it is not a regular file: remove it")
         if top_table(parse_json(read_file(path))).table("hooks").get("PreToolUse"):
-            commands.ask_in_place_of_hook(draft, "hooks.json")
+            ask_in_place_of_hook(draft, "hooks.json")
     except ValueError as problem:
         raise ValueError(f"hooks.json: {problem}") from None
 

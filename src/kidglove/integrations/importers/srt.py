@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from kidglove.integrations.importers import hosts, paths
 from kidglove.integrations.importers.draft import Draft
-from kidglove.integrations.importers.reading import Table
-from kidglove.integrations.importers.secrets import secret_start
+from kidglove.integrations.importers.source_file import Table, secret_start
+from kidglove.integrations.importers.translation import (
+    deny_host,
+    deny_range,
+    grant_path,
+    granted_host,
+    holds_project,
+    path_denials,
+)
 from kidglove.policy.layers import WORKSPACE_WRITE
 
 # What srt never lets a command change, less the names that kidglove always protects.
@@ -41,13 +47,13 @@ _NO_COUNTERPART = {
 def convert(draft: Draft, settings: Table) -> None:
     files, network = settings.table("filesystem"), settings.table("network")
     for place, text in files.strings("denyRead"):
-        draft.hide += paths.denials(draft, place, text)
+        draft.hide += path_denials(draft, place, text)
     for place, text in files.strings("denyWrite"):
-        draft.protect += paths.denials(draft, place, text)
+        draft.protect += path_denials(draft, place, text)
     for place, text in files.strings("allowRead"):
-        paths.grant(draft, draft.read, place, text)
+        grant_path(draft, draft.read, place, text)
     for place, text in files.strings("allowWrite"):
-        if paths.holds_project(draft, paths.grant(draft, draft.write, place, text)):
+        if holds_project(draft, grant_path(draft, draft.write, place, text)):
             draft.sandbox = WORKSPACE_WRITE
     network.flag("strictAllowlist")  # approval = "never" is just that
     convert_shared(draft, settings, files, network)
@@ -57,11 +63,11 @@ def convert(draft: Draft, settings: Table) -> None:
 def convert_shared(draft: Draft, settings: Table, files: Table, network: Table) -> None:
     """All but the path lists, whose anchors differ. Call it once the grants to write are known."""
     for name in _ALWAYS_PROTECTED:
-        draft.protect += paths.denials(draft, "defaults", f"**/{name}")
+        draft.protect += path_denials(draft, "defaults", f"**/{name}")
     allowed = _network(draft, network)
     credentials = settings.table("credentials")
     for entry in credentials.tables("files"):
-        draft.hide += paths.denials(draft, entry.at("path"), entry.text("path") or "")
+        draft.hide += path_denials(draft, entry.at("path"), entry.text("path") or "")
         if entry.choice("mode", "deny", "mask") == "mask":
             draft.note(entry.at("mode"), "the file is hidden: kidglove puts placeholders in variables only")
     can_mask = network.get("tlsTerminate") is not None or bool(credentials.flag("allowPlaintextInject"))
@@ -73,13 +79,13 @@ def convert_shared(draft: Draft, settings: Table, files: Table, network: Table) 
 
 
 def _network(draft: Draft, network: Table) -> list[str]:
-    allowed = [host for place, text in network.strings("allowedDomains") if (host := hosts.granted(draft, place, text))]
+    allowed = [host for place, text in network.strings("allowedDomains") if (host := granted_host(draft, place, text))]
     for place, text in network.strings("deniedDomains"):
-        hosts.deny(draft, place, text)
+        deny_host(draft, place, text)
     for place, text in network.strings("deniedResolvedAddresses"):
-        hosts.deny_range(draft, place, text)
+        deny_range(draft, place, text)
     for place, text in network.table("mitmProxy").strings("domains"):
-        hosts.deny(draft, place, text)
+        deny_host(draft, place, text)
         draft.note(place, "denied: another proxy filters it, by rules that are not in this file")
     draft.hosts += allowed
     for key in _PROXIES:
@@ -101,7 +107,7 @@ def _variables(draft: Draft, entries: list[Table], allowed: list[str]) -> None:
         if entry.choice("mode", "deny", "mask") != "mask":
             draft.withhold(name)
             continue
-        named = [host for at, text in entry.strings("injectHosts") if (host := hosts.granted(draft, at, text))]
+        named = [host for at, text in entry.strings("injectHosts") if (host := granted_host(draft, at, text))]
         targets = allowed if entry.get("injectHosts") is None else named
         is_partial = [key for key in ("extract", "decode", "maskClaims") if entry.get(key)]
         if allowed and targets and not is_partial:

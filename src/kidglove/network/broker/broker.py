@@ -1,28 +1,26 @@
-"""One sandbox's broker, as its owner sees it."""
+"""One sandbox's broker, as its client sees it."""
 
 from __future__ import annotations
 
 import errno
 import os
 import pickle
-import site
 import socket
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
 
-from kidglove.core import helpers, wire
+from kidglove.core import wire
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host.audit import Log
 from kidglove.network.broker import launch
-from kidglove.network.broker.settings import Settings, url_path
+from kidglove.network.broker.launch import BrokerSettings, url_path
+from kidglove.network.egress import process_command
 from kidglove.policy.model import Policy
 from kidglove.policy.sections import McpServer, check_distinct
 
 _ADDRESS = "127.0.0.1"
-_MAIN = "import sys; sys.path += sys.argv[1:]; from kidglove.network.broker.reaper import main; main()"
 _PORTS_TRIED = 20
 
 
@@ -43,7 +41,7 @@ class Broker:
             with ExitStack() as stack:
                 listener = _listen(stack)
                 self._port: int = listener.getsockname()[1]
-                _start_warden(stack, listener, Settings(self._launches, self._token, log, os.getpid()))
+                _start_reaper(stack, listener, BrokerSettings(self._launches, self._token, log, os.getpid()))
                 self._parts = stack.pop_all()
         except OSError as error:
             raise SandboxError(f"the broker for the policy's [mcp] servers did not start: {error.strerror}") from None
@@ -78,21 +76,20 @@ def _listen(stack: ExitStack) -> socket.socket:
     raise OSError(errno.EADDRINUSE, "no loopback port is free")
 
 
-def _start_warden(stack: ExitStack, listener: socket.socket, settings: Settings) -> None:
-    # Not our own sys.path, which may begin in the workspace: this process will hold the secrets.
-    user_packages = [site.USER_SITE] if site.ENABLE_USER_SITE and site.USER_SITE else []
+def _start_reaper(stack: ExitStack, listener: socket.socket, settings: BrokerSettings) -> None:
+    argv, variables = process_command("kidglove.network.broker.reaper")
     lifeline, theirs = wire.pair()
     stack.callback(lifeline.close)
     with closing(theirs):
-        warden = subprocess.Popen(
-            [sys.executable, "-P", "-s", "-c", _MAIN, helpers.PACKAGE_PARENT, *user_packages],
+        reaper = subprocess.Popen(
+            argv,
             cwd=launch.FOLDER,
-            env=helpers.least_environment(),
+            env=variables,
             stdin=theirs.fileno(),
             stdout=listener.fileno(),
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # away from the terminal, and from Ctrl-C
         )
-    stack.callback(warden.wait)
-    stack.callback(lifeline.shutdown, socket.SHUT_RDWR)  # Closing is not enough if the owner has forked.
+    stack.callback(reaper.wait)
+    stack.callback(lifeline.shutdown, socket.SHUT_RDWR)  # Closing is not enough if the client has forked.
     wire.send(lifeline, pickle.dumps(settings))

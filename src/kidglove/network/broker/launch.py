@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Sequence
 
 from kidglove.errors import PolicyError
+from kidglove.host.audit import Log
 from kidglove.host.links import leads_into, trusted_search_path
 from kidglove.policy.places import real_home
 from kidglove.policy.sections import McpServer
@@ -97,3 +98,19 @@ def _check_names_none(text: str, exposed: Sequence[str], what: str) -> None:
                 f"{what} leads into {top}, which a sandbox can write, and the server runs outside the sandbox:"
                 " install it elsewhere"
             )
+
+
+class BrokerSettings(Record):
+    """What the client tells the broker's processes."""
+
+    launches: tuple[Launch, ...]
+    token: str
+    log: Log
+    client_pid: int
+
+    def __repr__(self) -> str:
+        return f"BrokerSettings({self.launches!r}, ...)"
+
+
+def url_path(token: str, server_name: str) -> str:
+    return f"/{token}/{server_name}"

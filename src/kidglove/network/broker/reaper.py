@@ -1,6 +1,6 @@
-"""The process that ends the service and every server, with all that they started, once the owner has gone.
+"""The process that ends the service and every server, with all that they started, once the client has gone.
 
-It starts with the owner's lifeline as descriptor 0 and the listening socket as descriptor 1.
+It starts with the client's lifeline as descriptor 0 and the listening socket as descriptor 1.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from contextlib import suppress
 from kidglove.core import wire
 from kidglove.core.linux import privileges
 from kidglove.core.linux.syscall import pidfd_open
-from kidglove.network.broker.settings import Settings
+from kidglove.network.broker.launch import BrokerSettings
 
 # A server is first left to notice that its input has ended, so that `docker run` and the like can tidy up.
 _STEPS = ((None, 1.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 10.0))
@@ -25,30 +25,30 @@ _STEPS = ((None, 1.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 10.0))
 def main() -> None:
     privileges.refuse_tracing()
     privileges.adopt_orphans()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The owner may have been ignoring it.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # The client may have been ignoring it.
     lifeline, listener = socket.socket(fileno=os.dup(0)), socket.socket(fileno=os.dup(1))
     for stream in 0, 1:
         os.dup2(2, stream)
-    settings: Settings = pickle.loads(wire.receive(lifeline))  # Both ends are ours.
-    owner = [lifeline.fileno(), pidfd_open(settings.owner)]  # A fork of the owner would keep the lifeline open.
+    settings: BrokerSettings = pickle.loads(wire.receive(lifeline))  # Both ends are ours.
+    client = [lifeline.fileno(), pidfd_open(settings.client_pid)]  # A fork of the client would keep the lifeline open.
     service = os.fork()
     if service == 0:
         _be_the_service(settings, listener)
     try:
-        select.select([*owner, pidfd_open(service)], [], [])
+        select.select([*client, pidfd_open(service)], [], [])
     finally:
         os.kill(service, signal.SIGKILL)
         _end_descendants()
     # If it was the service that ended, clients should fail at once rather than wait.
-    while select.select([*owner, listener.fileno()], [], [])[0] == [listener.fileno()]:
+    while select.select([*client, listener.fileno()], [], [])[0] == [listener.fileno()]:
         with suppress(OSError):
             listener.accept()[0].close()
 
 
-def _be_the_service(settings: Settings, listener: socket.socket) -> None:
+def _be_the_service(settings: BrokerSettings, listener: socket.socket) -> None:
     try:
         privileges.die_with_parent()
-        from kidglove.network.broker.admission import serve
+        from kidglove.network.broker.endpoint import serve
 
         serve(settings, listener)
     finally:

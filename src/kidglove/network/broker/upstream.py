@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -14,13 +14,16 @@ from anyio.abc import TaskGroup, TaskStatus
 from mcp import Client, MCPError, types
 from mcp.shared.message import SessionMessage
 
-from kidglove.network.broker.conceal import Concealer
 from kidglove.network.broker.launch import FOLDER, Launch
+from kidglove.network.scrub import forms, scrub
 
 MOST_MESSAGE_BYTES = 16 << 20
 _MOST_PAGES = 100
-_START_PATIENCE = 120  # `npx` or `docker` may have to fetch it
-_CALL_PATIENCE = 600
+_START_TIMEOUT = 120  # `npx` or `docker` may have to fetch it
+_CALL_TIMEOUT = 600
+
+SHORTEST_SECRET = 4
+_SWITCHES = ("true", "false")
 
 
 class Upstream:
@@ -73,7 +76,7 @@ class _Connection:
     def __init__(self, launch: Launch) -> None:
         self.problem: str | None = None
         self.client = Client(
-            self._transport(), cache=None, validate_tool_results=False, read_timeout_seconds=_CALL_PATIENCE
+            self._transport(), cache=None, validate_tool_results=False, read_timeout_seconds=_CALL_TIMEOUT
         )
         self._launch = launch
         self._conceal = Concealer({name: launch.environment[name] for name in launch.server.env})
@@ -82,7 +85,7 @@ class _Connection:
     async def run(self, *, task_status: TaskStatus[bool]) -> None:
         """Reports whether it started, and goes on until the server ends."""
         has_started = False
-        with suppress(Exception), anyio.move_on_after(_START_PATIENCE) as scope:
+        with suppress(Exception), anyio.move_on_after(_START_TIMEOUT) as scope:
             async with self.client:
                 scope.deadline = float("inf")
                 has_started = True
@@ -149,3 +152,31 @@ class _Connection:
             message.error.message = self._conceal(message.error.message)
             message.error.data = self._conceal(message.error.data)
         return SessionMessage(message)
+
+
+# Taking a server's secrets out of what it says.
+
+
+class Concealer:
+    """Works on parsed JSON, so that no way of escaping a character gets a value past it."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._replacements: dict[bytes, bytes] = {}
+        for name, value in variables.items():
+            secret = value.strip()
+            if len(secret) >= SHORTEST_SECRET and secret.lower() not in _SWITCHES:
+                self._replacements |= forms(os.fsencode(secret), f"concealed_{name}".encode())
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._text(key): self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if isinstance(value, str):
+            return self._text(value)
+        if type(value) in (int, float) and (text := self._text(str(value))) != str(value):
+            return text
+        return value
+
+    def _text(self, text: str) -> str:
+        return scrub(text.encode(errors="replace"), self._replacements).decode(errors="replace")

@@ -1,18 +1,26 @@
-"""Paths and patterns.
-
-Ours are anchored at the policy's file, and the output may be saved anywhere. So a relative grant is made absolute,
-and a relative denial is written both ways: the one holds wherever the file is, the other in every copy of the project.
-"""
+"""Putting another tool's commands, hosts and paths into a draft, in kidglove's spelling and never wider."""
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
+from collections.abc import Sequence
+from ipaddress import ip_network
 
-from kidglove.integrations.importers.draft import Draft
+from kidglove.errors import PolicyError
+from kidglove.integrations.importers.draft import ALLOW, Draft
+from kidglove.integrations.importers.source_file import secret_start
+from kidglove.policy.hosts import authority, bracketed
 from kidglove.policy.layers import READ_ONLY
+from kidglove.policy.model import Policy
+from kidglove.policy.network import WEB_PORTS
+from kidglove.policy.network_values import host_rule
 from kidglove.policy.paths import absolute, is_within
 from kidglove.policy.patterns import Pattern, has_wildcards
+
+ANY = "\0"  # the wildcard, within a word: no source's text can hold a NUL
+_MAX_WORDS = 200
 
 _MAX_ALTERNATIVES = 64
 _BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")
@@ -28,7 +36,103 @@ _LOCKED_BY_SOURCES = frozenset(
 )
 
 
-def denials(draft: Draft, place: str, text: str, folder: str | None = None) -> list[str]:
+# Writing rules for [commands].
+
+
+def add_command(draft: Draft, place: str, decision: str, words: Sequence[str]) -> None:
+    """A rule that cannot be copied whole is left out if it allows, and otherwise cut short, to match more."""
+    if len(words) > _MAX_WORDS:
+        raise ValueError(f"{place}: a rule can have at most {_MAX_WORDS} words")
+    text = " ".join(words).replace(ANY, "*")
+    start = secret_start(text, draft.secrets)
+    if start is None and _is_valid(rule := _written(words)):
+        draft.commands[decision].append(rule)
+        return
+    why = "kidglove's rules cannot express it" if start is None else "it seems to hold a secret"
+    if decision == ALLOW:
+        draft.note(place, f"left out: {why}")
+        return
+    kept = [word for count, word in enumerate(words, 1) if start is None or len(" ".join(words[:count])) <= start]
+    while not _is_valid(rule := _written([*kept, ANY])) and kept:
+        kept.pop()
+    draft.commands[decision].append(rule)
+    draft.note(place, f"cut short, so that it matches more: {why}")
+
+
+def ask_in_place_of_hook(draft: Draft, place: str) -> None:
+    draft.commands["ask"].append("*")
+    draft.note(place, 'a hook may refuse any command, and is not run: ask = ["*"] puts a person in its place')
+
+
+def _written(words: Sequence[str]) -> str:
+    rule = " ".join(
+        "*".join(shlex.quote(part) if part else "" for part in re.split(f"{ANY}+", word)) or "''" for word in words
+    )
+    return f"{rule[:-1]}''*" if rule.endswith(":*") else rule  # a final :* would be read as a space and *
+
+
+def _is_valid(rule: str) -> bool:
+    try:
+        Policy(commands={"deny": [rule]})
+    except PolicyError:
+        return False
+    return True
+
+
+# Hosts. The sources' entries cover every port, as our denials do; our grants cover 80 and 443.
+
+
+def granted_host(draft: Draft, place: str, text: str) -> str | None:
+    """Return our spelling of a host that may be reached."""
+    host = None if "/" in text else _spelled(text)  # a range is ours alone: to the sources it matches nothing
+    if host is None or host.partition(":")[0] == "*" or (host.startswith("*.") and host.count(".") < 2):
+        draft.note(place, "left out: it is neither a host nor *.DOMAIN")
+        return None
+    if host_rule(host, WEB_PORTS).ports == WEB_PORTS:
+        draft.note(place.partition("[")[0], "a host without a port is allowed on ports 80 and 443 only")
+    return host
+
+
+def allow_host(draft: Draft, place: str, text: str) -> None:
+    if host := granted_host(draft, place, text):
+        draft.hosts.append(host)
+
+
+def deny_host(draft: Draft, place: str, text: str) -> None:
+    host = _spelled(text)
+    if host is None:
+        name = text.strip().split("://")[-1].partition("/")[0].rpartition("@")[2].partition(":")[0]
+        if "*" in name or "?" in name or name.startswith("."):
+            domain = name.replace("?", "*").rpartition("*")[2].partition(".")[2]
+            name = f"*.{domain}"
+        host = _spelled(name) or "*"
+        draft.note(place, "denies more than the source: kidglove's hosts are a name, *.DOMAIN or *")
+    draft.denied_hosts.append(host)
+
+
+def deny_range(draft: Draft, place: str, text: str) -> None:
+    try:
+        found = ip_network(text.strip().replace("[", "").replace("]", ""), strict=False)
+        draft.denied_hosts.append(host_rule(str(found), ()).host)
+    except ValueError:
+        raise ValueError(f'{place}: expected an address or a range such as "10.0.0.0/8"') from None
+
+
+def _spelled(text: str) -> str | None:
+    try:
+        rule = host_rule(text, ())
+    except ValueError:
+        return None
+    return authority(rule.host, rule.ports[0]) if rule.ports else bracketed(rule.host)
+
+
+# Paths and patterns.
+# Ours are anchored at the policy's file, and the output may be saved anywhere. So a relative grant is made absolute,
+# and a relative denial is written both ways: the one holds wherever the file is, the other in every copy of the
+# project.
+
+
+def path_denials(draft: Draft, place: str, text: str, folder: str | None = None) -> list[str]:
     """Return patterns that cover at least this glob. A relative one starts at the folder, or else at the project."""
     if not text.strip():
         raise ValueError(f"{place}: a path cannot be empty")
@@ -53,7 +157,7 @@ def denials(draft: Draft, place: str, text: str, folder: str | None = None) -> l
     return patterns
 
 
-def grant(draft: Draft, grants: dict[str, str], place: str, text: str, folder: str | None = None) -> str | None:
+def grant_path(draft: Draft, grants: dict[str, str], place: str, text: str, folder: str | None = None) -> str | None:
     """Add a path to the grants, and return it if it could be added."""
     text = text.removesuffix("/**") or text[:1]
     if not text.strip() or has_wildcards(text):
@@ -68,7 +172,7 @@ def holds_project(draft: Draft, path: str | None) -> bool:
     return path is not None and is_within(draft.site.project, os.path.realpath(path))
 
 
-def settle(draft: Draft) -> None:
+def drop_futile_grants(draft: Draft) -> None:
     """Drop each grant that would undo a denial, or with which no sandbox could start."""
     project = draft.site.project
     hidden, protected = (

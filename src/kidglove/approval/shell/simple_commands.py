@@ -7,8 +7,7 @@ import re
 from kidglove.approval.shell import variables
 from kidglove.approval.shell.expansions import NAME
 from kidglove.approval.shell.lexer import WORD_ENDS, Lexer
-from kidglove.approval.shell.script import Command, TooBig
-from kidglove.approval.shell.words import GAP
+from kidglove.approval.shell.script import GAP, Command, TooBig
 
 MAX_WRITES = 100
 DECLARERS = variables.names("declare typeset local export readonly")

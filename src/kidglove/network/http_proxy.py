@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 
 import h11
 
 from kidglove.network import http_messages
 from kidglove.network.destination import Destination, Unreachable
-from kidglove.network.http_messages import BadRequest
+from kidglove.network.http_messages import MAX_HEAD, BadRequest, Peer
 from kidglove.network.injection import inject
-from kidglove.network.peer import MAX_HEAD, Peer
+from kidglove.network.policy_check import Connection
 from kidglove.network.refusal import Refusal
-from kidglove.network.responses import NoAnswer, relay_response
-from kidglove.network.scrub import forms
+from kidglove.network.scrub import Decompressor, FrameScrubber, Scrubber, forms, scrub
 from kidglove.network.streams import TIMEOUT, Stream, Tunnel, drain, together
-from kidglove.network.websocket import FrameScrubber
+from kidglove.network.traffic_rules import Admission
 from kidglove.policy.hosts import is_loopback
-
-if TYPE_CHECKING:
-    from kidglove.network.connection import Passage
-    from kidglove.network.traffic_rules import Admission
 
 _KEEP_ALIVE = 120.0
 _LONGEST_REASON = 300
 
+_SWITCHING_PROTOCOLS = 101
+_WITHOUT_BODY = (204, 304)
+# These describe the body as the server sent it.
+_ABOUT_THE_BYTES = (b"content-length", b"content-encoding", b"content-md5", b"content-digest")
 
-class Conversation:
+
+class HttpSession:
     """The requests on one client connection. With `fixed`, they must all be for that host."""
 
-    def __init__(self, passage: Passage, client: Stream, fixed: Destination | None = None) -> None:
-        self._passage = passage
-        self._checkpoint = passage.checkpoint
+    def __init__(self, connection: Connection, client: Stream, fixed: Destination | None = None) -> None:
+        self._connection = connection
+        self._policy_check = connection.policy_check
         self._client = Peer(h11.SERVER, client)
         self._fixed = fixed
         self._target: object = fixed
@@ -54,7 +54,7 @@ class Conversation:
                 timeout = _KEEP_ALIVE
                 await asyncio.sleep(0)  # Pipelined requests need no read, and so would never yield.
         except (Refusal, Unreachable) as problem:
-            self._checkpoint.failed(self._target, problem)
+            self._policy_check.failed(self._target, problem)
             await self.decline(problem)
         finally:
             self._hang_up_on_server()
@@ -89,7 +89,7 @@ class Conversation:
         self._target, self._is_head = self._fixed or "a malformed host", False
         try:
             async with asyncio.timeout(timeout):
-                request = await self._client.next_head(self._checkpoint.turn)
+                request = await self._client.next_head(self._policy_check.pacing)
         except h11.RemoteProtocolError:
             raise BadRequest(f"is not HTTP/1.1, or its head is over {MAX_HEAD >> 10} KiB") from None
         if not isinstance(request, h11.Request):
@@ -107,15 +107,15 @@ class Conversation:
         return destination
 
     async def _exchange(self, request: h11.Request) -> None:
-        checkpoint = self._checkpoint
-        destination, raw_target = http_messages.aim(request, self._fixed, checkpoint.base_urls)
+        policy_check = self._policy_check
+        destination, raw_target = http_messages.aim(request, self._fixed, policy_check.base_urls)
         self._target = destination
         http_messages.check_host(request, destination)
         if http_messages.has_ambiguous_framing(request):
             raise BadRequest("has ambiguous framing")
-        admission = await self._passage.admit(destination)
+        admission = await self._connection.admit(destination)
         method, is_websocket = request.method.decode(), http_messages.wants_websocket(request)
-        target = self._passage.check_request(
+        target = self._connection.check_request(
             destination,
             method,
             raw_target.decode("latin-1"),
@@ -126,8 +126,8 @@ class Conversation:
         headers = http_messages.end_to_end(request, b"host")
         replacements: dict[bytes, bytes] = {}
         injected: list[str] = []
-        secrets = checkpoint.secrets_for(destination)
-        parent = None if destination.tls else checkpoint.dialer.parent_for(destination, plain_http=True)
+        secrets = policy_check.secrets_for(destination)
+        parent = None if destination.tls else policy_check.dialer.parent_for(destination, plain_http=True)
         if secrets or (parent and parent.authorization):
             # The answer must be readable, to be scrubbed of any echo of the secret.
             headers = http_messages.end_to_end(request, b"host", b"accept-encoding", b"sec-websocket-extensions")
@@ -149,8 +149,8 @@ class Conversation:
         server = self._server if is_reused and self._server else await self._connect(destination)
         head = server.encode(h11.Request(method=request.method, target=target, headers=headers))
         server.was_asked_for_head = self._is_head
-        checkpoint.charge(admission, len(head))
-        checkpoint.record(
+        policy_check.charge(admission, head)
+        policy_check.record(
             "request", target=str(destination), method=method, path=path, rule=admission.rule, credentials=injected
         )
         try:
@@ -172,16 +172,11 @@ class Conversation:
             await self._send_request(admission, server, head)
             await relay_response(server, self._client, replacements)
         if server.state.their_state is h11.SWITCHED_PROTOCOL:
-
-            def charged(data: bytes) -> bytes:
-                self._checkpoint.charge(admission, len(data))
-                return data
-
             near, far, tunnel = self._client.hand_over(), server.hand_over(), Tunnel()
             try:
                 await together(
                     tunnel.pump(far, near, FrameScrubber(replacements).feed if replacements else None),
-                    tunnel.pump(near, far, charged),
+                    tunnel.pump(near, far, partial(self._policy_check.charge, admission)),
                 )
             except ValueError:
                 raise ConnectionAbortedError from None
@@ -200,14 +195,14 @@ class Conversation:
                 raise BadRequest("has a malformed or cut-off body") from None
             # Trailers are dropped: they are headers that no rule has seen.
             data = server.encode(event if isinstance(event, h11.Data) else h11.EndOfMessage())
-            self._checkpoint.charge(admission, len(data))
+            self._policy_check.charge(admission, data)
 
     def _can_reuse(self, destination: Destination) -> bool:
         return self._server is not None and self._connected_to == destination and self._server.is_quiet()
 
     async def _connect(self, destination: Destination) -> Peer:
         self._hang_up_on_server()
-        stream = await self._passage.connect(destination, plain_http=not destination.tls)
+        stream = await self._connection.connect(destination, plain_http=not destination.tls)
         self._server, self._connected_to = Peer(h11.CLIENT, stream), destination
         return self._server
 
@@ -215,3 +210,73 @@ class Conversation:
         if self._server:
             self._server.stream.close()
             self._server = None
+
+
+# Passing a server's response on to the sandbox, without any secret that it echoes.
+
+
+class NoAnswer(Unreachable):
+    pass
+
+
+async def relay_response(server: Peer, client: Peer, replacements: dict[bytes, bytes]) -> None:
+    while isinstance(head := await _head(server), h11.InformationalResponse):
+        is_switch = head.status_code == _SWITCHING_PROTOCOLS
+        if client.state.their_http_version == b"1.1" or is_switch:
+            upgrade = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")] if is_switch else []
+            await client.send(_rewritten(head, http_messages.end_to_end(head) + upgrade, replacements))
+        if is_switch:
+            return
+    if http_messages.has_ambiguous_framing(head):
+        raise Unreachable("the server's response has ambiguous framing")
+    try:
+        if replacements:
+            await _relay_scrubbed(head, server, client, replacements)
+        else:
+            await client.send(_rewritten(head, http_messages.end_to_end(head), replacements))
+            while isinstance(event := await server.next(), h11.Data):
+                await client.send(event)
+        await client.send(h11.EndOfMessage())
+    except (h11.ProtocolError, ValueError):
+        raise Unreachable("the server's response is malformed or cut off") from None
+
+
+async def _head(server: Peer) -> h11.Response | h11.InformationalResponse:
+    try:
+        head = await server.next()
+    except (h11.RemoteProtocolError, OSError):
+        head = None  # h11's message would quote the response.
+    if not isinstance(head, h11.Response | h11.InformationalResponse):
+        raise NoAnswer("the server gave no well-formed response")
+    return head
+
+
+async def _relay_scrubbed(head: h11.Response, server: Peer, client: Peer, replacements: dict[bytes, bytes]) -> None:
+    if head.status_code in _WITHOUT_BODY or server.was_asked_for_head:
+        await client.send(_rewritten(head, http_messages.end_to_end(head), replacements))
+        await server.next()
+        return
+    try:
+        decompressor = Decompressor(b",".join(http_messages.values(head, b"content-encoding")) or b"identity")
+    except ValueError:
+        raise Unreachable("the response is in an encoding that cannot be searched for the credential") from None
+    scrubber = Scrubber(replacements)
+    await client.send(_rewritten(head, http_messages.end_to_end(head, *_ABOUT_THE_BYTES), replacements))
+    while isinstance(event := await server.next(), h11.Data):
+        for piece in decompressor.feed(bytes(event.data)):
+            if clean := scrubber.feed(piece):
+                await client.send(h11.Data(data=clean))
+            await asyncio.sleep(0)  # A little input can expand for a long time.
+    decompressor.finish()
+    if rest := scrubber.finish():
+        await client.send(h11.Data(data=rest))
+
+
+def _rewritten(
+    head: h11.Response | h11.InformationalResponse, headers: http_messages.Headers, replacements: dict[bytes, bytes]
+) -> h11.Event:
+    reason = head.reason
+    if replacements:
+        reason = scrub(reason, replacements)
+        headers = [(name, scrub(value, replacements)) for name, value in headers if scrub(name, replacements) == name]
+    return type(head)(status_code=head.status_code, reason=reason, headers=headers)

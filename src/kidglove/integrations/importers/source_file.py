@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Set
 
-from kidglove.integrations.importers.secrets import shown
-from kidglove.policy.files import MAX_FILE_BYTES
-from kidglove.policy.spelling import fold
+from kidglove.policy.files import read_bounded
+from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.toml import text_of
 from kidglove.policy.values import MAX_ENTRIES, kind_of, string
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
+_NAME = r"(?:key|token|secret|passw(?:or)?d|passphrase|pass|pwd|authorization|cookie|credentials?|signature)"
+_VALUE = r"""["']?[^\s*$"'-]"""
+_SECRET = re.compile(
+    "|".join(
+        (
+            rf"""{_NAME}["']?(?:=|: ?){_VALUE}""",
+            rf"(?<!\S)--?[\w-]{{0,30}}{_NAME} {_VALUE}",
+            rf"(?:bearer|_authtoken|_access_key) {_VALUE}",
+            r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-",
+            r"://[^/\s@]{1,500}@",
+            r"(?<!\S)(?:-u|--user)[ =]?[^\s:]{1,200}:[^\s*]",
+            rf"\b(?:mysql\w{{0,9}}|mariadb|sshpass|login|redis-cli)\b.{{0,200}} (?-i:-[pa]) ?{_VALUE}",
+            r"\b(?-i:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|hf_)[\w-]{12}",
+        )
+    ),
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"""[^\s=:,'"]+""")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
+
 
 def read_file(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as problem:
-        raise ValueError(f"cannot read it: {problem.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError("it is larger than 1 MiB")
-    return content
+        return read_bounded(path, regular_only=False)
+    except ValueError as problem:
+        raise ValueError(f"cannot read it: {problem}") from None
 
 
 def parse_json(content: bytes) -> object:
@@ -157,3 +173,25 @@ def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise ValueError(f"the key {shown(key)} is given twice in one object: keep one")
         table[key] = value
     return table
+
+
+# Spotting a secret in text that would be copied. An agent saves approved commands whole, tokens included.
+
+
+def names_secret(variable: str) -> bool:
+    return re.search(_NAME, variable, re.IGNORECASE) is not None
+
+
+def secret_start(text: str, known: Set[str] = frozenset()) -> int | None:
+    """Return a position in the word with which the first secret begins."""
+    starts = [run.start() for run in _LONG_RUN.finditer(text) if not run[0].isalpha()]
+    starts += [word.start() for word in _WORD.finditer(text) if len(word[0]) > 5 and word[0] in known]
+    if found := _SECRET.search(text):
+        starts.append(found.end() - 1)
+    return min(starts, default=None)
+
+
+def shown(name: str) -> str:
+    """A key's name, for a message. What follows `=` or `:` in a mistyped key is its value."""
+    name = re.sub(r"(?s)(?<=.[=:]).+", "...", name[:300])
+    return excerpt(name) if secret_start(name) is None else "(a name that looks like a secret)"
