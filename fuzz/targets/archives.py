@@ -17,7 +17,7 @@ from unittest import mock
 
 from kidglove import KidgloveError, Snapshot
 from kidglove.storage.images import importing, layout, manifests
-from kidglove.storage.layers import frames, privileged, tar
+from kidglove.storage.layers import archive, privileged, tar
 from kidglove.storage.layers.extract import extract, oci_whiteouts
 
 _BREAK = b"\n--\n"  # between the parts of an input
@@ -115,7 +115,7 @@ def check_snapshot(data: bytes) -> None:
     sections = list(map(_with_checksums, data.split(_BREAK)))
     with _scratch() as top:
         with open(top / "given", "wb") as file:
-            writer = frames.Writer(file.fileno())
+            writer = archive.FrameWriter(file.fileno())
             for section in sections:
                 writer.write(section)
                 writer.end_section()
@@ -128,7 +128,7 @@ def check_snapshot(data: bytes) -> None:
         second = Snapshot.load(top / "out")
         assert contents(first) == contents(second)
         for snapshot in (first, second):
-            snapshot._hold.release()
+            snapshot._reference.release()
 
 
 def _document(**fields: object) -> bytes:
@@ -174,7 +174,7 @@ def check_image(data: bytes) -> None:
             assert str(error).isprintable()
             assert layout.named("made:latest") is None
             return
-        os.close(layout._held.popitem()[1])  # which would last as long as the process
+        os.close(layout._in_use.popitem()[1])  # which would last as long as the process
         assert layout.named("made:latest") == stored.id
         image = stored.image()
         assert all(name and "=" not in name and b"\0" not in (name + value).encode() for name, value in image.env)

@@ -17,10 +17,10 @@ _LONGEST = 16 << 10
 _COMMAND_TIMEOUT = 120  # a password manager may be waiting for a fingerprint
 
 
-def fetch(credential: Credential, exposed: Sequence[str]) -> bytes:
-    """`exposed` are the folders that sandboxes write to, where nothing can be trusted to lead or to run."""
+def fetch(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
+    """`sandbox_writable` are folders in which nothing can be trusted to lead or to run."""
     try:
-        value = decode_file(_read(credential, exposed), "replace").strip()
+        value = decode_file(_read(credential, sandbox_writable), "replace").strip()
         if not _SHORTEST <= len(value) <= _LONGEST:
             raise ValueError(f"its value must be {_SHORTEST} to {_LONGEST:,} characters long")
         if not all(" " <= char <= "~" for char in value):
@@ -30,25 +30,25 @@ def fetch(credential: Credential, exposed: Sequence[str]) -> bytes:
     return value.encode()
 
 
-def _read(credential: Credential, exposed: Sequence[str]) -> bytes:
+def _read(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
     if credential.from_file:
         real, links = follow(credential.from_file)
-        if any(is_within(link, folder) for link in links for folder in exposed):
+        if any(is_within(link, folder) for link in links for folder in sandbox_writable):
             raise ValueError("from_file leads through a link that a sandbox could have planted: give the real path")
         content = read_regular(real)
         if content is None:
             raise ValueError(f"{printable(credential.from_file)} is not a readable file: create it, or name another")
         return content
     if credential.from_command:
-        return _run(credential.from_command, exposed)
+        return _run(credential.from_command, sandbox_writable)
     name = credential.from_env or credential.name
     if not os.environ.get(name):
         raise ValueError(f"${name} is not set: export it, or give from_file or from_command")
     return os.fsencode(os.environ[name])
 
 
-def _run(argv: tuple[str, ...], exposed: Sequence[str]) -> bytes:
-    search_path = trusted_search_path(exposed) or os.defpath
+def _run(argv: tuple[str, ...], sandbox_writable: Sequence[str]) -> bytes:
+    search_path = trusted_search_path(sandbox_writable) or os.defpath
     try:
         done = subprocess.run(
             argv,

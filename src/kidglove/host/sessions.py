@@ -1,4 +1,4 @@
-"""What a sandbox keeps on the host's disk, and finding it again after its owner was killed."""
+"""What a sandbox keeps on the host's disk, and finding it again after its client was killed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DEEPEST_ENTERED = 5  # as deep as an overlay's own folders go
 
 
 class Session:
-    """A folder, made on first use, that is locked for as long as its owner lives."""
+    """A folder, made on first use, that is locked for as long as its client lives."""
 
     def __init__(self) -> None:
         self._folder: str | None = None

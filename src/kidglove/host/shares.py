@@ -60,12 +60,12 @@ def resolve(workspace: str | None, policy: Policy, named: str | None = None) -> 
         raise PolicyError(f"{printable(workspace)} cannot be a workspace: name a project's folder")
     # Even a read-only workspace was writable in an earlier run.
     written = frozenset(followed[path][0] for path in files.write)
-    exposed = [workspace, *written]
+    sandbox_writable = [workspace, *written]
 
     for path, writable in sorted(asked, key=lambda grant: (followed[grant[0]][0], not grant[1])):
         real, links = followed[path]
         flag = "--write" if writable else "--read"
-        if any(is_within(link, folder) for link in links for folder in exposed if folder):
+        if any(is_within(link, folder) for link in links for folder in sandbox_writable if folder):
             raise PolicyError(
                 f"{printable(path)} leads through a link that a sandbox could have planted. If you mean"
                 f" {printable(real)}, name it: {flag} {shell_word(real)}"

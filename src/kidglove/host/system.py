@@ -51,21 +51,21 @@ class System(Record):
     network_files: tuple[str, ...]  # those of /etc/hosts and /etc/resolv.conf that are there to be replaced
 
 
-_surveys: dict[tuple[int, int], System] = {}
+_described: dict[tuple[int, int], System] = {}
 
 
 def survey() -> System:
     account = os.geteuid(), os.getegid()
-    if account not in _surveys:
+    if account not in _described:
         present = [path for path in FOLDERS if os.path.isdir(path)]
         real = {path: os.path.realpath(path) for path in present}
-        _surveys[account] = System(
+        _described[account] = System(
             folders=tuple(path for path in present if real[path] == path),
             links=tuple((path, real[path]) for path in present if real[path] != path),
             account_files=_account_files(*account),
             network_files=tuple(filter(os.path.lexists, ("/etc/hosts", "/etc/resolv.conf"))),
         )
-    return _surveys[account]
+    return _described[account]
 
 
 def user_name() -> str:

@@ -33,7 +33,7 @@ _GONE = "the proxy has ended, so this sandbox's network is closed"
 
 
 class Egress:
-    """`exposed` are the host's folders that sandboxes write to.
+    """`sandbox_writable` are the host's folders that sandboxes write to.
 
     With `approve`, traffic for a host that is merely unlisted waits while it is called, on a thread of its own, with
     the `--allow-host` value that would grant it. True lets it through once. For a lasting answer, call `grant` first.
@@ -43,7 +43,7 @@ class Egress:
         self,
         policy: Policy,
         log: Log,
-        exposed: Sequence[str],
+        sandbox_writable: Sequence[str],
         approve: Callable[[str], bool] | None = None,
         secrets: tuple[Secret, ...] = (),
     ) -> None:
@@ -61,7 +61,7 @@ class Egress:
         self._parents: Parents | None = None
         self._inspects = may_inspect(policy.network, policy.credentials)
         self.wiring = wiring.wiring_for(policy.network)
-        self.secrets = secrets or (_fetch_secrets(policy, exposed) if policy.credentials else ())
+        self.secrets = secrets or (_fetch_secrets(policy, sandbox_writable) if policy.credentials else ())
         self.trust_bundle = b""
         self._channel, self.monitors_end = wire.pair(socket.SOCK_SEQPACKET)
         try:
@@ -257,14 +257,14 @@ class Egress:
             self._control = None
 
 
-def _fetch_secrets(policy: Policy, exposed: Sequence[str]) -> tuple[Secret, ...]:
+def _fetch_secrets(policy: Policy, sandbox_writable: Sequence[str]) -> tuple[Secret, ...]:
     from kidglove.host.secret_sources import fetch
     from kidglove.network.injection import Secret
 
     return tuple(
         Secret(
             name=credential.name,
-            value=fetch(credential, exposed),
+            value=fetch(credential, sandbox_writable),
             # Claude Code remembers a key by its end, and would ask about a new one at every start.
             placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
             header=credential.header,

@@ -36,9 +36,7 @@ class PolicyCheck:
 
     def __init__(self, settings: ProxySettings, approvals: PendingApprovals) -> None:
         self.approvals = approvals
-        self.pacing = (
-            asyncio.Lock()
-        )  # for costly work, of which one sandbox's many connections must not do much at once
+        self.pacing = asyncio.Lock()  # for costly work, which one sandbox's many connections must not do at once
         self.rules = Rules(settings.network, settings.credentials)
         self.rules.setup, self.rules.granted = settings.setup, settings.granted
         self.rules.narrowing = settings.narrowing or self.rules.narrowing

@@ -1,1 +1,1 @@
-"""Host folders that a sandbox sees: what in them is secret or gets executed, and keeping that covered."""
+"""Host folders that a sandbox sees: what in them is secret or gets executed, and keeping that masked or locked."""

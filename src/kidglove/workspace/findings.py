@@ -6,7 +6,7 @@ from kidglove.record import Record
 
 
 class Restriction(Record):
-    """Why a path is covered, and how the user can lift that."""
+    """Why a path is masked or locked, and how the user can lift that."""
 
     reason: str
     fix: str

@@ -1,4 +1,4 @@
-"""Keeping a running sandbox's covers true, from outside.
+"""Keeping a running sandbox's protective mounts true, from outside.
 
 A mount over a file falls off when the host replaces that file by renaming another over it, and nothing can be
 mounted over a file that is not there. So a thread watches for both, and each command is also preceded and
@@ -34,9 +34,9 @@ _FIRST_EXTENSION = 0.1
 class Guard:
     """Unless the folders are `is_written` by commands, every change is the host's, and sandboxes can share a guard."""
 
-    def __init__(self, survey: Scan, session: Session, *, is_written: bool = True) -> None:
+    def __init__(self, scan: Scan, session: Session, *, is_written: bool = True) -> None:
         self._is_written = is_written
-        self.survey = survey
+        self.survey = scan
         self._journal = recovery.Journal(session)
         self._lock = threading.RLock()
         self._instances: dict[Instance, Callable[[str], None]] = {}
@@ -48,10 +48,10 @@ class Guard:
         self._lingering = False
         self._closed = False
         self._wake = self._waker = -1
-        self._watch = Watch(survey.indexes, survey.rules)
+        self._watch = Watch(scan.indexes, scan.rules)
         try:
             self._take()
-            survey.refuse_futile_grants()
+            scan.refuse_futile_grants()
         except BaseException:
             self._watch.close()
             raise
@@ -59,7 +59,7 @@ class Guard:
     def attach(
         self, instance: Instance, protective_mounts: tuple[ProtectiveMount, ...], on_failure: Callable[[str], None]
     ) -> None:
-        """`covers` are those that it was launched with. `on_failure` must stop it."""
+        """`protective_mounts` are those that it was launched with. `on_failure` must stop it."""
         with self._lock:
             if self._failure:
                 raise SandboxError(self._failure)
@@ -75,7 +75,7 @@ class Guard:
 
     def before_command(self) -> None:
         with self._lock:
-            # Before a first command, with watches still being added, the survey is only just taken.
+            # Before a first command, with watches still being added, the scan is only just taken.
             self._guarded(lambda: self._catch_up(thorough=self._has_run or not self._watch.is_growing))
             self._has_run = True
             if not self._commands:
@@ -129,20 +129,20 @@ class Guard:
             self._take()
 
     def _take(self) -> None:
-        survey = self.survey
+        scan = self.survey
         for _ in range(3):
             began_ns = time.time_ns()
-            survey.take(sandbox_active=self._sandbox_active)
+            scan.take(sandbox_active=self._sandbox_active)
             for instance in list(self._instances):
                 try:
-                    instance.protect(survey.protective_mounts)
+                    instance.protect(scan.protective_mounts)
                 except SandboxError as error:
                     self._stop(instance, _failure(error))
-            noted = (path for index in survey.indexes for path, _ in index.entries())
-            if not self._watch.focus((*survey.masked, *survey.locks.locked, *survey.locks.reserved, *noted), began_ns):
+            noted = (path for index in scan.indexes for path, _ in index.entries())
+            if not self._watch.focus((*scan.masked, *scan.locks.locked, *scan.locks.reserved, *noted), began_ns):
                 break
         if self._is_written:
-            self._journal.note(survey)
+            self._journal.note(scan)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         if self._closed:

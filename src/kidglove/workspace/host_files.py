@@ -105,19 +105,19 @@ def set_aside(path: str, *, replacement: bytes | None = None) -> str | None:
     """Rename it, in its own folder, to a name that nothing acts on. Return the new path."""
 
     def rename(parent: int, name: str) -> str:
-        spare = name[:200] + SET_ASIDE
-        if os.access(spare, os.F_OK, dir_fd=parent, follow_symlinks=False):
-            spare = f"{name[:200]}.{os.urandom(4).hex()}{SET_ASIDE}"
+        new_name = name[:200] + SET_ASIDE
+        if os.access(new_name, os.F_OK, dir_fd=parent, follow_symlinks=False):
+            new_name = f"{name[:200]}.{os.urandom(4).hex()}{SET_ASIDE}"
         mode = stat.S_IMODE(os.fstat(parent).st_mode)
         if not mode & stat.S_IWUSR:
             os.chmod(f"/proc/self/fd/{parent}" if _HAS_HANDLES else parent, mode | stat.S_IWUSR)
-        os.rename(name, spare, src_dir_fd=parent, dst_dir_fd=parent)
+        os.rename(name, new_name, src_dir_fd=parent, dst_dir_fd=parent)
         if replacement is not None:
-            old = os.lstat(spare, dir_fd=parent)
+            old = os.lstat(new_name, dir_fd=parent)
             with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent), "wb") as file:
                 file.write(replacement)
                 if os.geteuid() == 0:
                     os.fchown(file.fileno(), old.st_uid, old.st_gid)
-        return os.path.join(os.path.dirname(path), spare)
+        return os.path.join(os.path.dirname(path), new_name)
 
     return _in_parent(path, rename)

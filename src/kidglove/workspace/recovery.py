@@ -1,4 +1,4 @@
-"""Sweeping up after an owner that was killed, whose sandbox may have had a last unwatched moment."""
+"""Sweeping up after a client that was killed, whose sandbox may have had a last unwatched moment."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ class Journal:
         self._session = session
         self._written: dict[str, Any] = {}
 
-    def note(self, survey: Scan) -> None:
-        rules = survey.rules
-        writable = [share.source for share in survey.shares if share.writable]
+    def note(self, scan: Scan) -> None:
+        rules = scan.rules
+        writable = [share.source for share in scan.shares if share.writable]
         record = {
             "version": _VERSION,
-            "started_ns": survey.started_ns,
+            "started_ns": scan.started_ns,
             "writable": writable,
-            "scanned": [index.root for index in survey.indexes if index.root in writable],
+            "scanned": [index.root for index in scan.indexes if index.root in writable],
             "protected_names": sorted(rules.protected_names),
             "protect": [[pattern.anchor, pattern.glob] for pattern in rules.protect],
             "hide": [[pattern.anchor, pattern.glob] for pattern in rules.hide],
@@ -45,8 +45,8 @@ class Journal:
             "read_only": list(rules.read_only),
             "git_commit": rules.git_commit,
             "hooks_path": rules.hooks_path,
-            "host_paths": survey.locks.host_paths,
-            "reserved": sorted(survey.locks.reserved),
+            "host_paths": scan.locks.host_paths,
+            "reserved": sorted(scan.locks.reserved),
         }
         if writable and record != self._written:
             import json
@@ -101,11 +101,11 @@ def _set_aside_new_paths(record: dict[str, Any]) -> list[Quarantined]:
         hooks_path=record["hooks_path"],
     )
     scanned = [root for root in record["scanned"] if os.path.isdir(root) and os.path.realpath(root) == root]
-    survey = Scan(rules, [Share(path, path, writable=True) for path in record["writable"]], scanned, ())
+    scan = Scan(rules, [Share(path, path, writable=True) for path in record["writable"]], scanned, ())
     try:
-        survey.started_ns = record["started_ns"]
-        survey.locks.restore(record["host_paths"], record["reserved"])
-        survey.take(sandbox_active=True)
-        return survey.take_quarantined() + survey.vet_new_repositories()
+        scan.started_ns = record["started_ns"]
+        scan.locks.restore(record["host_paths"], record["reserved"])
+        scan.take(sandbox_active=True)
+        return scan.take_quarantined() + scan.vet_new_repositories()
     finally:
-        survey.close()
+        scan.close()

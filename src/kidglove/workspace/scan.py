@@ -1,4 +1,4 @@
-"""From the state of the shared folders to the covers that they need."""
+"""From the state of the shared folders to the protective mounts that they need."""
 
 from __future__ import annotations
 

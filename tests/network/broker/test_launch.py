@@ -11,9 +11,9 @@ from kidglove.network.broker.launch import plan
 from kidglove.network.broker.upstream import Concealer
 
 
-def planned(command, exposed, env=()):
+def planned(command, sandbox_writable, env=()):
     (server,) = Policy(mcp={"s": {"command": list(map(str, command)), "env": env, "tools": []}}).mcp
-    return plan(server, [str(exposed)])
+    return plan(server, [str(sandbox_writable)])
 
 
 def program(path, text="#!/bin/sh\n"):

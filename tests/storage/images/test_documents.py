@@ -14,7 +14,7 @@ from storage.images.image_files import Made, digest, zipped, zstd
 from support import write
 
 from kidglove import KidgloveError
-from kidglove.storage.images import compression, logins, manifests, reference, transport
+from kidglove.storage.images import logins, manifests, reference, transport, unpacking
 
 DIGEST = digest(b"")
 
@@ -129,7 +129,7 @@ def test_logins_are_read_as_docker_saves_them(home):
 
 
 def expanded(packed, most=1 << 30):
-    return compression.Expanded(io.BufferedReader(io.BytesIO(packed)), most)
+    return unpacking.Expanded(io.BufferedReader(io.BytesIO(packed)), most)
 
 
 @pytest.mark.parametrize("compress", [zipped, zstd, lzma.compress, bz2.compress])
@@ -143,7 +143,15 @@ def test_each_compression_is_read_whole_or_refused(compress):
         expanded(packed, len(plain) - 1).finish()
 
 
-def test_zstd_without_a_decoder_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(compression, "ZSTD_LIBRARY", "libabsent.so.0")
-    with pytest.raises(KidgloveError, match="install libzstd"):
-        expanded(zstd(b"a"))
+def test_zstd_frames_that_hold_no_data_are_skipped():
+    skippable = b"\x50\x2a\x4d\x18" + (4).to_bytes(4, "little") + b"note"
+    assert expanded(skippable + zstd(b"a") + skippable + zstd(b"b") + skippable).finish() == digest(b"ab")
+
+
+def test_zstd_cannot_ask_for_a_window_above_128_mib():
+    def frame(window_log):
+        return b"\x28\xb5\x2f\xfd\0" + bytes([window_log - 10 << 3]) + b"\x09\0\0a"
+
+    assert expanded(frame(27)).finish() == digest(b"a")
+    with pytest.raises(KidgloveError, match="too much memory"):
+        expanded(frame(28)).finish()

@@ -10,7 +10,7 @@ from storage.images.image_files import Made, docker_archive, entry, files_of, ha
 from support import kidglove, write
 
 from kidglove import KidgloveError
-from kidglove.storage.images import compression, image_store, layout
+from kidglove.storage.images import image_store, layout, unpacking
 
 LOWER = tar(entry("etc/a", b"a"), entry("etc/b", b"b"), entry("opt/old"), entry("srv/old"))
 UPPER = tar(entry("etc/.wh.a"), entry("opt/.wh..wh..opq"), entry("opt/new"), entry("srv", b"file"))
@@ -82,8 +82,8 @@ def test_devices_and_setuid_bits_are_left_out(load):
 
 @pytest.mark.parametrize("pack", [zipped, lambda layer: zipped(oci_archive(Made(layer)))])
 def test_an_archive_cannot_expand_without_limit(load, monkeypatch, pack):
-    monkeypatch.setattr(compression, "_ALWAYS_ALLOWED", 1 << 20)
-    monkeypatch.setattr(compression, "_MOST_GROWTH", 20)
+    monkeypatch.setattr(unpacking, "_ALWAYS_ALLOWED", 1 << 20)
+    monkeypatch.setattr(unpacking, "_MOST_GROWTH", 20)
     with pytest.raises(KidgloveError, match="expands to more than"):
         load(pack(tar(entry("bin/zeros", bytes(8 << 20)))))
     assert leftovers() == []

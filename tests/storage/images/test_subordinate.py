@@ -2,7 +2,7 @@
 
 import os
 
-from storage.images.image_files import busybox
+from storage.images.image_files import Made, busybox, oci_archive, zstd
 from subordinate import FIRST_ID, USER, subordinate_user
 from support import write
 
@@ -51,7 +51,7 @@ def test_subordinate_ids_give_an_ordinary_user_several_inside():
 
 def test_with_one_id_another_user_is_refused_with_the_fix():
     with subordinate_user(ranges="") as user:
-        write(user.project / "root.tar", busybox())
+        write(user.project / "root.tar", oci_archive(Made(busybox(), compress=zstd)))
         name, notes, refusal = user.python(PRELUDE + ONE).splitlines()
         assert (name, notes) == ("root", "mine")
         assert "only one user" in refusal

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove import KidgloveError, Snapshot
-from kidglove.storage.layers import frames, privileged, tar
+from kidglove.storage.layers import archive, privileged, tar
 from kidglove.storage.layers.extract import Allowance, extract, oci_whiteouts
 
 VERSION_1 = """
@@ -44,7 +44,7 @@ def unpack(data, folder, **options):
 
 def envelope(path, about, *parts):
     with open(path, "wb") as file:
-        writer = frames.Writer(file.fileno())
+        writer = archive.FrameWriter(file.fileno())
         defaults = {"created": 1, "needs_workspace": False, "image": None, "parts": ["tmp"] * len(parts)}
         for section in (json.dumps(defaults | about).encode(), *parts):
             writer.write(section)

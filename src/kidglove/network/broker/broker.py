@@ -25,9 +25,9 @@ _PORTS_TRIED = 20
 
 
 class Broker:
-    """`exposed` are the host's folders that sandboxes write to. A server starts when it is first asked something."""
+    """`sandbox_writable` are the host's folders that sandboxes write to. A server starts at its first request."""
 
-    def __init__(self, servers: Sequence[McpServer], log: Log, exposed: Sequence[str]) -> None:
+    def __init__(self, servers: Sequence[McpServer], log: Log, sandbox_writable: Sequence[str]) -> None:
         self._servers = tuple(servers)
         try:
             check_distinct(self._servers)  # They may come from several files.
@@ -35,7 +35,7 @@ class Broker:
             raise PolicyError(f"mcp: {problem}") from None
         if find_spec("mcp") is None:
             raise PolicyError('[mcp] servers need the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
-        self._launches = tuple(launch.plan(server, exposed) for server in self._servers)
+        self._launches = tuple(launch.plan(server, sandbox_writable) for server in self._servers)
         self._token = os.urandom(24).hex()
         try:
             with ExitStack() as stack:

@@ -31,13 +31,12 @@ class Launch(Record):
         return f"Launch({self.server!r})"
 
 
-def plan(server: McpServer, exposed: Sequence[str]) -> Launch:
-    """`exposed` are the folders that sandboxes write to."""
+def plan(server: McpServer, sandbox_writable: Sequence[str]) -> Launch:
     try:
-        environment = _environment(server, exposed)
-        program = _program(server.command[0], environment["PATH"], exposed)
+        environment = _environment(server, sandbox_writable)
+        program = _program(server.command[0], environment["PATH"], sandbox_writable)
         for number, word in enumerate(server.command[1:], 1):
-            _check_names_none(word, exposed, f"argument {number}")
+            _check_names_none(word, sandbox_writable, f"argument {number}")
     except ValueError as problem:
         raise PolicyError(f"mcp.{server.name}: {printable(str(problem))}") from None
     return Launch(server, (program, *server.command[1:]), environment)
@@ -56,44 +55,44 @@ def check_unaffected(launch: Launch, written: Sequence[str]) -> None:
         ) from None
 
 
-def _environment(server: McpServer, exposed: Sequence[str]) -> dict[str, str]:
+def _environment(server: McpServer, sandbox_writable: Sequence[str]) -> dict[str, str]:
     variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     for name in server.env:
         if name not in os.environ:
             raise ValueError(f"${name} is not set: export it, or remove it from env")
         if name != "PATH":
             variables[name] = os.environ[name]
-            _check_names_none(variables[name], exposed, f"${name}")
+            _check_names_none(variables[name], sandbox_writable, f"${name}")
     # Interpreters load code and settings from the home.
-    variables.setdefault("HOME", FOLDER if leads_into(real_home(), exposed) else real_home())
-    return variables | {"PATH": trusted_search_path(exposed) or FOLDER}
+    variables.setdefault("HOME", FOLDER if leads_into(real_home(), sandbox_writable) else real_home())
+    return variables | {"PATH": trusted_search_path(sandbox_writable) or FOLDER}
 
 
-def _program(name: str, search_path: str, exposed: Sequence[str]) -> str:
+def _program(name: str, search_path: str, sandbox_writable: Sequence[str]) -> str:
     program = shutil.which(name, path=search_path)
     if program is None:
         raise ValueError(
             "its program is not found, or not executable: install it, or give its full path."
             " Folders that the sandbox can write are not searched"
         )
-    _check_names_none(program, exposed, "its program")
+    _check_names_none(program, sandbox_writable, "its program")
     try:
         with open(program, "rb") as file:
             start = file.readline(_LONGEST_SHEBANG)
     except OSError:
         return program  # What cannot be read cannot be a script.
     if start.startswith(b"#!"):
-        _check_names_none(os.fsdecode(start[2:]), exposed, "its program's #! line")
+        _check_names_none(os.fsdecode(start[2:]), sandbox_writable, "its program's #! line")
     return program
 
 
-def _check_names_none(text: str, exposed: Sequence[str], what: str) -> None:
+def _check_names_none(text: str, sandbox_writable: Sequence[str], what: str) -> None:
     """Which arguments are code cannot be told, so none may name such a place: not even as in `--flag=PATH`."""
     paths = [text, *(_SHORT_FLAG.sub("", piece) for piece in _AROUND_A_PATH.split(text))]
     # A folder's own name may hold one of the separators.
-    paths += [top for top in exposed if re.search(rf"(?<![\w/]){re.escape(top)}(?![\w.-])", text)]
+    paths += [top for top in sandbox_writable if re.search(rf"(?<![\w/]){re.escape(top)}(?![\w.-])", text)]
     for path in paths:  # A relative one starts at the root, as it will for the server.
-        if "/" in path and (top := leads_into(path, exposed)):
+        if "/" in path and (top := leads_into(path, sandbox_writable)):
             raise ValueError(
                 f"{what} leads into {top}, which a sandbox can write, and the server runs outside the sandbox:"
                 " install it elsewhere"

@@ -11,7 +11,7 @@ from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import state_folder
 from kidglove.record import Record
-from kidglove.storage.changes import applying, change_store, flushing, gc, journal, patches, reverting, rights
+from kidglove.storage.changes import applying, change_store, flushing, gc, host_rights, journal, patches, reverting
 from kidglove.storage.changes.change_store import Shelf
 from kidglove.text import printable
 
@@ -36,13 +36,13 @@ class Applied(Record):
 
 def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
     """It works while a sandbox has the change, and then shows that moment."""
-    with _shelf(workspace) as shelf:
-        return compare(shelf, shelf.find(id), binary=binary)
+    with _store(workspace) as store:
+        return compare(store, store.find(id), binary=binary)
 
 
-def compare(shelf: Shelf, id: str, *, binary: bool) -> Difference:
-    sections, left_out = rights.call(_sections, shelf, id, binary)
-    return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(shelf.change(id)))
+def compare(store: Shelf, id: str, *, binary: bool) -> Difference:
+    sections, left_out = host_rights.call(_sections, store, id, binary)
+    return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(store.change(id)))
 
 
 def patch(workspace: str, id: str | None) -> bytes:
@@ -58,52 +58,52 @@ def apply(workspace: str, id: str | None, paths: Sequence[str] = ()) -> list[str
 def apply_and_report(workspace: str, id: str | None, paths: Sequence[str] = ()) -> Applied:
     if isinstance(paths, str):
         raise KidgloveError(f"paths must be a list: write [{paths!r}]")
-    with _shelf(workspace) as shelf:
+    with _store(workspace) as store:
         inside = within(workspace, paths)
-        id = shelf.find(id)
-        shelf.require(id)
-        gc.require_whole(shelf, id)
+        id = store.find(id)
+        store.require(id)
+        gc.require_whole(store, id)
         try:
-            count, left_out = rights.call(_apply, shelf, id, inside)
+            count, left_out = host_rights.call(_apply, store, id, inside)
         except OSError as error:
             raise KidgloveError(f"nothing was applied: {printable(str(error))}") from None
         finally:
-            gc.recover(shelf)
+            gc.recover(store)
         if not count and not left_out:
-            gc.settle(shelf, id)
-        gc.trim(shelf)
-        return Applied(id, count, [printable(line) for line in left_out], id in shelf.ids())
+            gc.settle(store, id)
+        gc.trim(store)
+        return Applied(id, count, [printable(line) for line in left_out], id in store.ids())
 
 
 def discard(workspace: str, id: str | None) -> str:
     """Returns the change's id."""
-    with _shelf(workspace) as shelf:
-        id = shelf.find(id)
-        shelf.require(id)
-        gc.discard(shelf, id)
+    with _store(workspace) as store:
+        id = store.find(id)
+        store.require(id)
+        gc.discard(store, id)
         return id
 
 
 def undo(workspace: str, id: str | None = None) -> str:
     """Revert the last apply, of this change or of any, and make it pending again. Returns the change's id."""
-    with Shelf.of(workspace) as shelf:
-        wanted = [each for each in journal.journals(shelf.applies) if id is None or each.id == id.lower()]
-        gc.recover(shelf)
+    with Shelf.of(workspace) as store:
+        wanted = [each for each in journal.journals(store.applies) if id is None or each.id == id.lower()]
+        gc.recover(store)
         if wanted and wanted[-1].state not in (journal.DONE, journal.KEPT, journal.APPLIED):
             return wanted[-1].id  # It was interrupted, and is now reverted. The one before it was not meant.
-        done = [each for each in journal.journals(shelf.applies) if each.state == journal.DONE]
+        done = [each for each in journal.journals(store.applies) if each.state == journal.DONE]
         done = [each for each in done if id is None or each.id == id.lower()]
         if not done:
             which = "" if id is None else f" of {printable(id)}"
-            raise KidgloveError(f"there is no apply{which} to undo in {printable(shelf.workspace)}")
-        if done[-1].id in shelf.ids():
-            shelf.require(done[-1].id)
-            gc.require_whole(shelf, done[-1].id)
+            raise KidgloveError(f"there is no apply{which} to undo in {printable(store.workspace)}")
+        if done[-1].id in store.ids():
+            store.require(done[-1].id)
+            gc.require_whole(store, done[-1].id)
         try:
-            rights.call(_begin_undo, shelf, done[-1].folder)
+            host_rights.call(_begin_undo, store, done[-1].folder)
         except OSError as error:
             raise KidgloveError(f"nothing was undone: {printable(str(error))}") from None
-        gc.recover(shelf)
+        gc.recover(store)
         return done[-1].id
 
 
@@ -111,37 +111,37 @@ def collect() -> int:
     """Remove old applies, empty changes, and the changes of folders long gone. Returns how many."""
     count, top = 0, state_folder("review")
     for name in os.listdir(top):
-        with Shelf("", f"{top}/{name}") as shelf:
+        with Shelf("", f"{top}/{name}") as store:
             try:
-                count += _collect(shelf)
+                count += _collect(store)
             except (KidgloveError, OSError):
                 continue  # It is left as it is, and says why when it is next used.
     return count
 
 
-def _collect(shelf: Shelf) -> int:
+def _collect(store: Shelf) -> int:
     count = 0
-    for id in shelf.ids():
-        path = f"{shelf.change(id)}/change.json"
-        shelf.workspace = change_store.load(path)["workspace"]
-        is_there = os.path.isdir(shelf.workspace)
+    for id in store.ids():
+        path = f"{store.change(id)}/change.json"
+        store.workspace = change_store.load(path)["workspace"]
+        is_there = os.path.isdir(store.workspace)
         if is_there:
-            gc.recover(shelf)
-        if not os.path.exists(path) or not shelf.claim(id):
+            gc.recover(store)
+        if not os.path.exists(path) or not store.claim(id):
             continue
         if is_there:
-            count += not gc.settle(shelf, id)
+            count += not gc.settle(store, id)
         elif time.time_ns() - os.stat(path).st_mtime_ns > gc.LONGEST_KEPT_NS:
-            gc.discard(shelf, id)
+            gc.discard(store, id)
             count += 1
-    return count + gc.trim(shelf)
+    return count + gc.trim(store)
 
 
 @contextmanager
-def _shelf(workspace: str) -> Iterator[Shelf]:
-    with Shelf.of(workspace) as shelf:
-        gc.recover(shelf)
-        yield shelf
+def _store(workspace: str) -> Iterator[Shelf]:
+    with Shelf.of(workspace) as store:
+        gc.recover(store)
+        yield store
 
 
 def within(workspace: str, paths: Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -157,14 +157,14 @@ def _relative(path: str, workspace: str) -> str:
     raise KidgloveError(f"'{printable(path)}' is not a path in {printable(workspace)}: see `kidglove diff --stat`")
 
 
-def _sections(shelf: Shelf, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
-    return patches.sections(shelf.change(id), binary=binary)
+def _sections(store: Shelf, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
+    return patches.sections(store.change(id), binary=binary)
 
 
-def _apply(shelf: Shelf, id: str, paths: list[str]) -> tuple[int, list[str]]:
-    gc.conclude(shelf)  # an attempt that lacked the rights
-    return applying.apply(shelf, id, paths)
+def _apply(store: Shelf, id: str, paths: list[str]) -> tuple[int, list[str]]:
+    gc.conclude(store)  # an attempt that lacked the rights
+    return applying.apply(store, id, paths)
 
 
-def _begin_undo(shelf: Shelf, folder: str) -> None:
-    reverting.begin_undo(shelf, journal.Journal(folder).load())
+def _begin_undo(store: Shelf, folder: str) -> None:
+    reverting.begin_undo(store, journal.Journal(folder).load())

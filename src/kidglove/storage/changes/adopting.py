@@ -18,49 +18,49 @@ Stage = tuple[Snapshot, int]
 _PART = "workspace"
 
 
-def patch(snapshot: Snapshot, terms: dict[str, Any]) -> bytes:
+def patch(snapshot: Snapshot, constraints: dict[str, Any]) -> bytes:
     """No command ever takes this for a pending change."""
-    with _draft(terms) as (shelf, draft):
-        _fill(shelf, draft, snapshot, terms)
-        return actions.compare(shelf, draft, binary=True).patch
+    with _draft(constraints) as (store, draft):
+        _fill(store, draft, snapshot, constraints)
+        return actions.compare(store, draft, binary=True).patch
 
 
-def keep(stages: Sequence[Stage], terms: dict[str, Any]) -> str | None:
+def keep(stages: Sequence[Stage], constraints: dict[str, Any]) -> str | None:
     """Make the last stage a pending change. Returns its id, unless it changes nothing.
 
     Each path is held against the host as of the first stage that has it, just as with several runs.
     """
-    with _draft(terms) as (shelf, draft):
+    with _draft(constraints) as (store, draft):
         count = 0
         for snapshot, since_ns in stages:
-            _fill(shelf, draft, snapshot, terms | {"since_ns": since_ns})
-            count = gc.settle(shelf, draft, keep_empty=True)
+            _fill(store, draft, snapshot, constraints | {"since_ns": since_ns})
+            count = gc.settle(store, draft, keep_empty=True)
         if not count:
             return None
         id = change_store.new_id()
-        flushing.flush_all(shelf.change(draft))
-        os.rename(shelf.change(draft), shelf.change(id))
-        flushing.flush_names(shelf.changes)
+        flushing.flush_all(store.change(draft))
+        os.rename(store.change(draft), store.change(id))
+        flushing.flush_names(store.changes)
         return id
 
 
 @contextmanager
-def _draft(terms: dict[str, Any]) -> Iterator[tuple[Shelf, str]]:
+def _draft(constraints: dict[str, Any]) -> Iterator[tuple[Shelf, str]]:
     """Its name is no id, so what a kill leaves of it is swept away."""
     try:
-        with Shelf.of(terms["workspace"]) as shelf:
-            gc.recover(shelf)
+        with Shelf.of(constraints["workspace"]) as store:
+            gc.recover(store)
             try:
-                yield shelf, f"{change_store.new_id()}.draft"
+                yield store, f"{change_store.new_id()}.draft"
             finally:
-                gc.sweep(shelf)
+                gc.sweep(store)
     except OSError as error:
         raise KidgloveError(f"the sandbox's changes could not be read: {printable(str(error))}") from None
 
 
-def _fill(shelf: Shelf, draft: str, snapshot: Snapshot, terms: dict[str, Any]) -> None:
-    upper = f"{shelf.change(draft)}/upper"
+def _fill(store: Shelf, draft: str, snapshot: Snapshot, constraints: dict[str, Any]) -> None:
+    upper = f"{store.change(draft)}/upper"
     if os.path.exists(upper):
         change_store.drop(upper)
-    shelf.create(draft, terms)
+    store.create(draft, constraints)
     flatten(snapshot, _PART, upper)

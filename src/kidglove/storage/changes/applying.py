@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
 from kidglove.storage.changes import baseline, change_store, flushing, nodes
+from kidglove.storage.changes.change_store import Shelf
 from kidglove.storage.changes.compare import SET_ID, Comparison, Pair, left_out
 from kidglove.storage.changes.journal import APPLIED, APPLYING, DONE, Journal, Step
+from kidglove.storage.changes.nodes import Node
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from kidglove.storage.changes.change_store import Shelf
-    from kidglove.storage.changes.nodes import Node
 
 _MOST_LISTED = 20
 
 
-def apply(shelf: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
-    """How many paths were applied, and what was left out. Recovering the shelf then finishes it, or rolls it back."""
-    baseline.settle(shelf.change(id))
-    with Comparison(shelf.change(id)) as comparison:
+def apply(store: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
+    """How many paths were applied, and what was left out. Recovering the store then finishes it, or rolls it back."""
+    baseline.settle(store.change(id))
+    with Comparison(store.change(id)) as comparison:
         chosen = _choose(comparison.changes, paths)
-        pairs = [pair for pair in chosen if pair.bar is None]
+        pairs = [pair for pair in chosen if pair.exclusion is None]
         if conflicts := [(pair.path, how) for pair in pairs if (how := baseline.conflict(comparison, pair))]:
             raise KidgloveError(
                 f"nothing was applied, since the host's files are no longer as the sandbox saw them:\n"
@@ -36,7 +32,7 @@ def apply(shelf: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
             )
         if not pairs:
             return 0, left_out(chosen)
-        journal = _prepare(Journal.start(shelf.applies, id), comparison, pairs)
+        journal = _prepare(Journal.start(store.applies, id), comparison, pairs)
         flushing.flush_all(journal.folder)
         journal.advance(APPLYING)
         _write(journal, comparison, pairs)
@@ -45,11 +41,11 @@ def apply(shelf: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
     return len(pairs), left_out(chosen)
 
 
-def finish(shelf: Shelf, journal: Journal) -> None:
+def finish(store: Shelf, journal: Journal) -> None:
     """Take what was applied out of the change."""
-    folder = shelf.change(journal.id)
+    folder = store.change(journal.id)
     if os.path.exists(folder):
-        with Tree(shelf.workspace) as host, Tree(f"{folder}/upper") as upper:
+        with Tree(store.workspace) as host, Tree(f"{folder}/upper") as upper:
             for path in (step.path for step in journal.steps if step.after):
                 made, own = host.look(path), upper.look(path)
                 if made and own and (bits := (made.st_mode ^ own.st_mode) & SET_ID):
@@ -83,7 +79,7 @@ def _choose(changes: list[Pair], paths: Sequence[str]) -> list[Pair]:
 
 def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> Journal:
     host = comparison.host
-    journal.terms = comparison.terms
+    journal.constraints = comparison.constraints
     for number, pair in enumerate(pairs):
         before = None
         if pair.old and stat.S_ISREG(pair.old.st_mode):
@@ -128,7 +124,7 @@ def _write(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> None:
         if step.after and step.after.is_folder:
             made = host.look(pair.path) if pair.old is None else None
             inherited = made.st_mode & stat.S_ISGID if made else 0
-            nodes.dress(host, pair.path, step.after._replace(mode=step.after.mode | inherited))
+            nodes.set_metadata(host, pair.path, step.after._replace(mode=step.after.mode | inherited))
 
 
 def _confirm(host: Tree, path: str, expected: os.stat_result | None) -> None:

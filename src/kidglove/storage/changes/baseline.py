@@ -7,17 +7,14 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Collection
+from typing import Any
 
 from kidglove.storage.changes import change_store
 from kidglove.storage.changes.compare import Comparison, Pair
 from kidglove.storage.changes.tree import folders_above, is_folder, parent_of
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection
-    from typing import Any
-
-    Note = list[Any] | str | None
+Note = list[Any] | str | None
 
 DURING_RUN = "during the run"
 
@@ -84,7 +81,7 @@ def _note(comparison: Comparison, pair: Pair) -> Note:
     """With a digest, `touch` or `git stash` and back is no conflict. Deleted trees are too large to be read."""
     if pair.old is None:
         return None
-    is_read = pair.bar is None and (pair.new or not pair.shadowed)
+    is_read = pair.exclusion is None and (pair.new or not pair.shadowed)
     try:
         content = comparison.host.content(pair.path, pair.old) if is_read else ""
     except PermissionError:
@@ -93,11 +90,11 @@ def _note(comparison: Comparison, pair: Pair) -> Note:
 
 
 def _changed_during_run(comparison: Comparison, pair: Pair) -> bool:
-    since_ns: int = comparison.terms["since_ns"]
+    since_ns: int = comparison.constraints["since_ns"]
     if pair.old:
-        is_mere_holder = is_folder(pair.old) and not pair.clears and not pair.differs
-        return pair.old.st_ctime_ns > since_ns and not is_mere_holder
-    if pair.new is None or pair.shadowed or pair.bar:
+        is_mere_parent = is_folder(pair.old) and not pair.clears and not pair.differs
+        return pair.old.st_ctime_ns > since_ns and not is_mere_parent
+    if pair.new is None or pair.shadowed or pair.exclusion:
         return False
     # Nothing on the host says what a folder used to hold. But the kernel marks what it copied from there.
     if "user.overlay.origin" not in comparison.upper.attributes(pair.path):

@@ -6,15 +6,12 @@ import fcntl
 import json
 import os
 import stat
+from typing import Any
 
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
 from kidglove.policy.places import state_folder, write_atomically
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 VERSION = 1
 _ID_LENGTH = 8
@@ -96,7 +93,7 @@ class Shelf:
                 continue
         return None
 
-    def create(self, id: str, terms: dict[str, Any]) -> None:
+    def create(self, id: str, constraints: dict[str, Any]) -> None:
         """It counts as a change once change.json is there."""
         upper, status = f"{self.change(id)}/upper", os.stat(self.workspace)
         os.makedirs(self.change(id), 0o700, exist_ok=True)
@@ -106,10 +103,10 @@ class Shelf:
         except OSError:
             pass  # The user is not in that group.
         os.chmod(upper, stat.S_IMODE(status.st_mode))
-        save(f"{self.change(id)}/change.json", terms)
+        save(f"{self.change(id)}/change.json", constraints)
 
     def claim(self, id: str) -> bool:
-        """Lock a change until the shelf is left. False if a sandbox has it."""
+        """Lock a change until the store is left. False if a sandbox has it."""
         try:
             self.locks.append(_lock(self.change(id), fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:

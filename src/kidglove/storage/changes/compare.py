@@ -6,7 +6,7 @@ import os
 import stat
 
 from kidglove.storage.changes import change_store
-from kidglove.storage.changes.screen import Bar, Place, Screen
+from kidglove.storage.changes.change_filter import ChangeFilter, Exclusion, FolderContext
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, is_whiteout, join
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -25,7 +25,7 @@ class Pair:
         self.differs = True
         self.mode = 0  # what applying would give it
         self.loses_set_id = False
-        self.bar: Bar | None = None
+        self.exclusion: Exclusion | None = None
 
 
 class Comparison:
@@ -33,25 +33,25 @@ class Comparison:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.terms = change_store.load(f"{folder}/change.json")
+        self.constraints = change_store.load(f"{folder}/change.json")
         is_noted = os.path.exists(f"{folder}/baseline.json")
         self.baseline = change_store.load(f"{folder}/baseline.json") if is_noted else {"paths": {}, "cleared": []}
         self.pairs: list[Pair] = []
 
     def __enter__(self) -> Comparison:
-        self.host = Tree(self.terms["workspace"])
+        self.host = Tree(self.constraints["workspace"])
         try:
             self.upper = Tree(f"{self.folder}/upper")
         except BaseException:
             self.host.__exit__()
             raise
         try:
-            self._screen = Screen(self.terms, self.host, self.upper)
+            self._filter = ChangeFilter(self.constraints, self.host, self.upper)
             self._walk()
         except BaseException:
             self.__exit__()
             raise
-        self._keep_folders_of_barred()
+        self._keep_folders_of_excluded()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,25 +64,25 @@ class Comparison:
 
     def _walk(self) -> None:
         top = Pair("", self.host.status, self.upper.status, shadowed=False)
-        waiting = self._children(top, Place())
+        waiting = self._children(top, FolderContext())
         while waiting:
-            path, parent, place = waiting.pop()
+            path, parent, context = waiting.pop()
             old = self.host.look(path) if is_folder(parent.old) else None
             own = self.upper.look(path) if is_folder(parent.new) else None
             pair = Pair(path, old, own, parent.clears or parent.shadowed)
             self.pairs.append(pair)
             try:
-                pair.bar = self._screen.judge(path, place, pair.old, pair.new)
+                pair.exclusion = self._filter.judge(path, context, pair.old, pair.new)
                 self._measure(pair, parent)
-                waiting += self._children(pair, place)
+                waiting += self._children(pair, context)
             except PermissionError:
                 if old is None or old.st_uid == os.geteuid():
                     raise
-                pair.bar, pair.differs = Bar(path, "it belongs to another user, and cannot be read"), True
+                pair.exclusion, pair.differs = Exclusion(path, "it belongs to another user, and cannot be read"), True
 
-    def _children(self, pair: Pair, above: Place) -> list[tuple[str, Pair, Place]]:
+    def _children(self, pair: Pair, above: FolderContext) -> list[tuple[str, Pair, FolderContext]]:
         path = pair.path
-        if pair.bar and pair.bar.is_final and (pair.differs or pair.clears):
+        if pair.exclusion and pair.exclusion.is_final and (pair.differs or pair.clears):
             pair.differs = True
             return []
         names = self.upper.names(path) if is_folder(pair.new) else []
@@ -90,8 +90,8 @@ class Comparison:
             names = list({*names, *self.host.names(path)})
         if not names:
             return []
-        place = self._screen.enter(path, above, pair.bar, names, on_host=is_folder(pair.old))
-        return [(join(path, name), pair, place) for name in sorted(names, reverse=True)]
+        context = self._filter.enter(path, above, pair.exclusion, names, on_host=is_folder(pair.old))
+        return [(join(path, name), pair, context) for name in sorted(names, reverse=True)]
 
     def _measure(self, pair: Pair, parent: Pair) -> None:
         path, old, new = pair.path, pair.old, pair.new
@@ -113,26 +113,26 @@ class Comparison:
             is_untouched = is_folder(new) and isinstance(note, list) and note[0] == new.st_mode
             pair.differs = (old.st_mode != pair.mode or pair.loses_set_id) and not is_untouched
 
-    def _keep_folders_of_barred(self) -> None:
+    def _keep_folders_of_excluded(self) -> None:
         by_path = {pair.path: pair for pair in self.pairs}
         for pair in self.pairs:
-            if pair.bar and pair.old and pair.shadowed:
+            if pair.exclusion and pair.old and pair.shadowed:
                 for above in map(by_path.__getitem__, folders_above(pair.path)):
-                    if above.bar is None and not is_folder(above.new):
-                        above.bar = Bar(above.path, "it holds something that is left out")
-        # A grant lifts a bar from one path, which is of no use while its folder cannot be made.
+                    if above.exclusion is None and not is_folder(above.new):
+                        above.exclusion = Exclusion(above.path, "it holds something that is left out")
+        # A grant lifts an exclusion from one path, which is of no use while its folder cannot be made.
         for pair in self.pairs:
             parent = by_path.get(os.path.dirname(pair.path))
-            if parent and parent.bar and not is_folder(parent.old):
-                pair.bar = pair.bar or parent.bar
+            if parent and parent.exclusion and not is_folder(parent.old):
+                pair.exclusion = pair.exclusion or parent.exclusion
 
 
 def left_out(changes: list[Pair]) -> list[str]:
     """Each line is a path and a reason."""
     lines = []
     for pair in changes:
-        if pair.bar:
-            lines.append(f"{_shortened(pair.bar.path)}: {pair.bar.reason}")
+        if pair.exclusion:
+            lines.append(f"{_shortened(pair.exclusion.path)}: {pair.exclusion.reason}")
         elif pair.loses_set_id:
             lines.append(f"{_shortened(pair.path)}: its setuid or setgid bit")
     return list(dict.fromkeys(lines))

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
+from typing import Any
 
+from kidglove.policy.model import Policy
 from kidglove.workspace.rules import PROTECTED
 from kidglove.workspace.view import view_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection
-    from typing import Any
-
-    from kidglove.policy.model import Policy
 
 
 def initial(workspace: str) -> dict[str, Any]:
@@ -24,17 +20,17 @@ def initial(workspace: str) -> dict[str, Any]:
     }
 
 
-def extended(terms: dict[str, Any], policy: Policy, covered: Collection[str]) -> dict[str, Any]:
-    """What any run hid or covered stays so. Only the latest run's grants lift anything."""
-    rules = view_of(terms["workspace"], policy, can_protect=True).rules
+def extended(constraints: dict[str, Any], policy: Policy, covered: Collection[str]) -> dict[str, Any]:
+    """What any run hid, masked or locked stays so. Only the latest run's grants lift anything."""
+    rules = view_of(constraints["workspace"], policy, can_protect=True).rules
     patterns = {
-        key: sorted({*map(tuple, terms[key]), *((pattern.anchor, pattern.glob) for pattern in stated)})
+        key: sorted({*map(tuple, constraints[key]), *((pattern.anchor, pattern.glob) for pattern in stated)})
         for key, stated in (("protect", rules.protect), ("hide", rules.hide))
     }
     return {
-        **terms,
+        **constraints,
         **patterns,
         "protected_names": sorted(rules.protected_names),
-        "covered": sorted({*terms["covered"], *covered, *rules.read_only}),
+        "covered": sorted({*constraints["covered"], *covered, *rules.read_only}),
         "granted": sorted(rules.writable),
     }

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Iterable, Iterator
 
 from kidglove.core.linux.syscall import checked, libc
 from kidglove.storage.changes.tree import Tree, is_folder, join, parent_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
 
 _MARK = "unflushed"
 _MOST_ONE_BY_ONE = 64  # For more, flushing the whole filesystem is usually quicker.

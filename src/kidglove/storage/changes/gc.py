@@ -1,4 +1,4 @@
-"""Bringing a shelf up to date, and keeping it small. The caller has entered it."""
+"""Bringing a store up to date, and keeping it small. The caller has entered it."""
 
 from __future__ import annotations
 
@@ -7,22 +7,19 @@ import time
 
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
-from kidglove.storage.changes import change_store, flushing, rights
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes import change_store, flushing, host_rights
+from kidglove.storage.changes.change_store import Shelf
 
 MOST_APPLIES = 10
 MOST_BYTES = 1 << 30  # for all but the latest apply
 LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 
 
-def recover(shelf: Shelf) -> None:
+def recover(store: Shelf) -> None:
     """Finish or roll back what was interrupted. No sandbox can have that change, as each comes through here."""
-    if any(not name.endswith((".done", ".kept")) for name in os.listdir(shelf.applies)):
+    if any(not name.endswith((".done", ".kept")) for name in os.listdir(store.applies)):
         try:
-            rights.call(conclude, shelf)
+            host_rights.call(conclude, store)
         except OSError as error:
             raise KidgloveError(
                 f"an apply or undo is unfinished ({error.strerror}): put that right, and `kidglove diff` finishes it"
@@ -30,80 +27,80 @@ def recover(shelf: Shelf) -> None:
             ) from None
 
 
-def conclude(shelf: Shelf) -> None:
+def conclude(store: Shelf) -> None:
     from kidglove.storage.changes import applying, journal, reverting
 
-    for each in journal.journals(shelf.applies):
+    for each in journal.journals(store.applies):
         if each.state == journal.PREPARING:
             change_store.drop(each.folder)
         elif each.state == journal.APPLYING:
-            reverting.roll_back(shelf, each.load())
+            reverting.roll_back(store, each.load())
         elif each.state == journal.APPLIED:
-            applying.finish(shelf, each.load())
+            applying.finish(store, each.load())
         elif each.state == journal.UNDOING:
-            reverting.finish_undo(shelf, each.load())
-    _remove_dropped(shelf.applies)
+            reverting.finish_undo(store, each.load())
+    _remove_dropped(store.applies)
 
 
-def settle(shelf: Shelf, id: str, *, keep_empty: bool = False) -> int:
+def settle(store: Shelf, id: str, *, keep_empty: bool = False) -> int:
     """Count the paths that differ in a change that the caller has claimed."""
-    count = rights.call(_settle, shelf, id)
+    count = host_rights.call(_settle, store, id)
     if not count and not keep_empty:
-        discard(shelf, id)
+        discard(store, id)
     elif count:
-        flushing.secure(shelf.change(id))
+        flushing.secure(store.change(id))
     return count
 
 
-def require_whole(shelf: Shelf, id: str) -> None:
-    if flushing.is_cut_off(shelf.change(id)):
+def require_whole(store: Shelf, id: str) -> None:
+    if flushing.is_cut_off(store.change(id)):
         raise KidgloveError(
             f"the machine went down before the pending change {id} was saved, so its files may be incomplete: "
             "take what you need from `kidglove diff`, then `kidglove discard` it"
         )
-    flushing.secure(shelf.change(id))  # what a killed run left
+    flushing.secure(store.change(id))  # what a killed run left
 
 
-def _settle(shelf: Shelf, id: str) -> int:
-    names = os.listdir(f"{shelf.change(id)}/upper")
-    if not names and not os.path.exists(f"{shelf.change(id)}/baseline.json"):
+def _settle(store: Shelf, id: str) -> int:
+    names = os.listdir(f"{store.change(id)}/upper")
+    if not names and not os.path.exists(f"{store.change(id)}/baseline.json"):
         return 0
-    if not os.path.isdir(shelf.workspace):
+    if not os.path.isdir(store.workspace):
         return len(names)
     from kidglove.storage.changes import baseline
 
-    return baseline.settle(shelf.change(id))
+    return baseline.settle(store.change(id))
 
 
-def discard(shelf: Shelf, id: str) -> None:
-    change_store.drop(shelf.change(id))
-    sweep(shelf)
+def discard(store: Shelf, id: str) -> None:
+    change_store.drop(store.change(id))
+    sweep(store)
 
 
-def trim(shelf: Shelf) -> int:
+def trim(store: Shelf) -> int:
     """Forget the applies that are too many, too large or too old, and count them."""
     from kidglove.storage.changes import journal
 
     count = size = 0
-    for age, each in enumerate(reversed(journal.journals(shelf.applies))):
+    for age, each in enumerate(reversed(journal.journals(store.applies))):
         if each.state not in (journal.DONE, journal.KEPT):
             continue
         size += sum(entry.stat().st_blocks * 512 for entry in os.scandir(each.folder)) if age else 0
         if age >= MOST_APPLIES or size > MOST_BYTES or time.time_ns() - int(each.time_ns) > LONGEST_KEPT_NS:
             change_store.drop(each.folder)
             count += 1
-    sweep(shelf)
+    sweep(store)
     return count
 
 
-def sweep(shelf: Shelf) -> None:
-    rights.call(_sweep, shelf)
+def sweep(store: Shelf) -> None:
+    host_rights.call(_sweep, store)
 
 
-def _sweep(shelf: Shelf) -> None:
+def _sweep(store: Shelf) -> None:
     """Whatever has no change.json was cut short while it was being made or dropped."""
-    for name in os.listdir(shelf.changes):
-        folder = shelf.change(name)
+    for name in os.listdir(store.changes):
+        folder = store.change(name)
         if change_store.is_id(name) and os.path.exists(f"{folder}/change.json"):
             _remove_dropped(folder)
         else:
@@ -118,5 +115,5 @@ def _remove_dropped(folder: str) -> None:
 
 def _remove(folder: str) -> None:
     sessions.remove_tree(folder)
-    if os.path.exists(folder) and os.geteuid() != 0 and not rights.are_borrowed():
+    if os.path.exists(folder) and os.geteuid() != 0 and not host_rights.are_borrowed():
         raise PermissionError(folder)  # It holds files of the sandbox's other users.

@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import os
 import time
+from typing import Any
 
 from kidglove.record import Record
 from kidglove.storage.changes import change_store, flushing, nodes
 from kidglove.storage.changes.nodes import Node
 from kidglove.storage.changes.tree import Tree, join, parent_of
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 PREPARING = "preparing"  # The host is untouched.
 APPLYING = "applying"  # If interrupted, it is rolled back.
@@ -38,7 +35,7 @@ class Journal:
         self.folder = folder
         self._stem, _, self.state = folder.rpartition(".")
         self.time_ns, _, self.id = os.path.basename(self._stem).partition("-")
-        self.terms: dict[str, Any] = {}
+        self.constraints: dict[str, Any] = {}
         self.steps: list[Step] = []
         self.folder_times: dict[str, list[int]] = {}
 
@@ -57,12 +54,12 @@ class Journal:
 
     def save(self) -> None:
         steps = [[s.path, s.before and s.before._asdict(), s.after and s.after._asdict()] for s in self.steps]
-        record = {"terms": self.terms, "steps": steps, "folder_times": self.folder_times}
+        record = {"terms": self.constraints, "steps": steps, "folder_times": self.folder_times}
         change_store.save(f"{self.folder}/apply.json", record)
 
     def load(self) -> Journal:
         record = change_store.load(f"{self.folder}/apply.json")
-        self.terms, self.folder_times = record["terms"], record["folder_times"]
+        self.constraints, self.folder_times = record["terms"], record["folder_times"]
         self.steps = [Step(path, old and Node(**old), new and Node(**new)) for path, old, new in record["steps"]]
         return self
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import BinaryIO
 
 from kidglove.record import Record
-from kidglove.storage.changes import rights
+from kidglove.storage.changes import host_rights
 from kidglove.storage.changes.tree import Tree, digest
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import BinaryIO
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -29,7 +26,7 @@ class Node(Record):
 
 
 def describe(status: os.stat_result, content: str, attributes: dict[str, bytes] | None = None) -> Node:
-    owner = None if rights.are_borrowed() else [status.st_uid, status.st_gid]
+    owner = None if host_rights.are_borrowed() else [status.st_uid, status.st_gid]
     kept = {key: value.hex() for key, value in (attributes or {}).items() if not key.startswith("user.overlay.")}
     return Node(status.st_mode, content, [status.st_atime_ns, status.st_mtime_ns], owner, kept)
 
@@ -67,14 +64,14 @@ def draft(tree: Tree, path: str, node: Node, source: Tree, source_path: str) -> 
         with source.open(source_path) as file:
             if copy(file, name, parent) != node.content:
                 raise OSError(f"{source_path} changed while it was copied")
-    dress(tree, path, node)
+    set_metadata(tree, path, node)
 
 
-def dress(tree: Tree, path: str, node: Node) -> None:
+def set_metadata(tree: Tree, path: str, node: Node) -> None:
     """The owner and attributes are set where the user may. The mode follows them, since both can alter it."""
     parent, name = tree.at(path)
     try:
-        if node.owner and not rights.are_borrowed():
+        if node.owner and not host_rights.are_borrowed():
             os.chown(name, node.owner[0], node.owner[1], dir_fd=parent, follow_symlinks=False)
     except OSError:
         pass

@@ -38,12 +38,12 @@ def sections(folder: str, *, binary: bool) -> tuple[list[Section], list[str]]:
     """Also returns what is left out. What git has no words for gets a summary and an empty part."""
     with Comparison(folder) as comparison:
         changes = comparison.changes
-        holders = {parent_of(pair.path) for pair in changes}
+        parents = {parent_of(pair.path) for pair in changes}
         found = []
         for pair in changes:
-            if pair.bar is None:
+            if pair.exclusion is None:
                 part, summary = _section(comparison, pair, binary)
-                if part or pair.path not in holders or pair.same_content:
+                if part or pair.path not in parents or pair.same_content:
                     found.append((pair.path, part, summary))
         return found, left_out(changes)
 

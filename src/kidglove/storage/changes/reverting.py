@@ -11,17 +11,14 @@ from itertools import takewhile
 from kidglove.errors import KidgloveError
 from kidglove.storage.changes import baseline, change_store, flushing, nodes
 from kidglove.storage.changes.applying import listed
+from kidglove.storage.changes.change_store import Shelf
 from kidglove.storage.changes.journal import KEPT, UNDOING, Journal, Step
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join, parent_of
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.storage.changes.change_store import Shelf
 
-
-def begin_undo(shelf: Shelf, journal: Journal) -> None:
-    """Recovering the shelf then carries it out."""
-    with Tree(shelf.workspace) as host:
+def begin_undo(store: Shelf, journal: Journal) -> None:
+    """Recovering the store then carries it out."""
+    with Tree(store.workspace) as host:
         paths = {step.path for step in journal.steps}
         conflicts = [found for step in journal.steps for found in _conflicts(host, step, paths)]
     if conflicts:
@@ -32,24 +29,24 @@ def begin_undo(shelf: Shelf, journal: Journal) -> None:
     journal.advance(UNDOING)
 
 
-def finish_undo(shelf: Shelf, journal: Journal) -> None:
-    folder = shelf.change(journal.id)
+def finish_undo(store: Shelf, journal: Journal) -> None:
+    folder = store.change(journal.id)
     if not os.path.exists(f"{folder}/change.json"):
-        shelf.create(journal.id, journal.terms)
+        store.create(journal.id, journal.constraints)
     os.utime(f"{folder}/change.json")  # It is the latest again.
-    with Tree(shelf.workspace) as host, Tree(folder) as change:
+    with Tree(store.workspace) as host, Tree(folder) as change:
         shows_host = {"": True}
         for step in journal.steps:
             if _shows_host(change, parent_of(step.path), shows_host) and nodes.is_at(host, step.path, step.after):
                 _copy_up(host, change, step.path)
     flushing.flush_all(folder)
-    flushing.flush_names(shelf.changes)
-    roll_back(shelf, journal)
+    flushing.flush_names(store.changes)
+    roll_back(store, journal)
 
 
-def roll_back(shelf: Shelf, journal: Journal) -> None:
+def roll_back(store: Shelf, journal: Journal) -> None:
     """A path that is as neither side of its step says was edited since the interruption, and is left alone."""
-    with Tree(shelf.workspace) as host, Tree(journal.folder) as copies:
+    with Tree(store.workspace) as host, Tree(journal.folder) as copies:
         for draft in dict.fromkeys(journal.draft_for(step.path) for step in journal.steps):
             nodes.remove(host, draft)
         for step in reversed(journal.steps):
@@ -58,16 +55,16 @@ def roll_back(shelf: Shelf, journal: Journal) -> None:
         restored = [step for number, step in enumerate(journal.steps) if _restore(journal, host, copies, number)]
         for step in reversed(restored):
             status = host.look(step.path)
-            if status and step.before and step.before.is_folder and not _is_dressed(status, step.before):
-                nodes.dress(host, step.path, step.before)
+            if status and step.before and step.before.is_folder and not _has_metadata(status, step.before):
+                nodes.set_metadata(host, step.path, step.before)
         for path, times in journal.folder_times.items():
             status = host.look(path)
             if status and is_folder(status) and status.st_mtime_ns != times[1]:
                 with suppress(PermissionError):  # Another user's folder may be writable, but its times are not.
                     nodes.set_times(host, path, times)
         flushing.flush(host, (step.path for step in journal.steps))
-    if journal.id in shelf.ids():
-        baseline.settle(shelf.change(journal.id), [step.path for step in restored])
+    if journal.id in store.ids():
+        baseline.settle(store.change(journal.id), [step.path for step in restored])
     if len(restored) == len(journal.steps):
         change_store.drop(journal.folder)
     else:
@@ -113,7 +110,7 @@ def _copy_one_up(host: Tree, change: Tree, path: str) -> None:
         node = nodes.describe(status, host.content(path, status))
         nodes.draft(change, "draft", node, host, path)
         if node.is_folder:
-            nodes.dress(change, "draft", node)
+            nodes.set_metadata(change, "draft", node)
     else:
         os.mknod("draft", stat.S_IFCHR, 0, dir_fd=change.at("draft")[0])  # a whiteout, which anyone may make
     top = os.dup(change.at("draft")[0])
@@ -144,5 +141,5 @@ def _restore(journal: Journal, host: Tree, copies: Tree, number: int) -> bool:
     return True
 
 
-def _is_dressed(status: os.stat_result, node: nodes.Node) -> bool:
+def _has_metadata(status: os.stat_result, node: nodes.Node) -> bool:
     return status.st_mode == node.mode and node.times is not None and status.st_mtime_ns == node.times[1]

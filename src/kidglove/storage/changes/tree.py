@@ -6,13 +6,10 @@ import errno
 import os
 import stat
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
+from collections.abc import Iterator
+from typing import BinaryIO
 
 from kidglove.workspace.host_files import descend, open_folder
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import BinaryIO
 
 _BLOCK = 1 << 16
 

@@ -66,7 +66,7 @@ class HostCopy:
         for path in filter(self._is_reachable, _SETTINGS + _PACKAGE_LISTS):
             self._copy_tree(path, scrub=path in _SETTINGS)
         for path in filter(self._is_reachable, _SETTINGS_IN_OVERLAID):
-            self._cover(path)
+            self._lay_over(path)
         self._lock_accounts()
 
     @property
@@ -132,7 +132,7 @@ class HostCopy:
             os.chmod(copy, mode & 0o755)
             os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    def _cover(self, path: str) -> None:
+    def _lay_over(self, path: str) -> None:
         """Lay a copy without its secrets over a file that an overlay would show."""
         for number, target in enumerate(self.targets[1:], 1):
             if is_within(path, target):

@@ -65,26 +65,25 @@ def stamp() -> str:
 
 def make(*, progress: bool, instead_of: str | None) -> layout.Stored:
     from kidglove.core.linux import mount_table
-    from kidglove.storage.images import removal
     from kidglove.storage.images.host_copy import HostCopy
     from kidglove.storage.images.progress import Progress
-    from kidglove.storage.images.staging import StagingArea
+    from kidglove.storage.images.staging import StagingArea, retire
 
-    with Progress(progress) as display, StagingArea() as workshop, workshop.alone(HOST):
+    with Progress(progress) as display, StagingArea() as staging, staging.alone(HOST):
         current, now = layout.named(HOST), stamp()
         stored = layout.hold(current) if current and current != instead_of else None  # another process was quicker
         if stored is None or is_outdated(stored):
             display.say("copying the host's settings and package lists")
-            draft = workshop.draft()
+            draft = staging.draft()
             copy = HostCopy(draft, mount_table.own_points(), _hidden())
             copy.make()
             with open(f"{draft}/{OPENED}", "xb") as file:
                 file.write(os.fsencode("\0".join(copy.opened)))
             description = layout.Stored(os.urandom(32).hex(), tuple(copy.targets), host=now)
-            stored = workshop.publish(draft, description, size=copy.size)
+            stored = staging.publish(draft, description, size=copy.size)
             layout.set_name(HOST, stored.id)
     if instead_of:
-        removal.retire(instead_of)
+        retire(instead_of)
     return stored
 
 

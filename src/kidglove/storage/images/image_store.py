@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from kidglove.errors import KidgloveError
 from kidglove.storage.images import host_image, layout, reference
-from kidglove.storage.images.model import HOST
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.storage.images.layout import Stored
-    from kidglove.storage.images.model import Image
+from kidglove.storage.images.layout import Stored
+from kidglove.storage.images.model import HOST, Image
 
 SHORT_ID = 12
 
@@ -50,9 +46,9 @@ def pull(ref: str, *, progress: bool) -> Stored:
         raise KidgloveError(f"{ref} is an id, and a registry needs a name: NAME:TAG or NAME@sha256:DIGEST")
     if canonical(ref) == HOST:
         return host_image.make(progress=progress, instead_of=layout.named(HOST))
-    from kidglove.storage.images import pulling
+    from kidglove.storage.images import importing
 
-    return pulling.pull(reference.parse(ref), progress=progress)
+    return importing.pull(reference.parse(ref), progress=progress)
 
 
 def canonical(ref: str) -> str:

@@ -27,7 +27,7 @@ from kidglove.storage.images.owners import ownership
 VERSION = 1
 DESCRIPTION = "image.json"
 
-_held: dict[str, int] = {}
+_in_use: dict[str, int] = {}
 
 
 class Stored(Record):
@@ -91,10 +91,10 @@ def hold(image_id: str) -> Stored | None:
         return None
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     stored = _read(path, image_id) if _is_at(descriptor, path) else None
-    if stored is None or (path in _held and _is_at(_held[path], path)):
+    if stored is None or (path in _in_use and _is_at(_in_use[path], path)):
         os.close(descriptor)
     else:
-        _held[path] = descriptor
+        _in_use[path] = descriptor
     return stored
 
 

@@ -1,4 +1,4 @@
-"""A snapshot as one file: in `frames`, a section of JSON and then a tar of each part, as a single layer."""
+"""A snapshot as one file: in checked frames, a section of JSON and then a tar of each part, as a single layer."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import json
 import os
 import stat
 import tarfile
+import zlib
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from hashlib import sha256
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.layers import frames, privileged, tar
+from kidglove.storage.layers import privileged, tar
+from kidglove.storage.layers.drafts import Draft
 from kidglove.storage.layers.extract import Allowance, extract
 from kidglove.storage.layers.manifest import Layer, Manifest, is_word
-from kidglove.storage.layers.walk import FOLDER, OPAQUE, Entry, extents, walk
+from kidglove.storage.layers.tar import malformed
+from kidglove.storage.layers.walk import OPAQUE, Entry, closed_after, extents, opened_layers, walk
 from kidglove.text import printable
-
-if TYPE_CHECKING:
-    from kidglove.storage.layers.drafts import Draft
 
 _MOST_PARTS = 256
 _LATEST = 2**34  # a date that can still be printed
@@ -28,6 +28,10 @@ _KINDS = {
     stat.S_IFLNK: tarfile.SYMTYPE,
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
+
+_KIND = b"kidglove snapshot "
+FIRST_LINE = _KIND + b"1\n"
+FRAME = 1 << 20
 
 
 def export(path: str, manifest: Manifest, parts: dict[str, tuple[str, ...]]) -> None:
@@ -61,10 +65,10 @@ def load(path: str, draft: Draft) -> Manifest:
         try:
             file = os.open(path, os.O_RDONLY)
             stack.callback(os.close, file)
-            reader = frames.Reader(file)
+            reader = FrameReader(file)
         except OSError as error:
             raise KidgloveError(f"cannot read {printable(path)}: {error.strerror}") from None
-        manifest = _about(reader.read(frames.FRAME))
+        manifest = _about(reader.read(FRAME))
         reader.end_section()
         layers = {part: draft.new_layer() for part in manifest.parts}
         counts = privileged.call(_read, reader.digest, [tree for _, tree in layers.values()], descriptors=[file])
@@ -92,7 +96,7 @@ def _about(text: bytes) -> Manifest:
 
 
 def _read(file: int, digest: bytes, trees: list[str]) -> list[tuple[int, int]]:
-    reader, allowance, counts = frames.Reader(file, digest), Allowance(), []
+    reader, allowance, counts = FrameReader(file, digest), Allowance(), []
     for tree in trees:
         counts.append(extract(reader, tree, allowance=allowance))
         reader.end_section()
@@ -101,21 +105,17 @@ def _read(file: int, digest: bytes, trees: list[str]) -> list[tuple[int, int]]:
 
 
 def _write(file: int, about: bytes, chains: list[tuple[str, ...]]) -> None:
-    writer = frames.Writer(file)
+    writer = FrameWriter(file)
     writer.write(about)
     writer.end_section()
     for chain in chains:
-        with ExitStack() as stack:
-            layers = []
-            for folder in chain:
-                layers.append(os.open(folder, FOLDER))
-                stack.callback(os.close, layers[-1])
+        with opened_layers(chain) as layers:
             _write_part(writer, layers)
         writer.write(tar.END)
         writer.end_section()
 
 
-def _write_part(writer: frames.Writer, layers: list[int]) -> None:
+def _write_part(writer: FrameWriter, layers: list[int]) -> None:
     folders: list[str] = []
     first_names: dict[tuple[int, int], str] = {}
     with closing(walk(layers)) as steps:
@@ -150,17 +150,117 @@ def _member(entry: Entry, path: str) -> tar.Member:
     )
 
 
-def _write_file(writer: frames.Writer, entry: Entry, member: tar.Member) -> None:
-    file = entry.open()
-    try:
+def _write_file(writer: FrameWriter, entry: Entry, member: tar.Member) -> None:
+    with closed_after(entry.open()) as file:
         stretches = tuple(extents(file, entry.status.st_size))
         writer.write(tar.header(member._replace(size=entry.status.st_size, extents=stretches)))
         for start, length in stretches:
-            for offset in range(start, start + length, frames.FRAME):
-                wanted = min(frames.FRAME, start + length - offset)
+            for offset in range(start, start + length, FRAME):
+                wanted = min(FRAME, start + length - offset)
                 if len(data := os.pread(file, wanted, offset)) != wanted:
                     raise KidgloveError("a file of the snapshot changed while it was exported: take it again")
                 writer.write(data)
         writer.write(tar.padding(sum(length for _, length in stretches)))
-    finally:
-        os.close(file)
+
+
+# The envelope of an exported snapshot: a first line, then sections of compressed frames.
+# A frame is its length in four bytes, that much zlib data, and the SHA-256 of the previous digest, the length and the
+# data. An empty frame ends a section. No byte is handed on before its digest has been checked.
+
+
+class FrameWriter:
+    def __init__(self, file: int) -> None:
+        self._file = file
+        self._digest = self._put(FIRST_LINE)
+        self._waiting = bytearray()
+
+    def write(self, data: bytes) -> None:
+        self._waiting += data
+        while len(self._waiting) >= FRAME:
+            self._flush()
+
+    def end_section(self) -> None:
+        if self._waiting:
+            self._flush()
+        self._frame(b"")
+
+    def _flush(self) -> None:
+        self._frame(zlib.compress(self._waiting[:FRAME], 1))
+        del self._waiting[:FRAME]
+
+    def _frame(self, packed: bytes) -> None:
+        frame = len(packed).to_bytes(4, "little") + packed
+        self._digest = sha256(self._digest + frame).digest()
+        self._put(frame + self._digest)
+
+    def _put(self, data: bytes) -> bytes:
+        done = 0
+        while done < len(data):
+            done += os.write(self._file, data[done:])
+        return data
+
+
+class FrameReader:
+    """Reads nothing ahead, so between sections another can take over, given `digest`."""
+
+    def __init__(self, file: int, digest: bytes | None = None) -> None:
+        self._file = file
+        self._data, self._offset, self._ended = b"", 0, False
+        self.digest = digest or self._first_line()
+
+    def read(self, size: int) -> bytes:
+        """Empty at the end of a section."""
+        if self._offset >= len(self._data) and not self._ended:
+            self._data, self._offset = self._frame(), 0
+            self._ended = not self._data
+        piece = self._data[self._offset : self._offset + size]
+        self._offset += len(piece)
+        return piece
+
+    def end_section(self) -> None:
+        if self.read(FRAME).strip(b"\0") or self.read(FRAME).strip(b"\0") or self.read(1):
+            raise malformed("has more in it than it should")
+        self._ended = False
+
+    def end(self) -> None:
+        if os.read(self._file, 1):
+            raise malformed("has more in it than it should")
+
+    def _first_line(self) -> bytes:
+        line = self._take(len(FIRST_LINE))
+        if not line.startswith(_KIND):
+            raise KidgloveError("that file is not a snapshot: give one that `kidglove snapshot export` wrote")
+        if line != FIRST_LINE:
+            raise KidgloveError("that snapshot is in a format that this kidglove does not know: upgrade kidglove")
+        return line
+
+    def _frame(self) -> bytes:
+        prefix = self._exactly(4)
+        length = int.from_bytes(prefix, "little")
+        if length > 2 * FRAME:
+            raise malformed("has been altered")
+        packed = self._exactly(length)
+        self.digest = sha256(self.digest + prefix + packed).digest()
+        if self._exactly(len(self.digest)) != self.digest:
+            raise malformed("has been altered")
+        if not packed:
+            return b""
+        inflater = zlib.decompressobj()
+        try:
+            data = inflater.decompress(packed, FRAME + 1)
+        except zlib.error:
+            data = b""
+        if not inflater.eof or not 0 < len(data) <= FRAME:
+            raise malformed("has a frame that makes no sense")
+        return data
+
+    def _exactly(self, size: int) -> bytes:
+        if len(data := self._take(size)) < size:
+            raise malformed("is cut off")
+        return data
+
+    def _take(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size and (piece := os.read(self._file, size - len(data))):
+            data += piece
+        return data

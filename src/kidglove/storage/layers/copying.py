@@ -6,17 +6,14 @@ import errno
 import fcntl
 import os
 import stat
+from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
 from kidglove.host.sessions import remove_tree
 from kidglove.record import Record
 from kidglove.storage.layers import making
-from kidglove.storage.layers.walk import FOLDER, Cursor, Entry, extents, walk
+from kidglove.storage.layers.walk import FOLDER, Cursor, Entry, closed_after, extents, opened_layers, walk
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 _FICLONE = 0x40049409
 _CHUNK = 1 << 20
@@ -30,7 +27,7 @@ class Manner(Record):
     link_files: bool = False  # only between layers, which never change
     # By relative path: content to stand in for a file, or None to leave the path out.
     replaced: tuple[tuple[str, bytes | None], ...] = ()
-    drop_holders: bool = False  # folders that are empty but for what was left out
+    drop_emptied: bool = False  # folders that are empty but for what was left out
     only: tuple[tuple[str, ...], ...] = ((),)  # each is a way down, by names: what is on it or beyond its end
 
 
@@ -40,13 +37,8 @@ def copy(source: int, destination: str, manner: Manner) -> tuple[int, int]:
 
 
 def merge(layers: Sequence[str], destination: str, manner: Manner) -> tuple[int, int]:
-    opened: list[int] = []
-    try:
-        opened.extend(os.open(layer, FOLDER) for layer in layers)
+    with opened_layers(layers) as opened:
         return _Copy(manner).run(opened, destination)
-    finally:
-        for descriptor in opened:
-            os.close(descriptor)
 
 
 class _Replacements:
@@ -152,12 +144,12 @@ class _Copy:
         if entry.opaque:
             making.make_opaque(folder)
         making.describe(folder, self._owner(entry), entry.status.st_mode, attributes)
-        holder = self._manner.drop_holders and replacements.beneath and not entry.opaque and not os.listdir(folder)
+        is_emptied = self._manner.drop_emptied and replacements.beneath and not entry.opaque and not os.listdir(folder)
         os.utime(folder, ns=_times(entry))
         self._open.pop()
         if not top:
             self._cursor.up()
-            if holder:
+            if is_emptied:
                 os.rmdir(entry.name, dir_fd=self._cursor.folder)
                 self._entries -= 1
 
@@ -171,29 +163,26 @@ class _Copy:
         return True
 
     def _make_once(self, entry: Entry) -> None:
-        spare = f"{self._links}/{entry.status.st_dev}-{entry.status.st_ino}"
-        if spare in self._linked:
-            if self._link(self._top, spare, entry.name):
+        shared_name = f"{self._links}/{entry.status.st_dev}-{entry.status.st_ino}"
+        if shared_name in self._linked:
+            if self._link(self._top, shared_name, entry.name):
                 return
-            os.unlink(spare, dir_fd=self._top)
+            os.unlink(shared_name, dir_fd=self._top)
         elif not self._linked:
             os.mkdir(self._links, 0o700, dir_fd=self._top)
         self._make(entry)
-        os.link(entry.name, spare, src_dir_fd=self._cursor.folder, dst_dir_fd=self._top, follow_symlinks=False)
-        self._linked.add(spare)
+        os.link(entry.name, shared_name, src_dir_fd=self._cursor.folder, dst_dir_fd=self._top, follow_symlinks=False)
+        self._linked.add(shared_name)
 
     def _make(self, entry: Entry) -> None:
         folder = self._cursor.folder
         if entry.kind == stat.S_IFREG:
-            file = making.create_file(folder, entry.name)
-            try:
+            with closed_after(making.create_file(folder, entry.name)) as file:
                 self._size += _copy_data(entry, file)
                 if entry.came_from_beneath():
                     making.give_origin(file)  # By this, `apply` notices that the host's file has vanished.
                 making.describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
                 os.utime(file, ns=_times(entry))
-            finally:
-                os.close(file)
             return
         if entry.kind == stat.S_IFLNK:
             os.symlink(entry.target(), entry.name, dir_fd=folder)
@@ -233,16 +222,13 @@ def _copy_data(entry: Entry, target: int) -> int:
     size = entry.status.st_size
     if not size:
         return 0
-    source = entry.open()
-    try:
+    with closed_after(entry.open()) as source:
         try:
             fcntl.ioctl(target, _FICLONE, source)
         except OSError:
             for offset, length in extents(source, size):
                 _copy_range(source, target, offset, offset + length)
             os.ftruncate(target, size)
-    finally:
-        os.close(source)
     return min(size, entry.status.st_blocks * 512)
 
 

@@ -1,29 +1,24 @@
-"""A snapshot in the making. Until it is published, nothing of it outlasts its hold."""
+"""A snapshot in the making. Until it is published, nothing of it outlasts its reference."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import write_atomically
 from kidglove.storage.layers import copying, privileged
-from kidglove.storage.layers.lifetime import Hold
 from kidglove.storage.layers.manifest import Layer, Manifest, new_id
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from kidglove.storage.layers.snapshot_store import Store
+from kidglove.storage.layers.snapshot_store import SnapshotReference, Store
 
 LONGEST_CHAIN = 16
 
 
 class Draft:
     def __init__(self, store: Store) -> None:
-        self.hold = Hold(store, new_id())
+        self.reference = SnapshotReference(store, new_id())
         self._store = store
-        self.folder = store.folder(self.hold.id)
+        self.folder = store.folder(self.reference.id)
         self._fresh: set[str] = set()
 
     def __enter__(self) -> Draft:
@@ -35,7 +30,7 @@ class Draft:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self.hold.release()
+            self.reference.release()
         if isinstance(error, OSError):
             raise KidgloveError(f"cannot store a snapshot in {self._store.root}: {error.strerror}") from None
 

@@ -17,7 +17,7 @@ from kidglove.host.sessions import remove_tree
 from kidglove.policy.units import format_size
 from kidglove.storage.layers import making
 from kidglove.storage.layers.tar import Member, Readable, Reader, malformed
-from kidglove.storage.layers.walk import DEEPEST, FOLDER, OPAQUE, Cursor, is_kept, is_whiteout
+from kidglove.storage.layers.walk import DEEPEST, FOLDER, OPAQUE, Cursor, closed_after, is_kept, is_whiteout
 from kidglove.text import printable
 
 MOST_BYTES = 256 << 30
@@ -66,13 +66,18 @@ def extract(
     """
     allowance = allowance or Allowance()
     entries, size = allowance.entries, allowance.size
-    top = os.open(destination, FOLDER)
-    try:
+    with closed_after(os.open(destination, FOLDER)) as top:
         allowance.fit(top)
         _Extraction(Reader(stream), top, whiteouts, allowance).run()
-    finally:
-        os.close(top)
     return allowance.entries - entries, allowance.size - size
+
+
+def extract_oci_layer(source: int, destination: str, most_bytes: int, most_entries: int) -> None:
+    """As `extract`. What follows the end marker is read too, so that the sender can finish."""
+    with open(source, "rb", closefd=False) as stream:
+        extract(stream, destination, whiteouts=oci_whiteouts, allowance=Allowance(most_bytes, most_entries))
+        while stream.read(_CHUNK):
+            pass
 
 
 class _Extraction:
@@ -141,14 +146,11 @@ class _Extraction:
         self._take_data(member, None)
 
     def _add_file(self, member: Member, name: str) -> None:
-        file = making.create_file(self._cursor.folder, name)
-        try:
+        with closed_after(making.create_file(self._cursor.folder, name)) as file:
             self._take_data(member, file)
             os.ftruncate(file, member.size)
             making.describe(file, member.owner, member.mode & ~(stat.S_ISUID | stat.S_ISGID), _attributes(member))
             os.utime(file, ns=(member.modified, member.modified))
-        finally:
-            os.close(file)
 
     def _take_data(self, member: Member, file: int | None) -> None:
         for start, length in member.extents:

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 from _blake2 import blake2b
 
+from kidglove.core.linux.syscall import checked, libc
 from kidglove.errors import KidgloveError
+from kidglove.policy.places import write_atomically
 from kidglove.record import Record
+from kidglove.storage.layers.walk import FOLDER, Entry, closed_after, entries_of, extents
 from kidglove.text import printable
 
 _LONGEST_NAME = 128
+
+_SMALL = 32 << 20
+_BLOCK = 4096
+_CHECKSUM_FILE = "seal"
 
 
 class Layer(Record):
@@ -72,3 +80,64 @@ def check_name(name: object) -> None:
             f"'{printable(str(name)[:200])}' cannot name a snapshot: use up to {_LONGEST_NAME} letters, digits and "
             "._-+: that start with a letter or digit, and do not look like an id"
         )
+
+
+# Noticing that a stored layer has been damaged. Run through `privileged.call`.
+# Every name, mode, size, time of change, link and attribute is covered. Contents are too in a small layer; in a large
+# one that would cost more than the sandbox it is opened for.
+
+
+def write_checksums(layers: dict[str, Layer]) -> None:
+    """Record a checksum for the layers, by their folders, that have none yet."""
+    for folder, layer in layers.items():
+        if not os.path.exists(f"{folder}/{_CHECKSUM_FILE}"):
+            write_atomically(f"{folder}/{_CHECKSUM_FILE}", _checksum(folder, layer))
+
+
+def flush_filesystem(folder: str) -> None:
+    with closed_after(os.open(folder, FOLDER)) as descriptor:
+        checked("syncfs", libc.syncfs(descriptor))
+
+
+def are_intact(layers: dict[str, Layer], must_have_checksum: bool) -> bool:
+    try:
+        for folder, layer in layers.items():
+            os.stat(f"{folder}/tree")
+            if must_have_checksum or os.path.exists(f"{folder}/{_CHECKSUM_FILE}"):
+                with open(f"{folder}/{_CHECKSUM_FILE}", "rb") as file:
+                    if file.read() != _checksum(folder, layer):
+                        return False
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _checksum(folder: str, layer: Layer) -> bytes:
+    """Owners are left out, as they read differently once a user's subordinate ids change."""
+    digest = blake2b(digest_size=32)
+    with entries_of(f"{folder}/tree") as entries:
+        for entry in entries:
+            digest.update(b"\n" if entry is None else _facts(entry))
+            if entry and entry.kind == stat.S_IFREG and layer.size <= _SMALL:
+                _add_content(entry, digest)
+    return digest.hexdigest().encode()
+
+
+def _facts(entry: Entry) -> bytes:
+    status = entry.status
+    facts = [os.fsencode(entry.name).hex(), f"{status.st_mode:o}", "opaque" * entry.opaque]
+    if entry.kind == stat.S_IFREG:
+        facts += [str(status.st_size), str(status.st_mtime_ns)]
+    elif entry.kind == stat.S_IFLNK:
+        facts.append(os.fsencode(entry.target()).hex())
+    facts += [f"{os.fsencode(name).hex()}={value.hex()}" for name, value in entry.attributes().items()]
+    return f"{' '.join(facts)}\n".encode()
+
+
+def _add_content(entry: Entry, digest: blake2b) -> None:
+    """Blocks of zeros count as holes, since a file system may turn one into the other."""
+    with closed_after(entry.open()) as file:
+        for start, length in extents(file, entry.status.st_size):
+            for offset in range(start - start % _BLOCK, start + length, _BLOCK):
+                if block := os.pread(file, _BLOCK, offset).rstrip(b"\0"):
+                    digest.update(b"%d %d " % (offset, len(block)) + block)

@@ -5,7 +5,7 @@
     snapshots/ID/LAYER      a hard link to that layer's pin
     layers/LAYER/tree       the files
     layers/LAYER/pin        an empty file, whose link count says whether a snapshot uses the layer
-    layers/LAYER/seal       a fingerprint, once a named snapshot uses the layer
+    layers/LAYER/seal       a checksum, once a named snapshot uses the layer
 
 A layer is pinned before it appears, and afterwards only by way of a held snapshot that pins it already. So one
 that has lost its last pin never gains another, and no lock on the whole store is needed.
@@ -13,13 +13,22 @@ that has lost its last pin never gains another, and no lock on the whole store i
 
 from __future__ import annotations
 
+import _thread
+import atexit
+import fcntl
 import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from kidglove.core.linux.syscall import words
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import state_folder
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.manifest import Manifest, is_id, is_word
-from kidglove.storage.layers.references import unheld
+from kidglove.storage.layers.walk import closed_after
 
 
 class Store:
@@ -62,11 +71,8 @@ class Store:
         except FileExistsError:
             if self.named(name) != identity:
                 raise name_taken(name) from None
-        folder = os.open(f"{self.root}/names", os.O_RDONLY)
-        try:
+        with closed_after(os.open(f"{self.root}/names", os.O_RDONLY)) as folder:
             os.fsync(folder)
-        finally:
-            os.close(folder)
 
     def drop_names(self, identity: str, keep: str | None = None) -> None:
         for name, found in self.names().items():
@@ -79,7 +85,7 @@ class Store:
     def clear(self, identity: str) -> bool:
         """Remove a snapshot, with the layers that only it uses, unless it is held or named."""
         folder = self.folder(identity)
-        with unheld(self.root, identity) as free:
+        with _unreferenced(self.root, identity) as free:
             if not free or identity in self.names().values() or not os.path.isdir(folder):
                 return False
             if os.path.exists(f"{folder}/manifest"):
@@ -119,3 +125,156 @@ class Store:
 
 def name_taken(name: str) -> KidgloveError:
     return KidgloveError(f"there is a snapshot named {name} already: choose another, or `kidglove snapshot rm {name}`")
+
+
+# Which snapshots some living process still needs.
+# A reference is a shared lock on one byte of one file, so any number of them costs one descriptor, and the kernel
+# lets go of them however the process ends.
+
+
+class _ReferenceLocks:
+    """This process's, by store."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._files: dict[str, int] = {}
+        self._counts: dict[str, dict[str, int]] = {}
+        self._for_child: dict[str, int] = {}
+        os.register_at_fork(before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_child)
+
+    def add(self, root: str, identity: str) -> None:
+        """Waits if the snapshot is being cleared away, so look for it afterwards."""
+        with self._lock:
+            if root not in self._files:
+                self._files[root], self._counts[root] = _open_lock_file(root), {}
+            counts = self._counts[root]
+            if identity not in counts:
+                _set_lock(self._files[root], identity, fcntl.F_RDLCK, fcntl.F_OFD_SETLKW)
+            counts[identity] = counts.get(identity, 0) + 1
+
+    def drop(self, root: str, identity: str) -> bool:
+        """Whether that was this process's last reference to it."""
+        with self._lock:
+            counts = self._counts[root]
+            counts[identity] -= 1
+            if counts[identity]:
+                return False
+            del counts[identity]
+            _set_lock(self._files[root], identity, fcntl.F_UNLCK)
+            if not counts:
+                del self._counts[root]
+                os.close(self._files.pop(root))
+            return True
+
+    def _before_fork(self) -> None:
+        """The child gets locks of its own, taken now so that there is no moment without them."""
+        self._lock.acquire()
+        for root, counts in self._counts.items():
+            try:
+                self._for_child[root] = _open_lock_file(root)
+                for identity in counts:
+                    _set_lock(self._for_child[root], identity, fcntl.F_RDLCK)
+            except OSError:
+                continue  # The store has been deleted.
+
+    def _in_child(self) -> None:
+        for root, own in self._for_child.items():
+            os.dup2(own, self._files[root], inheritable=False)
+        self._after_fork()
+
+    def _after_fork(self) -> None:
+        while self._for_child:
+            os.close(self._for_child.popitem()[1])
+        self._lock.release()
+
+
+@contextmanager
+def _unreferenced(root: str, identity: str) -> Iterator[bool]:
+    """Whether nobody holds it. If so, nobody can until the block ends."""
+    file = _open_lock_file(root)
+    try:
+        try:
+            _set_lock(file, identity, fcntl.F_WRLCK)
+            free = True
+        except (BlockingIOError, PermissionError):
+            free = False
+        yield free
+    finally:
+        _set_lock(file, identity, fcntl.F_UNLCK)  # Closing would not do, had another thread forked meanwhile.
+        os.close(file)
+
+
+def _open_lock_file(root: str) -> int:
+    return os.open(f"{root}/holds", os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _set_lock(file: int, identity: str, kind: int, command: int = fcntl.F_OFD_SETLK) -> None:
+    fcntl.fcntl(file, command, words(kind, int(identity, 16) >> 2, 1, 0))  # struct flock
+
+
+_locks = _ReferenceLocks()
+
+
+# Clearing a snapshot away once the last object that stands for it has gone.
+# A finalizer can run in the midst of anything, so it only leaves a note. A thread acts on the notes.
+
+
+class SnapshotReference:
+    """Keeps a snapshot, or the draft of one, for as long as this object lives."""
+
+    def __init__(self, store: Store, identity: str) -> None:
+        self.store, self.id = store, identity
+        _locks.add(store.root, identity)
+        self._finalizer = weakref.finalize(self, reaper.note, store, identity)
+        self._finalizer.atexit = False
+        reaper.living.add(self)
+
+    def release(self) -> None:
+        if self._finalizer.detach() and _locks.drop(self.store.root, self.id):
+            _try_to_clear(self.store, self.id)
+
+
+class _Reaper:
+    def __init__(self) -> None:
+        self.living: weakref.WeakSet[SnapshotReference] = weakref.WeakSet()
+        self._notes: deque[tuple[Store, str]] = deque()
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._at_exit)
+
+    def _reset(self) -> None:
+        self._working = _thread.allocate_lock()
+        self._called = False
+
+    def note(self, store: Store, identity: str) -> None:
+        self._notes.append((store, identity))
+        if not self._called:
+            self._called = True
+            try:
+                _thread.start_new_thread(self.catch_up, ())
+            except RuntimeError:
+                self._called = False  # No thread is to be had. The next note, or `collect`, does the work.
+
+    def catch_up(self) -> int:
+        cleared = 0
+        with self._working:
+            self._called = False
+            while self._notes:
+                store, identity = self._notes.popleft()
+                cleared += _locks.drop(store.root, identity) and _try_to_clear(store, identity)
+        return cleared
+
+    def _at_exit(self) -> None:
+        for reference in list(self.living):
+            reference.release()
+        self.catch_up()
+
+
+def _try_to_clear(store: Store, identity: str) -> bool:
+    try:
+        return store.clear(identity)
+    except (OSError, KidgloveError):
+        return False  # It is left for `collect`, which says what is wrong.
+
+
+reaper = _Reaper()

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
 import os
 import time
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import state_folder
 from kidglove.record import Record
-from kidglove.storage.layers import checksums, copying, privileged
+from kidglove.storage.layers import copying, privileged
 from kidglove.storage.layers.drafts import Draft
-from kidglove.storage.layers.lifetime import Hold, reaper
-from kidglove.storage.layers.manifest import Layer, Manifest, check_name, is_id
-from kidglove.storage.layers.snapshot_store import Store, name_taken
+from kidglove.storage.layers.manifest import (
+    Layer,
+    Manifest,
+    are_intact,
+    check_name,
+    flush_filesystem,
+    is_id,
+    write_checksums,
+)
+from kidglove.storage.layers.snapshot_store import SnapshotReference, Store, name_taken, reaper
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import builtins
 
 
 class Source(Record):
@@ -31,7 +35,7 @@ class Source(Record):
     def copy(self, tree: str, only: tuple[tuple[str, ...], ...] = ((),)) -> tuple[int, int]:
         """As `copying.copy`."""
         left_out = tuple((path, None) for path in self.leave_out)
-        manner = copying.Manner(self.owner_shift, cross_mounts=False, replaced=left_out, drop_holders=True, only=only)
+        manner = copying.Manner(self.owner_shift, cross_mounts=False, replaced=left_out, drop_emptied=True, only=only)
         return privileged.call(copying.copy, tree, manner, descriptors=[self.descriptor])
 
 
@@ -41,8 +45,10 @@ class Snapshot:
     With a name it stays until it is removed. Without, it lasts while some process has an object for it.
     """
 
-    def __init__(self, hold: Hold, manifest: Manifest, name: str | None = None, *, checked: bool = True) -> None:
-        self._hold, self._store, self._manifest = hold, hold.store, manifest
+    def __init__(
+        self, reference: SnapshotReference, manifest: Manifest, name: str | None = None, *, checked: bool = True
+    ) -> None:
+        self._reference, self._store, self._manifest = reference, reference.store, manifest
         self._name, self._checked = name, checked
         self._workspace, self._image = manifest.workspace, manifest.image
         self._needs_workspace = manifest.needs_workspace
@@ -51,7 +57,7 @@ class Snapshot:
 
     @property
     def id(self) -> str:
-        return self._hold.id
+        return self._reference.id
 
     @property
     def name(self) -> str | None:
@@ -107,8 +113,8 @@ class Snapshot:
         """Give it a name, in place of any that it has, so that it stays until it is removed."""
         check_name(name)
         try:
-            privileged.call(checksums.seal, self._by_folder())
-            checksums.flush(self._store.root)
+            privileged.call(write_checksums, self._by_folder())
+            flush_filesystem(self._store.root)
             self._store.add_name(name, self.id)
             self._store.drop_names(self.id, keep=name)
         except OSError as error:
@@ -133,7 +139,7 @@ class Snapshot:
         return {self._store.layer(layer.id): layer for layer in self._manifest.layers}
 
     def _check(self) -> None:
-        if not privileged.call(checksums.intact, self._by_folder(), self._name is not None):
+        if not privileged.call(are_intact, self._by_folder(), self._name is not None):
             raise _damaged(self._name or self.id, "its files have changed")
         self._checked = True
 
@@ -222,7 +228,7 @@ def images_in_use() -> set[str]:
 
 
 def collect() -> int:
-    """Clear away the snapshots that have neither a name nor a holder. Returns how many."""
+    """Clear away the snapshots that have neither a name nor a reference. Returns how many."""
     return reaper.catch_up() + Store().collect()
 
 
@@ -243,7 +249,7 @@ def _check_free(store: Store, name: str | None) -> None:
 
 def _published(draft: Draft, manifest: Manifest, name: str | None = None, parent: Snapshot | None = None) -> Snapshot:
     draft.publish(manifest, parent.id if parent else None)
-    snapshot = Snapshot(draft.hold, manifest)
+    snapshot = Snapshot(draft.reference, manifest)
     if name is not None:
         snapshot.save(name)
     return snapshot
@@ -261,11 +267,11 @@ def _find(store: Store, wanted: str) -> tuple[str, str | None]:
 
 
 def _open(store: Store, identity: str, name: str | None) -> Snapshot:
-    hold = Hold(store, identity)
+    reference = SnapshotReference(store, identity)
     try:
-        return Snapshot(hold, store.manifest(identity), name, checked=False)
+        return Snapshot(reference, store.manifest(identity), name, checked=False)
     except (FileNotFoundError, ValueError):
-        hold.release()
+        reference.release()
         if name and store.named(name) == identity:
             raise _damaged(name, "its record is missing or has changed") from None
         raise _missing(name or identity) from None

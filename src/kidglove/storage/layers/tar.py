@@ -10,8 +10,8 @@ import os
 import re
 import tarfile
 from collections.abc import Iterator
-from typing import Protocol
-from urllib.parse import unquote_to_bytes
+from typing import IO, Protocol
+from urllib.parse import quote, unquote_to_bytes
 
 from kidglove.errors import KidgloveError
 from kidglove.record import Record
@@ -63,6 +63,14 @@ class Reader:
             data += piece
         self._offset += len(data)
         return bytes(data)
+
+    def skip(self, member: Member, file: IO[bytes]) -> None:
+        """Pass over a member's data without reading it. `file` is this reader's stream."""
+        size = sum(length for _, length in member.extents)
+        if file.tell() + size > os.fstat(file.fileno()).st_size:
+            raise malformed("is cut off")
+        file.seek(size, os.SEEK_CUR)
+        self._offset += size
 
     def members(self) -> Iterator[Member]:
         """The caller reads all of each member's extents before it asks for the next."""
@@ -174,37 +182,29 @@ def header(member: Member) -> bytes:
     """All that precedes a member's data, in the POSIX form. `padding` follows the data."""
     stored, layout = sum(length for _, length in member.extents), b""
     records = {
-        b"path": os.fsencode(member.path),
-        b"uid": b"%d" % member.owner[0],
-        b"gid": b"%d" % member.owner[1],
-        b"mtime": b"-" * (member.modified < 0) + b"%d.%09d" % divmod(abs(member.modified), 10**9),
+        "path": _as_utf8(member.path),
+        "mtime": "-" * (member.modified < 0) + "{}.{:09}".format(*divmod(abs(member.modified), 10**9)),
     }
-    if member.target:
-        records[b"linkpath"] = os.fsencode(member.target)
     if stored != member.size:
         layout = b"%d\n" % len(member.extents) + b"".join(b"%d\n%d\n" % extent for extent in member.extents)
         layout += padding(len(layout))
-        records |= {b"GNU.sparse.major": b"1", b"GNU.sparse.minor": b"0", b"GNU.sparse.realsize": b"%d" % member.size}
-    records[b"size"] = b"%d" % (len(layout) + stored)
+        records |= {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": str(member.size)}
     for name, value in member.attributes.items():
-        records[_ATTRIBUTE + os.fsencode(name).replace(b"%", b"%25").replace(b"=", b"%3D")] = value
-    body = b"".join(_record(key, value) for key, value in records.items())
-    if len(body) > LONGEST_HEADER or len(member.extents) > MOST_EXTENTS:
+        records[_ATTRIBUTE.decode() + quote(os.fsencode(name))] = value.decode(errors="surrogateescape")
+    info = tarfile.TarInfo("-")
+    info.type, info.mode, info.linkname = member.kind, member.mode, _as_utf8(member.target)
+    info.size = len(layout) + stored
+    (info.uid, info.gid), info.pax_headers = member.owner, records
+    blocks = info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    if len(blocks) > LONGEST_HEADER + 2 * BLOCK or len(member.extents) > MOST_EXTENTS:
         raise KidgloveError("a file has too long a path, or too many attributes or holes, for an archive: remove it")
-    extended = _block(tarfile.XHDTYPE, 0, len(body)) + body + padding(len(body))
-    return extended + _block(member.kind, member.mode, 0) + layout
+    return blocks + layout
+
+
+def _as_utf8(path: str) -> str:
+    """Text whose UTF-8 is the path's bytes on disk, whatever the locale."""
+    return os.fsencode(path).decode(errors="surrogateescape")
 
 
 def padding(size: int) -> bytes:
     return bytes(-size % BLOCK)
-
-
-def _record(key: bytes, value: bytes) -> bytes:
-    rest = b" %s=%s\n" % (key, value)
-    return b"%d" % (len(rest) + len(str(len(rest) + len(str(len(rest)))))) + rest  # The length counts its own digits.
-
-
-def _block(kind: bytes, mode: int, size: int) -> bytes:
-    info = tarfile.TarInfo("-")
-    info.type, info.mode, info.size = kind, mode, size
-    return info.tobuf(tarfile.USTAR_FORMAT)

@@ -9,13 +9,11 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 
 from kidglove.core.linux.syscall import syscall, words
 from kidglove.errors import KidgloveError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Generator, Iterator, Sequence
 
 OVERLAY_ATTRIBUTES = "user.overlay."
 OPAQUE = "user.overlay.opaque"
@@ -70,6 +68,27 @@ class Entry:
             if error.errno != errno.ENOTSUP:
                 raise
             return {}
+
+
+@contextmanager
+def closed_after(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened_layers(folders: Sequence[str]) -> Iterator[list[int]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(closed_after(os.open(folder, FOLDER))) for folder in folders]
+
+
+@contextmanager
+def entries_of(folder: str) -> Iterator[Iterator[Entry | None]]:
+    """As `walk`, for one folder."""
+    with opened_layers([folder]) as top, closing(walk(top)) as steps:
+        yield steps
 
 
 def is_kept(attribute: str) -> bool:
@@ -132,28 +151,28 @@ def walk(layers: Sequence[int], *, cross_mounts: bool = True) -> Generator[Entry
         yield Entry(-1, "", cursors[0].folder)
         levels = [(cursors, _listing(cursors), False)]
         while levels:
-            present, names, covered = levels[-1]
+            present, names, is_shadowed = levels[-1]
             if not names:
                 levels.pop()
                 for cursor in present if levels else ():
                     cursor.up()
                 yield None
                 continue
-            name, holders = names.pop()
+            name, having = names.pop()
             found: list[Entry] = []
             try:
-                _look_up(name, holders, found, cross_mounts)
-                if not found or (covered and found[0].whiteout):
+                _look_up(name, having, found, cross_mounts)
+                if not found or (is_shadowed and found[0].whiteout):
                     continue
-                found[0].lowest = holders[-1].folder
+                found[0].lowest = having[-1].folder
                 yield found[0]
                 if found[0].kind == stat.S_IFDIR and not found[0].skip:
                     if len(levels) > DEEPEST:
                         raise KidgloveError(f"folders are nested more than {DEEPEST} deep: remove them")
-                    entered = holders[: len(found)]
+                    entered = having[: len(found)]
                     for cursor, entry in zip(entered, found, strict=True):
                         cursor.down(".", entry.handle)
-                    levels.append((entered, _listing(entered), covered or found[0].opaque))
+                    levels.append((entered, _listing(entered), is_shadowed or found[0].opaque))
             finally:
                 for entry in found:
                     os.close(entry.handle)
@@ -163,16 +182,16 @@ def walk(layers: Sequence[int], *, cross_mounts: bool = True) -> Generator[Entry
 
 
 def _listing(cursors: list[Cursor]) -> list[tuple[str, list[Cursor]]]:
-    holders: dict[str, list[Cursor]] = {}
+    present: dict[str, list[Cursor]] = {}
     for cursor in cursors:
         for name in os.listdir(cursor.folder):
-            holders.setdefault(name, []).append(cursor)
-    return sorted(holders.items(), key=lambda item: os.fsencode(item[0]), reverse=True)
+            present.setdefault(name, []).append(cursor)
+    return sorted(present.items(), key=lambda item: os.fsencode(item[0]), reverse=True)
 
 
-def _look_up(name: str, holders: list[Cursor], found: list[Entry], cross_mounts: bool) -> None:
+def _look_up(name: str, present: list[Cursor], found: list[Entry], cross_mounts: bool) -> None:
     """Add the topmost entry of this name to `found`, and the folders that show through it."""
-    for cursor in holders:
+    for cursor in present:
         try:
             if cross_mounts:
                 handle = os.open(name, _HANDLE, dir_fd=cursor.folder)

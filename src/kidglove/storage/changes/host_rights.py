@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any, TypeVar
+from kidglove.storage.changes.change_store import Shelf
 
-    from kidglove.storage.changes.change_store import Shelf
-
-    T = TypeVar("T")
+T = TypeVar("T")
 
 _are_borrowed = False
 
@@ -21,23 +18,23 @@ def are_borrowed() -> bool:
     return _are_borrowed
 
 
-def call(function: Callable[..., T], shelf: Shelf, *arguments: object) -> T:
-    """`function(shelf, *arguments)`, and once more with rights if it is refused. It must bear being repeated."""
+def call(function: Callable[..., T], store: Shelf, *arguments: object) -> T:
+    """`function(store, *arguments)`, and once more with rights if it is refused. It must bear being repeated."""
     try:
-        return function(shelf, *arguments)
+        return function(store, *arguments)
     except PermissionError:
         if os.geteuid() == 0:
             raise
     from kidglove.storage.layers import privileged
 
     # The locks go along, so that they last for as long as anything is being written.
-    job = (function, shelf, arguments)
-    result: T = privileged.call(_with_rights, job, descriptors=shelf.locks)
+    job = (function, store, arguments)
+    result: T = privileged.call(_with_rights, job, descriptors=store.locks)
     return result
 
 
 def _with_rights(*locks_and_job: Any) -> Any:
     global _are_borrowed  # noqa: PLW0603 (this process does nothing else)
     _are_borrowed = True
-    function, shelf, arguments = locks_and_job[-1]
-    return function(shelf, *arguments)
+    function, store, arguments = locks_and_job[-1]
+    return function(store, *arguments)
