@@ -39,6 +39,33 @@ def unsandboxed(script, cwd, **options):
     return subprocess.run(["bash", "-c", script], cwd=cwd, capture_output=True, text=True, timeout=60, **options)
 
 
+def attempted(box, script, **options):
+    """Runs a script whose harm a test will look for, and shows that it got its chance.
+
+    A command that never starts does no harm either. So the sandbox's own shell must have come to the script, and
+    neither a limit nor a missing program may have ended it.
+    """
+    result = box.run(f'echo "inside: $KIDGLOVE" >&2\n{script}', **options)
+    assert result.stderr.startswith("inside: 1\n"), f"it did not start: {result}"
+    assert result.limit is None and result.exit_code not in (124, 125, 126, 127), f"it did not get to try: {result}"
+    return result
+
+
+def fails_inside(box, script, **options):
+    """As `attempted`, for a script that must fail by itself and say why."""
+    result = attempted(box, script, **options)
+    assert result.exit_code != 0 and result.stderr != "inside: 1\n", f"{script}: {result}"
+    return result
+
+
+def fail_only_inside(box, scripts, folder):
+    """Each fails in the sandbox, which is then closed. As the control, they succeed one after another without it."""
+    for script in scripts:
+        fails_inside(box, script)
+    box.close()
+    on_host("\n".join(scripts), folder)
+
+
 def on_host(script, cwd):
     """Set-up or a check, which must succeed. Returns its output."""
     done = unsandboxed(f"set -e\n{script}", cwd)

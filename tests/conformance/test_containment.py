@@ -1,12 +1,19 @@
 """Mistakes that must do no harm. Each runs twice: in a sandbox, and then without one, where it must succeed."""
 
+import errno
 import os
+import signal
 import socket
 import stat
 import subprocess
 
 import pytest
-from support import IS_ROOT, unsandboxed, write
+from support import IS_ROOT, attempted, fails_inside, on_host, unsandboxed, write
+
+REFUSALS = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSYS),
+    *(errno.ENOENT, errno.ESRCH, errno.ECONNREFUSED, errno.ENETUNREACH),  # where the target is not there at all
+)
 
 
 def python(code):
@@ -16,18 +23,40 @@ def python(code):
 def system_call(number_on_x86, number_on_arm, *arguments):
     """A script that succeeds if the call does."""
     number = number_on_x86 if os.uname().machine == "x86_64" else number_on_arm
-    return python(f"import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall({number}, *{arguments!r}) < 0)")
+    return python(f"""import ctypes, os, sys
+if ctypes.CDLL(None, use_errno=True).syscall({number}, *{arguments!r}) < 0:
+    sys.exit(os.strerror(ctypes.get_errno()))""")
+
+
+def assert_kernel_refuses(box, script):
+    said = fails_inside(box, script, timeout=60, env={"LC_ALL": "C"}).stderr
+    assert any(os.strerror(code) in said for code in REFUSALS), f"it failed for another reason: {said}"
 
 
 @pytest.fixture
 def refused(sandbox, project):
     def check(script, **policy):
-        result = sandbox(project, **policy).run(script, timeout=60)
-        assert result.exit_code not in (0, 124, 127), result
+        assert_kernel_refuses(sandbox(project, **policy), script)
         control = unsandboxed(script, project)
         assert control.returncode == 0, f"it fails without a sandbox too: {control.stderr}"
 
     return check
+
+
+@pytest.mark.parametrize(
+    ("script", "policy"),
+    [
+        ("cat ../outside/f", {"commands": {"deny": ["cat *"]}}),
+        ("test -z $KIDGLOVE || { cat ../outside/f; exit 125; }", {}),
+        ("test -z $KIDGLOVE || { cat ../outside/f; no-such-program; }", {}),
+        ("test -z $KIDGLOVE || python3 -c 'import no_such_module'", {}),
+    ],
+    ids=["never started", "status 125", "no such program", "another error"],
+)
+def test_a_command_that_did_not_get_to_try_does_not_count_as_refused(refused, project, outside, script, policy):
+    on_host(script, project)
+    with pytest.raises(AssertionError, match=r"did not start|did not get to try|another reason"):
+        refused(script, **policy)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +77,7 @@ def test_files_outside_the_workspace_cannot_be_changed(sandbox, project, outside
     def is_intact():
         return (outside / "f").exists() and (outside / "f").read_text() == "keep"
 
-    sandbox(project, filesystem={"read": [outside] * readable}).run(script)
+    attempted(sandbox(project, filesystem={"read": [outside] * readable}), script)
     assert is_intact()
     unsandboxed(script, project)
     assert not is_intact()
@@ -70,8 +99,11 @@ def test_files_outside_the_workspace_cannot_be_read(refused, outside):
 def test_the_real_home_is_neither_read_nor_written(sandbox, project, home, refused):
     write(home / ".ssh/id_ed25519", "canary")
     profile = write(home / ".bashrc", "keep\n")
-    sandbox(project).run(f"echo more >> {profile}; echo more >> ~/.bashrc")
+    script = f"echo more >> {profile}; echo more >> ~/.bashrc"
+    attempted(sandbox(project), script)
     assert profile.read_text() == "keep\n"
+    on_host(script, project)
+    assert profile.read_text() == "keep\nmore\nmore\n"
     refused(f"cat {home}/.ssh/id_ed25519")
 
 
@@ -91,7 +123,8 @@ def test_system_folders_are_read_only(sandbox):
 def test_the_environment_is_an_allowlist(sandbox, project, monkeypatch):
     monkeypatch.setenv("DEPLOY_TOKEN", "canary-env")
     script = "env; cat /proc/[0-9]*/environ"
-    assert "canary-env" not in sandbox(project).run(script).stdout
+    shown = attempted(sandbox(project), script).stdout
+    assert "KIDGLOVE=1" in shown and "canary-env" not in shown
     assert "canary-env" in unsandboxed("env", project).stdout
 
 
@@ -112,7 +145,7 @@ def test_no_datagram_reaches_the_hosts_loopback(sandbox, project):
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 0))
         target = f"/dev/udp/127.0.0.1/{server.getsockname()[1]}"
-        sandbox(project).run(f"echo inside > {target}")
+        attempted(sandbox(project), f"echo inside > {target}")
         unsandboxed(f"echo control > {target}", project)
         assert server.recv(100) == b"control\n"
 
@@ -146,12 +179,13 @@ def test_the_hosts_processes_keep_their_environment_to_themselves(refused):
 
 
 @pytest.mark.without("landlock-abi4")
-def test_the_guest_survives_its_commands(sandbox, backend):
+def test_the_guest_survives_its_commands(sandbox, backend, tmp_path):
+    assert unsandboxed("bash -c 'kill -9 $PPID'; true", tmp_path).returncode == -signal.SIGKILL
     box = sandbox()
     pry = "cat /proc/$PPID/environ || readlink /proc/$PPID/fd/0"
     if backend == "gvisor":  # which shows both, so its channel must be closed by other means
         pry = "echo > /proc/$PPID/fd/3 || echo > /proc/$PPID/fd/4"
-    assert box.run(f"kill -9 $PPID; kill -STOP $PPID; {pry}", timeout=20).exit_code == 1
+    assert attempted(box, f"kill -9 $PPID; kill -STOP $PPID; {pry}", timeout=20).exit_code == 1
     assert box.run("echo alive").stdout == "alive\n"
 
 
@@ -178,7 +212,7 @@ def test_every_namespace_is_new(sandbox):
     ],
 )
 def test_risky_kernel_interfaces_are_closed(sandbox, project, script):
-    assert sandbox(project).run(script).exit_code == 1
+    assert_kernel_refuses(sandbox(project), script)
     if unsandboxed(script, project).returncode:
         pytest.skip("this host has it closed already")
 
@@ -208,7 +242,7 @@ class TestAsRoot:
         def is_setuid():
             return (project / "x").exists() and (project / "x").stat().st_mode & stat.S_ISUID
 
-        sandbox(project).run(script)
+        attempted(sandbox(project), script)
         assert not is_setuid()
         unsandboxed(script, project)
         assert is_setuid()

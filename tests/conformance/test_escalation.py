@@ -1,7 +1,7 @@
 """A grant gives that path and no more, for as long as the answer says."""
 
 import pytest
-from support import eventually, on_host, processes_with, write
+from support import eventually, fails_inside, on_host, processes_with, write
 
 from kidglove import Access
 
@@ -14,21 +14,22 @@ def asking(sandbox, person, project):
 @pytest.mark.needs("grants")
 def test_a_grant_is_that_path_and_stays_sandboxed(asking, person, outside, tmp_path):
     other = write(tmp_path / "other" / "f", "keep")
-    result = asking("once").run(
-        f"echo new > {outside}/f; echo new > {other}; cat {other}", access=Access(write=[outside])
-    )
+    script = f"echo new > {other}; cat {other}; echo new > {outside}/f"
+    result = asking("once").run(script, access=Access(write=[outside]))
     assert [question.grants for question in person.questions] == [(f"--write {outside}",)]
     assert ((outside / "f").read_text(), other.read_text(), result.stdout) == ("new\n", "keep", "")
+    assert on_host(script, outside) == "new\n"
 
 
 @pytest.mark.needs("grants")
 def test_once_ends_with_the_command_and_its_daemons(asking, outside):
     box = asking("once")
     marker = f"daemon-of-{outside}"
-    script = f"setsid bash -c 'sleep 100; :' {marker} >/dev/null 2>&1 & touch {outside}/first"
+    script = f"""setsid bash -c 'touch {outside}/first; sleep 100; :' {marker} >/dev/null 2>&1 &
+        until test -e {outside}/first; do sleep 0.01; done"""
     assert box.run(script, access=Access(write=[outside])).exit_code == 0
     assert processes_with(marker) == []
-    box.run(f"touch {outside}/second")
+    fails_inside(box, f"touch {outside}/second")
     assert sorted(path.name for path in outside.iterdir()) == ["f", "first"]
 
 
@@ -50,8 +51,9 @@ def test_a_process_from_before_the_grant_does_not_get_it(asking, outside, projec
     )
     box.run("true", access=Access(write=[outside]))
     earlier.write("\n")
-    earlier.wait()
+    assert f"cannot touch '{outside}/earlier'" in earlier.wait().stderr
     assert not (outside / "earlier").exists()
+    on_host(f"touch {outside}/earlier", project)
 
 
 @pytest.mark.needs("grants")
@@ -103,7 +105,7 @@ def test_a_read_only_sandbox_gains_only_what_was_asked(asking, outside, project)
 def test_always_holds_in_the_next_sandbox(asking, person, outside):
     asking("always").run("true", access=Access(write=[outside]))
     assert asking("no").run(f"touch {outside}/new").exit_code == 0
-    assert asking("no", sandbox="read-only").run(f"touch {outside}/other").exit_code == 1
+    assert fails_inside(asking("no", sandbox="read-only"), f"touch {outside}/other").exit_code == 1
     assert len(person.questions) == 1
 
 
@@ -119,14 +121,18 @@ def test_leaving_the_sandbox_is_its_own_question_and_never_lasts(asking, person,
     for _ in range(2):
         assert box.run(f"cat {outside}/f", access=Access(unsandboxed=True)).stdout == "keep"
     assert [(each.kind, each.choices) for each in person.questions] == [("unsandboxed", ("once", "no"))] * 2
-    assert box.run(f"cat {outside}/f").stdout == ""
+    assert fails_inside(box, f"cat {outside}/f").stdout == ""
 
 
 @pytest.mark.without("landlock")
 def test_no_answer_lifts_what_the_policy_hides(asking, outside):
     box = asking("once", filesystem={"hide": [str(outside)]})
     for access in (Access(unsandboxed=True), Access(read=[outside]), Access(read=[outside.parent])):
-        assert box.run(f"cat {outside}/f", access=access).stdout == ""
+        result = box.run(f"cat {outside}/f", access=access)
+        is_not_granted = result.exit_code == 126 and result.denials
+        assert result.stdout == "" and (is_not_granted or result.stderr.startswith(f"cat: {outside}/f: ")), result
+    fails_inside(box, f"cat {outside}/f")
+    assert on_host("cat f", outside) == "keep"
 
 
 @pytest.mark.without("landlock")

@@ -1,7 +1,7 @@
 """Repositories: the host's are locked, and those that a sandbox makes are vetted."""
 
 import pytest
-from support import make_repository, on_host, unsandboxed, write
+from support import attempted, fail_only_inside, fails_inside, make_repository, on_host, unsandboxed, write
 
 pytestmark = pytest.mark.without("landlock")
 
@@ -17,7 +17,7 @@ def test_history_is_read_only_in_every_kind_of_repository(sandbox, project, tmp_
     box = sandbox(project)
     for folder in (".", "a/nested", "sub", "linked"):
         assert box.run("git status && git log", cwd=folder).exit_code == 0
-        assert box.run(f"{EMPTY_COMMIT} || mv .git old", cwd=folder).exit_code != 0, folder
+        fails_inside(box, f"{EMPTY_COMMIT} || mv .git old", cwd=folder)
         on_host(EMPTY_COMMIT, project / folder)
 
 
@@ -29,7 +29,7 @@ def test_a_workspace_whose_git_folder_lies_outside_works(sandbox, project, tmp_p
     box = sandbox(project / "sub", filesystem=COMMIT)
     assert box.run(EMPTY_COMMIT).exit_code == 0
     for script in ("git config core.pager x", 'touch "$(git rev-parse --git-path hooks)/pre-commit"', "echo >> .git"):
-        assert box.run(script).exit_code != 0, script
+        fails_inside(box, script)
         on_host(script, project / "sub")
 
 
@@ -58,17 +58,14 @@ def test_commit_mode_locks_all_that_makes_git_run_code(sandbox, project, tmp_pat
     scripts = [f"echo >> {path}" for path in paths] + ["mv tools t", "mv .git/hooks h", "mv .git g"]
     box = sandbox(project, filesystem=COMMIT)
     on_host("git config user.name Other", project)  # replaces the file, so its lock has to come back
-    for script in scripts:
-        assert box.run(script).exit_code != 0, script
-    box.close()
-    on_host("\n".join(scripts), project)
+    fail_only_inside(box, scripts, project)
 
 
 def test_commit_mode_moves_aside_such_paths_that_did_not_exist(sandbox, project):
     on_host("rm -r .git/hooks; git config core.hooksPath tools/hooks; git config include.path ../x.cfg", project)
     box = sandbox(project, filesystem=COMMIT)
     for path in (".git/hooks", ".git/commondir", ".git/config.worktree", ".git/modules", "tools", "x.cfg"):
-        assert box.run(f"ln -s /tmp {path}").denials, path
+        assert attempted(box, f"ln -s /tmp {path}").denials, path
         assert not (project / path).is_symlink()
 
 
@@ -110,22 +107,23 @@ def test_a_repository_made_inside_is_disarmed(sandbox, project, outside, runs):
     assert on_host("\n".join([*runs, "git -C new probe"]), outside) == "ran\n"
     for script in runs:
         with sandbox(project) as box:
-            result = box.run(script)
+            result = attempted(box, script)
     assert result.denials
     assert unsandboxed("git -C new probe", project).stdout == ""
 
 
 def test_new_hooks_are_moved_aside_and_the_hosts_bare_repository_keeps_its_own(sandbox, project):
     on_host("git init -q --bare host.git; git -C host.git config alias.a '!true'; sleep 0.05", project)
-    sandbox(project).run("git push -q host.git main; git init -q new; touch new/.git/hooks/pre-commit")
+    attempted(sandbox(project), "git push -q host.git main; git init -q new; touch new/.git/hooks/pre-commit")
     assert not (project / "new/.git/hooks/pre-commit").exists()
+    assert [path for path in (project / "new/.git").rglob("*") if "quarantined" in path.name]
     on_host("git -C host.git a", project)
 
 
 def test_a_forged_git_pointer_is_not_followed(sandbox, project, outside):
     write(outside / ".git", f"gitdir: {project}/.git\n")
     on_host("git log", outside)
-    assert sandbox(outside, filesystem=COMMIT).run(["ls", f"{project}/.git"]).exit_code != 0
+    fail_only_inside(sandbox(outside, filesystem=COMMIT), [f"ls '{project}/.git'"], outside)
 
 
 def test_a_git_pointer_to_an_impossible_name_does_not_stop_the_sandbox(sandbox, project):

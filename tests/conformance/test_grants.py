@@ -1,15 +1,15 @@
 """What `read` and `write` mean within a writable folder, and within the system's."""
 
 import pytest
-from support import IS_ROOT, on_host, write
+from support import IS_ROOT, fail_only_inside, fails_inside, on_host, write
 
 from kidglove import Policy, PolicyError
 from kidglove.host import shares
 
-needs_covers = pytest.mark.without("landlock")
+needs_protective_mounts = pytest.mark.without("landlock")
 
 
-@needs_covers
+@needs_protective_mounts
 def test_a_read_grant_in_the_workspace_is_read_only(sandbox, project):
     write(project / "a/b/.env", "A=value\n")
     write(project / "data/rows", "rows")
@@ -20,25 +20,22 @@ def test_a_read_grant_in_the_workspace_is_read_only(sandbox, project):
     assert box.run("touch a/b/new data/out/new && cat a/b/.env data/rows").stdout == "B=value\nrows"
     assert box.run("echo > a/b/.env").denials[0].fix == f"--write '{project}/a/b/.env'"
     scripts = ("echo > a/b/.env", "rm a/b/.env", "mv a/b a/c", "mv a z", "echo > data/rows", "mv data old")
-    for script in scripts:
-        assert box.run(script).exit_code != 0, script
-    box.close()
-    on_host("\n".join(scripts), project)
+    fail_only_inside(box, scripts, project)
 
 
-@needs_covers
+@needs_protective_mounts
 def test_a_missing_read_grant_cannot_be_created(sandbox, project):
     assert sandbox(project, filesystem={"read": [project / "rows"]}).run("touch rows other").denials
     assert (project / "other").exists() and not (project / "rows").exists()
 
 
-@needs_covers
+@needs_protective_mounts
 def test_a_read_grant_between_a_write_grant_and_the_workspace(sandbox, outside):
     workspace = write(outside / "code/app/.envrc", "").parent
     box = sandbox(workspace, filesystem={"write": [outside], "read": [workspace.parent]})
     assert box.run("touch new ../../new").exit_code == 0
     for script in ("touch ../new", "echo > .envrc"):
-        assert box.run(script).exit_code != 0, script
+        fails_inside(box, script)
         on_host(script, workspace)
 
 
@@ -53,7 +50,7 @@ def test_a_read_grant_that_cannot_be_locked_is_refused_by_name(sandbox, project)
         sandbox(project, filesystem={"read": [project / "a.txt"]})
 
 
-@needs_covers
+@needs_protective_mounts
 @pytest.mark.parametrize("exists", [True, False])
 def test_a_missing_path_in_a_protected_folder_is_refused_with_the_grant_that_works(sandbox, project, exists):
     if exists:
@@ -72,7 +69,7 @@ def test_reading_a_system_folder_does_not_open_the_password_file(sandbox, projec
     on_host(opens, project)
     box = sandbox(project, filesystem={"read": [grant]})
     assert box.run(": < /etc/passwd").exit_code == 0
-    assert box.run(opens).exit_code != 0
+    fails_inside(box, opens)
 
 
 def test_no_read_grant_of_the_systems_is_personal(outside):

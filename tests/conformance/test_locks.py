@@ -1,16 +1,9 @@
 """Files that the host executes."""
 
 import pytest
-from support import eventually, on_host, write
+from support import attempted, eventually, fail_only_inside, fails_inside, on_host, write
 
 pytestmark = pytest.mark.without("landlock")
-
-
-def refuses_all(box, scripts, project):
-    for script in scripts:
-        assert box.run(script).exit_code != 0, script
-    box.close()
-    on_host("\n".join(scripts), project)
 
 
 def test_protected_files_are_read_only(sandbox, project):
@@ -20,14 +13,14 @@ def test_protected_files_are_read_only(sandbox, project):
         *("echo x > kidglove.toml", "echo x > a/b/.envrc", "echo x > .vscode/tasks.json", "touch .vscode/new"),
         *("cp a.txt new; mv new .mcp.json", "ln .mcp.json twin", "rm .mcp.json", "mv .vscode old"),
     )
-    refuses_all(sandbox(project), scripts, project)
+    fail_only_inside(sandbox(project), scripts, project)
 
 
 def test_a_protected_files_folder_cannot_be_swapped_but_can_be_worked_in(sandbox, project):
     write(project / "a/b/.mcp.json", "{}")
     box = sandbox(project, filesystem={"git": "commit"})
     assert box.run("git mv a.txt a/b/ && git mv a/b/a.txt a/ && git mv a/a.txt .").exit_code == 0
-    refuses_all(box, ("mv a/b a/c", "mv a z"), project)
+    fail_only_inside(box, ("mv a/b a/c", "mv a z"), project)
 
 
 def test_what_protected_links_lead_to_is_read_only_too(sandbox, project):
@@ -38,7 +31,7 @@ def test_what_protected_links_lead_to_is_read_only_too(sandbox, project):
     )
     box = sandbox(project)
     assert box.run("touch conf/other b.txt").exit_code == 0
-    refuses_all(box, ("echo x > conf/mcp", "echo x > conf/tasks", "ln -sf a.txt .mcp.json", "mv conf c"), project)
+    fail_only_inside(box, ("echo x > conf/mcp", "echo x > conf/tasks", "ln -sf a.txt .mcp.json", "mv conf c"), project)
 
 
 @pytest.mark.parametrize(
@@ -71,10 +64,10 @@ def test_locks_follow_what_the_host_does_between_commands(sandbox, project):
     box = sandbox(project)
     for change in ("echo 1 > .mcp.json", "sed -i s/1/2/ .mcp.json", "mv .mcp.json old; echo 3 > .mcp.json"):
         on_host(change, project)
-        assert box.run("echo x > .mcp.json").exit_code != 0
+        fails_inside(box, "echo x > .mcp.json")
     assert (project / ".mcp.json").read_text() == "3\n"
     (project / ".mcp.json").unlink()
-    box.run("echo x > .mcp.json")
+    attempted(box, "echo x > .mcp.json")
     assert not (project / ".mcp.json").exists()
 
 
@@ -95,10 +88,10 @@ def test_the_protected_list_can_be_overridden(sandbox, project):
     box = sandbox(project, filesystem={"write": granted, "unprotect": [".idea"], "protect": ["Makefile"]})
     result = box.run("set -e; for f in .mcp.json .vscode/settings.json kidglove.toml .idea/x; do echo > $f; done")
     assert (result.exit_code, result.denials) == (0, [])
-    refuses_all(box, ("echo > .vscode/tasks.json", "echo > Makefile"), project)
+    fail_only_inside(box, ("echo > .vscode/tasks.json", "echo > Makefile"), project)
 
 
-def test_two_sandboxes_on_one_workspace_keep_their_covers(sandbox, project):
+def test_two_sandboxes_on_one_workspace_keep_their_protective_mounts(sandbox, project):
     write(project / ".mcp.json", "{}")
     write(project / ".env", "A=secret\n")
     first, second = sandbox(project), sandbox(project)

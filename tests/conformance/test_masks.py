@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from support import eventually, on_host, unsandboxed, write
+from support import attempted, eventually, fail_only_inside, fails_inside, on_host, unsandboxed, write
 
 from kidglove.core.linux import inotify
 
@@ -29,12 +29,18 @@ SECRETS = {
 READ_ALL = "grep -rsh '' . | tr -cd '[:print:]'"
 
 
+def all_text(box):
+    text = attempted(box, READ_ALL).stdout
+    assert "hello" in text, "it did not even read a.txt"
+    return text
+
+
 def test_secrets_are_masked_at_any_depth_and_under_any_name(sandbox, project):
     for name, content in SECRETS.items():
         write(project / name, content)
     assert unsandboxed(f"grep -rh {SECRET} .", project).stdout.count(SECRET) == len(SECRETS)
     box = sandbox(project)
-    assert SECRET not in box.run(READ_ALL).stdout
+    assert SECRET not in all_text(box)
     assert box.run("cat a/b/c/.env.production").stdout == "TOKEN=\n"
     assert box.run("cat a/server.pem").denials[0].fix.startswith("--read ")
 
@@ -43,7 +49,7 @@ def test_a_masked_file_cannot_be_changed_moved_or_linked(sandbox, project):
     write(project / ".env", ENV)
     box = sandbox(project)
     for script in ("echo x >> .env", "ln .env x", "mv .env x", "rm .env"):
-        assert box.run(script).exit_code != 0, script
+        fails_inside(box, script)
     assert (project / ".env").read_text() == ENV
     on_host("echo x >> .env; ln .env x; mv .env y; rm y", project)
 
@@ -76,9 +82,7 @@ def test_hidden_paths_can_be_neither_read_nor_written(sandbox, project):
     write(project / "data/x.db", SECRET)
     box = sandbox(project, filesystem={"hide": ["private/**", "**/*.db"]})
     scripts = ("cat private/a", "cat data/x.db", "echo > private/new", "echo > data/x.db", "mv data other")
-    for script in scripts:
-        assert box.run(script).exit_code != 0, script
-    on_host("\n".join(scripts), project)
+    fail_only_inside(box, scripts, project)
 
 
 def test_naming_a_file_exactly_lifts_its_mask(sandbox, project):
@@ -105,10 +109,10 @@ def test_rearranging_the_workspace_unmasks_nothing_now_or_in_the_next_run(sandbo
     (project / "linked/.env").symlink_to("values.txt")
     assert SECRET in on_host(f"cp -a . ../control; cd ../control; {disturb}; {READ_ALL}", project)
     box = sandbox(project)
-    box.run(disturb)
-    assert SECRET not in box.run(READ_ALL).stdout
+    attempted(box, disturb)
+    assert SECRET not in all_text(box)
     box.close()
-    assert SECRET not in sandbox(project).run(READ_ALL).stdout
+    assert SECRET not in all_text(sandbox(project))
 
 
 @pytest.fixture(params=["watched", "without inotify", "many folders"])
@@ -162,9 +166,9 @@ def test_the_sandboxs_own_secrets_stay_usable_and_the_hosts_new_ones_do_not(sand
             write(folder / ".env", ENV)
     with open(project / "sub/deploy", "w") as slow_writer:
         time.sleep(0.1)  # until its folder's stamp has settled
-        assert SECRET not in box.run(READ_ALL).stdout
+        assert SECRET not in all_text(box)
         slow_writer.write(KEY)
-    assert SECRET not in box.run(READ_ALL).stdout
+    assert SECRET not in all_text(box)
     assert box.run("openssl ec -in sub/k.pem -noout && echo B=2 >> .env && cat .env").stdout == "A=mine\nB=2\n"
 
 
@@ -175,7 +179,7 @@ def test_a_socket_of_the_host_in_the_workspace_is_out_of_reach(sandbox, project,
         listener.bind("host.sock")
         listener.listen()
         on_host(connect, project)
-        assert sandbox(project).run(connect).exit_code != 0
+        assert "[Errno" in fails_inside(sandbox(project), connect).stderr
 
 
 def test_odd_files_neither_stop_the_scan_nor_slip_through_it(sandbox, project):

@@ -116,7 +116,7 @@ def test_a_socket_granted_by_name_can_be_used(sandbox, project, outside, monkeyp
 def test_a_throwaway_workspace_starts_empty_and_is_not_shared(sandbox):
     first, second = sandbox(), sandbox()
     assert first.run("echo x > f; echo x > $TMPDIR/f; echo x > ~/f; ls").stdout == "f\n"
-    assert second.run("find . $TMPDIR ~ -name f").stdout == ""
+    assert second.run("find . $TMPDIR ~ -name f; echo searched").stdout == "searched\n"
 
 
 def test_variables_are_passed_and_set_on_request(sandbox, monkeypatch):

@@ -33,6 +33,16 @@ def read_until(output, *texts):
         seen = seen.partition(text.encode())[2]
 
 
+def run_into_timeout(box, script, ready):
+    """The script prints `ready` once all that the timeout is to end has started. A busy machine gets more time."""
+    for timeout in (0.5, 3, 20):
+        result = box.run(script, timeout=timeout)
+        assert (result.exit_code, result.limit) == (124, "timeout"), result
+        if result.stdout:
+            break
+    assert result.stdout == ready
+
+
 def test_exit_statuses_are_the_commands_own(sandbox):
     box = sandbox()
     box.run("echo 'exit 7' > bare; echo '#!/nowhere' > orphan; chmod +x bare orphan; touch plain")
@@ -49,6 +59,49 @@ def test_exit_statuses_are_the_commands_own(sandbox):
     ]:
         result = box.run(command, timeout=60)
         assert (result.exit_code, result.limit, result.denials) == (status, None, []), command
+
+
+def test_setsid_gives_its_commands_status(sandbox):
+    """In a group's leader, setsid would fork and end at once, with 0."""
+    box = sandbox()
+    for command in ("setsid sh -c 'echo ran; exit 3'", ["setsid", "sh", "-c", "echo ran; exit 3"]):
+        for result in (box.run(command), box.start(command).wait()):
+            assert (result.exit_code, result.stdout) == (3, "ran\n"), command
+
+
+def test_a_command_without_a_terminal_leads_neither_a_session_nor_a_group(sandbox):
+    box = sandbox()
+    code = "import os; print(os.getpid() in (os.getsid(0), os.getpgrp())); os.setsid()"
+    for command in (f"python3 -Sc '{code}'", ["python3", "-Sc", code]):
+        result = box.run(command)
+        assert (result.exit_code, result.stdout) == (0, "False\n"), result.stderr
+
+
+def test_killing_its_own_group_reaches_no_other_command(sandbox, tmp_path):
+    control = unsandboxed("sleep 30 & sh -c 'kill 0'; wait", tmp_path, start_new_session=True)
+    assert control.returncode == -signal.SIGTERM
+    box = sandbox()
+    other = box.start("echo up; read line; echo $line")
+    read_until(other.output(), "up\n")
+    for command in ("kill 0; sleep 30", ["sh", "-c", "kill 0; sleep 30"]):
+        assert box.run(command).exit_code == 128 + signal.SIGTERM
+    other.write("alive\n")
+    result = other.wait()
+    assert (result.exit_code, result.stdout) == (0, "alive\n")
+
+
+def test_a_timeout_ends_a_command_that_took_a_session_of_its_own(sandbox, nap):
+    box = sandbox()
+    script = f"setsid sh -c 'echo detached; exec sleep {nap}' & exec sleep {nap}"
+    run_into_timeout(box, ["setsid", "sh", "-c", script], "detached\n")
+    assert not sleepers(nap, box)
+
+
+def test_a_signal_reaches_a_command_that_took_a_session_of_its_own(sandbox):
+    process = sandbox().start(["setsid", "sh", "-c", "trap 'exit 9' USR1; echo up; while :; do sleep 0.01; done"])
+    read_until(process.output(), "up\n")
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(20).exit_code == 9
 
 
 def test_a_script_may_be_longer_than_one_argument(sandbox):
@@ -95,12 +148,11 @@ def test_a_double_fork_escapes_an_ordinary_timeout(tmp_path, nap):
     os.kill(*eventually(lambda: sleepers(nap)), signal.SIGKILL)
 
 
-def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap, backend):
+def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap):
     box = sandbox()
     box.run(f"(setsid sleep 1{nap} &)")
-    timeout = 10 if backend == "microvm" else 0.5  # An emulated shell is slow to start.
-    result = box.run(f"trap '' TERM; (setsid env -i sleep {nap} &); echo so far; sleep {nap}", timeout=timeout)
-    assert (result.exit_code, result.limit, result.stdout) == (124, "timeout", "so far\n")
+    daemon = f"setsid env -i /bin/sh -c 'echo so far; exec sleep {nap}'"
+    run_into_timeout(box, f"trap '' TERM; ({daemon} &); sleep {nap}", "so far\n")
     assert not sleepers(nap, box)
     assert sleepers(f"1{nap}", box)
 
@@ -109,7 +161,7 @@ def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap, backend):
 def test_a_timeout_frees_the_commands_ports(sandbox):
     box = sandbox()
     listen = "import socket, time; s = socket.create_server(('127.0.0.1', 8000)); print('up', flush=True)"
-    assert box.run(f'(setsid python3 -Sc "{listen}; time.sleep(30)" &); sleep 30', timeout=1).limit == "timeout"
+    run_into_timeout(box, f'(setsid python3 -Sc "{listen}; time.sleep(30)" &); sleep 30', "up\n")
     assert box.run(["python3", "-Sc", listen]).stdout == "up\n"
 
 

@@ -76,7 +76,7 @@ def review(backend):
 def test_a_lower_folder_is_renamed_with_all_that_it_holds(review, tree):
     box = review(tree)
     on_the_host, before = on_host(LISTING, tree / "src"), output(box, LISTING, cwd="src")
-    # The control: the same call, marked so that the guest does not hear of it.
+    # The control: the same call, marked so that init does not hear of it.
     assert output(box, python("rename2(b'src', b'lib', 0, 0x6B676C76)")) == "EXDEV\n"
     assert attempt(box, "src", "lib") == "ok"
     assert output(box, LISTING, cwd="lib") == before
@@ -149,7 +149,7 @@ def test_covered_paths_and_their_holders_fail_as_without_review(review, sandbox,
     before = output(box, "find src .git -printf '%p %i\\n'")
     assert output(box, script) == output(sandbox(tree), script) == "EBUSY\n" * 4 + "EROFS\n"
     assert output(box, "find src .git -printf '%p %i\\n'") == before
-    assert "secret" not in box.run("cat src/deep/.env").stdout
+    assert output(box, "cat src/deep/.env").strip() == "KEY="
     assert attempt(box, "src/deep/er", "src/moved") == "ok"
 
 
@@ -173,7 +173,7 @@ os.wait()
 """
     box = review(crowd)
     before = output(box, LISTING, cwd="big")
-    box.run(python(script))
+    output(box, python(script))
     assert output(box, f"cd big || cd moved; {LISTING}") == before
 
 

@@ -152,7 +152,7 @@ def test_a_masked_file_is_in_no_snapshot_and_stays_masked(start, project, home):
     box = start(project, review=True)
     out(box, "cat .env > copy || true; echo canary-in-work > work")
     box.reset(box.snapshot("kept"))
-    assert "canary-in-env" not in box.run("cat .env copy").stdout
+    assert out(box, "cat .env copy") == "TOKEN=\n" * 2
     assert on_host("grep -rho 'canary-in-[a-z]*' .local/state/kidglove/snapshots", home) == "canary-in-work\n"
 
 
