@@ -8,7 +8,7 @@ from support import make_repository, require, write
 
 from kidglove import Answer, Policy, Sandbox
 
-pytest_plugins = ["engine_fixtures", "image_fixtures", "vm_fixtures"]
+pytest_plugins = ["engine_fixtures", "image_fixtures", "tiers", "vm_fixtures"]
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+pytestmark = pytest.mark.slow  # Each makes the image `host`.
+
 
 def test_episodes_replay_the_same_and_a_changed_one_does_not(account):
     folder = account.home / "training"
