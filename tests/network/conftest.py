@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import signal
@@ -93,12 +94,14 @@ def parent(serve, secure, host_variables, monkeypatch):
 
 @pytest.fixture
 def own_proxy(monkeypatch):
-    """A proxy for this test alone, whose /proc can be read. `own_proxy(streams={"TIMEOUT": 1})` sets limits."""
+    """A proxy for this test alone, whose /proc can be read. `own_proxy(MODULE={"TIMEOUT": 1})` sets limits."""
     children = []
 
     def make(code="", **constants):
         lines = ["import kidglove.core.linux.privileges as m; m.refuse_tracing = int"]
-        lines += [f"import kidglove.network.{name} as m; vars(m).update({new!r})" for name, new in constants.items()]
+        for name, new in constants.items():
+            assert new.keys() <= vars(importlib.import_module(f"kidglove.network.{name}")).keys()
+            lines.append(f"import kidglove.network.{name} as m; vars(m).update({new!r})")
         argv, variables = egress.process_command("kidglove.network.proxy")
         at = argv.index("-c") + 1
         argv[at] = "\n".join(["import sys; sys.path += sys.argv[1:]", *lines, code, argv[at]])

@@ -183,5 +183,5 @@ def test_closing_does_not_wait_for_an_answer(online, person, plain):
     box.start(["curl", plain.url()])
     eventually(lambda: person.asked)
     box.close()
-    eventually(lambda: "kidglove-held" not in [thread.name for thread in threading.enumerate()])
+    eventually(lambda: "kidglove-questions" not in [thread.name for thread in threading.enumerate()])
     assert plain.accepted == 0

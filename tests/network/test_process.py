@@ -78,7 +78,7 @@ def test_nothing_leaks_descriptors(own_proxy, online, plain, secure):
 
 
 def test_slow_clients_are_hung_up_on(own_proxy, online, plain, secure):
-    own_proxy(streams={"TIMEOUT": 0.5}, http_messages={"STALL": 0.5}, http_proxy={"_KEEP_ALIVE": 0.5})
+    own_proxy(byte_streams={"TIMEOUT": 0.5}, http_messages={"STALL": 0.5}, http_proxy={"_KEEP_ALIVE": 0.5})
     box = online(plain.at(), {"host": secure.at(), "methods": ["GET"]})
     code = """
         import time
@@ -102,7 +102,7 @@ def test_slow_clients_are_hung_up_on(own_proxy, online, plain, secure):
 
 
 def test_a_tunnel_may_idle_only_until_one_side_has_ended(own_proxy, online):
-    own_proxy(streams={"HALF_CLOSED": 0.3})
+    own_proxy(byte_streams={"HALF_CLOSED": 0.3})
     code = """
         link = tunnel(sys.argv[1])
         link.sendall(link.recv(1))

@@ -14,9 +14,9 @@ def test_the_start_surveys_again_only_if_something_changed_meanwhile(sandbox, pr
     time.sleep(0.05)  # File times lag the clock.
     take, takes = Scan.take, []
 
-    def counted(survey, **options):
-        take(survey, **options)
-        takes.append(survey)
+    def counted(scan, **options):
+        take(scan, **options)
+        takes.append(scan)
         if disturbed and len(takes) == 1:
             settings.write_text("//registry.example.test/:_authToken=s3cr3t\n")
 

@@ -1,4 +1,4 @@
-"""Sweeping up after an owner that was killed."""
+"""Sweeping up after a client that was killed."""
 
 import json
 import os
@@ -19,7 +19,7 @@ JOURNAL = """{"version": 1, "started_ns": 1700000000000000000, "writable": ["ROO
 "granted": ["ROOT/ok/.envrc"], "git_commit": true, "hooks_path": null,
 "host_paths": ["ROOT/.git", "ROOT/.git/config", "ROOT/.git/hooks", "ROOT/.mcp.json"],
 "reserved": ["ROOT/.git/commondir"]}"""
-OWNER = """
+CLIENT = """
 import sys, kidglove
 box = kidglove.Sandbox(".")
 box.run("touch up; until test -e go; do sleep 0.01; done; mkdir a; echo x > a/.envrc; sleep 600")
@@ -33,15 +33,15 @@ def leave_journal(text):
 def test_what_a_killed_owner_missed_is_swept_at_the_next_start(sandbox, project):
     require("native")
     write(project / ".mcp.json", "{}")
-    with subprocess.Popen([sys.executable, "-c", OWNER], cwd=project) as owner:
+    with subprocess.Popen([sys.executable, "-c", CLIENT], cwd=project) as client:
         try:
             eventually((project / "up").exists)
-            owner.send_signal(signal.SIGSTOP)
-            os.waitpid(owner.pid, os.WUNTRACED)
+            client.send_signal(signal.SIGSTOP)
+            os.waitpid(client.pid, os.WUNTRACED)
             (project / "go").touch()
             eventually((project / "a/.envrc").exists)
         finally:
-            owner.kill()
+            client.kill()
     assert [denial.target for denial in sandbox(project).run("true").denials] == [f"{project}/a/.envrc"]
     assert (project / "a/.envrc.quarantined").exists()
     assert (project / ".mcp.json").exists()

@@ -33,13 +33,13 @@ def wanted(access: Access, policy: Policy, workspace: str | None, cwd: str) -> S
     files = Policy(filesystem={"read": read, "write": write}).filesystem
     # This refuses a path that leads through a link of the sandbox's, so the person sees where it really leads.
     shares.resolve(workspace, widened(policy, Saved(read=files.read, write=files.write)))
-    held = policy.filesystem
-    held_write = {*held.write, *([] if is_read_only else [workspace])}
+    granted = policy.filesystem
+    granted_write = {*granted.write, *([] if is_read_only else [workspace])}
     return Saved(
-        read=tuple(path for path in map(os.path.realpath, files.read) if path not in {*held.read, *held_write}),
-        write=tuple(_granted_for(path, is_read_only) for path in files.write if path not in held_write),
+        read=tuple(path for path in map(os.path.realpath, files.read) if path not in {*granted.read, *granted_write}),
+        write=tuple(_granted_for(path, is_read_only) for path in files.write if path not in granted_write),
         hosts=tuple(host for host in hosts if not set(host_rules(host)) <= set(policy.network.allow)),
-        git=("commit",) if access.git_commit and held.git != "commit" else (),
+        git=("commit",) if access.git_commit and granted.git != "commit" else (),
     )
 
 
@@ -71,7 +71,7 @@ def as_flags(grants: Saved) -> tuple[str, ...]:
 def after_failure(denials: Iterable[tuple[str, str]], workspace: str, had: Access | None) -> Access | None:
     """Given (target, fix) pairs. A fix that comes with a warning, or is not a grant, is not offered.
 
-    Nor is a host: its connection was held and asked about when it was made.
+    Nor is a host: its connection was kept waiting and asked about when it was made.
     """
     found: dict[str, list[str]] = {flag: [] for flag in ("--read", "--write", "--git")}
     for target, fix in denials:

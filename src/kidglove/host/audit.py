@@ -31,7 +31,7 @@ class Log:
         self.sandbox = sandbox
 
     def write(self, event: str, **fields: object) -> None:
-        import json  # It is slow to import, and the first record comes only once the sandbox is under way.
+        import json  # It is slow to import, and some processes load this module without writing.
 
         record = {"version": VERSION, "time": round(time.time(), 3), "sandbox": self.sandbox, "event": event, **fields}
         try:

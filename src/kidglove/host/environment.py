@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 
 from kidglove.host import system
+from kidglove.policy.model import Env
 from kidglove.policy.patterns import name_matches
 from kidglove.policy.places import real_home
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.policy.model import Env
 
 ALLOWED = frozenset(
     (

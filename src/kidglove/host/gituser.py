@@ -6,16 +6,13 @@ They are read here rather than by asking git, which would cost as much as starti
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from functools import lru_cache
 
 from kidglove.host import gitconfig
 from kidglove.host.links import read_regular
 from kidglove.policy.patterns import glob_matches
 from kidglove.policy.places import real_home, xdg_folder
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _CARRIED = (
     "user.name",

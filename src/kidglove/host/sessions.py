@@ -6,13 +6,10 @@ import errno
 import fcntl
 import os
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
+from collections.abc import Iterator
 
 from kidglove.host.links import SHORTAGES
 from kidglove.policy.places import state_folder
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _DEEPEST_ENTERED = 5  # as deep as an overlay's own folders go
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Iterable
 
 from kidglove.errors import PolicyError
 from kidglove.host import system
 from kidglove.host.links import follow
+from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within, normalise
 from kidglove.record import Record
 from kidglove.text import printable, shell_word
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-    from kidglove.policy.model import Policy
 
 
 class Share(Record):

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 
 from kidglove.host import system
 from kidglove.host.links import follow, leads_into, read_regular
 from kidglove.host.shares import Share
 from kidglove.policy.paths import is_within, normalise
 from kidglove.policy.places import real_home
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
 
 # A path in one of these folders of the home brings in the listed ones. Where a tool keeps its downloads beside
 # its programs, only the programs are listed, so that its cache lands in the private home and is writable.

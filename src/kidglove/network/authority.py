@@ -58,9 +58,9 @@ class Authority:
         # `ssl` loads keys only from a path.
         if not IS_LINUX:  # On macOS that is on disk, so the key goes there encrypted.
             password = os.urandom(32).hex().encode()
-            sealed = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password))
+            encrypted = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, BestAvailableEncryption(password))
             with tempfile.NamedTemporaryFile() as file:
-                file.write(self._sign(leaf) + sealed)
+                file.write(self._sign(leaf) + encrypted)
                 file.flush()
                 context.load_cert_chain(file.name, password=password)
             return context

@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from kidglove.core.linux.routes import family_of
 from kidglove.network.addresses import classify
+from kidglove.network.byte_streams import TIMEOUT, Plain, Stream, Tls, read_message
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.parent import Parent
-from kidglove.network.streams import TIMEOUT, Plain, Stream, Tls, read_message
 from kidglove.network.traffic_rules import Rules
 from kidglove.network.wiring import ProxySettings
 from kidglove.policy.hosts import LOOPBACK, is_address, is_loopback

@@ -61,7 +61,11 @@ class Egress:
         self._parents: Parents | None = None
         self._inspects = may_inspect(policy.network, policy.credentials)
         self.wiring = wiring.wiring_for(policy.network)
-        self.secrets = secrets or (_fetch_secrets(policy, sandbox_writable) if policy.credentials else ())
+        self.secrets = secrets
+        if policy.credentials and not secrets:
+            from kidglove.network.injection import fetch_secrets
+
+            self.secrets = fetch_secrets(policy.credentials, sandbox_writable)
         self.trust_bundle = b""
         self._channel, self.monitors_end = wire.pair(socket.SOCK_SEQPACKET)
         try:
@@ -255,24 +259,6 @@ class Egress:
                 pass
             self._control.close()
             self._control = None
-
-
-def _fetch_secrets(policy: Policy, sandbox_writable: Sequence[str]) -> tuple[Secret, ...]:
-    from kidglove.host.secret_sources import fetch
-    from kidglove.network.injection import Secret
-
-    return tuple(
-        Secret(
-            name=credential.name,
-            value=fetch(credential, sandbox_writable),
-            # Claude Code remembers a key by its end, and would ask about a new one at every start.
-            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
-            header=credential.header,
-            basic_user=credential.basic_user,
-            refuse_other_keys=credential.other_keys == "refuse",
-        )
-        for credential in policy.credentials
-    )
 
 
 class _Answerer:

@@ -8,9 +8,9 @@ from typing import Any
 
 import h11
 
+from kidglove.network.byte_streams import Stream
 from kidglove.network.destination import Destination, is_proxy
 from kidglove.network.refusal import Refusal
-from kidglove.network.streams import Stream
 from kidglove.network.wiring import ROUTES
 from kidglove.policy.hosts import SCHEME_PORTS, authority
 

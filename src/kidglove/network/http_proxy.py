@@ -9,13 +9,13 @@ from http import HTTPStatus
 import h11
 
 from kidglove.network import http_messages
+from kidglove.network.byte_streams import TIMEOUT, Stream, Tunnel, drain, together
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.http_messages import MAX_HEAD, BadRequest, Peer
 from kidglove.network.injection import inject
 from kidglove.network.policy_check import Connection
 from kidglove.network.refusal import Refusal
 from kidglove.network.scrub import Decompressor, FrameScrubber, Scrubber, forms, scrub
-from kidglove.network.streams import TIMEOUT, Stream, Tunnel, drain, together
 from kidglove.network.traffic_rules import Admission
 from kidglove.policy.hosts import is_loopback
 

@@ -6,13 +6,20 @@ With its own key, an attacker's instructions could upload data to the attacker's
 from __future__ import annotations
 
 import base64
+import os
 import re
+import subprocess
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote_to_bytes
 
+from kidglove.errors import PolicyError
+from kidglove.host.links import follow, read_regular, trusted_search_path
 from kidglove.network.refusal import Refusal
 from kidglove.network.scrub import forms, scrub
+from kidglove.policy.network import Credential
+from kidglove.policy.paths import is_within
 from kidglove.record import Record
+from kidglove.text import decode_file, printable
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -25,6 +32,10 @@ _SCHEME = re.compile(rb"[A-Za-z][A-Za-z-]{0,15}[ \t]+")
 _MAX_USER = 19  # tokens are longer
 _EMAIL = re.compile(rb"[\w.+-]{1,64}@[A-Za-z0-9.-]{1,190}\.[A-Za-z]{2,24}")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+_SHORTEST_VALUE = 4
+_LONGEST_VALUE = 16 << 10
+_COMMAND_TIMEOUT = 120  # a password manager may be waiting for a fingerprint
 
 
 class Secret(Record):
@@ -154,3 +165,71 @@ def _basic_pair(name: bytes, value: bytes) -> bytes | None:
 def _fold(name: bytes) -> bytes:
     """Many servers do not tell `X-Api-Key` from `x_api_key`, nor `api_key` from `api.key`."""
     return name.lower().translate(None, b"-_.+ ")
+
+
+# Fetching a credential's real value, on the host. No message here shows what a source held or printed.
+
+
+def fetch_secrets(credentials: Sequence[Credential], sandbox_writable: Sequence[str]) -> tuple[Secret, ...]:
+    return tuple(
+        Secret(
+            name=credential.name,
+            value=_fetch(credential, sandbox_writable),
+            # Claude Code remembers a key by its end, and would ask about a new one at every start.
+            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
+            header=credential.header,
+            basic_user=credential.basic_user,
+            refuse_other_keys=credential.other_keys == "refuse",
+        )
+        for credential in credentials
+    )
+
+
+def _fetch(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
+    """`sandbox_writable` are folders in which nothing can be trusted to lead or to run."""
+    try:
+        value = decode_file(_read(credential, sandbox_writable), "replace").strip()
+        if not _SHORTEST_VALUE <= len(value) <= _LONGEST_VALUE:
+            raise ValueError(f"its value must be {_SHORTEST_VALUE} to {_LONGEST_VALUE:,} characters long")
+        if not all(" " <= char <= "~" for char in value):
+            raise ValueError("its value must be one line of plain ASCII, to fit in a header")
+    except ValueError as problem:
+        raise PolicyError(f"credentials.{credential.name}: {problem}") from None
+    return value.encode()
+
+
+def _read(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
+    if credential.from_file:
+        real, links = follow(credential.from_file)
+        if any(is_within(link, folder) for link in links for folder in sandbox_writable):
+            raise ValueError("from_file leads through a link that a sandbox could have planted: give the real path")
+        content = read_regular(real)
+        if content is None:
+            raise ValueError(f"{printable(credential.from_file)} is not a readable file: create it, or name another")
+        return content
+    if credential.from_command:
+        return _run(credential.from_command, sandbox_writable)
+    name = credential.from_env or credential.name
+    if not os.environ.get(name):
+        raise ValueError(f"${name} is not set: export it, or give from_file or from_command")
+    return os.fsencode(os.environ[name])
+
+
+def _run(argv: tuple[str, ...], sandbox_writable: Sequence[str]) -> bytes:
+    search_path = trusted_search_path(sandbox_writable) or os.defpath
+    try:
+        done = subprocess.run(
+            argv,
+            cwd="/",
+            env=os.environ | {"PATH": search_path},
+            input=b"",
+            capture_output=True,
+            timeout=_COMMAND_TIMEOUT,
+        )
+    except OSError as error:
+        raise ValueError(f"from_command could not be started ({error.strerror}): check its program") from None
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"from_command gave no answer in {_COMMAND_TIMEOUT} s: run it by hand to see why") from None
+    if done.returncode:
+        raise ValueError(f"from_command failed with status {done.returncode}: run it by hand to see why")
+    return done.stdout

@@ -8,12 +8,12 @@ from datetime import UTC, datetime
 from functools import partial
 
 from kidglove.network import handshakes
+from kidglove.network.byte_streams import TIMEOUT, Stream, Tls, Tunnel, drain, read_message, together
 from kidglove.network.destination import Destination, Malformed, Unreachable, is_proxy
 from kidglove.network.http_proxy import HttpSession
 from kidglove.network.policy_check import Connection, PolicyCheck
 from kidglove.network.refusal import Refusal
 from kidglove.network.resolver import Resolver
-from kidglove.network.streams import TIMEOUT, Stream, Tls, Tunnel, drain, read_message, together
 from kidglove.network.traffic_rules import Admission
 from kidglove.policy.hosts import is_address
 

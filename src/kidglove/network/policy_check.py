@@ -9,11 +9,11 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from kidglove.network.byte_streams import Stream
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.dial import Dialer, is_own
 from kidglove.network.injection import Secret
 from kidglove.network.refusal import Refusal
-from kidglove.network.streams import Stream
 from kidglove.network.traffic_rules import Admission, Rules
 from kidglove.network.wiring import LONGEST_MESSAGE, YES, ProxySettings
 from kidglove.policy.network import WEB_PORTS, Rule, may_inspect

@@ -19,13 +19,13 @@ from kidglove.core.plan import LISTENER, OUTGOING, Port
 from kidglove.core.posix import IS_LINUX, close_from
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.network import listeners
+from kidglove.network.byte_streams import Plain, Stream, Tasks, Tunnel, end, readable, together
 from kidglove.network.destination import Destination, other_proxy_ports
 from kidglove.network.dial import connect_socket
 from kidglove.network.parent import Parents
 from kidglove.network.policy_check import Connection, PendingApprovals, PolicyCheck
 from kidglove.network.resolver import Resolver
 from kidglove.network.sandbox_sockets import Inside
-from kidglove.network.streams import Plain, Stream, Tasks, Tunnel, end, readable, together
 from kidglove.network.wiring import PROXY, RESOLVER, ProxySettings, loopback_listeners
 from kidglove.policy.network import Narrowing, Rule
 

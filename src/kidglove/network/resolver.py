@@ -15,10 +15,10 @@ from contextlib import suppress
 from typing import Any
 
 from kidglove.core.plan import LISTENER, Port
+from kidglove.network.byte_streams import Tasks
 from kidglove.network.destination import Destination, Malformed
 from kidglove.network.policy_check import PolicyCheck
 from kidglove.network.refusal import Refusal
-from kidglove.network.streams import Tasks
 from kidglove.network.wiring import NAME_POOL
 from kidglove.policy.hosts import is_address
 from kidglove.policy.network import Rule

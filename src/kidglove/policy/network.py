@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kidglove.policy.hosts import LOOPBACK, authority, bracketed, is_address
 from kidglove.policy.units import format_size
 from kidglove.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 WEB_PORTS = (80, 443)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from kidglove.text import printable
+from collections.abc import Iterable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from kidglove.text import printable
 
 _LONGEST_SHOWN = 200
 

@@ -6,10 +6,7 @@ import os
 import stat
 import threading
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence
 
 _BLOCK = 512
 _SLACK = 1 << 20  # once over the limit, a command may still write this much while it cleans up

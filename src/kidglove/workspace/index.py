@@ -10,6 +10,7 @@ import marshal
 import os
 import stat
 import time
+from collections.abc import Callable, Iterator
 
 from kidglove.core.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.errors import PolicyError
@@ -19,13 +20,7 @@ from kidglove.policy.places import state_folder, write_atomically
 from kidglove.text import printable
 from kidglove.version import __version__
 from kidglove.workspace import host_files, secrets
-from kidglove.workspace.rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
-    from kidglove.workspace.rules import Rules
+from kidglove.workspace.rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
 
 MOST_FOLDERS = 300_000
 _LONGEST_PATH = 3500

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import time
+from collections.abc import Callable
 
 from kidglove.host.links import follow
 from kidglove.policy.paths import is_within
@@ -12,13 +13,7 @@ from kidglove.text import shell_word
 from kidglove.workspace import host_files
 from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.repos import Repository, is_git_folder
-from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from kidglove.workspace.rules import Rules
+from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, Rules
 
 RUNS_ON_HOST = "programs on the host run what it says"
 RUNS_IN_GIT = "it can make git run code on the host"

@@ -5,19 +5,14 @@ from __future__ import annotations
 import _socket
 import os
 import stat
+from collections.abc import Callable
 
 from kidglove.host.links import follow
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, secrets
 from kidglove.workspace.findings import Restriction
-from kidglove.workspace.rules import SOCKET, UNLISTABLE
+from kidglove.workspace.rules import SOCKET, UNLISTABLE, Rules
 from kidglove.workspace.secrets import Disguise
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from kidglove.workspace.rules import Rules
 
 GIT_CONFIG = "git config"
 _BACKUP_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".save", ".tmp", "#")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator, Sequence
 
 from kidglove.core.plan import LOCK, MASK, PIN, UNLOCK, ProtectiveMount
 from kidglove.errors import PolicyError
 from kidglove.host import system
 from kidglove.host.links import follow
-from kidglove.host.shares import share_holding
+from kidglove.host.shares import Share, share_holding
 from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, repos, secrets
@@ -17,14 +18,7 @@ from kidglove.workspace.findings import Quarantined, Restriction
 from kidglove.workspace.index import Index
 from kidglove.workspace.locks import Locks
 from kidglove.workspace.masks import GIT_CONFIG, Masks
-from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, HIDDEN, SOCKET, SUSPECT, UNLISTABLE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
-
-    from kidglove.host.shares import Share
-    from kidglove.workspace.rules import Rules
+from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
 
 _CLOCK_TICK_NS = 20_000_000  # file times lag the clock by up to this
 _LOCKABLE = (GIT, GIT_HEAD, EXECUTED)

@@ -159,14 +159,19 @@ def _redacted(kind: str, content: bytes) -> Disguise | None:
         return unreadable
     if kind == _GIT_SETTINGS:
         shown = disguise_git_config(content)
-    else:
+    elif kind == _ENV:
         from kidglove.workspace.env_files import env_keys
 
-        cleaned = env_keys(text) if kind == _ENV else redact.settings_without_secrets(text)
-        shown = None if cleaned is None else redact.encode(cleaned)
+        shown = _encoded(env_keys(text))
+    else:
+        shown = _encoded(redact.settings_without_secrets(text))
     if holds_private_key(content if shown is None else shown):
         return unreadable
     return None if shown is None else Disguise(shown, unreadable.what)
+
+
+def _encoded(text: str | None) -> bytes | None:
+    return None if text is None else redact.encode(text)
 
 
 # Recognising keys by their content

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from kidglove.core.linux.stamps import change_stamps, settled_stamp
 from kidglove.errors import PolicyError
 from kidglove.host import gituser, shares, system, toolchains
 from kidglove.host.shares import Grants, Share, share_holding
+from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
 from kidglove.policy.patterns import Pattern
 from kidglove.policy.places import config_folder, real_home, state_folder
@@ -15,12 +17,6 @@ from kidglove.record import Record
 from kidglove.text import printable
 from kidglove.workspace import host_files, repos, secrets
 from kidglove.workspace.rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from kidglove.policy.model import Policy
 
 _MOST_FOLDERS_FOR_A_PATTERN = 100_000
 

@@ -138,7 +138,7 @@ def test_an_agent_inside_reaches_only_listed_tools_and_never_the_key(sandbox, pr
     assert processes_with(str(outside)) == []
 
 
-def test_the_door_needs_the_token_and_bounds_sizes(outside):
+def test_the_endpoint_needs_the_token_and_bounds_sizes(outside):
     servers = tracker(outside, "*") | {"broken": {"command": ["false"], "tools": ["*"]}}
     servers["idle"] = {"command": ["touch", str(outside / "started")], "tools": []}
     with brokered(outside, servers) as broker:
@@ -176,9 +176,9 @@ def test_a_closed_socket_is_nobodys():
         assert user_of(*ends) is None
 
 
-def test_a_server_and_its_daemons_end_when_the_owner_is_killed(project, outside):
+def test_a_server_and_its_daemons_end_when_the_client_is_killed(project, outside):
     require("native")
-    owner = subprocess.Popen(
+    client = subprocess.Popen(
         [
             *(sys.executable, "-c"),
             "import json, sys; from kidglove import Policy, Sandbox\n"
@@ -189,11 +189,11 @@ def test_a_server_and_its_daemons_end_when_the_owner_is_killed(project, outside)
         stdout=subprocess.PIPE,
         text=True,
     )
-    with owner:
-        print(json.dumps(tracker(outside, "start_daemon")), file=owner.stdin, flush=True)
-        assert "started" in post(owner.stdout.readline().strip(), request("start_daemon"))
+    with client:
+        print(json.dumps(tracker(outside, "start_daemon")), file=client.stdin, flush=True)
+        assert "started" in post(client.stdout.readline().strip(), request("start_daemon"))
         assert processes_with(str(outside / "daemon"))
-        owner.send_signal(signal.SIGKILL)
+        client.send_signal(signal.SIGKILL)
     eventually(lambda: not processes_with(str(outside)))
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove import Access, Policy, PolicyError
-from kidglove.network.broker.launch import plan
+from kidglove.network.broker.server_launch import plan
 from kidglove.network.broker.upstream import Concealer
 
 

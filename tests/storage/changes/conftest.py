@@ -11,10 +11,10 @@ from kidglove.host.sessions import remove_tree
 from kidglove.storage.changes.pending import Pending
 
 
-def _overlay(workspace, script, *, covered=(), fresh=False, killed=False, meanwhile=None, **policy):
+def _overlay(workspace, script, *, masked_or_locked=(), fresh=False, killed=False, meanwhile=None, **policy):
     """Run a script on a real overlay with no masks or locks, so that only the host side protects anything."""
     pending = Pending.open(str(workspace), fresh=fresh)
-    pending.begin(Policy(**policy), [str(workspace / path) for path in covered])
+    pending.begin(Policy(**policy), [str(workspace / path) for path in masked_or_locked])
     os.mkdir(f"{pending.folder}/work")
     mount = "mount -t overlay -o userxattr,lowerdir=/proc/self/fd/7,upperdir=upper,workdir=work none {0} 7<{0}"
     place = shlex.quote(str(workspace))

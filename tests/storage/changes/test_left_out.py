@@ -44,7 +44,12 @@ def test_it_is_neither_applied_nor_shown(work, overlay, picture, script, path):
     direct = shutil.copytree(work, work.parent / "direct", symlinks=True)
     on_host(script, direct)
     assert picture(direct) != before
-    overlay(work, script, covered=["plain"], filesystem={"hide": ["*.private"], "protect": ["Makefile", "tools/run"]})
+    overlay(
+        work,
+        script,
+        masked_or_locked=["plain"],
+        filesystem={"hide": ["*.private"], "protect": ["Makefile", "tools/run"]},
+    )
     overlay(work, "true")  # A later run with a laxer policy lifts nothing.
     assert actions.patch(work, None) == b""
     assert [line.partition(": ")[0] for line in actions.apply(work, None)] == [path]
@@ -78,6 +83,6 @@ def test_grants_templates_and_packages_are_applied(work, overlay):
     made = ".vscode/settings.json .env.example node_modules/p/.idea config"
     grant = {"write": [str(work / ".vscode/settings.json")]}
     script = f"mkdir -p node_modules/p; echo A=1 | tee {made} .vscode/tasks.json"
-    overlay(work, script, covered=[".vscode"], filesystem=grant)
+    overlay(work, script, masked_or_locked=[".vscode"], filesystem=grant)
     assert actions.apply(work, None) == [".vscode: it is protected"]
     assert on_host(f"cat {made}; ls .vscode", work) == "A=1\n" * 4 + "settings.json\n"

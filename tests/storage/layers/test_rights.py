@@ -74,7 +74,7 @@ def test_calls_reach_closed_folders_and_bring_back_results_and_errors(tmp_path):
         assert b"".join(read) == b"0123456789" * 10
 
 
-def test_the_worker_is_replaced_when_it_dies_and_ends_with_its_owner():
+def test_the_worker_is_replaced_when_it_dies_and_ends_with_its_client():
     code = f"""{IMPORTS}
 first = privileged.call(os.getpid)
 assert first == privileged.call(os.getpid) != os.getpid()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.errors import PolicyError
-from kidglove.integrations.importers import claude, codex, codex_rules, srt
+from kidglove.integrations.importers import claude_settings, codex, codex_rules, srt
 from kidglove.integrations.importers.codex_rules import evaluate
 from kidglove.integrations.importers.draft import Draft, Site, render
 from kidglove.integrations.importers.source_file import Table, parse_json, read_file, top_table
@@ -49,7 +49,7 @@ def _read_into(draft: Draft, tool: str, path: str) -> Table:
         if tool == "srt":
             srt.convert(draft, settings)
         else:
-            claude.convert(draft, settings, path)
+            claude_settings.convert(draft, settings, path)
         return settings
     is_rules = _is_rules(path, content)
     config = top_table({} if is_rules else parse_toml(content))

@@ -2,6 +2,6 @@
 
     client (`broker`) ── reaper (`reaper`) ── service (`endpoint` → `upstream`) ── each server
 
-The client decides how each server starts (`launch`) and binds the port. Only the service parses what a sandbox or a
-server sends. The reaper does nothing but outlive the others, and end them.
+The client decides how each server starts (`server_launch`) and binds the port. Only the service parses what a sandbox
+or a server sends. The reaper does nothing but outlive the others, and end them.
 """

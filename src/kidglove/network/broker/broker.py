@@ -14,8 +14,8 @@ from importlib.util import find_spec
 from kidglove.core import wire
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host.audit import Log
-from kidglove.network.broker import launch
-from kidglove.network.broker.launch import BrokerSettings, url_path
+from kidglove.network.broker import server_launch
+from kidglove.network.broker.server_launch import BrokerSettings, url_path
 from kidglove.network.egress import process_command
 from kidglove.policy.model import Policy
 from kidglove.policy.sections import McpServer, check_distinct
@@ -35,7 +35,7 @@ class Broker:
             raise PolicyError(f"mcp: {problem}") from None
         if find_spec("mcp") is None:
             raise PolicyError('[mcp] servers need the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
-        self._launches = tuple(launch.plan(server, sandbox_writable) for server in self._servers)
+        self._launches = tuple(server_launch.plan(server, sandbox_writable) for server in self._servers)
         self._token = os.urandom(24).hex()
         try:
             with ExitStack() as stack:
@@ -54,7 +54,7 @@ class Broker:
 
     def check_grant(self, written: Sequence[str]) -> None:
         for each in self._launches:
-            launch.check_unaffected(each, written)
+            server_launch.check_unaffected(each, written)
 
     def close(self) -> None:
         """Returns once every server, and all that it started, has ended."""
@@ -83,7 +83,7 @@ def _start_reaper(stack: ExitStack, listener: socket.socket, settings: BrokerSet
     with closing(theirs):
         reaper = subprocess.Popen(
             argv,
-            cwd=launch.FOLDER,
+            cwd=server_launch.FOLDER,
             env=variables,
             stdin=theirs.fileno(),
             stdout=listener.fileno(),

@@ -16,7 +16,7 @@ from contextlib import suppress
 from kidglove.core import wire
 from kidglove.core.linux import privileges
 from kidglove.core.linux.syscall import pidfd_open
-from kidglove.network.broker.launch import BrokerSettings
+from kidglove.network.broker.server_launch import BrokerSettings
 
 # A server is first left to notice that its input has ended, so that `docker run` and the like can tidy up.
 _STEPS = ((None, 1.0), (signal.SIGTERM, 1.0), (signal.SIGKILL, 10.0))

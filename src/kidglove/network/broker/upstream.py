@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from mcp import Client, MCPError, types
 from mcp.shared.message import SessionMessage
 
-from kidglove.network.broker.launch import FOLDER, Launch
+from kidglove.network.broker.server_launch import FOLDER, Launch
 from kidglove.network.scrub import forms, scrub
 
 MOST_MESSAGE_BYTES = 16 << 20

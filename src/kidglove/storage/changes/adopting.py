@@ -13,8 +13,8 @@ from kidglove.storage.changes.change_store import Shelf
 from kidglove.storage.layers.snapshots import Snapshot, flatten
 from kidglove.text import printable
 
-# A snapshot, and the time before which its sandbox had changed nothing that the stages before it lack.
-Stage = tuple[Snapshot, int]
+# A snapshot, and the time before which its sandbox had changed nothing that the snapshots before it lack.
+DatedSnapshot = tuple[Snapshot, int]
 _PART = "workspace"
 
 
@@ -25,14 +25,14 @@ def patch(snapshot: Snapshot, constraints: dict[str, Any]) -> bytes:
         return actions.compare(store, draft, binary=True).patch
 
 
-def keep(stages: Sequence[Stage], constraints: dict[str, Any]) -> str | None:
-    """Make the last stage a pending change. Returns its id, unless it changes nothing.
+def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str | None:
+    """Make the last snapshot a pending change. Returns its id, unless it changes nothing.
 
-    Each path is held against the host as of the first stage that has it, just as with several runs.
+    Each path is compared with the host as of the first snapshot that has it, just as with several runs.
     """
     with _draft(constraints) as (store, draft):
         count = 0
-        for snapshot, since_ns in stages:
+        for snapshot, since_ns in snapshots:
             _fill(store, draft, snapshot, constraints | {"since_ns": since_ns})
             count = gc.settle(store, draft, keep_empty=True)
         if not count:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
-from kidglove.storage.changes import baseline, change_store, flushing, nodes
+from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
 from kidglove.storage.changes.change_store import Shelf
 from kidglove.storage.changes.compare import SET_ID, Comparison, Pair, left_out
+from kidglove.storage.changes.file_nodes import Node
 from kidglove.storage.changes.journal import APPLIED, APPLYING, DONE, Journal, Step
-from kidglove.storage.changes.nodes import Node
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
 from kidglove.text import printable
 
@@ -84,11 +84,11 @@ def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> Jou
         before = None
         if pair.old and stat.S_ISREG(pair.old.st_mode):
             with host.open(pair.path) as file:
-                before = nodes.describe(
-                    pair.old, nodes.copy(file, f"{journal.folder}/{number}"), host.attributes(pair.path)
+                before = file_nodes.describe(
+                    pair.old, file_nodes.copy(file, f"{journal.folder}/{number}"), host.attributes(pair.path)
                 )
         elif pair.old:
-            before = nodes.describe(pair.old, host.content(pair.path, pair.old), host.attributes(pair.path))
+            before = file_nodes.describe(pair.old, host.content(pair.path, pair.old), host.attributes(pair.path))
         journal.steps.append(Step(pair.path, before, _outcome(comparison.upper, pair, before)))
     for folder in dict.fromkeys(parent_of(pair.path) for pair in pairs):
         if (status := host.look(folder)) and is_folder(status):
@@ -100,7 +100,7 @@ def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> Jou
 def _outcome(upper: Tree, pair: Pair, before: Node | None) -> Node | None:
     if pair.new is None:
         return None
-    node = nodes.describe(pair.new, upper.content(pair.path, pair.new))._replace(mode=pair.mode)
+    node = file_nodes.describe(pair.new, upper.content(pair.path, pair.new))._replace(mode=pair.mode)
     if before is None or stat.S_IFMT(before.mode) != stat.S_IFMT(node.mode):
         return node
     # An edit is dated now, or `make` would take what the host built since the run for up to date.
@@ -114,7 +114,7 @@ def _write(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> None:
     for pair, step in reversed(steps):
         if step.before and (step.after is None or step.after.is_folder != step.before.is_folder):
             _confirm(host, pair.path, pair.old)
-            nodes.remove(host, pair.path)
+            file_nodes.remove(host, pair.path)
             pair.old = None
     for pair, step in steps:
         if step.after and not is_folder(pair.old):
@@ -124,7 +124,7 @@ def _write(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> None:
         if step.after and step.after.is_folder:
             made = host.look(pair.path) if pair.old is None else None
             inherited = made.st_mode & stat.S_ISGID if made else 0
-            nodes.set_metadata(host, pair.path, step.after._replace(mode=step.after.mode | inherited))
+            file_nodes.set_metadata(host, pair.path, step.after._replace(mode=step.after.mode | inherited))
 
 
 def _confirm(host: Tree, path: str, expected: os.stat_result | None) -> None:

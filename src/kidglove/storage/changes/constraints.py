@@ -20,7 +20,7 @@ def initial(workspace: str) -> dict[str, Any]:
     }
 
 
-def extended(constraints: dict[str, Any], policy: Policy, covered: Collection[str]) -> dict[str, Any]:
+def extended(constraints: dict[str, Any], policy: Policy, masked_or_locked: Collection[str]) -> dict[str, Any]:
     """What any run hid, masked or locked stays so. Only the latest run's grants lift anything."""
     rules = view_of(constraints["workspace"], policy, can_protect=True).rules
     patterns = {
@@ -31,6 +31,6 @@ def extended(constraints: dict[str, Any], policy: Policy, covered: Collection[st
         **constraints,
         **patterns,
         "protected_names": sorted(rules.protected_names),
-        "covered": sorted({*constraints["covered"], *covered, *rules.read_only}),
+        "covered": sorted({*constraints["covered"], *masked_or_locked, *rules.read_only}),
         "granted": sorted(rules.writable),
     }

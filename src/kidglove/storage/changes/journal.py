@@ -10,8 +10,8 @@ import time
 from typing import Any
 
 from kidglove.record import Record
-from kidglove.storage.changes import change_store, flushing, nodes
-from kidglove.storage.changes.nodes import Node
+from kidglove.storage.changes import change_store, file_nodes, flushing
+from kidglove.storage.changes.file_nodes import Node
 from kidglove.storage.changes.tree import Tree, join, parent_of
 
 PREPARING = "preparing"  # The host is untouched.
@@ -69,7 +69,7 @@ class Journal:
 
     def put(self, host: Tree, path: str, node: Node, source: Tree, source_path: str) -> None:
         draft = self.draft_for(path)
-        nodes.draft(host, path if node.is_folder else draft, node, source, source_path)
+        file_nodes.draft(host, path if node.is_folder else draft, node, source, source_path)
         if not node.is_folder:
             parent, name = host.at(path)
             os.rename(os.path.basename(draft), name, src_dir_fd=parent, dst_dir_fd=parent)

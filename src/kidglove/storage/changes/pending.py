@@ -35,12 +35,12 @@ class Pending:
                 gc.settle(store, id, keep_empty=True)  # The last run may have been killed before its `end`.
             return cls(store, id, store.locks.pop())
 
-    def begin(self, policy: Policy, covered: Collection[str]) -> None:
-        """Call before the mount. `covered` are the host paths that are masked or locked."""
+    def begin(self, policy: Policy, masked_or_locked: Collection[str]) -> None:
+        """Call before the mount. `masked_or_locked` are paths of the host."""
         path = f"{self.folder}/change.json"
         flushing.mark(self.folder)
         change_store.save(
-            path, constraints.extended(change_store.load(path), policy, covered) | {"since_ns": time.time_ns()}
+            path, constraints.extended(change_store.load(path), policy, masked_or_locked) | {"since_ns": time.time_ns()}
         )
 
     def end(self) -> int:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import baseline, change_store, flushing, nodes
+from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
 from kidglove.storage.changes.applying import listed
 from kidglove.storage.changes.change_store import Shelf
 from kidglove.storage.changes.journal import KEPT, UNDOING, Journal, Step
@@ -37,7 +37,7 @@ def finish_undo(store: Shelf, journal: Journal) -> None:
     with Tree(store.workspace) as host, Tree(folder) as change:
         shows_host = {"": True}
         for step in journal.steps:
-            if _shows_host(change, parent_of(step.path), shows_host) and nodes.is_at(host, step.path, step.after):
+            if _shows_host(change, parent_of(step.path), shows_host) and file_nodes.is_at(host, step.path, step.after):
                 _copy_up(host, change, step.path)
     flushing.flush_all(folder)
     flushing.flush_names(store.changes)
@@ -48,7 +48,7 @@ def roll_back(store: Shelf, journal: Journal) -> None:
     """A path that is as neither side of its step says was edited since the interruption, and is left alone."""
     with Tree(store.workspace) as host, Tree(journal.folder) as copies:
         for draft in dict.fromkeys(journal.draft_for(step.path) for step in journal.steps):
-            nodes.remove(host, draft)
+            file_nodes.remove(host, draft)
         for step in reversed(journal.steps):
             if step.after and (step.before is None or step.before.is_folder != step.after.is_folder):
                 _take_away(host, step)
@@ -56,12 +56,12 @@ def roll_back(store: Shelf, journal: Journal) -> None:
         for step in reversed(restored):
             status = host.look(step.path)
             if status and step.before and step.before.is_folder and not _has_metadata(status, step.before):
-                nodes.set_metadata(host, step.path, step.before)
+                file_nodes.set_metadata(host, step.path, step.before)
         for path, times in journal.folder_times.items():
             status = host.look(path)
             if status and is_folder(status) and status.st_mtime_ns != times[1]:
                 with suppress(PermissionError):  # Another user's folder may be writable, but its times are not.
-                    nodes.set_times(host, path, times)
+                    file_nodes.set_times(host, path, times)
         flushing.flush(host, (step.path for step in journal.steps))
     if journal.id in store.ids():
         baseline.settle(store.change(journal.id), [step.path for step in restored])
@@ -74,7 +74,7 @@ def roll_back(store: Shelf, journal: Journal) -> None:
 def _conflicts(host: Tree, step: Step, paths: set[str]) -> list[tuple[str, str]]:
     path, after = step.path, step.after
     status = host.look(path)
-    if not nodes.is_at(host, path, after):
+    if not file_nodes.is_at(host, path, after):
         return [(path, "vanished" if status is None else "changed" if after else "appeared")]
     if parent_of(path) not in paths and not is_folder(host.look(parent_of(path))):
         return [(parent_of(path), "vanished")]
@@ -105,12 +105,12 @@ def _copy_up(host: Tree, change: Tree, path: str) -> None:
 
 
 def _copy_one_up(host: Tree, change: Tree, path: str) -> None:
-    nodes.remove(change, "draft")
+    file_nodes.remove(change, "draft")
     if status := host.look(path):
-        node = nodes.describe(status, host.content(path, status))
-        nodes.draft(change, "draft", node, host, path)
+        node = file_nodes.describe(status, host.content(path, status))
+        file_nodes.draft(change, "draft", node, host, path)
         if node.is_folder:
-            nodes.set_metadata(change, "draft", node)
+            file_nodes.set_metadata(change, "draft", node)
     else:
         os.mknod("draft", stat.S_IFCHR, 0, dir_fd=change.at("draft")[0])  # a whiteout, which anyone may make
     top = os.dup(change.at("draft")[0])
@@ -123,8 +123,8 @@ def _copy_one_up(host: Tree, change: Tree, path: str) -> None:
 
 def _take_away(host: Tree, step: Step) -> None:
     try:
-        if nodes.is_at(host, step.path, step.after):
-            nodes.remove(host, step.path)
+        if file_nodes.is_at(host, step.path, step.after):
+            file_nodes.remove(host, step.path)
     except OSError as error:
         if error.errno != errno.ENOTEMPTY:
             raise
@@ -132,14 +132,14 @@ def _take_away(host: Tree, step: Step) -> None:
 
 def _restore(journal: Journal, host: Tree, copies: Tree, number: int) -> bool:
     step = journal.steps[number]
-    if nodes.is_at(host, step.path, step.before):
+    if file_nodes.is_at(host, step.path, step.before):
         return True
-    is_free = host.look(step.path) is None or nodes.is_at(host, step.path, step.after)
+    is_free = host.look(step.path) is None or file_nodes.is_at(host, step.path, step.after)
     if step.before is None or not is_free or not is_folder(host.look(parent_of(step.path))):
         return False
     journal.put(host, step.path, step.before, copies, str(number))
     return True
 
 
-def _has_metadata(status: os.stat_result, node: nodes.Node) -> bool:
+def _has_metadata(status: os.stat_result, node: file_nodes.Node) -> bool:
     return status.st_mode == node.mode and node.times is not None and status.st_mtime_ns == node.times[1]

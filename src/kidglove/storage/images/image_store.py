@@ -29,8 +29,8 @@ def obtain(ref: str, *, progress: bool) -> Stored:
     image_id = layout.named(name)
     stored = layout.read(image_id) if image_id else None
     is_outdated = stored is not None and host_image.is_outdated(stored)
-    if stored and not is_outdated and (held := layout.hold(stored.id)):
-        return held
+    if stored and not is_outdated and (acquired := layout.hold(stored.id)):
+        return acquired
     if name == HOST:
         return host_image.make(progress=progress, instead_of=image_id)
     if is_outdated:

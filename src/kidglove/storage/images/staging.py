@@ -127,7 +127,7 @@ def _remove_quietly(folders: list[str]) -> None:
 
 def take_out(image_id: str, to: str) -> bool:
     with unless_in_use(image_id) as is_free, suppress(FileNotFoundError):
-        # Only a holder names an image, so the names cannot come to include this one now.
+        # Only its user names an image, so the names cannot come to include this one now.
         if is_free and image_id not in layout.names().values():
             os.rename(f"{layout.folder('images')}/{image_id}", to)
             return True

@@ -74,7 +74,7 @@ def extract(
 
 def extract_oci_layer(source: int, destination: str, most_bytes: int, most_entries: int) -> None:
     """As `extract`. What follows the end marker is read too, so that the sender can finish."""
-    with open(source, "rb", closefd=False) as stream:
+    with open(source, "rb", _CHUNK, closefd=False) as stream:
         extract(stream, destination, whiteouts=oci_whiteouts, allowance=Allowance(most_bytes, most_entries))
         while stream.read(_CHUNK):
             pass

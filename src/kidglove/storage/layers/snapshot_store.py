@@ -7,8 +7,8 @@
     layers/LAYER/pin        an empty file, whose link count says whether a snapshot uses the layer
     layers/LAYER/seal       a checksum, once a named snapshot uses the layer
 
-A layer is pinned before it appears, and afterwards only by way of a held snapshot that pins it already. So one
-that has lost its last pin never gains another, and no lock on the whole store is needed.
+A layer is pinned before it appears, and afterwards only by way of a snapshot in use that pins it already. So
+one that has lost its last pin never gains another, and no lock on the whole store is needed.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class Store:
                     pass
 
     def clear(self, identity: str) -> bool:
-        """Remove a snapshot, with the layers that only it uses, unless it is held or named."""
+        """Remove a snapshot, with the layers that only it uses, unless it is in use or named."""
         folder = self.folder(identity)
         with _unreferenced(self.root, identity) as free:
             if not free or identity in self.names().values() or not os.path.isdir(folder):
