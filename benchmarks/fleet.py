@@ -57,12 +57,12 @@ def _pools():
     sizes = {"size": 24, "max_size": 32}  # more than one node holds
     with Pool(**sizes, cluster=CLUSTER) as remote, Pool(**sizes) as local:
         boxes = [remote.claim() for _ in range(24)]
-        far = next(box for box in boxes if box._link.node != cluster.own_node())
+        far = next(box for box in boxes if box._handle.link.node != cluster.own_node())
         for box in boxes:
             if box is not far:
                 box.close()
 
-        @ray.remote(num_cpus=0, label_selector={cluster.NODE_ID: far._link.node})
+        @ray.remote(num_cpus=0, label_selector={cluster.NODE_ID: far._handle.link.node})
         class Bare:
             def pid(self):
                 return os.getpid()

@@ -1,6 +1,7 @@
 """What is released is kept. `surface.txt` lists it: add to that, with KIDGLOVE_REWRITE_DOCS=1, but never take away."""
 
 import argparse
+import ast
 import inspect
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ from kidglove.policy.schema import SCHEMA
 from kidglove.record import Record
 
 ONLY_RETURNED = ("AsyncProcess", "Process", "Snapshot")  # Their constructors are not public.
+PACKAGE = Path(kidglove.__file__).parent
 LISTING = Path(__file__).with_name("surface.txt")
 
 
@@ -53,3 +55,43 @@ def test_the_public_surface_is_what_is_listed():
     if os.environ.get("KIDGLOVE_REWRITE_DOCS"):
         LISTING.write_text("\n".join(lines) + "\n")
     assert lines == LISTING.read_text().splitlines()
+
+
+def private_attributes(tree):
+    """Those that its classes define."""
+    for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        for node in ast.walk(kind):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                yield node.name
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                yield node.attr
+
+
+def private_uses(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+def trespasses(source, private):
+    """A name that the same file defines on a class of its own is taken to be that one."""
+    tree = ast.parse(source)
+    found = (set(private_uses(tree)) & private) - set(private_attributes(tree))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("kidglove.sandbox"):
+            found |= {each.name for each in node.names if each.name.startswith("_")}
+    return found
+
+
+def test_nothing_above_the_sandbox_package_reaches_into_it():
+    names = {
+        name for path in PACKAGE.glob("sandbox/**/*.py") for name in private_attributes(ast.parse(path.read_text()))
+    }
+    private = {name for name in names if name.startswith("_") and not name.startswith("__")}
+    private -= set(private_attributes(ast.parse(inspect.getsource(kidglove.Snapshot))))  # which are storage's
+    assert trespasses("box._handle", private) == {"_handle"}
+    for part in ("pool.py", "cli/**/*.py", "service/**/*.py", "integrations/**/*.py", "training/**/*.py"):
+        found = {path: trespasses(path.read_text(), private) for path in PACKAGE.glob(part)}
+        assert found and {path: names for path, names in found.items() if names} == {}

@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from kidglove.integrations.bash.tool import BashTool
     from kidglove.integrations.desktop.desktop import Desktop
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.async_pool import AsyncPool
+    from kidglove.pool import AsyncPool, Pool
     from kidglove.sandbox.asynchronous import AsyncProcess, AsyncSandbox
-    from kidglove.sandbox.pool import Pool
     from kidglove.sandbox.process import Process
     from kidglove.sandbox.results import Denial, Pty, Result
     from kidglove.sandbox.sandbox import Sandbox
@@ -56,34 +55,45 @@ __all__ = [
     "TaskError",
 ]
 
-# Loaded on first use: the zygote imports this package too, and must stay small.
-_MODULES = {
-    "sandbox.async_pool": ("AsyncPool",),
-    "sandbox.asynchronous": ("AsyncProcess", "AsyncSandbox"),
-    "sandbox.pool": ("Pool",),
-    "sandbox.process": ("Process",),
-    "sandbox.results": ("Denial", "Pty", "Result"),
-    "sandbox.sandbox": ("Sandbox",),
-    "approval.questions": ("Access", "Answer", "Question"),
-    "integrations.desktop.desktop": ("Desktop",),
-    "errors": ("KidgloveError", "NodeLostError", "PolicyError", "SandboxError", "TaskError"),
-    "storage.layers.snapshots": ("Snapshot",),
-    "policy.model": ("Policy",),
-    "integrations.bash.tool": ("BashTool",),
-    "training.environment": ("Environment",),
-    "training.episode": ("Difference", "Step"),
-    "training.grading": ("Grade",),
-    "training.task": ("Task",),
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        for module, names in _MODULES.items():
-            if name in names:
-                globals()[name] = getattr(__import__(f"kidglove.{module}", fromlist=names), name)
-                return globals()[name]
-        raise AttributeError(f"module 'kidglove' has no attribute {name!r}")
+        """Each name is loaded on first use, so that a program pays only for what it uses."""
+        match name:
+            case "Access" | "Answer" | "Question":
+                from kidglove.approval import questions as module
+            case "KidgloveError" | "NodeLostError" | "PolicyError" | "SandboxError" | "TaskError":
+                import kidglove.errors as module
+            case "BashTool":
+                from kidglove.integrations.bash import tool as module
+            case "Desktop":
+                from kidglove.integrations.desktop import desktop as module
+            case "Policy":
+                from kidglove.policy import model as module
+            case "AsyncProcess" | "AsyncSandbox":
+                from kidglove.sandbox import asynchronous as module
+            case "AsyncPool" | "Pool":
+                import kidglove.pool as module
+            case "Process":
+                from kidglove.sandbox import process as module
+            case "Denial" | "Pty" | "Result":
+                from kidglove.sandbox import results as module
+            case "Sandbox":
+                from kidglove.sandbox import sandbox as module
+            case "Snapshot":
+                from kidglove.storage.layers import snapshots as module
+            case "Environment":
+                from kidglove.training import environment as module
+            case "Difference" | "Step":
+                from kidglove.training import episode as module
+            case "Grade":
+                from kidglove.training import grading as module
+            case "Task":
+                from kidglove.training import task as module
+            case _:
+                raise AttributeError(f"module 'kidglove' has no attribute {name!r}")
+        globals()[name] = getattr(module, name)
+        return globals()[name]
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -71,7 +71,8 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(monkeypatch, sandbox, ba
         twin.reset(twin.snapshot())  # Memory is not inherited by a snapshot that did not ask for it.
         assert twin.run("pgrep -f 'secret=[$]RANDOM'").stdout == ""
     monkeypatch.setattr("kidglove.backends.gvisor.backend.__version__", "later")
-    box.reset(saved)
+    with pytest.warns(RuntimeWarning, match="memory cannot be restored"):
+        box.reset(saved)
     assert box.run("cut -d' ' -f1 /tmp/now; pgrep -f 'secret=[$]RANDOM'").stdout == f"{secret}\n"
 
 

@@ -41,9 +41,9 @@ def guests():
 
 
 def queue_up(threads, pool, work):
-    before = len(pool._state._waiting)
+    before = len(pool._pool._waiting)
     future = threads.submit(work)
-    eventually(lambda: len(pool._state._waiting) > before)
+    eventually(lambda: len(pool._pool._waiting) > before)
     return future
 
 
@@ -77,7 +77,7 @@ def test_a_full_pool_serves_callers_in_order_and_times_out():
             for timeout in (0, "20ms"):
                 with pytest.raises(TimeoutError, match="max_size"):
                     pool.claim(timeout)
-            eventually(lambda: not pool._state._waiting)
+            eventually(lambda: not pool._pool._waiting)
             waiting = [queue_up(threads, pool, lambda number=number: use(number)) for number in range(5)]
         for future in waiting:
             future.result(20)
@@ -105,7 +105,7 @@ def test_it_grows_with_demand_and_shrinks_again(monkeypatch):
 
 
 def test_a_peak_is_remembered_for_a_while():
-    wishes, wanted = sizing.Demand(2, 10), []
+    wishes, wanted = sizing.Sizing(2, 10), []
     for in_use, now in ((0, 100), (3, 101), (50, 102), (0, 103), (0, 120), (1, 140), (0, 160)):
         wishes.note(in_use, now)
         wanted.append(wishes.wanted)
@@ -128,7 +128,7 @@ def test_dead_members_are_replaced_and_never_handed_out(is_claimed_at_once):
 
 def test_a_stopped_template_is_started_again():
     with Pool(setup="echo kept > f", size=0, max_size=1) as pool:
-        pool._state._template._anchor.stop("its guard failed")
+        pool._pool._template._anchor.runtime.stop("its guard failed")
         assert output(pool, "cat f") == "kept\n"
 
 

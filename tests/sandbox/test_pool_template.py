@@ -60,7 +60,7 @@ def test_a_pool_keeps_its_image_until_the_next_update(project, tmp_path):
     name_an_image("old")
     with Pool(project, Policy(image="moving"), size=0, max_size=1) as pool:
         name_an_image("new")
-        pool._state._template._anchor.stop("its guard failed")
+        pool._pool._template._anchor.runtime.stop("its guard failed")
         assert version() == b"old"
         pool.update()
         assert version() == b"new"

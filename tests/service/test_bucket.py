@@ -17,8 +17,7 @@ from e2b import Sandbox
 from service.serving import said
 from support import eventually, missing
 
-from kidglove.service.local.store import open_store
-from kidglove.service.runner import StoreError
+from kidglove.service.stored_snapshots import StoreError, open_store
 
 KEY_ID, SECRET = "test-key", "the-stores-own-secret"
 PEERS = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[2] / ".peers")

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from kidglove import KidgloveError, Policy
 from kidglove.network.refusal import Refusal
 from kidglove.network.traffic_rules import Rules
-from kidglove.service.network import narrowing_of, shield
+from kidglove.service.network_rules import narrowing_of, service_deny_rules
 from kidglove.service.records import SandboxRecord
 
 # Answers with the request's own bytes, and on a WebSocket with each message in upper case.
@@ -111,13 +111,15 @@ def test_no_sandbox_reaches_the_service(sdk, origin):
 
 
 def test_on_a_web_port_only_the_services_addresses_are_denied():
-    rules = Rules(Policy(network={"allow": ["*"], "private": ["10.0.0.0/8"]}).merge(shield("10.0.0.5", 443)).network)
+    rules = Rules(
+        Policy(network={"allow": ["*"], "private": ["10.0.0.0/8"]}).merge(service_deny_rules("10.0.0.5", 443)).network
+    )
     rules.check_address("other.test", 443, "10.0.0.6")
     for address in ("10.0.0.5", "127.0.0.9", "::1", "0.0.0.0"):
         with pytest.raises(Refusal, match=r"network\.deny"):
             rules.check_address("service.test", 443, address)
     with pytest.raises(KidgloveError, match="one address"):
-        shield("0.0.0.0", 443)
+        service_deny_rules("0.0.0.0", 443)
 
 
 def test_a_request_narrows_the_network_through_pauses_and_forks(sdk, origin):

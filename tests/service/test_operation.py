@@ -1,6 +1,5 @@
 """Running the service: crashes, the drain, the reaper, metrics, TLS and the command line."""
 
-import asyncio
 import json
 import os
 import signal
@@ -20,10 +19,10 @@ from support import IS_ROOT, eventually, kidglove, processes_with, require
 
 from kidglove import KidgloveError, Policy, SandboxError
 from kidglove import Sandbox as OwnSandbox
-from kidglove.service.client import sandboxes
+from kidglove.cli.served_sandboxes import sandboxes
 from kidglove.service.config import Template
 from kidglove.service.database import Database
-from kidglove.service.local.templates import Prepared
+from kidglove.service.templates import Prepared
 from kidglove.service.tenants import hashed
 
 
@@ -241,7 +240,7 @@ def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path, monkeypatch):
         assert server.logged("tenants_share_a_kernel") == []
 
         monkeypatch.setenv("KIDGLOVE_API_KEY", key_of("default"))
-        with pytest.raises(SandboxError, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(SandboxError, match=r"certificate of .+ is not trusted"):
             OwnSandbox(server=server.url)
         authority.cert_pem.write_to_path(tmp_path / "authority.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
@@ -284,7 +283,7 @@ def test_a_template_that_is_unsafe_or_broken_is_refused(own_state, monkeypatch):
         (Template("broken", setup=("echo no luck; exit 3",)), "setup command 1 ended with exit code 3\nno luck"),
     ):
         with pytest.raises(KidgloveError, match=words):
-            asyncio.run(Prepared(template, ()).open())
+            Prepared(template, ()).open()
 
 
 def test_a_new_key_comes_with_its_hash(tmp_path):

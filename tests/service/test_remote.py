@@ -7,12 +7,15 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from service import remote_tools
 from service.serving import key_of
 from support import eventually
 
 from kidglove import Access, AsyncSandbox, BashTool, Policy, PolicyError, Pty, Sandbox, SandboxError
+from kidglove.sandbox.rpc.dispatcher import CALLS, MOST_SHELLS
 
 
 @pytest.fixture
@@ -204,9 +207,7 @@ def test_a_policy_that_cannot_be_kept_is_refused(url, sdk, keys):
 
 def test_what_cannot_work_says_so(remote, url, monkeypatch):
     for refused in (
-        lambda: remote.publish(80),
         remote.diff,
-        lambda: BashTool(remote),
         lambda: remote.run("true", setup=True),
         lambda: remote.run("true", access=Access(unsandboxed=True)),
         lambda: Sandbox(server=url, approver=print),
@@ -223,18 +224,93 @@ def test_what_cannot_work_says_so(remote, url, monkeypatch):
 
 
 def test_the_server_does_not_rely_on_the_client(remote, sdk):
-    own, snapshot = remote._id, remote.snapshot()
+    own, snapshot = remote._handle.id, remote.snapshot()
     handle = call(sdk, "start", sandbox=own, script="sleep 60")["handle"]
     for operation in ("start", "output", "kill", "read", "reset", "snapshot", "renew_sandbox", "end_sandbox"):
         assert call(sdk, operation, "rival", sandbox=own, handle=handle, script="true")["error"] == "ended"
     assert call(sdk, "create", "rival", snapshot=snapshot.id)["error"] == "ended"
     assert "not found" in call(sdk, "create", "rival", template="online")["message"]
-    assert call(sdk, "write", sandbox=own, handle=handle)["error"] == "ended"
+    assert call(sdk, "read", sandbox=own, handle=handle)["error"] == "ended"
     for fields in ({"argv": []}, {"argv": "ls"}, {"script": "true", "timeout": []}, {"script": "\0"}):
         assert call(sdk, "start", sandbox=own, **fields)["error"] == "value"
-    assert call(sdk, "create", terms={"limits": {"disk": "1P"}})["error"] == "policy"
-    made = call(sdk, "create", terms={"filesystem": {"read": [str(sdk.folder)]}})["sandbox"]
-    assert call(sdk, "read", sandbox=made, path=str(sdk.config))["error"] == "os"
+    assert call(sdk, "create", constraints={"limits": {"disk": "1P"}})["error"] == "policy"
+    made = call(sdk, "create", constraints={"filesystem": {"read": [str(sdk.folder)]}})["sandbox"]
+    assert call(sdk, "read_file", sandbox=made, path=str(sdk.config))["error"] == "os"
+
+
+def test_the_bash_tool_works_on_a_server(url):
+    with Sandbox(server=f"{url}?template=online") as box:
+        remote_tools.bash_tool_works(box)
+
+
+def test_the_bash_tool_gets_the_clients_variables_and_timeout(url):
+    with Sandbox(policy=Policy(env={"set": {"A": "a"}}, limits={"timeout": 1}), server=url) as box:
+        tool = BashTool(box)
+        assert tool.run("echo $A $HOME").stdout == "a /home/user\n"
+        assert "most that the policy allows" in tool.run("sleep 60").stderr
+
+
+def test_a_port_is_published_on_the_clients_loopback_and_not_the_servers(remote, sdk):
+    def listeners_of(pid):
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        own = {os.path.realpath(each).rpartition("/")[2] for each in Path(f"/proc/{pid}/fd").iterdir()}
+        return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+
+    before = listeners_of(sdk.process.pid)
+    assert f"0100007F:{remote.publish(8000, 0):04X}" in listeners_of(os.getpid())
+    assert before and listeners_of(sdk.process.pid) == before
+    assert call(sdk, "publish", sandbox=remote._handle.id, port=8000, host_port=0)["error"] == "sandbox"
+    remote_tools.publish_works(remote)
+
+
+def test_a_port_that_leads_out_of_the_sandbox_is_not_published(url):
+    with Sandbox(server=f"{url}?template=online") as box, pytest.raises(SandboxError, match="leads out"):
+        box.publish(int(box.run("echo ${HTTP_PROXY##*:}").stdout.strip("/\n")), 0)
+
+
+@pytest.mark.slow
+def test_a_desktop_works_on_a_server(remote):
+    remote_tools.require_desktop()
+    remote_tools.desktop_works(remote)
+
+
+def test_no_call_gets_past_the_templates_rules_or_timeout(own_server):
+    config = '[templates.strict]\npool = 0\npolicy.commands.deny = ["shred *"]\npolicy.limits.timeout = 1'
+    with own_server(config) as server:
+        made = call(server, "create", template="strict")["sandbox"]
+
+        def ending_of(**fields):
+            answer = call(server, "start", sandbox=made, **fields)
+            while "ending" not in answer:
+                answer = {"handle": answer["handle"]} | call(server, "output", sandbox=made, handle=answer["handle"])
+            return answer["ending"]
+
+        for claim in ({}, {"is_program": True}, {"is_own_shell": True}):
+            assert ending_of(argv=["shred", "x"], **claim)["exit_code"] == 126
+        assert ending_of(argv=["sleep", "60"], is_program=True, timeout=100)["limit"] == "timeout"
+        wider = {"read": ["/"], "write": [], "hosts": [], "reason": ""}
+        for fields in ({"access": wider}, {"setup": True}):
+            assert call(server, "start", sandbox=made, script="true", **fields)["error"] == "policy"
+        shells = [call(server, "open_shell", sandbox=made, capacity=1 << 40, cwd="") for _ in range(MOST_SHELLS + 1)]
+        assert ["error" in each for each in shells] == [False] * MOST_SHELLS + [True]
+
+
+def test_every_call_is_kept_to_its_tenant_and_refuses_wrong_types(remote, sdk):
+    own = remote._handle.id
+    wrong = dict.fromkeys(("handle", "argv", "path", "capacity", "port", "address", "reason", "spared", "action"), 0.5)
+    for operation in CALLS:
+        assert call(sdk, operation, "rival", sandbox=own)["error"] == "ended"
+        if operation not in ("describe", "usage", "display_settings", "unlock", "log_takeover"):
+            assert call(sdk, operation, sandbox=own, **wrong)["error"] == "value", operation
+    assert call(sdk, "act", sandbox=own, action="make_home", path="/", destination="", depth=1)["error"] == "value"
+    assert remote.run("true").exit_code == 0 and not sdk.logged("fault")
+
+
+def test_what_a_command_left_running_is_killed_with_it(remote):
+    with remote.start("sleep 600 >/dev/null 2>&1 & echo $!") as process:
+        left = process.wait().stdout.strip()
+        assert remote.run(f"grep -q . /proc/{left}/cmdline").exit_code == 0
+    assert remote.run(f"grep -q . /proc/{left}/cmdline").exit_code != 0
 
 
 def test_async_and_cancelling(url):

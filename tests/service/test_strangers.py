@@ -17,9 +17,9 @@ from kidglove.service import telemetry, tenants
 from kidglove.service.database import Database
 from kidglove.service.problems import Problem
 from kidglove.service.records import SandboxRecord
-from kidglove.service.sandboxes import MOST_VISITS, Held, Run, State
+from kidglove.service.sandboxes import MOST_PORT_CONNECTIONS, Managed, Run, State
 from kidglove.service.service import Service
-from kidglove.service.web import lobby
+from kidglove.service.web import unauthenticated
 from kidglove.service.web.app import App
 
 
@@ -53,7 +53,7 @@ def test_an_address_that_keeps_failing_is_slowed_and_no_valid_key_is_locked_out(
 
 
 def test_a_wrong_signature_costs_as_many_turns_as_it_took(service):
-    held = Held(SandboxRecord("", "default", "base", "base"), State.PAUSED)
+    held = Managed(SandboxRecord("", "default", "base", "base"), State.PAUSED)
     service.sandboxes = dict.fromkeys(map(str, range(5000)), held)
     assert asyncio.run(status(App(service), "127.0.0.1", "/files?path=f&signature=wrong")) == 401
     turns = sum(service.tenants.take_strangers_turn("127.0.0.1") for _ in range(100))
@@ -63,7 +63,7 @@ def test_a_wrong_signature_costs_as_many_turns_as_it_took(service):
 @pytest.mark.parametrize(("room", "timeout"), [(1, 1000), (1000, 0.5)])
 def test_a_connection_that_shows_no_key_is_cut(room, timeout):
     async def app(scope, receive, send):
-        lobby.admit(HTTPConnection(scope))
+        unauthenticated.admit(HTTPConnection(scope))
         await Response()(scope, receive, send)
 
     async def ask(reader, writer):
@@ -72,7 +72,7 @@ def test_a_connection_that_shows_no_key_is_cut(room, timeout):
 
     async def main(listener):
         options = {"lifespan": "off", "log_config": None, "ws": "none", "timeout_keep_alive": 1000}
-        server = uvicorn.Server(uvicorn.Config(app, http=lobby.protocol(room, timeout), **options))
+        server = uvicorn.Server(uvicorn.Config(app, http=unauthenticated.protocol(room, timeout), **options))
         serving = asyncio.create_task(server.serve([listener]))
         known = await asyncio.open_connection(*listener.getsockname())
         await ask(*known)
@@ -89,13 +89,13 @@ def test_a_connection_that_shows_no_key_is_cut(room, timeout):
 
 
 def test_visitors_leave_the_owner_room():
-    run = Run(Held(SandboxRecord("", "", "", ""), State.RUNNING), None, None)
+    run = Run(Managed(SandboxRecord("", "", "", ""), State.RUNNING), None, None)
     with ExitStack() as visits:
-        for _ in range(MOST_VISITS):
-            visits.enter_context(run.visited())
+        for _ in range(MOST_PORT_CONNECTIONS):
+            visits.enter_context(run.port_connection())
         with pytest.raises(Problem, match="connections at once"):
-            visits.enter_context(run.visited())
-    with run.visited():
+            visits.enter_context(run.port_connection())
+    with run.port_connection():
         pass
 
 

@@ -80,7 +80,7 @@ def test_files_saved_on_windows_give_the_same_task(tmp_path):
     [
         ({"task.toml": None}, "no task.toml"),
         ({"instruction.md": None}, "no instruction.md"),
-        ({"instruction.md": b"\xff\x00"}, "instruction.md: .*UTF-8"),
+        ({"instruction.md": b"\xff is no text"}, "instruction.md: .*UTF-8"),
         ({"tests/test.sh": None}, "in tests/, there is no plain file test.sh"),
         ({"task.toml": "[agent"}, "not valid TOML"),
         ({"task.toml": "agent = 1"}, "agent must be a table"),

@@ -14,7 +14,9 @@ from kidglove import Desktop, KidgloveError, Sandbox
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
+from kidglove.cli.running import say_what_is_pending
 from kidglove.integrations.desktop import addresses
+from kidglove.sandbox.sandbox import runtime_of
 from kidglove.text import printable
 
 _LONGEST_LINE = 1 << 20
@@ -72,8 +74,7 @@ def main(options: Namespace) -> int:
     finally:
         for denial in box.close():
             say(str(denial))
-        if count := box._handle.runtime.changed_paths:
-            say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
+        say_what_is_pending(runtime_of(box).changed_paths)
     return 0
 
 

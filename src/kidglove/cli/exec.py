@@ -6,16 +6,13 @@ from argparse import SUPPRESS
 
 from kidglove import KidgloveError
 from kidglove.cli.prompt import Prompt
-from kidglove.cli.relay import Relay
 from kidglove.cli.running import add_command_flags, chosen_command, report, run_phases
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-    from typing import Any
 
-    from kidglove import Result
 
 _USAGE = "kidglove exec NAME [--json] [-c STRING | -- COMMAND...]"
 _EXAMPLES = """examples:
@@ -41,27 +38,16 @@ def main(options: Namespace) -> int:
     name = options.argv[0]
     options = options.parse_more(options.argv[1:], options)
     command = chosen_command(options)
-    box = NamedSandbox.open(name)
+    box = NamedHandle.open(name)
     box.ticket = options.ticket
     return run_in(box, [], command, as_json=options.json)
 
 
-def run_in(box: NamedSandbox, setup: list[str], command: str | list[str], *, as_json: bool) -> int:
-    box.approver = Prompt(box.workspace)
-    result = run_phases(box, setup, lambda: _run_and_offer(box, command, capture=as_json))
+def run_in(box: NamedHandle, setup: list[str], command: str | list[str], *, as_json: bool) -> int:
+    box.transport.approver = prompt = Prompt(box.workspace)
+    result = run_phases(box, prompt, setup, command, capture=as_json)
     if not (as_json or result.denials or result.limit):
         return result.exit_code
     from kidglove import Policy
 
     return report(result, Policy(limits=box.facts["limits"]), as_json=as_json)
-
-
-def _run_and_offer(box: NamedSandbox, command: str | list[str], *, capture: bool) -> Result:
-    stand_in: Any = box  # It has what Relay uses of a Sandbox.
-    result = Relay(capture=capture).run(stand_in, command)
-    while box.offer:
-        again = Relay(capture=capture).run(stand_in, command, box.offer)
-        if any(denial.kind == "command" for denial in again.denials):
-            break
-        result = again
-    return result

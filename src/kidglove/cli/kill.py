@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli import FAILED, say
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
 
 _TIMEOUT = 10.0
 
@@ -20,11 +20,11 @@ def main(options: Namespace) -> int:
     for name in dict.fromkeys(options.names):
         try:
             if options.server is not None:
-                from kidglove.service import client
+                from kidglove.cli import served_sandboxes
 
-                client.kill(options.server, name)
+                served_sandboxes.kill(options.server, name)
                 continue
-            box = NamedSandbox.open(name, _TIMEOUT)
+            box = NamedHandle.open(name, _TIMEOUT)
             for denial in box.stop():
                 say(str(denial))
             box.close()

@@ -9,7 +9,7 @@ from kidglove.cli import say
 from kidglove.cli.tables import print_table
 from kidglove.policy.units import format_duration
 from kidglove.sandbox.named import registry
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.text import printable
 
 _TIMEOUT = 2.0
@@ -38,9 +38,9 @@ def main(options: Namespace) -> int:
 
 
 def _list_served(options: Namespace) -> int:
-    from kidglove.service import client
+    from kidglove.cli import served_sandboxes
 
-    found = client.sandboxes(options.server)
+    found = served_sandboxes.sandboxes(options.server)
     if options.json:
         print(json.dumps(found))
         return 0
@@ -55,7 +55,7 @@ def _list_served(options: Namespace) -> int:
 
 def _describe(name: str) -> dict[str, Any] | None:
     try:
-        if box := NamedSandbox.find(name, _TIMEOUT):
+        if box := NamedHandle.find(name, _TIMEOUT):
             box.close()
             return {"name": name} | {field: box.facts[field] for field in _FIELDS}
         if stale := registry.Claim.take(name):

@@ -11,15 +11,19 @@ import termios
 import threading
 import time
 
-from kidglove import KidgloveError, Pty
 from kidglove.core.posix import pipe_without_waits, signal
+from kidglove.errors import KidgloveError
+from kidglove.sandbox.process import Process, sinks_for
+from kidglove.sandbox.results import Pty, Result
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from kidglove import Access, Process, Result, Sandbox
+    from kidglove.approval.questions import Access
+    from kidglove.sandbox.handle import Handle
+    from kidglove.sandbox.process import Job
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _STALLED = 2.0  # seconds
@@ -36,10 +40,12 @@ class Relay:
         self._saved_modes: list[Any] | None = None
         self._keyboard = threading.Lock()  # held while keys are read, for the command or for a question
         self._joined = threading.Event()
-        self._process: Process | None = None
+        self._screen = threading.Lock()  # held while output is written, or a question is shown
+        self._job: Job | None = None
+        self.offer: Access | None = None  # what the command lacked, under a policy that asks on failure
         self._interrupted, self._interrupter = pipe_without_waits()
 
-    def run(self, box: Sandbox, command: str | list[str], access: Access | None = None) -> Result:
+    def run(self, handle: Handle, command: str | list[str], access: Access | None = None) -> Result:
         """Call it once."""
         # Signals are passed on by one thread that does nothing else. Those that come early wait for it.
         signals = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
@@ -52,29 +58,33 @@ class Relay:
 
         one_stream = not self._capture and os.path.samestat(os.fstat(1), os.fstat(2))
         pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
-        stdout, stderr = (None, None) if self._capture else (1, 2)
-        asking: dict[str, Any] = {"access": access} if access else {}
+        sinks = {} if self._capture else sinks_for(1, 2)
         ended, end = os.pipe()
         try:
-            process = box.start(command, pty=pty, merge_stderr=one_stream, stdout=stdout, stderr=stderr, **asking)
-            if not getattr(process, "_was_refused", False):  # Its input may be meant for whatever runs next.
-                self._take_keyboard()
-                self._process = process
-                _in_background(lambda: self._forward_signals(arrived, process))
-                _in_background(lambda: self._forward_input(process, ended))
+            invocation = handle.invoke(command, access=access)
+            job = invocation.start(interactive=True, pty=pty, merge_stderr=one_stream)
+            if isinstance(job, Result):  # It was refused, and its input may be meant for whatever runs next.
+                return job
+            process = Process(job, None, sinks, pouring=self._screen)
+            self._take_keyboard()
+            self._job = job
+            _in_background(lambda: self._forward_signals(arrived, process))
+            _in_background(lambda: self._forward_input(process, ended))
             self._joined.set()
-            return process.wait()
+            result = process.wait()
+            self.offer = invocation.offer(result)
+            return result
         finally:
             self._joined.set()
             os.close(end)
             with self._keyboard:
-                self._process = None
+                self._job = None
                 self._release_keyboard()
 
     def is_full_screen(self) -> bool:
         """Whether a program such as an editor or a coding agent is reading our keyboard key by key."""
         self._joined.wait()
-        return bool(self._takes_keyboard and self._process and not self._process._control("require_line_mode"))
+        return bool(self._takes_keyboard and self._job and not self._job.control("require_line_mode"))
 
     def pause(self) -> int:
         """Keep keys from the command and its output off the screen, until `resume`.
@@ -82,15 +92,13 @@ class Relay:
         Returns a descriptor that becomes readable if a signal is passed on meanwhile.
         """
         self._keyboard.acquire()
-        if self._process:
-            self._process._pouring.acquire()
+        self._screen.acquire()
         while select.select([self._interrupted], [], [], 0)[0]:
             os.read(self._interrupted, 1 << 16)
         return self._interrupted
 
     def resume(self) -> None:
-        if self._process:
-            self._process._pouring.release()
+        self._screen.release()
         self._keyboard.release()
 
     def _forward_input(self, process: Process, ended: int) -> None:
@@ -100,7 +108,7 @@ class Relay:
                     time.sleep(0.1)  # Reading now would stop us, though the command may never want input.
                     continue
                 with self._keyboard:
-                    is_ours = self._process and select.select([0], [], [], 0)[0]
+                    is_ours = self._job and select.select([0], [], [], 0)[0]
                     data = os.read(0, 1 << 16) if is_ours else None
                 if data == b"":
                     break

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import sys
 
-from kidglove import KidgloveError, Sandbox
+from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
-from kidglove.cli.relay import Relay
-from kidglove.cli.running import add_command_flags, chosen_command, publish, published_ports, report, run_phases
-from kidglove.sandbox.local.invocation import access_after
-from kidglove.sandbox.results import OwnShell
+from kidglove.cli.running import (
+    add_command_flags,
+    chosen_command,
+    publish,
+    published_ports,
+    report,
+    run_phases,
+    say_what_is_pending,
+)
+from kidglove.sandbox.local.handle import LocalHandle
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-    from typing import Any
 
-    from kidglove import Result
+    from kidglove.storage.changes.pending import Pending
 
 _ANY_SHELL = ("sh", "-c", "command -v bash >/dev/null && exec bash; exec sh")  # An image may lack the host's.
 
@@ -54,9 +59,7 @@ def main(options: Namespace) -> int:
     if options.name is not None:
         if options.review:
             raise KidgloveError("a change cannot be reviewed while a sandbox works on it: drop --name or --review")
-        from kidglove.cli import named_run
-
-        return named_run.main(options)
+        return _run_named(options)
     if options.idle is not None:
         raise KidgloveError("--idle is for a sandbox that outlives its command: add --name NAME")
     command = chosen_command(options)
@@ -68,32 +71,33 @@ def main(options: Namespace) -> int:
         find(policy.image, progress=True)
         if options.script is None and not options.argv and isinstance(command, list):
             command[:] = _ANY_SHELL
-    review: Any = False
+    review: bool | Pending = False
     if options.review:
-        from kidglove.storage.changes.pending import Pending
+        from kidglove.storage.changes import pending
 
-        review = Pending.open(workspace)
+        review = pending.Pending.open(workspace)
     prompt = Prompt(workspace)
-    with Sandbox(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt) as box:
-        if warning := box._handle.runtime.backend.warning:
+    handle = LocalHandle.open(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt)
+    try:
+        if warning := handle.runtime.backend.warning:
             say(warning)
-        publish(box, ports)
-        result = run_phases(
-            box, options.setup or [], lambda: _run_and_offer(box, prompt, command, capture=options.json)
-        )
-        result = result._replace(denials=result.denials + box.close())
-    if count := box._handle.runtime.changed_paths:
-        say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
+        publish(handle, ports)
+        result = run_phases(handle, prompt, options.setup or [], command, capture=options.json)
+    finally:
+        late = handle.close()
+    result.denials.extend(late)
+    say_what_is_pending(handle.runtime.changed_paths)
     return report(result, policy, as_json=options.json)
 
 
-def _run_and_offer(box: Sandbox, prompt: Prompt, command: str | list[str], *, capture: bool) -> Result:
-    prompt.relay = Relay(capture=capture)
-    result, access = prompt.relay.run(box, command), None
-    while not isinstance(command, OwnShell) and (access := access_after(result, box, access)):
-        prompt.relay = Relay(capture=capture)
-        again = prompt.relay.run(box, command, access)
-        if any(denial.kind == "command" for denial in again.denials):
-            break
-        result = again
-    return result
+def _run_named(options: Namespace) -> int:
+    from kidglove.cli.exec import run_in
+    from kidglove.sandbox.named.registry import check_name
+    from kidglove.sandbox.named.starting import ensure, parse_idle
+
+    name, idle, command = check_name(options.name), parse_idle(options.idle), chosen_command(options)
+    ports = [published_ports(text) for text in options.publish or ()]
+    workspace, policy = workspace_and_policy(options)
+    box = ensure(name, options.workspace or workspace, policy, idle)
+    publish(box, ports)
+    return run_in(box, options.setup or [], command, as_json=options.json)

@@ -7,16 +7,17 @@ import os
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
+from kidglove.cli.relay import Relay
 from kidglove.policy.units import format_duration, format_size
 from kidglove.sandbox.results import OwnShell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
-    from collections.abc import Callable
 
-    from kidglove import Policy, Result, Sandbox
-    from kidglove.sandbox.named.client import NamedSandbox
+    from kidglove import Policy, Result
+    from kidglove.cli.prompt import Prompt
+    from kidglove.sandbox.handle import Handle
 
 
 def add_command_flags(parser: ArgumentParser) -> None:
@@ -46,26 +47,43 @@ def published_ports(text: str) -> tuple[int, int]:
     return numbers[-1], numbers[0]
 
 
-def publish(box: Sandbox | NamedSandbox, ports: list[tuple[int, int]]) -> None:
+def publish(handle: Handle, ports: list[tuple[int, int]]) -> None:
     for port, host_port in ports:
-        bound = box.publish(port, host_port)
+        bound = handle.publish(port, host_port)
         if host_port == 0:
             say(f"port {port} is published at 127.0.0.1:{bound}")
 
 
-def run_phases(box: Sandbox | NamedSandbox, setup: list[str], run_command: Callable[[], Result]) -> Result:
+def run_phases(handle: Handle, prompt: Prompt, setup: list[str], command: str | list[str], *, capture: bool) -> Result:
     denials = []
     for script in setup:
         # Standard input and output are the command's alone.
-        process = box.start(script, setup=True, merge_stderr=True, stdout=2)
+        process = handle.invoke(script).launch(setup=True, merge_stderr=True, stdout=2)
         process.close_stdin()
         result = process.wait()
         denials += result.denials
         if result.exit_code:
             say(f"--setup failed with status {result.exit_code}, so the command was not run")
             return result._replace(denials=denials)
-    result = run_command()
+    result = _run_and_offer(handle, prompt, command, capture=capture)
     return result._replace(denials=denials + result.denials)
+
+
+def _run_and_offer(handle: Handle, prompt: Prompt, command: str | list[str], *, capture: bool) -> Result:
+    prompt.relay = relay = Relay(capture=capture)
+    result = relay.run(handle, command)
+    while access := relay.offer:
+        prompt.relay = relay = Relay(capture=capture)
+        again = relay.run(handle, command, access)
+        if any(denial.kind == "command" for denial in again.denials):
+            break
+        result = again
+    return result
+
+
+def say_what_is_pending(count: int) -> None:
+    if count:
+        say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
 
 
 def report(result: Result, policy: Policy, *, as_json: bool) -> int:

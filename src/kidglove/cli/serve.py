@@ -9,8 +9,8 @@ from functools import partial
 from importlib.util import find_spec
 
 from kidglove import KidgloveError, Policy
+from kidglove.sandbox.rpc.over_http import KEY_VARIABLE
 from kidglove.service import config, tenants
-from kidglove.service.client import KEY_VARIABLE
 
 _LIBRARIES = ("obstore", "prometheus_client", "python_multipart", "starlette", "uvicorn", "websockets")
 _LAST_PORT = 65535
@@ -52,7 +52,7 @@ def main(options: Namespace) -> int:
     if options.cluster is None:
         serve(settings, options.host, options.port, key or None)
     else:
-        from kidglove.service.fleet.runner import ClusterRunner
+        from kidglove.service.fleet.cluster_runner import ClusterRunner
 
         serve(settings, options.host, options.port, key or None, partial(ClusterRunner, options.cluster))
     return 0

@@ -8,7 +8,10 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from kidglove import Environment, KidgloveError, Policy, Task
+from kidglove.errors import KidgloveError
+from kidglove.policy.model import Policy
+from kidglove.training.environment import Environment
+from kidglove.training.task import Task
 
 try:
     import gymnasium

@@ -12,9 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from kidglove import AsyncSandbox, KidgloveError, Policy, PolicyError, Sandbox, SandboxError, Snapshot
 from kidglove.backends.registry import backend_for
-from kidglove.sandbox.local import transfer
+from kidglove.errors import KidgloveError, PolicyError, SandboxError
+from kidglove.policy.model import Policy
+from kidglove.sandbox.asynchronous import async_sandbox_for
+from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
+from kidglove.sandbox.threads import on_thread
+from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.text import printable
 
 try:
@@ -43,8 +47,7 @@ class _Template:
 
     def _prepare_host(self, plain: Policy) -> None:
         with Sandbox(policy=plain) as box:
-            instance = box._handle.runtime.context.instance
-            if instance and instance.has_users:
+            if runtime_of(box).has_users:
                 added = box.run(_ADD_USER)
                 if added.exit_code:
                     raise SandboxError(f"the default user could not be added: {printable(added.stderr[-500:])}")
@@ -56,9 +59,9 @@ class _Template:
 class KidgloveSandbox(util.SandboxEnvironment):
     _templates: ClassVar[dict[object, _Template]] = {}
 
-    def __init__(self, box: AsyncSandbox, user: str | None) -> None:
+    def __init__(self, box: Sandbox, user: str | None) -> None:
         super().__init__()
-        self._box = box
+        self._box, self._handle = async_sandbox_for(box), local_handle_of(box)
         self._user = user
         self._folder = _HOME if user else box.workspace
 
@@ -79,7 +82,8 @@ class KidgloveSandbox(util.SandboxEnvironment):
         if config not in cls._templates:
             await cls.task_init(task_name, config)
         template = cls._templates[config]
-        return {"default": cls(await AsyncSandbox(policy=template.policy, snapshot=template.snapshot), template.user)}
+        box = await on_thread(lambda: Sandbox(policy=template.policy, snapshot=template.snapshot), Sandbox.close)
+        return {"default": cls(box, template.user)}
 
     @classmethod
     async def sample_cleanup(
@@ -103,7 +107,7 @@ class KidgloveSandbox(util.SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
-        with self._in_inspects_terms():
+        with self._as_inspects_errors():
             user = await self._checked(user)
             folder = os.path.join(self._folder, cwd) if cwd else self._folder
             result = await self._box.run(cmd, stdin=input, cwd=folder, env=env, user=user, timeout=timeout)
@@ -112,26 +116,22 @@ class KidgloveSandbox(util.SandboxEnvironment):
         if result.limit == "timeout":
             raise util.SandboxTimeoutError("the command timed out", stdout + stderr, reason="command")
         if result.limit == "output":
-            raise util.OutputLimitExceededError(
-                f"{self._box._box._handle.runtime.limits.output} bytes", stdout + stderr
-            )
+            raise util.OutputLimitExceededError(f"{self._handle.traits.output_limit} bytes", stdout + stderr)
         if result.exit_code == _NOT_EXECUTABLE and stderr == f"kidglove: {cmd[0]}: {os.strerror(errno.EACCES)}\n":
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         return util.ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        with self._in_inspects_terms():
+        with self._as_inspects_errors():
             await self._box.write_file(os.path.join(self._folder, file), contents, user=await self._checked(user))
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
-        runtime, limits = self._box._box._handle.runtime, util.SandboxEnvironmentLimits
+        limits = util.SandboxEnvironmentLimits
         path, most = os.path.join(self._folder, file), limits.MAX_READ_FILE_SIZE
-        with self._in_inspects_terms():
+        with self._as_inspects_errors():
             user = await self._checked(user)
             try:
-                data = await asyncio.to_thread(
-                    lambda: transfer.read(runtime.context, path, most, account=runtime.account(user))
-                )
+                data = await asyncio.to_thread(self._handle.read_file, path, user, most)
             except OSError as error:
                 if error.errno == errno.EFBIG:
                     raise util.OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
@@ -142,7 +142,7 @@ class KidgloveSandbox(util.SandboxEnvironment):
         """Inspect tells a user that cannot be had from a sandbox that has failed."""
         if user is None:
             return self._user
-        runtime = self._box._box._handle.runtime
+        runtime = self._handle.runtime
         try:
             await asyncio.to_thread(runtime.account, user)
         except KidgloveError as error:
@@ -152,7 +152,7 @@ class KidgloveSandbox(util.SandboxEnvironment):
         return user
 
     @contextmanager
-    def _in_inspects_terms(self) -> Iterator[None]:
+    def _as_inspects_errors(self) -> Iterator[None]:
         try:
             yield
         except SandboxError as error:

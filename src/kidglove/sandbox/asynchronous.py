@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
-from kidglove.sandbox.local.invocation import Invocation
-from kidglove.sandbox.process import Process
+from kidglove.sandbox.handle import Invocation
+from kidglove.sandbox.process import Job, Process
 from kidglove.sandbox.results import Denial, Pty, Result
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread, start_thread
 
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access, Answer, Approver, Question
-    from kidglove.sandbox.local.job import Job
     from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
 
@@ -50,10 +49,19 @@ async def _run(invocation: Invocation, **options: Any) -> Result:
     except asyncio.CancelledError:
         if started.done():
             with suppress(SandboxError):
-                await on_thread(started.result().kill)
+                await on_thread(lambda: _kill(started))
         else:
-            started.add_done_callback(lambda job: start_thread(job.result().kill))
+            started.add_done_callback(lambda _: start_thread(lambda: _kill(started)))
         raise
+
+
+def _kill(started: Future[Job]) -> None:
+    started.result().control("kill", limit=None)
+
+
+def _give_up(invocation: Invocation | None) -> None:
+    if invocation:
+        invocation.close()
 
 
 class AsyncProcess:
@@ -146,14 +154,10 @@ class AsyncSandbox:
         access: Access | None = None,
     ) -> Result:
         box = self._box
-        invocation: Invocation | None = await on_thread(lambda: box._invocation(command, cwd, access), Invocation.close)
+        invocation: Invocation | None = await on_thread(lambda: box._handle.invoke(command, cwd, access), _give_up)
         while invocation:
             result = await _run(invocation, stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
-            invocation = (
-                await on_thread(partial(invocation.retry, result), lambda again: again and again.close())
-                if result.denials
-                else None
-            )
+            invocation = await on_thread(partial(invocation.retry, result), _give_up) if result.denials else None
         return result
 
     async def start(
@@ -173,9 +177,10 @@ class AsyncSandbox:
     ) -> AsyncProcess:
         box = self._box
         # Two steps, so that a command whose caller gave up during the question never starts.
-        invocation = await on_thread(lambda: box._invocation(command, cwd, access), Invocation.close)
+        invocation = await on_thread(lambda: box._handle.invoke(command, cwd, access), _give_up)
         launch = partial(
             invocation.launch,
+            box,
             env=env,
             timeout=timeout,
             pty=pty,
@@ -203,13 +208,7 @@ class AsyncSandbox:
         await on_thread(lambda: self._box.reset(snapshot))
 
     async def fork(self) -> AsyncSandbox:
-        return AsyncSandbox._around(await on_thread(self._box.fork, lambda late: late.close()))
-
-    @classmethod
-    def _around(cls, box: Sandbox) -> AsyncSandbox:
-        wrapper = cls()
-        wrapper._started = box
-        return wrapper
+        return async_sandbox_for(await on_thread(self._box.fork, lambda late: late.close()))
 
     async def diff(self) -> bytes:
         return await on_thread(self._box.diff)
@@ -231,3 +230,9 @@ class AsyncSandbox:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def async_sandbox_for(box: Sandbox) -> AsyncSandbox:
+    wrapper = AsyncSandbox()
+    wrapper._started = box
+    return wrapper

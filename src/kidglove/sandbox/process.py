@@ -1,27 +1,142 @@
-"""A command that runs in the background."""
+"""Following one command, wherever it runs: to its end, or in the background."""
 
 from __future__ import annotations
 
 import os
+import select
+import stat
 import threading
+from abc import ABC, abstractmethod
+from collections import deque
 
 from kidglove.core import protocol
-from kidglove.core.posix import signal
+from kidglove.core.posix import IS_LINUX, enlarge, signal
 from kidglove.sandbox import validation
-from kidglove.sandbox.capture import Capture
 from kidglove.sandbox.results import Result
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
-    from kidglove.sandbox.local.job import Job
-    from kidglove.sandbox.sink import Sink
 
+_SMALL = 4096  # pieces of output are joined up to this size
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
 _READ_AHEAD = 1 << 20
 # A command can pass a small output limit before the caller has got from `start` to `output`.
 _READER_GRACE = 2.0
+
+
+class Job(ABC):
+    """One command that has been started. One thread may receive while another writes, and any may control it."""
+
+    number: int  # by which its sandbox knows it
+    pid = 0  # inside, by the sandbox's own account
+    output_limit: int
+    has_ended = False
+
+    @property
+    @abstractmethod
+    def sandbox_ended(self) -> str | None:
+        """Why, if the sandbox has been closed, stopped or reset since the command began."""
+
+    @abstractmethod
+    def receive(self) -> list[tuple[int, bytes]]:
+        """Wait for news, and return what of it is output."""
+
+    @abstractmethod
+    def write(self, content: bytes) -> None: ...
+
+    @abstractmethod
+    def end_input(self) -> None: ...
+
+    @abstractmethod
+    def control(self, op: str, **fields: object) -> bool:
+        """One of the control requests of `core.protocol`. False if it failed, or the sandbox has ended."""
+
+    @abstractmethod
+    def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
+        """Call once it has ended."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """In place of `result`. It kills a command that is still running."""
+
+    def splice(self, sink: Sink) -> None:  # noqa: B027
+        """Move standard output that is under way to the sink without copying it, where that can be done."""
+
+    def hang_up(self) -> None:  # noqa: B027
+        """Wake a thread that is writing."""
+
+    def close(self) -> None:  # noqa: B027
+        """Call last, once no thread uses it."""
+
+
+class Sink:
+    """A descriptor of the caller's that a command's output is written to. It is never handed to the sandbox."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._can_splice = IS_LINUX and stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+        self._enlarged = False
+
+    def write(self, data: bytes) -> None:
+        unwritten = memoryview(data)
+        while unwritten:
+            try:
+                unwritten = unwritten[os.write(self._descriptor, unwritten) :]
+            except BlockingIOError:  # Node leaves shared pipes non-blocking.
+                waiter = select.poll()
+                waiter.register(self._descriptor, select.POLLOUT)
+                waiter.poll()
+
+    def splice(self, source: int, most: int) -> int:
+        """Move bytes inside the kernel, without copying them. 0 means that they must be read and written."""
+        if not self._can_splice:
+            return 0
+        if not self._enlarged:
+            self._enlarged = True
+            enlarge(self._descriptor)
+        try:
+            return os.splice(source, self._descriptor, most)
+        except OSError:
+            return 0  # `write` will meet the same trouble, and deal with it.
+
+
+class Capture:
+    """Output that is kept for a result. The limit is on both streams together."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.size = 0
+        self.cut_short = False
+        self.pieces: deque[tuple[int, bytes]] = deque()
+
+    def add(self, output: list[tuple[int, bytes]], *, unlimited: bool = False) -> bool:
+        """True the first time that the limit is passed."""
+        if self.cut_short:
+            return False
+        for kind, data in output:
+            kept = data if unlimited else data[: max(0, self._limit - self.size)]
+            self.size += len(kept)
+            self.cut_short |= len(kept) < len(data)
+            # Held one by one, tiny writes would take many times their size.
+            if self.pieces and self.pieces[-1][0] == kind and len(self.pieces[-1][1]) + len(kept) < _SMALL:
+                kept = self.pieces.pop()[1] + kept
+            if kept:
+                self.pieces.append((kind, kept))
+        return self.cut_short
+
+    def has_room_for(self, output: list[tuple[int, bytes]]) -> bool:
+        return self.size + sum(len(data) for _, data in output) <= self._limit
+
+    def take(self) -> tuple[int, bytes] | None:
+        if not self.pieces:
+            return None
+        self.size -= len(self.pieces[0][1])
+        return self.pieces.popleft()
+
+    def joined(self, kind: int) -> bytes:
+        return b"".join([data for each, data in self.pieces if each == kind])
 
 
 class Process:
@@ -31,17 +146,31 @@ class Process:
     `output()` is being iterated, the command instead waits for the reader and the output limit does not apply.
     """
 
-    def __init__(self, job: Job | Result, sandbox: object, sinks: dict[int, Sink]) -> None:
+    def __init__(
+        self,
+        job: Job | Result,
+        sandbox: object = None,
+        sinks: dict[int, Sink] | None = None,
+        *,
+        pouring: threading.Lock | None = None,
+        on_news: Callable[[], object] | None = None,
+    ) -> None:
+        """A Result in place of the job is a refusal. No sink is written while `pouring` is held.
+
+        With `on_news`, the caller reads from the start, and is called when there is output or an ending.
+        """
         self._sandbox = sandbox  # which would close if it were collected
-        self._sinks = sinks
+        self._sinks = sinks or {}
         self._broken: set[int] = set()
         self._changed = threading.Condition()
         self._writing = threading.Lock()
-        self._reader: int | None = None  # the thread that is inside `output()`
+        self._on_news = on_news
+        self._reader = 0 if on_news else None  # the thread that is inside `output()`
         self._awaited = False
-        self._owner = os.getpid()
-        self._pouring = threading.Lock()
-        self._input_closed = self._was_refused = isinstance(job, Result)
+        self._pid = os.getpid()
+        self._pouring = pouring or threading.Lock()
+        self._input_closed = False
+        self._job: Job | None = None
         self._outcome: Result | Exception | None = None
         if isinstance(job, Result):
             self._outcome, self._unread = job, Capture(0)
@@ -52,8 +181,9 @@ class Process:
             first = job.receive()
         except BaseException:
             job.abandon()
+            job.close()
             raise
-        threading.Thread(target=self._collect, args=(first,), name="kidglove-process", daemon=True).start()
+        threading.Thread(target=self._collect, args=(job, first), name="kidglove-process", daemon=True).start()
 
     def output(self) -> Iterator[tuple[str, bytes]]:
         """Yield ("stdout" or "stderr", data) as it comes, until the command ends. Each piece is given once."""
@@ -70,30 +200,30 @@ class Process:
         content = validation.data(data)
         self._stop_own_reading()
         with self._writing:
-            if self._input_closed:
+            if self._input_closed or not self._job:
                 raise BrokenPipeError("the command has ended, or its input was closed")
             self._job.write(content)
 
     def close_stdin(self) -> None:
         """On a terminal, this types Ctrl-D."""
         with self._writing:
-            if not self._input_closed:
+            if self._job and not self._input_closed:
                 self._input_closed = True
                 self._job.end_input()
 
     def resize(self, rows: int, columns: int) -> None:
         validation.terminal_size(rows, columns)
-        self._control("resize", rows=rows, columns=columns)
+        self._control_job("resize", rows=rows, columns=columns)
 
     def send_signal(self, number: int) -> None:
         """Signal the command's process group."""
         if not isinstance(number, int) or not 0 < number < signal.NSIG:
             raise ValueError("a signal is a number such as signal.SIGTERM")
-        self._control("signal", signal=int(number))
+        self._control_job("signal", signal=int(number))
 
     def kill(self) -> None:
         """End the command and every process that it started."""
-        self._control("kill", limit=None)
+        self._control_job("kill", limit=None)
 
     def poll(self) -> Result | None:
         """The result, or None while the command runs."""
@@ -123,11 +253,11 @@ class Process:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if os.getpid() == self._owner:  # A forked child leaves the block too.
+        if os.getpid() == self._pid:  # A forked child leaves the block too.
             self.kill()
 
-    def _control(self, op: str, **fields: object) -> bool:
-        return not self._was_refused and self._job.control(op, **fields)
+    def _control_job(self, op: str, **fields: object) -> bool:
+        return self._job is not None and self._job.control(op, **fields)
 
     def _set_pace(self, *, by_reader: bool) -> None:
         with self._changed:
@@ -147,13 +277,17 @@ class Process:
                 raise self._outcome
             return bool(self._unread.pieces)
 
+    def _poll_ending(self) -> bool:
+        """True once no more output will be added."""
+        return self._outcome is not None
+
     def _take_output(self) -> tuple[str, bytes] | None:
         with self._changed:
             piece = self._unread.take()
             self._set_pace(by_reader=True)
             return piece and (_STREAMS[piece[0]], piece[1])
 
-    def _pour(self, output: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    def _pour(self, job: Job, output: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
         """Write what has a sink, and return the rest."""
         for kind, data in output:
             try:
@@ -161,12 +295,12 @@ class Process:
                     self._sinks[kind].write(data)
             except BrokenPipeError:
                 self._broken.add(kind)
-                self._control("stop_forwarding", stream=kind)
+                self._control_job("stop_forwarding", stream=kind)
             except OSError as error:
                 raise OSError(error.errno, f"cannot write the command's {_STREAMS[kind]}: {error.strerror}") from None
         # Standard error is always read, since denials are found in it.
         if protocol.STDOUT in self._sinks.keys() - self._broken:
-            self._job.splice(self._sinks[protocol.STDOUT])
+            job.splice(self._sinks[protocol.STDOUT])
         return [piece for piece in output if piece[0] not in self._sinks]
 
     def _keep(self, output: list[tuple[int, bytes]]) -> bool:
@@ -175,25 +309,24 @@ class Process:
             if not self._unread.cut_short and not self._unread.has_room_for(output):
                 self._changed.wait_for(lambda: self._reader is not None or self._awaited, _READER_GRACE)
             is_too_much = self._unread.add(output, unlimited=self._reader is not None)
-            self._changed.notify_all()
+            self._tell_of_news()
             self._changed.wait_for(lambda: self._reader is None or self._unread.size < _READ_AHEAD)
             return is_too_much
 
-    def _collect(self, output: list[tuple[int, bytes]]) -> None:
-        job = self._job
+    def _collect(self, job: Job, output: list[tuple[int, bytes]]) -> None:
         outcome: Result | Exception
         try:
             while True:
                 with self._pouring:
-                    kept = self._pour(output)
+                    kept = self._pour(job, output)
                 if kept and self._keep(kept):
-                    job.kill("output")
-                if job.ending:
+                    job.control("kill", limit="output")
+                if job.has_ended:
                     break
                 output = job.receive()
             outcome = job.result(b"", b"", cut_short=self._unread.cut_short)
         except Exception as error:
-            job.finish(others_alive=True)
+            job.abandon()
             outcome = error
         job.hang_up()
         with self._writing:
@@ -201,4 +334,29 @@ class Process:
             job.close()
         with self._changed:
             self._outcome = outcome
-            self._changed.notify_all()
+            self._tell_of_news()
+
+    def _tell_of_news(self) -> None:
+        self._changed.notify_all()
+        if self._on_news:
+            self._on_news()
+
+
+def sinks_for(stdout: int | None, stderr: int | None) -> dict[int, Sink]:
+    given = {protocol.STDOUT: stdout, protocol.STDERR: stderr}
+    return {kind: Sink(descriptor) for kind, descriptor in given.items() if descriptor is not None}
+
+
+def run_to_end(job: Job) -> Result:
+    capture = Capture(job.output_limit)
+    try:
+        try:
+            while not job.has_ended:
+                if capture.add(job.receive()):
+                    job.control("kill", limit="output")
+        except BaseException:
+            job.abandon()
+            raise
+        return job.result(capture.joined(protocol.STDOUT), capture.joined(protocol.STDERR), cut_short=capture.cut_short)
+    finally:
+        job.close()

@@ -38,6 +38,13 @@ class Result(Record):
         return self.stderr_bytes.decode(errors="replace")
 
 
+class Refused(Exception):
+    """A command may not run. It reaches the caller as a Result with the exit code 126."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        self.reason, self.fix = reason, fix
+
+
 class OwnShell(list[str]):
     """A shell that a person opens on their terminal. The rules are for what an agent hands over."""
 

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 
-from kidglove.backends.registry import backend_for
-from kidglove.policy.model import Policy
-from kidglove.sandbox.local import transfer
-from kidglove.sandbox.local.handle import LocalHandle
-from kidglove.sandbox.local.invocation import Invocation
-from kidglove.sandbox.local.origin import check_fit, found, origin_of
-from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.handle import LocalHandle, checked_policy
+from kidglove.sandbox.validation import LAST_PORT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
     from kidglove.approval.questions import Access, Approver
+    from kidglove.policy.model import Policy
+    from kidglove.sandbox.handle import Handle, Invocation
+    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.process import Process
     from kidglove.sandbox.results import Denial, Pty, Result
     from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
 
-_LAST_PORT = 65535
+MEMORY_LOST = (
+    "the snapshot's memory cannot be restored here, so the sandbox has its files and none of its processes: it was"
+    " saved by another back end, or before an upgrade. Start the processes again, and take a new snapshot"
+)
 
 
 class Sandbox:
@@ -36,13 +39,6 @@ class Sandbox:
     With `server`, the URL of a `kidglove serve`, it runs there, on a copy of the workspace.
     """
 
-    def __new__(cls, *_: object, server: object = None, **__: object) -> Sandbox:
-        if server is None:
-            return object.__new__(cls)
-        from kidglove.sandbox.remote.sandbox import RemoteSandbox
-
-        return object.__new__(RemoteSandbox)
-
     def __init__(
         self,
         workspace: Path | None = None,
@@ -54,24 +50,38 @@ class Sandbox:
         approver: Approver | None = None,
         server: str | None = None,
     ) -> None:
-        if not isinstance(policy, Policy | None):
-            raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
         if approver is not None and not callable(approver):
             raise TypeError(f"approver must be a function that takes a Question, not {type(approver).__name__}")
-        policy = policy or _DEFAULT_POLICY
-        backend = backend_for(policy)
-        origin = origin_of(workspace, policy, backend, keep_home=keep_home, review=review, snapshot=snapshot)
-        self._adopt(Runtime(backend, policy, origin, approver))
+        handle: Handle
+        if server is None:
+            handle = LocalHandle.open(
+                workspace, policy, review=review, snapshot=snapshot, keep_home=keep_home, approver=approver
+            )
+        else:
+            from kidglove.sandbox.served import ServedHandle
 
-    def _adopt(self, runtime: Runtime) -> Sandbox:
-        self._handle = LocalHandle(runtime)
-        self._closer: weakref.finalize[..., Sandbox] = weakref.finalize(self, runtime.close)
-        return self
+            if keep_home or approver:
+                ServedHandle.refuse("keep_home" if keep_home else "an approver")
+            handle = ServedHandle.open(server, workspace, policy and checked_policy(policy), snapshot)
+        self._adopt(handle)
+
+    def _adopt(self, handle: Handle) -> None:
+        self._handle = handle
+        self._closer = weakref.finalize(self, handle.abandon)
+        try:
+            self._warn_of_lost_memory(stacklevel=4)
+        except BaseException:  # The caller has made the warning an error.
+            self.close()
+            raise
+
+    def _warn_of_lost_memory(self, stacklevel: int) -> None:
+        if self._handle.has_lost_memory:
+            warnings.warn(MEMORY_LOST, RuntimeWarning, stacklevel=stacklevel)
 
     @property
     def workspace(self) -> str:
         """Its path, as commands see it."""
-        return self._handle.runtime.workspace
+        return self._handle.workspace
 
     def run(
         self,
@@ -90,7 +100,7 @@ class Sandbox:
         With `setup`, the hosts of `network.setup` are open while it runs. Such commands must come before all others.
         `access` asks the approver for more than the policy gives. A refused command has the exit code 126.
         """
-        invocation: Invocation | None = self._invocation(command, cwd, access)
+        invocation: Invocation | None = self._handle.invoke(command, cwd, access)
         while invocation:
             result = invocation.run(stdin=stdin, env=env, timeout=timeout, setup=setup, user=user)
             invocation = invocation.retry(result)
@@ -116,7 +126,8 @@ class Sandbox:
         Given a file descriptor, `stdout` or `stderr` is written there instead of being collected. Keep it open
         until the command has ended.
         """
-        return self._invocation(command, cwd, access).launch(
+        return self._handle.invoke(command, cwd, access).launch(
+            self,
             env=env,
             timeout=timeout,
             pty=pty,
@@ -127,65 +138,52 @@ class Sandbox:
             user=user,
         )
 
-    def _invocation(self, command: Command, cwd: Path | None, access: Access | None) -> Invocation:
-        return Invocation(self, command, cwd=cwd, access=access)
-
     def publish(self, port: int, host_port: int | None = None) -> int:
         """Let the host reach a server inside, at 127.0.0.1. Returns the host's port: `host_port` 0 takes a free one."""
         host_port = port if host_port is None else host_port
-        if not (type(port) is type(host_port) is int and 0 < port <= _LAST_PORT and 0 <= host_port <= _LAST_PORT):
-            raise ValueError(f"a port is a whole number from 1 to {_LAST_PORT}")
-        return self._handle.runtime.publish(port, host_port)
+        if not (type(port) is type(host_port) is int and 0 < port <= LAST_PORT and 0 <= host_port <= LAST_PORT):
+            raise ValueError(f"a port is a whole number from 1 to {LAST_PORT}")
+        return self._handle.publish(port, host_port)
 
     def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
         """Read a file as a command would see it. A relative path starts at the workspace."""
-        return transfer.read(self._handle.runtime.context, path, account=self._handle.runtime.account(user))
+        return self._handle.read_file(path, validation.user(user))
 
     def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
         """Write a file as a command could, creating the folders above it."""
-        transfer.write(self._handle.runtime.context, path, content, account=self._handle.runtime.account(user))
+        self._handle.write_file(path, validation.data(content), validation.user(user))
 
     def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
         """Copy all that has been written, with the processes held still. A named one is kept until it is removed.
 
         With `memory`, on gvisor or microvm, the processes go on in every sandbox that starts from it.
         """
-        return self._handle.runtime.snapshot(name, memory=memory)
+        return self._handle.snapshot(name, memory=memory)
 
     def reset(self, snapshot: Snapshot | str | None = None) -> None:
         """End every process, and go back to that snapshot's files or to those that the sandbox started with."""
-        origin = self._handle.runtime.origin
-        chosen = origin.snapshot if snapshot is None else found(snapshot)
-        if chosen:
-            check_fit(chosen, origin)
-        self._handle.runtime.reset(chosen)
+        self._handle.reset(snapshot)
+        self._warn_of_lost_memory(stacklevel=3)
 
     def fork(self) -> Sandbox:
         """A new sandbox with this one's policy and present files, but none of its processes."""
-        return self._sibling(self.snapshot())
-
-    def _sibling(self, snapshot: Snapshot) -> Sandbox:
-        return object.__new__(Sandbox)._adopt(self._handle.runtime.fork(snapshot))
+        return sandbox_for(self._handle.fork())
 
     def diff(self) -> bytes:
         """In review mode: what has changed in the workspace, as a patch that `git apply` takes."""
-        from kidglove.sandbox.local import reviewing
-
-        return reviewing.diff(self._handle.runtime)
+        return self._handle.diff()
 
     def apply(self, paths: Sequence[Path] = ()) -> list[str]:
         """In review mode: close the sandbox, and bring its changes, or those paths, to the host.
 
         Returns what was left out, and why. Whatever is not applied waits for `kidglove diff`.
         """
-        from kidglove.sandbox.local import reviewing
-
-        return reviewing.apply(self._handle.runtime, paths)
+        return self._handle.apply(paths)
 
     def close(self) -> list[Denial]:
         """End every process and sweep the workspace. Returns the denials that no result has reported."""
         self._closer.detach()
-        return self._handle.runtime.close()
+        return self._handle.close()
 
     def __enter__(self) -> Sandbox:
         return self
@@ -194,4 +192,23 @@ class Sandbox:
         self.close()
 
 
-_DEFAULT_POLICY = Policy()
+def sandbox_for(handle: Handle) -> Sandbox:
+    """It takes the handle over, and closes it if it is dropped."""
+    box = object.__new__(Sandbox)
+    box._adopt(handle)
+    return box
+
+
+def handle_of(box: Sandbox) -> Handle:
+    """It lasts as long as the caller keeps the sandbox."""
+    return box._handle
+
+
+def local_handle_of(box: Sandbox) -> LocalHandle:
+    """Of a sandbox that the caller has made itself, without `server`."""
+    assert isinstance(box._handle, LocalHandle)
+    return box._handle
+
+
+def runtime_of(box: Sandbox) -> Runtime:
+    return local_handle_of(box).runtime

@@ -7,6 +7,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,3 +36,22 @@ async def on_thread(work: Callable[[], T], undo: Callable[[T], object] | None = 
         if undo:
             start_thread(lambda: undo(future.result()))
         raise
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
+    """Whether it was set in time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+def setter(event: asyncio.Event) -> Callable[[], None]:
+    """A function by which any thread can set it. Call this on the event's loop."""
+    loop = asyncio.get_running_loop()
+
+    def set_soon() -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(event.set)
+
+    return set_soon

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     Path = str | os.PathLike[str]
     Command = str | Sequence[Path]
 
+LAST_PORT = 65535
+MOST_READ = 1 << 30  # bytes of one file
+LONGEST_SCRIPT = 4 << 20  # bytes, for a persistent shell
 _LARGEST_TERMINAL = 0xFFFF
 _LONGEST_ARGUMENT = (128 << 10) - 1  # Linux's
 
@@ -41,6 +44,15 @@ def argv(command: Command) -> list[bytes]:
     if not words or not words[0]:
         raise ValueError("the command is empty: name a program")
     return words
+
+
+def script(command: str) -> bytes:
+    if not isinstance(command, str):
+        raise TypeError(f"the command must be a string, not {type(command).__name__}")
+    text = encoded(command, "the command")
+    if len(text) > LONGEST_SCRIPT:
+        raise ValueError(f"the command is longer than {LONGEST_SCRIPT >> 20} MiB: write large files in parts")
+    return text
 
 
 def _in_parts(script: str) -> list[bytes]:
@@ -82,6 +94,12 @@ def terminal_size(rows: int, columns: int) -> tuple[int, int]:
     if not all(type(side) is int and 0 <= side <= _LARGEST_TERMINAL for side in (rows, columns)):
         raise ValueError(f"a terminal's rows and columns are whole numbers from 0 to {_LARGEST_TERMINAL}")
     return rows, columns
+
+
+def user(name: str | int | None) -> str | int | None:
+    if isinstance(name, bool) or not isinstance(name, str | int | None):
+        raise TypeError(f"user must be a name or a number, not {type(name).__name__}")
+    return name
 
 
 def data(content: bytes | str) -> bytes:

@@ -6,17 +6,38 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.rpc.client import output_in
+from kidglove.sandbox.rpc.messages import Answer
 from kidglove.service.problems import Problem, explained
-from kidglove.service.runner import Command, Exit, Output
 
 _BACKLOG = 8
 # A client's own timer starts before ours, so its next command can arrive while the last is still being killed.
 _TIMER_LEAD = 0.5
 _TIME_TO_DIE = 3.0
 
-News = Output | Exit | Problem
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    cwd: str | None
+    env: dict[str, str] = field(repr=False)  # its own, without the sandbox's
+    user: str | None
+    timeout: float | None
+    has_input: bool
+    terminal: tuple[int, int] | None  # rows and columns
+    tag: str | None
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: str  # "stdout" or "stderr"
+    data: bytes
+
+
+News = Output | Result | Problem
 
 
 class Listener:
@@ -29,10 +50,6 @@ class Listener:
         self._queue.put_nowait(news)
         if self._queue.qsize() >= _BACKLOG:
             self.has_room.clear()
-
-    @property
-    def has_news(self) -> bool:
-        return not self._queue.empty()
 
     async def hear(self) -> News:
         news = await self._queue.get()
@@ -47,8 +64,6 @@ class Started:
     handle: int
     pid: int
     command: Command
-    tag: str | None
-    own_env: dict[str, str]
     was_killed: bool = False  # though its last output may still be on its way
 
     def __post_init__(self) -> None:
@@ -64,19 +79,22 @@ class Started:
         self._listeners.discard(listener)
         listener.has_room.set()
 
-    async def follow(self, next_news: Callable[[], Awaitable[Output | Exit]]) -> Exit | Problem:
-        """Pass its output on, and return how it ended."""
+    async def follow(self, answer: Answer, fetch: Callable[[], Awaitable[Answer]]) -> Result | Problem:
+        """Pass its output on, from the answer that started it, and return how it ended."""
         try:
-            while isinstance(news := await next_news(), Output):
-                for listener in self._listeners:
-                    listener.tell(news)
-                for listener in list(self._listeners):
-                    await listener.has_room.wait()
+            while True:
+                for piece in output_in(answer):
+                    for listener in self._listeners:
+                        listener.tell(Output(*piece))
+                    for listener in list(self._listeners):
+                        await listener.has_room.wait()
+                if ending := answer.table("ending"):
+                    return ending.result()
+                answer = await fetch()
         except Exception as error:
             return explained(error)
-        return news
 
-    def end(self, last: Exit | Problem) -> None:
+    def end(self, last: Result | Problem) -> None:
         self._ended.set()
         for listener in self._listeners:
             listener.tell(last)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kidglove import KidgloveError, Policy, PolicyError
+from kidglove.errors import KidgloveError, PolicyError
+from kidglove.policy.model import Policy
 from kidglove.policy.schema import read_layer
 from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.policy.toml import parse_toml

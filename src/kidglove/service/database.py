@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import TypeVar
 
-from kidglove import KidgloveError
+from kidglove.errors import KidgloveError
 from kidglove.service.records import SandboxRecord, SnapshotRecord
-from kidglove.service.runner import StoreError
+from kidglove.service.stored_snapshots import StoreError
 
 VERSION = 1
 _SCHEMA = f"""

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import errno
 
-from kidglove import KidgloveError, NodeLostError, PolicyError
-from kidglove.service.runner import Gone, NoSuchUser, StoreError, TooManyHandles
+from kidglove.errors import KidgloveError, NodeLostError, PolicyError
+from kidglove.sandbox.rpc.dispatcher import TooMuchOpen
+from kidglove.sandbox.rpc.messages import Ended
+from kidglove.service.runner import Gone, NoSuchUser
+from kidglove.service.stored_snapshots import StoreError
 from kidglove.service.telemetry import log
 
 _STATUS_OF_ERRNO = {
@@ -51,17 +54,17 @@ def explained(error: Exception) -> Problem:
             return not_running()
         case NoSuchUser():
             return Problem(401, str(error))
-        case TooManyHandles():
+        case TooMuchOpen():
             return Problem(429, str(error))
         case StoreError():
             log("store_failed", level="error", reason=str(error))
             return Problem(500, "the server's store failed, and nothing has changed: its log says why")
+        case BrokenPipeError() | Ended():
+            return Problem(400, "the command has ended, or its input is closed: start it with stdin=True")
         case PolicyError():
             return Problem(400, str(error))
         case KidgloveError():
             return Problem(500, str(error))
-        case BrokenPipeError():
-            return Problem(400, "the command has ended, or its input is closed: start it with stdin=True")
         case TimeoutError():
             return Problem(504, "the sandbox did not answer in time")
         case OSError():

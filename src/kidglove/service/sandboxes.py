@@ -7,18 +7,30 @@ import enum
 import time
 from collections import deque
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from kidglove.service.commands import Listener, Started
-from kidglove.service.problems import Problem, not_running
+from kidglove.errors import KidgloveError
+from kidglove.sandbox.local.streams import Entry, EntryReader
+from kidglove.sandbox.results import Pty, Result
+from kidglove.sandbox.rpc.messages import Answer
+from kidglove.service.commands import Command, Listener, Started
+from kidglove.service.problems import Problem, explained, not_running
 from kidglove.service.records import SandboxRecord
-from kidglove.service.runner import Command, Exit, Runner, Usage
+from kidglove.service.runner import Runner
 from kidglove.service.telemetry import Telemetry
-from kidglove.service.watchers import Watcher
 
 _REMEMBERED_SAMPLES = 720
-MOST_VISITS = 256
+_MOST_BYTES = 4 << 20  # of changes that wait to be fetched
+MOST_PORT_CONNECTIONS = 256
+
+
+@dataclass(frozen=True)
+class Usage:
+    processor_seconds: float
+    memory: int
+    disk: int
 
 
 class State(enum.Enum):
@@ -29,8 +41,8 @@ class State(enum.Enum):
     GONE = "gone"
 
 
-class Held:
-    """Its state changes only with `changing` held, except that a kill marks it GONE at once."""
+class Managed:
+    """Its state changes only with `changing` managed, except that a kill marks it GONE at once."""
 
     def __init__(self, record: SandboxRecord, state: State) -> None:
         self.record = record
@@ -61,34 +73,34 @@ class Held:
 class Run:
     """From a start or a resume until a pause or a kill."""
 
-    def __init__(self, held: Held, runner: Runner, telemetry: Telemetry) -> None:
-        self.held = held
-        self.id = held.record.id
+    def __init__(self, managed: Managed, runner: Runner, telemetry: Telemetry) -> None:
+        self.managed = managed
+        self.id = managed.record.id
         self.runner = runner
         self.began = time.time()
         self.commands: list[Started] = []
         self.watchers: dict[str, Watcher] = {}
-        self.opened: dict[int, object] = {}  # by handle, for `Sandbox(server=...)`
+        self._read_to_end: set[int] = set()
         self._telemetry = telemetry
-        self._visits = 0
+        self._port_connections = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def confirm(self) -> None:
         """Call before telling a client that something was done: a pause's snapshot may have been taken without it."""
-        await self.held.settle()
-        if self.held.run is not self:
+        await self.managed.settle()
+        if self.managed.run is not self:
             raise not_running()
 
     @contextmanager
-    def visited(self) -> Iterator[None]:
-        """Anyone may visit a public port, and must leave the owner room for commands and files."""
-        if self._visits >= MOST_VISITS:
-            raise Problem(429, f"a sandbox's ports can have {MOST_VISITS} connections at once", retry_after=1)
-        self._visits += 1
+    def port_connection(self) -> Iterator[None]:
+        """Anyone may visit a public port, and must leave the tenant room for commands and files."""
+        if self._port_connections >= MOST_PORT_CONNECTIONS:
+            raise Problem(429, f"a sandbox's ports can have {MOST_PORT_CONNECTIONS} connections at once", retry_after=1)
+        self._port_connections += 1
         try:
             yield
         finally:
-            self._visits -= 1
+            self._port_connections -= 1
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """It is cancelled when the run ends."""
@@ -97,15 +109,51 @@ class Run:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def start(self, command: Command, tag: str | None, own_env: dict[str, str]) -> tuple[Started, Listener]:
+    async def call(self, operation: str, data: bytes = b"", /, **fields: object) -> Answer:
+        return Answer(*await self.runner.call(self.id, operation, fields, data))
+
+    async def read(self, handle: int) -> bytes:
+        """From a file, a watch or a connection. Empty at the end."""
+        while handle not in self._read_to_end:
+            answer = await self.call("read", handle=handle)
+            if answer.flag("is_over"):
+                self._read_to_end.add(handle)
+            if answer.data:
+                return answer.data
+        return b""
+
+    async def release(self, handle: int) -> None:
+        """It never fails."""
+        self._read_to_end.discard(handle)
+        with suppress(KidgloveError):
+            await self.call("release", handle=handle)
+
+    async def act(self, action: str, path: str, user: str | None, *, depth: int = 1, to: str = "") -> list[Entry]:
+        answer = await self.call("act", action=action, path=path, user=user, depth=depth, destination=to)
+        return EntryReader().feed(answer.data)
+
+    async def start(self, command: Command) -> tuple[Started, Listener]:
         for earlier in list(self.commands):
             await earlier.wait_if_timed_out()
-        started = Started(*await self.runner.start(self.id, command), command, tag, own_env)
-        if self.held.run is not self:
+        first = await self.call(
+            "start",
+            argv=command.argv,
+            cwd=command.cwd,
+            env=self.managed.record.env | {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": self.id} | command.env,
+            user=command.user,
+            timeout=command.timeout,
+            has_input=command.has_input or bool(command.terminal),
+            pty=command.terminal and Pty(*command.terminal)._asdict(),
+        )
+        if self.managed.run is not self:
             raise not_running()
-        self.commands.append(started)
-        self.spawn(self._follow(started))
+        self.commands.append(started := Started(first.get("handle", int), first.get("pid", int), command))
+        self.spawn(self._follow(started, first))
         return started, started.listen()
+
+    def note_denials(self, result: Result) -> None:
+        for denial in result.denials:
+            self._telemetry.refused(denial.kind, str(denial), self.managed.record.tenant, self.id)
 
     def end(self) -> None:
         for task in self._tasks:
@@ -114,14 +162,50 @@ class Run:
             started.end(not_running())
         self.commands.clear()
 
-    async def _follow(self, started: Started) -> None:
-        last = await started.follow(lambda: self.runner.output(self.id, started.handle))
-        await self.runner.release(self.id, started.handle)
+    async def _follow(self, started: Started, first: Answer) -> None:
+        last = await started.follow(first, lambda: self.call("output", handle=started.handle))
         try:
             await self.confirm()
         except Problem:
             return  # `end` has told the listeners.
         self.commands.remove(started)
         started.end(last)
-        for denial in last.denials if isinstance(last, Exit) else ():
-            self._telemetry.refused(denial.kind, str(denial), self.held.record.tenant, self.id)
+        if isinstance(last, Result):
+            self.note_denials(last)
+
+
+class Watcher:
+    """If a client polls it, its changes wait here until they are fetched."""
+
+    def __init__(self, run: Run, handle: int, folder: str, *, wants_entries: bool) -> None:
+        self.handle = handle
+        self.folder = folder
+        self.wants_entries = wants_entries
+        self._run, self._reader = run, EntryReader()
+        self._waiting: list[Entry] = []
+        self._size = 0
+        self._failure: Problem | None = None
+
+    async def changes(self) -> list[Entry]:
+        """Wait for at least one."""
+        while data := await self._run.read(self.handle):
+            if entries := self._reader.feed(data):
+                return entries
+        raise KidgloveError("the watch has ended")
+
+    async def collect(self) -> None:
+        try:
+            while self._size <= _MOST_BYTES:
+                changes = await self.changes()
+                self._waiting += changes
+                self._size += sum(len(repr(change)) for change in changes)
+            self._failure = Problem(500, "too many changes were not fetched, so later ones are lost: watch again")
+        except Exception as error:
+            self._failure = explained(error)
+        await self._run.release(self.handle)
+
+    def take(self) -> list[Entry]:
+        if self._failure and not self._waiting:
+            raise self._failure
+        taken, self._waiting, self._size = self._waiting, [], 0
+        return taken

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import resource
+import shutil
 import signal
 import socket
 import ssl
@@ -15,23 +17,24 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from kidglove import KidgloveError
+from kidglove.errors import KidgloveError
 from kidglove.policy.hosts import authority
 from kidglove.policy.places import state_folder
 from kidglove.service.config import Config, Template
 from kidglove.service.database import Database
-from kidglove.service.local.runner import LocalRunner
-from kidglove.service.network import shield
+from kidglove.service.local_runner import LocalRunner
+from kidglove.service.maintenance import Maintenance
+from kidglove.service.network_rules import service_deny_rules
 from kidglove.service.runner import Runner
 from kidglove.service.service import Service
+from kidglove.service.stored_snapshots import StoredSnapshots, open_store
 from kidglove.service.telemetry import LibraryLog, log
 from kidglove.service.tenants import Tenants
-from kidglove.service.upkeep import Upkeep
-from kidglove.service.web import lobby
+from kidglove.service.web import unauthenticated
 from kidglove.service.web.app import App
 
-# Templates, the store, the service's name in it, a folder for passing files, and paths that no sandbox may see.
-MakeRunner = Callable[[Sequence[Template], str, str, str, Sequence[str]], Runner]
+# The last is the paths that no sandbox may see.
+MakeRunner = Callable[[Sequence[Template], StoredSnapshots, Sequence[str]], Runner]
 
 _SHORTEST_KEY = 24
 _BACKLOG = 4096
@@ -56,17 +59,20 @@ def serve(config: Config, host: str, port: int, own_key: str | None, make_runner
                 log("no_tls", level="warning", message="keys and files cross the network in the clear: set [tls]")
         elif own_key and len(own_key) < _SHORTEST_KEY:
             log("short_key", level="warning", message="other users of this machine could guess it: use --new-key")
-        denials = shield(address, port)
+        denials = service_deny_rules(address, port)
         templates = [replace(each, policy=each.policy.merge(denials)) for each in config.templates.values()]
         store = config.store or f"{folder}/store"
         private = [*([store] if config.store and store.startswith("/") else []), *(config.tls or ())[1:]]
-        runner = make_runner(templates, store, database.instance, f"{folder}/transit", private)
+        shutil.rmtree(transit := f"{folder}/transit", ignore_errors=True)  # for files on their way to a bucket
+        os.makedirs(transit, 0o700, exist_ok=True)
+        snapshots = StoredSnapshots(open_store(store, database.instance, transit), database.instance)
+        runner = make_runner(templates, snapshots, private)
         service = Service(runner, database, tenants, config.domain or f"localhost:{port}")
         asyncio.run(_run(service, config, listener))
 
 
 async def _run(service: Service, config: Config, listener: socket.socket) -> None:
-    app, upkeep = App(service), Upkeep(service)
+    app, maintenance = App(service), Maintenance(service)
     try:
         await service.open()
         _describe(service)
@@ -74,7 +80,7 @@ async def _run(service: Service, config: Config, listener: socket.socket) -> Non
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
         for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        upkeep.start()
+        maintenance.start()
         server = _Server(_uvicorn_config(app, config))
         listener.listen(_BACKLOG)
         serving = asyncio.create_task(server.serve([listener]))
@@ -89,7 +95,7 @@ async def _run(service: Service, config: Config, listener: socket.socket) -> Non
             async with asyncio.timeout(config.drain):
                 while app.in_flight and not stop.is_set():  # A second signal ends the wait.
                     await asyncio.sleep(0.02)
-        await upkeep.drain()
+        await maintenance.drain()
         server.should_exit = True
         await asyncio.wait([serving], timeout=_LAST_ANSWERS)
         for connection in list(server.server_state.connections):  # Their clients have stopped reading.
@@ -114,7 +120,7 @@ def _uvicorn_config(app: App, config: Config) -> uvicorn.Config:
         app,
         interface="asgi3",
         lifespan="off",
-        http=lobby.protocol(min(share_of_files, 2 * _BACKLOG)),
+        http=unauthenticated.protocol(min(share_of_files, 2 * _BACKLOG)),
         ws="websockets-sansio",
         log_config=None,
         access_log=False,  # A signed link is a credential.

@@ -16,14 +16,16 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from kidglove import Denial
-from kidglove.service import network
+from kidglove.sandbox.results import Denial
+from kidglove.sandbox.sandbox import MEMORY_LOST
+from kidglove.service import network_rules
 from kidglove.service.config import Tenant
 from kidglove.service.database import Database
 from kidglove.service.problems import Problem, explained, not_found, not_running, unsupported
 from kidglove.service.records import SandboxRecord, SnapshotRecord, new_id
-from kidglove.service.runner import Launch, Runner, StoreError, TemplateFacts
-from kidglove.service.sandboxes import Held, Run, State
+from kidglove.service.runner import Launch, Runner, TemplateFacts
+from kidglove.service.sandboxes import Managed, Run, State
+from kidglove.service.stored_snapshots import StoreError
 from kidglove.service.telemetry import Telemetry, log
 from kidglove.service.tenants import Tenants
 
@@ -38,7 +40,7 @@ class Service:
         self.telemetry = Telemetry()
         self.is_draining = False
         self.templates: dict[str, TemplateFacts] = {}
-        self.sandboxes = {each.id: Held(each, State.PAUSED) for each in database.all(SandboxRecord)}
+        self.sandboxes = {each.id: Managed(each, State.PAUSED) for each in database.all(SandboxRecord)}
         self.snapshots = {(each.tenant, each.id): each for each in database.all(SnapshotRecord)}
         self.undeleted: set[str] = set()  # keys that the store failed to delete
         self._database = database
@@ -46,22 +48,22 @@ class Service:
         self._naming = asyncio.Lock()
 
     async def open(self) -> None:
-        pauses = {held.record.stored for held in self.sandboxes.values() if held.record.stored}
-        if strays := await self.runner.sweep(pauses | {each.stored for each in self.snapshots.values()}):
+        pauses = {managed.record.stored for managed in self.sandboxes.values() if managed.record.stored}
+        if strays := await self.runner.snapshots.sweep(pauses | {each.stored for each in self.snapshots.values()}):
             log("swept", snapshots=strays)
         self.templates = await self.runner.open()
 
     def token(self, sandbox: str, purpose: str) -> str:
         return hmac.new(self._database.secret.encode(), f"{purpose} {sandbox}".encode(), hashlib.sha256).hexdigest()
 
-    def find(self, tenant: Tenant, sandbox: str) -> Held:
-        held = self.sandboxes.get(sandbox)
-        if held is None or held.record.tenant != tenant.name:
+    def find(self, tenant: Tenant, sandbox: str) -> Managed:
+        managed = self.sandboxes.get(sandbox)
+        if managed is None or managed.record.tenant != tenant.name:
             raise not_found()
-        return held
+        return managed
 
-    def of(self, tenant: Tenant) -> list[Held]:
-        return [held for held in self.sandboxes.values() if held.record.tenant == tenant.name]
+    def of(self, tenant: Tenant) -> list[Managed]:
+        return [managed for managed in self.sandboxes.values() if managed.record.tenant == tenant.name]
 
     def template(self, tenant: Tenant, name: str) -> TemplateFacts:
         usable = [each for each in self.templates if tenant.templates is None or each in tenant.templates]
@@ -69,156 +71,156 @@ class Service:
             raise Problem(404, f"the template '{name}' was not found: this server has {', '.join(usable) or 'none'}")
         return self.templates[name]
 
-    async def create(self, record: SandboxRecord, timeout: float, stored: str | None = None) -> Held:
+    async def create(self, record: SandboxRecord, timeout: float, stored: str | None = None) -> Managed:
         tenant = self.tenants.by_name[record.tenant]
         self._check_room(tenant, running=True, kept=True)
-        held = self.sandboxes[record.id] = Held(record, State.STARTING)
+        managed = self.sandboxes[record.id] = Managed(record, State.STARTING)
         record.started = time.time()
         record.ends = record.started + timeout
-        async with held.changing:
+        async with managed.changing:
             try:
-                await self._start(held, timeout, stored)
+                await self._start(managed, timeout, stored)
             except BaseException:
-                self._drop(held)
+                self._drop(managed)
                 raise
-        if held.is_gone:
+        if managed.is_gone:
             raise Problem(409, "the sandbox was killed while it started")
-        self._note("created", held, template=record.template)
-        return held
+        self._note("created", managed, template=record.template)
+        return managed
 
-    async def connect(self, held: Held, timeout: float, **sizes: Any) -> bool:
+    async def connect(self, managed: Managed, timeout: float, **sizes: Any) -> bool:
         """Resume it if it is paused, and say whether it was. A running one keeps its size, and ends no sooner."""
-        async with self._changing(held):
-            record = held.record
-            if held.state is State.RUNNING:
+        async with self._changing(managed):
+            record = managed.record
+            if managed.state is State.RUNNING:
                 record.ends = max(record.ends, time.time() + timeout)
                 return False
             tenant = self.tenants.by_name[record.tenant]
             self.template(tenant, record.template)
             self._check_room(tenant, running=True)
-            held.record = replace(record, was_drained=False, **sizes)
-            held.become(State.STARTING)
+            managed.record = replace(record, was_drained=False, **sizes)
+            managed.become(State.STARTING)
             try:
-                await self._start(held, timeout, record.stored)
+                await self._start(managed, timeout, record.stored)
                 if record.was_drained or record.retention is not None:
                     # After a crash it must not be deleted for the time that it spent running.
-                    await self._database.put(replace(held.record, paused=held.record.ends))
+                    await self._database.put(replace(managed.record, paused=managed.record.ends))
             except BaseException:
-                held.end_run()
+                managed.end_run()
                 await self.runner.kill(record.id)
-                held.record = record
-                held.become(State.PAUSED)
+                managed.record = record
+                managed.become(State.PAUSED)
                 raise
-        if held.is_gone:
+        if managed.is_gone:
             raise not_found()
-        self._note("resumed", held)
+        self._note("resumed", managed)
         return True
 
-    async def running(self, held: Held, *, may_resume: bool = True) -> Run:
-        await held.settle()
-        record = held.record
-        if held.state is State.PAUSED and may_resume and (record.resumes_on_use or record.was_drained):
+    async def running(self, managed: Managed, *, may_resume: bool = True) -> Run:
+        await managed.settle()
+        record = managed.record
+        if managed.state is State.PAUSED and may_resume and (record.resumes_on_use or record.was_drained):
             left = record.ends - time.time()
             longest = self.tenants.by_name[record.tenant].timeout
-            await self.connect(held, left if record.was_drained and left > 0 else min(DEFAULT_TIMEOUT, longest))
-        if held.run is None or held.is_gone:
+            await self.connect(managed, left if record.was_drained and left > 0 else min(DEFAULT_TIMEOUT, longest))
+        if managed.run is None or managed.is_gone:
             raise not_running()
-        return held.run
+        return managed.run
 
-    async def pause(self, held: Held, why: str, *, memory: bool = True) -> bool:
+    async def pause(self, managed: Managed, why: str, *, memory: bool = True) -> bool:
         """False if it was paused already. If this fails, the sandbox runs on. Memory is kept where it can be."""
-        async with self._changing(held):
-            old = held.record
-            if held.state is State.PAUSED or (why == "timeout" and old.ends > time.time()):
+        async with self._changing(managed):
+            old = managed.record
+            if managed.state is State.PAUSED or (why == "timeout" and old.ends > time.time()):
                 return False
-            memory &= self._require_snapshots(held).keeps_memory
-            held.become(State.PAUSING)
+            memory &= self._require_snapshots(managed).keeps_memory
+            managed.become(State.PAUSING)
             try:
                 key = await self.runner.snapshot(old.id, durable=True, memory=memory)
                 paused = replace(
-                    held.record, stored=key, stored_has_memory=memory, paused=time.time(), was_drained=why == "drain"
+                    managed.record, stored=key, stored_has_memory=memory, paused=time.time(), was_drained=why == "drain"
                 )
                 await self._record(paused, key)
             except BaseException:
-                held.become(State.RUNNING)
+                managed.become(State.RUNNING)
                 raise
-            held.record = paused
-            held.end_run()
+            managed.record = paused
+            managed.end_run()
             try:
                 await self.runner.kill(old.id)
             finally:
-                held.become(State.PAUSED)
-        self._note("paused", held, why=why)
+                managed.become(State.PAUSED)
+        self._note("paused", managed, why=why)
         await self.forget(old.stored)
         return True
 
-    async def kill(self, held: Held, why: str) -> list[Denial]:
+    async def kill(self, managed: Managed, why: str) -> list[Denial]:
         """In any state. Its place in the quota is free at once."""
-        self._drop(held)
-        async with held.changing:
-            held.end_run()
-            late = await self.runner.kill(held.record.id)
-            if held.record.stored:
-                await self._database.delete(held.record)
-        self._note("killed", held, why=why)
-        await self.forget(held.record.stored)
+        self._drop(managed)
+        async with managed.changing:
+            managed.end_run()
+            late = await self.runner.kill(managed.record.id)
+            if managed.record.stored:
+                await self._database.delete(managed.record)
+        self._note("killed", managed, why=why)
+        await self.forget(managed.record.stored)
         return late
 
-    async def reset(self, held: Held, stored: str | None) -> None:
+    async def reset(self, managed: Managed, stored: str | None) -> None:
         """Start it afresh under the same id. If that fails, it is killed."""
         failure = None
-        async with self._changing(held):
-            self._require_running(held)
-            held.become(State.STARTING)
-            held.end_run()
+        async with self._changing(managed):
+            self._require_running(managed)
+            managed.become(State.STARTING)
+            managed.end_run()
             try:
-                await self.runner.kill(held.record.id)
-                await self._start(held, held.record.ends - time.time(), stored)
+                await self.runner.kill(managed.record.id)
+                await self._start(managed, managed.record.ends - time.time(), stored)
             except Exception as error:
                 failure = error
-                self._drop(held)
+                self._drop(managed)
         if failure:
-            await self.kill(held, "failed reset")
+            await self.kill(managed, "failed reset")
             raise failure
-        self._note("reset", held)
+        self._note("reset", managed)
 
-    async def lose(self, held: Held, run: Run) -> None:
+    async def lose(self, managed: Managed, run: Run) -> None:
         """It has died by itself. As after a crash of the server, what remains is its latest pause."""
-        async with held.changing:
-            if held.run is not run:
+        async with managed.changing:
+            if managed.run is not run:
                 return
-            held.end_run()
+            managed.end_run()
             await self.runner.kill(run.id)
-            if held.record.stored:
-                held.record.paused = time.time()
-                held.become(State.PAUSED)
+            if managed.record.stored:
+                managed.record.paused = time.time()
+                managed.become(State.PAUSED)
             else:
-                self._drop(held)
-        self._note("lost", held)
+                self._drop(managed)
+        self._note("lost", managed)
 
-    async def amend(self, held: Held, **changes: Any) -> None:
+    async def amend(self, managed: Managed, **changes: Any) -> None:
         """Change its network rules or its retention."""
-        async with self._changing(held):
-            narrowing = network.narrowing_of(replace(held.record, **changes))
-            if held.run and narrowing != network.narrowing_of(held.record):
-                await self.runner.narrow(held.record.id, narrowing)
-            held.record = record = replace(held.record, **changes)  # Its timeout may have been set meanwhile.
+        async with self._changing(managed):
+            narrowing = network_rules.narrowing_of(replace(managed.record, **changes))
+            if managed.run and narrowing != network_rules.narrowing_of(managed.record):
+                await self.runner.narrow(managed.record.id, narrowing)
+            managed.record = record = replace(managed.record, **changes)  # Its timeout may have been set meanwhile.
             if record.stored:
-                await self._database.put(replace(record, paused=record.ends) if held.run else record)
+                await self._database.put(replace(record, paused=record.ends) if managed.run else record)
 
-    async def set_timeout(self, held: Held, timeout: float) -> None:
-        await held.settle()
-        if held.state is not State.RUNNING:
+    async def set_timeout(self, managed: Managed, timeout: float) -> None:
+        await managed.settle()
+        if managed.state is not State.RUNNING:
             raise Problem(404, not_running().message)
-        held.record.ends = time.time() + timeout
+        managed.record.ends = time.time() + timeout
 
-    async def fork(self, held: Held, count: int, timeout: float) -> list[Held | Problem]:
-        async with self._changing(held):
-            memory = self._require_running(held).keeps_memory
-            key = await self.runner.snapshot(held.record.id, durable=False, memory=memory)
-        blank = replace(held.record, stored=None, paused=0, idempotency_key=None, request_digest=None)
+    async def fork(self, managed: Managed, count: int, timeout: float) -> list[Managed | Problem]:
+        async with self._changing(managed):
+            memory = self._require_running(managed).keeps_memory
+            key = await self.runner.snapshot(managed.record.id, durable=False, memory=memory)
+        blank = replace(managed.record, stored=None, paused=0, idempotency_key=None, request_digest=None)
 
-        async def one() -> Held | Problem:
+        async def one() -> Managed | Problem:
             try:
                 return await self.create(replace(blank, id=new_id()), timeout, key)
             except Exception as error:
@@ -230,17 +232,17 @@ class Service:
             await self.forget(key)
 
     async def snapshot(
-        self, held: Held, name: str | None, *, memory: bool = True, lease: int | None = None
+        self, managed: Managed, name: str | None, *, memory: bool = True, lease: int | None = None
     ) -> SnapshotRecord:
         """One of the same name is replaced. One with a `lease` stays out of the store, and ends unless renewed."""
-        tenant, identity = self.tenants.by_name[held.record.tenant], name or f"{new_id()}:default"
+        tenant, identity = self.tenants.by_name[managed.record.tenant], name or f"{new_id()}:default"
         self._check_room(tenant, kept=(tenant.name, identity) not in self.snapshots)
         self._snapshots_under_way.append(tenant.name)
         try:
-            async with self._changing(held):
-                memory &= self._require_running(held).keeps_memory
-                key = await self.runner.snapshot(held.record.id, durable=not lease, memory=memory)
-            source = held.record
+            async with self._changing(managed):
+                memory &= self._require_running(managed).keeps_memory
+                key = await self.runner.snapshot(managed.record.id, durable=not lease, memory=memory)
+            source = managed.record
             record = SnapshotRecord(identity, tenant.name, source.template, source.id, key, time.time(), bool(name))
             async with self._naming:
                 if lease:
@@ -251,7 +253,7 @@ class Service:
                 self.snapshots[tenant.name, identity] = record
         finally:
             self._snapshots_under_way.remove(tenant.name)
-        self._note("snapshotted", held, snapshot=identity)
+        self._note("snapshotted", managed, snapshot=identity)
         await self.forget(replaced.stored if replaced else None)
         return record
 
@@ -269,7 +271,7 @@ class Service:
     async def forget(self, key: str | None) -> None:
         if key:
             try:
-                await self.runner.forget(key)
+                await self.runner.snapshots.forget(key)
                 self.undeleted.discard(key)
             except StoreError as error:
                 log("store_failed", level="error", reason=str(error))
@@ -282,50 +284,51 @@ class Service:
             await self.forget(key)
             raise
 
-    async def _start(self, held: Held, timeout: float, stored: str | None) -> None:
-        record = held.record
-        narrowing = network.narrowing_of(record)
+    async def _start(self, managed: Managed, timeout: float, stored: str | None) -> None:
+        record = managed.record
+        narrowing = network_rules.narrowing_of(record)
         launch = Launch(
             record.template, stored, record.memory, record.cpus, narrowing if narrowing.deny else None, record.policy
         )
         with self.telemetry.start_seconds.time():
-            await self.runner.create(record.id, launch)
+            if await self.runner.create(record.id, launch):
+                log("memory_lost", level="warning", tenant=record.tenant, sandbox=record.id, message=MEMORY_LOST)
         record.ends = time.time() + timeout
-        held.run = Run(held, self.runner, self.telemetry)
-        held.samples.clear()
-        held.become(State.RUNNING)
+        managed.run = Run(managed, self.runner, self.telemetry)
+        managed.samples.clear()
+        managed.become(State.RUNNING)
 
     @asynccontextmanager
-    async def _changing(self, held: Held) -> AsyncIterator[None]:
-        async with held.changing:
-            if held.is_gone:
+    async def _changing(self, managed: Managed) -> AsyncIterator[None]:
+        async with managed.changing:
+            if managed.is_gone:
                 raise not_found()
             yield
 
-    def _drop(self, held: Held) -> None:
-        held.state = State.GONE
-        self.sandboxes.pop(held.record.id, None)
+    def _drop(self, managed: Managed) -> None:
+        managed.state = State.GONE
+        self.sandboxes.pop(managed.record.id, None)
 
-    def _require_snapshots(self, held: Held) -> TemplateFacts:
-        if not (facts := self.templates[held.record.template]).has_snapshots:
+    def _require_snapshots(self, managed: Managed) -> TemplateFacts:
+        if not (facts := self.templates[managed.record.template]).has_snapshots:
             raise unsupported(f"pausing, snapshots or forks on the {facts.backend} back end")
         return facts
 
-    def _require_running(self, held: Held) -> TemplateFacts:
-        if held.state is not State.RUNNING:
+    def _require_running(self, managed: Managed) -> TemplateFacts:
+        if managed.state is not State.RUNNING:
             raise Problem(409, "the sandbox is paused: connect to it first")
-        return self._require_snapshots(held)
+        return self._require_snapshots(managed)
 
     def _check_room(self, tenant: Tenant, *, running: bool = False, kept: bool = False) -> None:
         """A running sandbox counts as kept too, so that a pause is never refused for want of room."""
         if running and self.is_draining:
             raise Problem(503, "the server is stopping", retry_after=1)
         own = self.of(tenant)
-        if running and sum(held.state is not State.PAUSED for held in own) >= tenant.running:
+        if running and sum(managed.state is not State.PAUSED for managed in own) >= tenant.running:
             raise Problem(429, f"the quota of {tenant.running} running sandboxes is used up: kill or pause one")
         snapshots = sum(owner == tenant.name for owner, _ in self.snapshots)
         if kept and len(own) + snapshots + self._snapshots_under_way.count(tenant.name) >= tenant.kept:
             raise Problem(429, f"the quota of {tenant.kept} sandboxes and snapshots is used up: delete one")
 
-    def _note(self, event: str, held: Held, **fields: str) -> None:
-        self.telemetry.event(event, held.record.tenant, sandbox=held.record.id, **fields)
+    def _note(self, event: str, managed: Managed, **fields: str) -> None:
+        self.telemetry.event(event, managed.record.tenant, sandbox=managed.record.id, **fields)

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from ipaddress import IPv6Address, ip_address
 
-from kidglove import KidgloveError
+from kidglove.errors import KidgloveError
 from kidglove.service.config import Tenant
 
 DEFAULT = "default"

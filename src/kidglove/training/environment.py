@@ -11,7 +11,7 @@ from kidglove.errors import KidgloveError, SandboxError, TaskError
 from kidglove.policy.model import Policy
 from kidglove.sandbox import validation
 from kidglove.sandbox.results import Result
-from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
 from kidglove.training import episode, grading, pinning
 from kidglove.training.changes import FileState, Tracker
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
@@ -23,7 +23,7 @@ from kidglove.training.task import Task
 from kidglove.training.terminal import Terminal
 
 if TYPE_CHECKING:
-    from kidglove.integrations.bash.driver import State
+    from kidglove.sandbox.local.shell.driver import State
 
 _SEEDS = 1 << 64
 _NOT_RUN = 126
@@ -80,7 +80,7 @@ class Environment:
         self._stages = self._stages or stages_of(task._definition, self._policy, task._folder)
         agent = self._stages[0]
         self._stop()
-        if self._box and not self._box._handle.runtime.has_ended:
+        if self._box and not runtime_of(self._box).has_ended:
             self._box.reset(agent.baseline)
         else:
             self.close()
@@ -173,7 +173,10 @@ class Environment:
         try:
             stage.enter(box, self._seed)
             variables = pinning.install(box, clock=options.pin_clock, random=options.seed_random, seed=self._seed)
-            self._running = Terminal(box, stage, self._seed, variables, state), Tracker(box._handle.runtime)
+            self._running = (
+                Terminal(local_handle_of(box), stage, self._seed, variables, state),
+                Tracker(runtime_of(box)),
+            )
             self._running[1].look(START + self._steps)
         except BaseException:
             self.close()
@@ -192,9 +195,9 @@ class Environment:
         if self._options.time_budget is not None:
             seconds = max(0.001, min(seconds, self._options.time_budget - self._seconds))
         try:
-            result = terminal.run(command, timeout=seconds)
+            result = terminal.step(command, seconds)
         except (ValueError, SandboxError) as problem:  # A model can write a NUL, or remove bash.
-            if box._handle.runtime.has_ended:
+            if runtime_of(box).has_ended:
                 raise
             result = Result(_NOT_RUN, b"", f"kidglove: {problem}\n".encode(), 0.0, None, [])
         self._steps += 1
@@ -205,7 +208,7 @@ class Environment:
         output = result.stdout + refusals + (result.stderr if result.exit_code == _NOT_RUN else "")
         hashes = {"output_hash": digest(result.stdout_bytes), "state_hash": self._files.hash}
         outcome = {
-            "output": box._handle.runtime.audit.concealed(output),
+            "output": runtime_of(box).audit.concealed(output),
             "exit_code": result.exit_code,
             "limit": result.limit,
         }

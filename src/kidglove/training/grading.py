@@ -18,7 +18,7 @@ from kidglove.policy.paths import is_within
 from kidglove.record import Record
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.state import WORKSPACE
-from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of, sandbox_for
 from kidglove.storage.images.model import part_name
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
@@ -59,7 +59,11 @@ def grade(task: Definition, box: Sandbox, agent: Stage, grader: Stage, seed: int
             privileged.call(outputs.carry, list(_outputs(task.outputs, agent, grader, box, folder)))
         start = _Stacked(box.snapshot() if task.outputs is None else grader.baseline, folder)
         is_alike = grader.policy == agent.policy
-        with box._sibling(start) if is_alike else Sandbox(policy=grader.policy, snapshot=start) as clean:
+        with (
+            sandbox_for(local_handle_of(box).sibling(start))
+            if is_alike
+            else Sandbox(policy=grader.policy, snapshot=start) as clean
+        ):
             grader.enter(clean, seed)
             return _run(clean, grader)
 
@@ -85,7 +89,7 @@ def _lay_tests(tests: files.Files, layer: str) -> None:
 
 
 def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, folder: str) -> Iterator[outputs.Output]:
-    agents_parts, start = box._handle.runtime.state.targets, box._handle.runtime.state.start
+    agents_parts, start = runtime_of(box).state.targets, runtime_of(box).state.start
     graders_parts = {part: target for part, target in agents_parts.items() if target in _TEMPORARY}
     graders_parts |= {} if grader.image.workdir else {WORKSPACE: "/workspace"}
     graders_parts |= {part_name(each.target): each.target for each in grader.image.mounts}
@@ -111,7 +115,7 @@ def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folde
 
     def copy(instance: Instance) -> dict[str, tuple[str, ...]]:
         layers: dict[str, tuple[str, ...]] = {}
-        sources = box._handle.runtime.state.open_parts(instance)
+        sources = runtime_of(box).state.open_parts(instance)
         try:
             for part, source in sources.items():
                 if ways := tuple(names for each, names in places if each == part):
@@ -124,7 +128,7 @@ def _copy_written(box: Sandbox, places: list[tuple[str, tuple[str, ...]]], folde
         return layers
 
     try:
-        return box._handle.runtime.while_frozen(copy)
+        return runtime_of(box).while_frozen(copy)
     except OSError as error:
         raise SandboxError(f"the outputs could not be copied: {printable(str(error))}") from None
 
@@ -137,11 +141,9 @@ def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:
 def _verdicts(box: Sandbox) -> list[bytes | None]:
     """Asking the guest costs a process for each. The folder starts empty, so all in it is in the writable layer."""
     names = (rewards.TEXT_FILE, rewards.JSON_FILE)
-    if box._handle.runtime.backend.name == "native":  # Another kernel may not have passed its writes on yet.
+    if runtime_of(box).backend.name == "native":  # Another kernel may not have passed its writes on yet.
         with suppress(OSError):  # Only the guest can tell where a link leads.
-            found = [
-                _read_plain(box._handle.runtime.state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names
-            ]
+            found = [_read_plain(runtime_of(box).state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names]
             if any(found):
                 return found
     return [_ask_for(box, name) for name in names]
@@ -164,7 +166,7 @@ def _read_plain(layer: str, path: str) -> bytes | None:
 
 def _ask_for(box: Sandbox, name: str) -> bytes | None:
     try:
-        return transfer.read(box._handle.runtime.context, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
+        return transfer.read(runtime_of(box).context, f"{VERDICTS}/{name}", most=_LARGEST_VERDICT)
     except FileNotFoundError:
         return None
     except OSError:
@@ -172,14 +174,14 @@ def _ask_for(box: Sandbox, name: str) -> bytes | None:
 
 
 def _run(box: Sandbox, grader: Stage) -> Grade:
-    if account := box._handle.runtime.account(grader.user):
+    if account := runtime_of(box).account(grader.user):
         box.run(["chown", str(account.user), VERDICTS], user="root")
     try:
         script = f"umask 022; exec 2>&1; [ ! -x {_SCRIPT} ] || exec {_SCRIPT}; exec bash {_SCRIPT}"
         result = box.run(script, cwd=grader.workdir, user=grader.user, timeout=grader.role.seconds)
     except OSError as error:
         raise TaskError(f"the grader cannot start in its working folder: {error.strerror}") from None
-    box._handle.runtime.context.control("kill_all", limit=None)
+    runtime_of(box).kill_all()
     try:
         if result.limit in ("timeout", "output"):
             raise ValueError(f"was stopped at its {result.limit} limit")
@@ -189,4 +191,4 @@ def _run(box: Sandbox, grader: Stage) -> Grade:
             f"the grader {problem}, so there is no reward. {TEST_SCRIPT} must write one to {VERDICTS}; its exit code"
             f" was {result.exit_code}{last_lines(box, result)}"
         ) from None
-    return Grade(scores["reward"], scores, box._handle.runtime.audit.concealed(result.stdout)[-_LONGEST_OUTPUT:])
+    return Grade(scores["reward"], scores, runtime_of(box).audit.concealed(result.stdout)[-_LONGEST_OUTPUT:])

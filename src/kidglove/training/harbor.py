@@ -125,7 +125,7 @@ class _Folder:
     def text(self, name: str) -> str | None:
         content = self.content(name)
         try:
-            return None if content is None else text_of(content).replace("\r\n", "\n")
+            return None if content is None else text_of(content)
         except ValueError as problem:
             raise TaskError(f"{name}: {problem}") from None
 

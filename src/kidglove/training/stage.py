@@ -17,7 +17,7 @@ from kidglove.policy.spelling import excerpt
 from kidglove.sandbox import validation
 from kidglove.sandbox.build import for_step
 from kidglove.sandbox.results import Result
-from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.sandbox import Sandbox, runtime_of
 from kidglove.storage.images import image_store
 from kidglove.storage.images.model import Image
 from kidglove.storage.images.staging import StagingArea
@@ -88,7 +88,7 @@ def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
     found = dict(variables)
     for name, value in variables:
         if template := _TEMPLATE.fullmatch(value):
-            given = box._handle.runtime.context.environment.get(os.fsencode(template[1]))
+            given = runtime_of(box).context.environment.get(os.fsencode(template[1]))
             if given is None and template[2] is None:
                 raise TaskError(f"the task needs ${excerpt(template[1])}: pass or set it under [env] in the policy")
             found[name] = template[2] if given is None else os.fsdecode(given)
@@ -101,14 +101,12 @@ def _upload(box: Sandbox, files: Files, folder: str) -> Result:
 
 
 def last_lines(box: Sandbox, result: Result) -> str:
-    lines = box._handle.runtime.audit.concealed(result.stdout[-8192:] + result.stderr[-8192:]).splitlines()[
-        -_LAST_LINES:
-    ]
+    lines = runtime_of(box).audit.concealed(result.stdout[-8192:] + result.stderr[-8192:]).splitlines()[-_LAST_LINES:]
     return "".join(f"\n  {line}" for line in [*map(excerpt, lines), *map(str, result.denials[:_LAST_LINES])])
 
 
 def _replace_variables(box: Sandbox, variables: dict[str, str]) -> None:
-    own = box._handle.runtime.context.environment
+    own = runtime_of(box).context.environment
     for name in _FROM_THE_HOST:
         own.pop(name.encode(), None)
     own.update(validation.environment(variables))
@@ -153,14 +151,14 @@ def _set_up(actions: list[Run | Copy], seconds: float, policy: Policy, name: str
         for action in (logs, *actions):
             if isinstance(action, Run):
                 result = _run(box, action.argv, action.setting, max(0.001, deadline - time.monotonic()))
-                box._handle.runtime.context.control("kill_all", limit=None)
+                runtime_of(box).kill_all()
             else:
                 result = _copy(box, action)
             if result.exit_code or result.limit:
                 how = f"at its {result.limit} limit" if result.limit else f"with exit code {result.exit_code}"
                 step = f"{action.source.name} {excerpt(action.source.text)}"
                 raise action.source.fault(f"the setup failed {how}: {step}{last_lines(box, result)}")
-        tracker = Tracker(box._handle.runtime)
+        tracker = Tracker(runtime_of(box))
         tracker.look(START)
         tracker.close()
         box.snapshot(name)

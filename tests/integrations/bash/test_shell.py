@@ -92,7 +92,7 @@ def test_a_timeout_that_races_with_the_commands_end_leaves_no_trace(bash):
 
 
 def test_a_shell_that_cannot_be_interrupted_is_replaced_and_its_jobs_live_on(bash, monkeypatch):
-    monkeypatch.setattr("kidglove.integrations.bash.shell._ATTEMPTS", (0.05, 0.05))
+    monkeypatch.setattr("kidglove.sandbox.local.shell.bash._ATTEMPTS", (0.05, 0.05))
     time = nap()
     bash.run(f"export A=1; sleep {time} &")
     result = bash.run("trap '' {1..64}; while :; do :; done", timeout=SHORT)

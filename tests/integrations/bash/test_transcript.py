@@ -3,9 +3,8 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kidglove.integrations.bash import driver
-from kidglove.integrations.bash.clip import Clip
-from kidglove.integrations.bash.transcript import Transcript
+from kidglove.sandbox.local.shell import driver
+from kidglove.sandbox.local.shell.transcript import Clip, Transcript
 
 
 def pieces(data, size):

@@ -2,7 +2,7 @@ import pytest
 from support import require
 
 from kidglove.sandbox.named import registry
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
 
 
 @pytest.fixture
@@ -11,6 +11,6 @@ def conversations(home):
     require("native")
     yield
     for name in registry.names():
-        if box := NamedSandbox.find(name):
+        if box := NamedHandle.find(name):
             box.stop()
             box.close()

@@ -1,10 +1,12 @@
 """Named sandboxes, through the command line."""
 
 import json
+import marshal
 import os
 import pty
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -12,10 +14,11 @@ import termios
 import pytest
 from support import IS_ROOT, KIDGLOVE, eventually, kidglove, processes_with, require, unsandboxed, write
 
-from kidglove import SandboxError
+from kidglove import BashTool, SandboxError
 from kidglove.approval.questions import Answer
 from kidglove.sandbox.named import registry
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
+from kidglove.sandbox.sandbox import sandbox_for
 
 EXEC = shlex.join([*KIDGLOVE, "exec", "dev"])
 
@@ -25,7 +28,7 @@ def _ended_afterwards(home):
     require("native")
     yield
     for name in registry.names():
-        if box := NamedSandbox.find(name):
+        if box := NamedHandle.find(name):
             box.stop()
             box.close()
 
@@ -167,7 +170,7 @@ def test_a_killed_holder_takes_its_sandbox_along_and_leaves_the_name_free(dev, c
     eventually(lambda: listed(cli) == [] and os.listdir(registry.folder()) == [])
 
 
-def test_the_holder_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cli, project, home, monkeypatch):
+def test_the_daemon_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cli, project, home, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / ("long" * 40)))
     secret = f"hush-{os.urandom(8).hex()}"  # Another run of this test may be under way.
     run = shlex.join([*KIDGLOVE, "run", "--name", "n" * 64, "--env", f"KEY={secret}", "--", "printenv", "KEY"])
@@ -204,16 +207,35 @@ def test_another_user_is_hung_up_on(dev):
 def test_a_command_s_question_goes_to_its_client(dev, project):
     policy = write(project.parent / "policy.toml", 'approval = "on-request"\n[commands]\nask = ["touch *"]\n')
     dev("--policy", policy)
-    box, asked = NamedSandbox.open("dev"), []
+    box, asked = NamedHandle.open("dev"), []
     for name, answer in (("no", Answer("no", "not today")), ("unanswered", None), ("yes", Answer("once"))):
-        box.approver = lambda question, answer=answer: asked.append(question.command) or answer
-        result = box.start(f"touch {name}").wait()
+        box.transport.approver = lambda question, answer=answer: asked.append(question.command) or answer
+        result = box.invoke(f"touch {name}").run()
         assert (result.exit_code, (project / name).exists()) == ((0, True) if name == "yes" else (126, False))
     assert asked == ["touch no", "touch unanswered", "touch yes"]
     box.ticket = "0" * 32
     with pytest.raises(SandboxError, match="ticket"):
-        box.start("true")
+        box.invoke("true").run()
     box.close()
+
+
+def test_calls_on_one_connection_do_not_wait_for_each_other(dev, project):
+    dev()
+    with sandbox_for(NamedHandle.open("dev")) as box, box.start("cat") as waiting:
+        box.write_file("made", content := os.urandom(3 << 20))
+        assert (project / "made").read_bytes() == box.read_file("made") == content
+        assert BashTool(box).run("cd /tmp; pwd").stdout == "/tmp\n"
+        assert box.run(["printf", os.fsdecode(b"\xff")]).stdout_bytes == b"\xff"
+        assert waiting.poll() is None
+
+
+def test_a_daemon_of_another_version_is_named():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        greeting = marshal.dumps({"op": "facts", "version": 1})
+        theirs.sendall(len(greeting).to_bytes(8, "little") + greeting)
+        with pytest.raises(SandboxError, match=f"another version of kidglove started old: end process {os.getpid()}"):
+            NamedHandle("old", ours)
 
 
 def test_a_failure_is_offered_its_grant_on_the_client_s_terminal(dev, project, outside):
@@ -264,5 +286,5 @@ def test_each_way_of_running_loads_only_its_own_parts(dev, project):
 
     dev()
     assert "kidglove.sandbox.named" in (loaded := imports("exec", "dev"))
-    assert not loaded & {"kidglove.sandbox.local.runtime", "kidglove.policy.model", "pickle"}
+    assert not loaded & {"kidglove.sandbox.local.runtime", "kidglove.policy.model", "pickle", "asyncio"}
     assert "kidglove.sandbox.named" not in imports("run")

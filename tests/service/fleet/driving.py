@@ -26,7 +26,7 @@ def node_named(name):
 
 
 def node_of(box):
-    return box._link.node
+    return box._handle.link.node
 
 
 def hold(name):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from image_fixtures import imported
+from service import remote_tools
 from service.fleet.driving import joined, kept, node_named, node_of, one_on_each, reservations
 from service.fleet.lab import ADDRESSES, CLUSTER
 from support import eventually, processes_with, unsandboxed, write
@@ -58,6 +59,12 @@ class TestOnePool:
     def test_a_sandbox_on_a_node_works_as_a_local_one(self, shared):
         shared.call(works_as_usual)
 
+    @pytest.mark.parametrize("check", ["bash_tool_works", "publish_works", "desktop_works"])
+    def test_the_tools_work_on_a_node(self, shared, check):
+        if check == "desktop_works":
+            remote_tools.require_desktop()
+        shared.call(check_on_the_worker, check)
+
     def test_a_snapshot_from_one_node_goes_on_in_another(self, shared):
         shared.call(snapshot_travels)
 
@@ -90,7 +97,7 @@ def works_as_usual():
     with pytest.raises(FileNotFoundError, match="absent"):
         box.read_file("absent")
     with pytest.raises(PolicyError, match="cluster="):
-        box.publish(80)
+        box.diff()
 
     with box.start("read line; echo got $line; exec sleep 60") as process:
         process.write("one\n")
@@ -111,6 +118,11 @@ def works_as_usual():
         twin.run("true")
     box.reset()
     assert box.run("ls").stdout.split() == ["built", "notes"]
+
+
+def check_on_the_worker(check):
+    with kept["boxes"][1].fork() as box:
+        getattr(remote_tools, check)(box)
 
 
 def _interrupt_once_running(mark):

@@ -8,7 +8,7 @@ import pytest
 from support import write
 
 from kidglove import KidgloveError, Policy, PolicyError
-from kidglove.service.fleet import cluster, images, shield
+from kidglove.service.fleet import cluster, deny_rules, image_transfer
 from kidglove.storage.images.layout import Stored
 from kidglove.storage.images.staging import StagingArea
 
@@ -41,32 +41,34 @@ def test_a_cluster_without_a_token_is_refused(monkeypatch):
 )
 def test_a_back_end_that_shares_rays_sockets_is_refused(keys):
     with pytest.raises(PolicyError, match="would let a sandbox reach Ray"):
-        shield.shielded(Policy(**keys))
+        deny_rules.kept_from_ray(Policy(**keys))
 
 
 def test_a_policy_that_would_show_a_part_of_ray_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
     private = [str(tmp_path / "ray")]
     (tmp_path / "link").symlink_to(tmp_path / "ray")
-    shield.check(Policy(filesystem={"read": [str(tmp_path / "rays")]}, env={"pass": ["RAYON_*"]}), private)
+    deny_rules.check(Policy(filesystem={"read": [str(tmp_path / "rays")]}, env={"pass": ["RAYON_*"]}), private)
     for granted in (tmp_path, tmp_path / "ray/sockets", tmp_path / "link"):
         with pytest.raises(PolicyError, match="grant less"):
-            shield.check(Policy(filesystem={"read": [str(granted)]}), private)
+            deny_rules.check(Policy(filesystem={"read": [str(granted)]}), private)
     with pytest.raises(PolicyError, match=r"remove filesystem\.write"):
-        shield.check(Policy(filesystem={"write": [str(tmp_path / "other")]}), private)
+        deny_rules.check(Policy(filesystem={"write": [str(tmp_path / "other")]}), private)
     with pytest.raises(PolicyError, match="RAY_"):
-        shield.check(Policy(env={"pass": ["RAY*"]}), private)
+        deny_rules.check(Policy(env={"pass": ["RAY*"]}), private)
     with pytest.raises(PolicyError, match="sandboxes see /etc"):
-        shield.check(Policy(), ["/etc/ray/token"])
+        deny_rules.check(Policy(), ["/etc/ray/token"])
 
 
 def test_a_copy_of_host_is_only_for_a_node_with_the_same_packages(tmp_path, monkeypatch):
     (database := tmp_path / "status").write_text("bash 5.2")
     monkeypatch.setattr("kidglove.storage.images.host_image.PACKAGE_DATABASES", (str(database),))
-    of_host, plain = (images.Wanted(each, images._traits(each)) for each in (Stored("a", host="stamp"), Stored("b")))
-    assert images.why_unfit(of_host) is None
+    of_host, plain = (
+        image_transfer.Wanted(each, image_transfer._traits(each)) for each in (Stored("a", host="stamp"), Stored("b"))
+    )
+    assert image_transfer.why_unfit(of_host) is None
     database.write_text("bash 5.3")
-    assert "its packages" in images.why_unfit(of_host) and images.why_unfit(plain) is None
+    assert "its packages" in image_transfer.why_unfit(of_host) and image_transfer.why_unfit(plain) is None
 
 
 def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, monkeypatch):
@@ -77,15 +79,15 @@ def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, m
         files = {"0/etc/motd": b"hello", "1/share/note": b"over /usr", "opened": b"/usr/share"}
         for name, content in files.items():
             write(draft / name, content)
-        image = images.Wanted(workshop.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
-    shipment = images.pack(image)
+        image = image_transfer.Wanted(workshop.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
+    shipment = image_transfer.pack(image)
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with pytest.raises(KidgloveError, match="changed on its way"):
-        images.receive(image, shipment._replace(parcel=shipment.parcel._replace(pieces=(b"other",))))
-    assert not images.is_here(image.id)
-    images.receive(image, shipment)
-    assert images.is_here(image.id) and image.stored.folder.startswith(str(tmp_path))
+        image_transfer.receive(image, shipment._replace(file_ref=shipment.file_ref._replace(pieces=(b"other",))))
+    assert not image_transfer.is_here(image.id)
+    image_transfer.receive(image, shipment)
+    assert image_transfer.is_here(image.id) and image.stored.folder.startswith(str(tmp_path))
     assert {name: Path(image.stored.folder, name).read_bytes() for name in files} == files
 
 

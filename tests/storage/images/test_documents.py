@@ -14,7 +14,7 @@ from storage.images.image_files import Made, digest, zipped, zstd
 from support import write
 
 from kidglove import KidgloveError
-from kidglove.storage.images import logins, manifests, reference, transport, unpacking
+from kidglove.storage.images import logins, manifests, reference, registry, unpacking
 
 DIGEST = digest(b"")
 
@@ -105,10 +105,10 @@ def test_a_digest_cannot_be_a_path():
 )
 def test_where_a_registry_may_point(url, local, refusal):
     if refusal is None:
-        assert transport.check_destination(url, local=local) is None
+        assert registry.check_destination(url, local=local) is None
     else:
         with pytest.raises(KidgloveError, match=refusal):
-            transport.check_destination(url, local=local)
+            registry.check_destination(url, local=local)
 
 
 def test_logins_are_read_as_docker_saves_them(home):

@@ -1,25 +1,22 @@
-"""A persistent shell for a model."""
+"""A persistent shell for a model, and its calls in the shapes of the Anthropic and OpenAI APIs. No SDK is imported."""
 
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-from kidglove.errors import SandboxError
-from kidglove.integrations.bash import calls, driver, schema, wording
-from kidglove.integrations.bash.driver import State
-from kidglove.integrations.bash.shell import Shell
-from kidglove.policy.layers import NEVER, ON_FAILURE
+from kidglove.approval.questions import Access
+from kidglove.errors import PolicyError
+from kidglove.integrations.bash import schema, wording
 from kidglove.policy.units import parse_duration
-from kidglove.sandbox import validation
-from kidglove.sandbox.local.invocation import Invocation
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.sandbox import Sandbox, handle_of
+from kidglove.text import printable
 
-if TYPE_CHECKING:
-    from kidglove.approval.questions import Access
-    from kidglove.sandbox.results import Result
-    from kidglove.sandbox.sandbox import Sandbox
-
-LONGEST_COMMAND = 4 << 20  # bytes
+_BAD_USAGE = 2  # as bash's own builtins have it
+_MOST_COMMANDS = 100
+_LONGEST_NAME = 64
 
 
 class BashTool:
@@ -31,18 +28,15 @@ class BashTool:
     def __init__(self, sandbox: Sandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
         if type(max_output) is not int or max_output <= 0:
             raise ValueError("max_output is a whole number of bytes, more than zero")
-        runtime = sandbox._handle.runtime
-        self._sandbox = sandbox
-        self._ceiling = runtime.limits.timeout or float("inf")
+        traits = handle_of(sandbox).traits
+        self._sandbox = sandbox  # which would close if it were collected
+        self._ceiling = traits.timeout or float("inf")
         self._timeout = self._seconds(timeout)
-        self._max_output = min(max_output, runtime.limits.output or max_output)
-        self._is_confined = runtime.context.backend.isolates
-        self._approval = runtime.policy.approval
+        self._max_output = min(max_output, traits.output_limit)
+        self._is_confined, self._may_ask = traits.is_confined, traits.can_be_widened
+        self._shell = handle_of(sandbox).open_shell(self._max_output)
         self._lock = threading.Lock()
-        self._shell: Shell | None = None
-        self._started: list[Shell] = []  # One that was replaced may still have jobs.
         self._interruption = threading.Event()  # of the call whose turn it is, or last was
-        self._is_closed = False
 
     def run(self, command: str, *, timeout: float | str | None = None, access: Access | None = None) -> Result:
         """`stdout` has both of the command's streams, in order and cut in the middle. `stderr` has news of the shell.
@@ -54,14 +48,12 @@ class BashTool:
     def interrupt(self) -> None:
         """End the command that another thread is running, as a timeout would, with the exit code 130."""
         self._interruption.set()
-        for shell in self._started:
-            shell.wake()
+        self._shell.wake()
 
     def restart(self) -> None:
         """End the shell and its jobs. The next command starts afresh in the workspace."""
         with self._lock:
-            self._shell = None
-            self._kill_all()
+            self._shell.restart()
 
     def describe(self, result: Result) -> str:
         """The text for a model: output, status, limits, refusals and what to do instead."""
@@ -74,22 +66,17 @@ class BashTool:
 
     def call(self, tool_call: object) -> dict[str, Any]:
         """Carry out a model's call, given as an SDK object or a dict, and return what to send back."""
-        return calls.answer(self, tool_call)
+        return _answer(self, tool_call)
 
     def close(self) -> None:
         """Also ends a command that another thread is running."""
-        self._is_closed = True
-        self._kill_all()
+        self._shell.close()
 
     def __enter__(self) -> BashTool:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    @property
-    def _may_ask(self) -> bool:
-        return self._is_confined and self._approval not in (NEVER, ON_FAILURE)
 
     def _seconds(self, timeout: float | str) -> float:
         try:
@@ -109,97 +96,98 @@ class BashTool:
         interruption: threading.Event | None = None,
     ) -> Result:
         """A caller that sets its own `interruption` before it calls `interrupt` cannot be too early."""
-        if not isinstance(command, str):
-            raise TypeError(f"the command must be a string, not {type(command).__name__}")
-        script = validation.encoded(command, "the command")
-        if len(script) > LONGEST_COMMAND:
-            raise ValueError(f"the command is longer than {LONGEST_COMMAND >> 20} MiB: write large files in parts")
         seconds = self._timeout if timeout is None else self._seconds(timeout)
         with self._lock:
-            self._check_open()
             self._interruption = interruption or threading.Event()
-            notes: list[str] = []
-            folder = self._shell.state.folder if self._shell else None
-            invocation: Invocation | None = Invocation(self._sandbox, command, cwd=folder, access=access)
-            while invocation:
-                with invocation:
-                    if invocation.refusal:
-                        return invocation.refusal
-                    shell = self._shell_for(invocation, notes)
-                    folder = folder or shell.state.folder
-                    try:
-                        result = self._take(invocation, shell, folder, script, seconds, most or self._max_output, notes)
-                    finally:
-                        if not invocation.lasts:
-                            self._discard(shell)
-                    invocation = None if self._interruption.is_set() else invocation.retry(result)
-                    notes += [wording.RETRIED] * bool(invocation)
-            return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
+            result = self._shell.run(command, seconds, most or self._max_output, access, self._interruption)
+        if result.limit != "timeout":
+            return result
+        note = wording.timed_out(seconds, is_ceiling=seconds >= self._ceiling)
+        return result._replace(stderr_bytes=result.stderr_bytes + f"{note}\n".encode())
 
-    def _take(
-        self,
-        invocation: Invocation,
-        shell: Shell,
-        folder: str,
-        script: bytes,
-        seconds: float,
-        most: int,
-        notes: list[str],
-    ) -> Result:
-        if shell.state.folder != folder:  # as after a first try that changed it
-            shell.take_over(State(folder), [])
-        if shell.state.folder != folder:  # The command was meant, and judged, for that folder alone.
-            notes.append(wording.folder_lost(folder, shell.state.folder))
-            return invocation.finish(1, b"", None)
-        outcome = shell.run(script, seconds, most, is_cancelled=self._interruption.is_set)
-        if not invocation.lasts:
-            notes.append(wording.TEMPORARY if invocation.is_sandboxed else wording.OUTSIDE)
-        elif shell.has_ended:
-            notes.append(wording.ENDED)
-        if outcome.limit == "timeout":
-            notes.append(wording.timed_out(seconds, is_ceiling=seconds >= self._ceiling))
-        result = invocation.finish(outcome.status, driver.as_a_script_says_it(outcome.output), outcome.limit)
-        return result._replace(stdout_bytes=outcome.output)
 
-    def _shell_for(self, invocation: Invocation, notes: list[str]) -> Shell:
-        old = self._shell
-        if old and old.context is invocation.context and not old.has_ended:
-            return old
-        shell = self._start(invocation)
-        if old and not invocation.is_sandboxed:
-            shell.take_over(State(old.state.folder), [])  # Variables and functions are the sandbox's own words.
-        elif old:
-            shell.take_over(old.whole_state(), old.first_names)
-            if shell.has_ended:
-                shell = self._start(invocation)
-                shell.take_over(State(old.state.folder), [])
-                notes.append(wording.STATE_LOST)
-            elif invocation.lasts:
-                notes.append(wording.REPLACED if old.has_ended else wording.MOVED)
-        if invocation.lasts:
-            self._shell = shell
-        return shell
+def _answer(tool: BashTool, call: object) -> dict[str, Any]:
+    """What a model can get wrong goes back to it. What only the caller can get wrong is raised."""
+    kind = _field(call, "type")
+    if kind == "tool_use":
+        identity = _identity(call, "id")
+        text, is_error = _perform(tool, _field(call, "name"), _field(call, "input"))
+        return {"type": "tool_result", "tool_use_id": identity, "content": text, "is_error": is_error}
+    if kind == "function_call":
+        identity = _identity(call, "call_id")
+        text, _ = _perform(tool, _field(call, "name"), _field(call, "arguments"))
+        return {"type": "function_call_output", "call_id": identity, "output": text}
+    if kind == "function":
+        identity, function = _identity(call, "id"), _field(call, "function")
+        text, _ = _perform(tool, _field(function, "name"), _field(function, "arguments"))
+        return {"role": "tool", "tool_call_id": identity, "content": text}
+    if kind == "shell_call":
+        return {"type": "shell_call_output", "call_id": _identity(call, "call_id"), **_shell_call(tool, call)}
+    raise ValueError("expected one tool call, whose type is tool_use, function_call, function or shell_call")
 
-    def _new_shell(self, invocation: Invocation) -> Shell:
-        return Shell(invocation, self._max_output)
 
-    def _start(self, invocation: Invocation) -> Shell:
-        shell = self._new_shell(invocation)
-        self._started.append(shell)
-        if self._is_closed:
-            shell.kill()
-        self._check_open()
-        return shell
+def _field(holder: object, name: str) -> Any:
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
-    def _discard(self, shell: Shell) -> None:
-        self._started = [each for each in self._started if each is not shell]
-        shell.kill()
 
-    def _kill_all(self) -> None:
-        started, self._started = self._started, []
-        for shell in started:
-            shell.kill()
+def _identity(call: object, name: str) -> str:
+    identity = _field(call, name)
+    if not isinstance(identity, str):
+        raise ValueError(f"the tool call has no {name}: pass it as the API gave it")
+    return identity
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise SandboxError("the bash tool is closed")
+
+def _perform(tool: BashTool, name: object, given: object) -> tuple[str, bool]:
+    """The text, and whether the call failed. A command that ran to its end did not, whatever its status."""
+    try:
+        if name != schema.NAME:
+            raise ValueError(f"there is no tool `{printable(str(name)[:_LONGEST_NAME])}`: this one is `{schema.NAME}`")
+        arguments = schema.parse(given)
+        if arguments.timeout is not None:
+            tool._seconds(arguments.timeout)  # before a restart can have any effect
+        lines = []
+        if arguments.restart:
+            tool.restart()
+            lines.append(f"[{wording.RESTARTED}]")
+            if not arguments.command:
+                return lines[0], False
+        result = tool.run(arguments.command or "", timeout=arguments.timeout, access=arguments.access)
+    except (ValueError, PolicyError) as error:
+        return _complaint(error), True
+    was_stopped = result.limit is not None or any(denial.kind == "command" for denial in result.denials)
+    return "\n".join([*lines, tool.describe(result)]), was_stopped
+
+
+def _shell_call(tool: BashTool, call: object) -> dict[str, Any]:
+    action = _field(call, "action")
+    commands, milliseconds, most = (_field(action, name) for name in ("commands", "timeout_ms", "max_output_length"))
+    try:
+        if not isinstance(commands, list) or not commands or not all(isinstance(each, str) for each in commands):
+            raise ValueError("`commands` must be a list of strings")
+        if len(commands) > _MOST_COMMANDS:
+            raise ValueError(f"one call takes at most {_MOST_COMMANDS} commands")
+        for name, value in (("timeout_ms", milliseconds), ("max_output_length", most)):
+            if value is not None and not (type(value) is int and 0 < value < 2**53):
+                raise ValueError(f"`{name}` must be a whole number, more than zero")
+    except ValueError as error:
+        return {"output": [_failed(error)]}
+    output = [_shell_command(tool, each, milliseconds and milliseconds / 1000, most) for each in commands]
+    return {"output": output} | ({"max_output_length": most} if most else {})
+
+
+def _shell_command(tool: BashTool, command: str, timeout: float | None, most: int | None) -> dict[str, Any]:
+    try:
+        result = tool._run(command, timeout, None, most)
+    except ValueError as error:
+        return _failed(error)
+    outcome = {"type": "timeout"} if result.limit == "timeout" else {"type": "exit", "exit_code": result.exit_code}
+    remarks = wording.remarks(result, may_ask=False)  # This shape has no field to ask with.
+    return {"stdout": wording.plain(result.stdout), "stderr": "\n".join(remarks), "outcome": outcome}
+
+
+def _failed(error: ValueError) -> dict[str, Any]:
+    return {"stdout": "", "stderr": _complaint(error), "outcome": {"type": "exit", "exit_code": _BAD_USAGE}}
+
+
+def _complaint(error: Exception) -> str:
+    return f"[Nothing was run: {error}]"

@@ -11,13 +11,6 @@ from kidglove.text import printable
 if TYPE_CHECKING:
     from kidglove.sandbox.results import Denial, Result
 
-ENDED = "The shell ended. The next command gets a new one, with the same folder and exported variables."
-REPLACED = "This is a new shell, since the last one ended. Functions, options and unexported variables are gone."
-STATE_LOST = "This is a new shell. The last one's variables and functions could not be carried over."
-MOVED = "A grant needed a new shell, which has the same state. Earlier jobs run on, but only their process ids work."
-TEMPORARY = "Access was granted once, so this ran in a temporary shell. Its jobs, `cd` and variables are not kept."
-OUTSIDE = "This ran outside the sandbox, in a temporary shell without your variables or functions. Its jobs were ended."
-RETRIED = "The sandbox stopped the first try. The user granted access, and the command ran again."
 RESTARTED = "The shell was restarted in the workspace, and its jobs were ended."
 
 _LIMITS = {
@@ -52,10 +45,6 @@ def timed_out(seconds: float, *, is_ceiling: bool) -> str:
         f"The command timed out after {format_duration(seconds)}, and its processes were ended. "
         f"{instead}{':' if is_ceiling else ', or'} run it in the background with `command >log 2>&1 &`."
     )
-
-
-def folder_lost(wanted: str, reached: str) -> str:
-    return printable(f"The command was not run: a new shell could not enter {wanted}, and began in {reached}.")
 
 
 def describe(result: Result, *, may_ask: bool) -> str:

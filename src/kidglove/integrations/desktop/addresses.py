@@ -7,14 +7,14 @@ from pathlib import Path
 
 from kidglove.host import sessions
 from kidglove.policy.places import state_folder
-from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.sandbox import Sandbox, runtime_of
 
 _FILE = "desktop-view-1"
 
 
 def announce(sandbox: Sandbox, url: str) -> None:
     """In the sandbox's own folder of state, which no sandbox sees and which goes when it closes."""
-    path = f"{sandbox._handle.runtime.session.folder}/{_FILE}"
+    path = f"{runtime_of(sandbox).session.folder}/{_FILE}"
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(url.encode() + b"  " + os.fsencode(sandbox.workspace))
 

@@ -7,7 +7,7 @@ import json
 from kidglove.integrations.desktop.inside import Program
 from kidglove.network import wiring
 from kidglove.policy.spelling import excerpt
-from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.handle import Handle
 
 _HOME = "/tmp/.kidglove-browser"
 _LONGEST_ADDRESS = 1 << 16
@@ -71,14 +71,12 @@ def check(url: str) -> None:
         raise ValueError(f"cannot open {excerpt(url)}: start the address with https://, http:// or file://")
 
 
-def start(runtime: Runtime, url: str) -> Program:
-    assert runtime.egress
-    preferences = json.dumps(_PREFERENCES | {"download": {"default_directory": runtime.workspace}})
+def start(handle: Handle, url: str) -> Program:
+    preferences = json.dumps(_PREFERENCES | {"download": {"default_directory": handle.workspace}})
     argv = ["sh", "-c", _START, "sh", preferences, *_FLAGS, url]
-    authorities = b"".join(line + b"\n" for line in wiring.added_authorities(runtime.egress.trust_bundle))
-    return Program(runtime, "chromium", argv, env={"HOME": _HOME}, stdin=authorities)
+    return Program(handle, "chromium", argv, env={"HOME": _HOME}, stdin=handle.authorities())
 
 
-def open_tab(runtime: Runtime, url: str) -> Program:
+def open_tab(handle: Handle, url: str) -> Program:
     """It hands the address to the browser that is running, and ends."""
-    return Program(runtime, "chromium", ["chromium", *_FLAGS, url], env={"HOME": _HOME})
+    return Program(handle, "chromium", ["chromium", *_FLAGS, url], env={"HOME": _HOME})

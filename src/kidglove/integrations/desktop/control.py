@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from kidglove.errors import SandboxError
-from kidglove.integrations.desktop.inside import Tunnel
 from kidglove.integrations.desktop.recording import Recording
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.session import Session
-from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.handle import Handle, Tunnel
 from kidglove.text import printable
 
 _TAKEN = "a person has control of the desktop, so actions, screenshots, commands and files are refused"
@@ -27,8 +26,8 @@ _LOOK_AGAIN = 0.2
 
 
 class Control:
-    def __init__(self, runtime: Runtime, screen: Screen, recording: Recording) -> None:
-        self._runtime = runtime
+    def __init__(self, handle: Handle, screen: Screen, recording: Recording) -> None:
+        self._handle = handle
         self._screen = screen
         self._recording = recording
         self._changing_hands = threading.Lock()
@@ -41,7 +40,7 @@ class Control:
         self.request: str | None = None
         self.view_problem: str | None = None
         try:
-            self._session = Session(runtime, screen)
+            self._session = Session(handle, screen)
         except (ConnectionError, TimeoutError) as error:
             raise self._failure(error) from None
 
@@ -57,7 +56,7 @@ class Control:
     def pause(self, seconds: float) -> None:
         """Wait, unless the agent's turn is over."""
         with self._changed:
-            if self._changed.wait_for(lambda: self._runtime.takeover.reason or self._is_closed, seconds):
+            if self._changed.wait_for(lambda: self._handle.takeover_reason or self._is_closed, seconds):
                 raise SandboxError(_CLOSED if self._is_closed else _TAKEN)
 
     @contextmanager
@@ -83,8 +82,8 @@ class Control:
         with self._changing_hands:
             if self.is_taken:
                 return
-            with self._changed, self._runtime._lock:  # The second waits for a reset or a snapshot.
-                self._runtime.takeover.reason = _TAKEN
+            with self._changed:
+                self._handle.lock(_TAKEN)
                 self._changed.notify_all()
             try:
                 with self._in_use, self._reaching_the_display():
@@ -93,9 +92,10 @@ class Control:
                     self._drop_viewers()
                     self._session.clear_out()
                     self._running().wipe()
-                    self._note("takeover", "A person took control.")
+                    self._handle.log_takeover(is_over=False)
+                    self._recording.add("A person took control.")
             except BaseException:
-                self._release()
+                self._handle.unlock()
                 raise
             self.is_taken = True
 
@@ -106,8 +106,9 @@ class Control:
             self._drop_viewers()
             with self._in_use, self._reaching_the_display():
                 self._running().wipe()
-                self._note("hand_back", "Control was handed back.")
-            self._release()
+                self._handle.log_takeover(is_over=True)
+                self._recording.add("Control was handed back.")
+            self._handle.unlock()
             with self._changed:
                 self.is_taken, self.request = False, None
                 self._hand_backs += 1
@@ -133,7 +134,7 @@ class Control:
                 self._session.close()
             if self.is_taken:  # The screen and the browser have gone, with whatever they showed.
                 self.is_taken = False
-                self._release()
+                self._handle.unlock()
 
     def _running(self) -> Session:
         """A reset ends every process, and so may the agent."""
@@ -141,7 +142,7 @@ class Control:
             raise SandboxError(_CLOSED)
         if not self._session.is_running:
             self._session.close()
-            self._session = Session(self._runtime, self._screen)
+            self._session = Session(self._handle, self._screen)
         self._session.keep_windows_managed()
         return self._session
 
@@ -154,18 +155,8 @@ class Control:
             raise self._failure(error) from None
 
     def _failure(self, error: OSError) -> SandboxError:
-        return SandboxError(self._runtime.context.ended or f"the display server failed: {error}")
+        return SandboxError(self._handle.ended or f"the display server failed: {error}")
 
     def _drop_viewers(self) -> None:
         for tunnel in self._viewers:
             tunnel.hang_up()
-
-    def _release(self) -> None:
-        for context in list(self._runtime._contexts):
-            with suppress(SandboxError):
-                context.control("release")
-        self._runtime.takeover.reason = None
-
-    def _note(self, event: str, text: str) -> None:
-        self._runtime.audit.log.write(event)
-        self._recording.add(text)

@@ -13,7 +13,7 @@ from kidglove.integrations.desktop.control import Control
 from kidglove.integrations.desktop.inside import DISPLAY
 from kidglove.integrations.desktop.recording import Recording
 from kidglove.integrations.desktop.screen import Screen
-from kidglove.sandbox.sandbox import Sandbox
+from kidglove.sandbox.sandbox import Sandbox, handle_of
 
 if TYPE_CHECKING:
     from kidglove.integrations.desktop.view import View
@@ -42,20 +42,21 @@ class Desktop:
         if not isinstance(sandbox, Sandbox):
             raise TypeError(f"a desktop is made on a Sandbox, not on {type(sandbox).__name__}")
         needs.require_extra()
-        runtime = sandbox._handle.runtime
-        if not (runtime.backend.isolates and runtime.egress):
+        handle = handle_of(sandbox)
+        if not handle.traits.has_own_network:
             raise PolicyError(
                 "a desktop needs a sandbox with a network of its own, which keeps it from the host's display:"
                 " use the native back end, and a mode other than danger-full-access"
             )
-        runtime.takeover.check()
+        if handle.takeover_reason:
+            raise SandboxError(handle.takeover_reason)
         self._sandbox = sandbox
         self._screen = Screen(size, screenshot_width)
         self._view: View | None = None
         self._opening = threading.Lock()
         self._recording = Recording(record)
         try:
-            self._control = Control(runtime, self._screen, self._recording)
+            self._control = Control(handle, self._screen, self._recording)
         except BaseException:
             self._recording.discard()
             raise

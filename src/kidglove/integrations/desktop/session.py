@@ -10,15 +10,15 @@ from importlib import resources
 from kidglove.errors import SandboxError
 from kidglove.integrations.desktop import browser, x11
 from kidglove.integrations.desktop.actions import Button, Holding, Move, Step, Type, Wait
-from kidglove.integrations.desktop.inside import DISPLAY, TIMEOUT, Program, Tunnel
+from kidglove.integrations.desktop.inside import DISPLAY, TIMEOUT, Program
 from kidglove.integrations.desktop.keyboard import Keyboard
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.x11 import Display
-from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.handle import Handle, Tunnel
 
 # An abstract socket belongs to the sandbox's own network, and cannot be replaced while its server lives.
 _DISPLAY_SOCKET = f"\0/tmp/.X11-unix/X{DISPLAY[1:]}"
-# No TCP port, which a web page could reach; no clipboard; and no settings or orders from other programs.
+# No TCP port, which a web page could reach; no clipboard; and no settings or commands from other programs.
 _VNC = "x11vnc -norc -rfbport 0 -rfbportv6 0 -no6 -nosel -nocmds -noremote"
 _VNC += " -nopw -shared -forever -quiet -nowf -noscr -wait 30"
 _LOOK_AGAIN = 0.02
@@ -29,8 +29,8 @@ _BUTTONS = range(1, 10)
 class Session:
     """Not safe to share between threads. Trouble with the display server is an OSError."""
 
-    def __init__(self, runtime: Runtime, screen: Screen) -> None:
-        self._runtime = runtime
+    def __init__(self, handle: Handle, screen: Screen) -> None:
+        self._handle = handle
         self._screen = screen
         self._display: Display | None = None
         self._manager: Program | None = None
@@ -40,7 +40,7 @@ class Session:
         self._keyboard: Keyboard | None = None
         geometry = "{}x{}x24".format(*screen.size)
         argv = ["Xvfb", DISPLAY, "-screen", "0", geometry, "-nolisten", "tcp", "-noreset", "-displayfd", "1"]
-        self._server = Program(runtime, "Xvfb", argv)
+        self._server = Program(handle, "Xvfb", argv)
         try:
             self._server.await_output()
             self.keep_windows_managed()
@@ -55,7 +55,7 @@ class Session:
     @property
     def display(self) -> Display:
         if self._display is None:
-            self._display = Display(Tunnel(self._runtime, _DISPLAY_SOCKET), self._screen.size)
+            self._display = Display(self._handle.connect(_DISPLAY_SOCKET), self._screen.size)
         return self._display
 
     @property
@@ -84,14 +84,13 @@ class Session:
     def keep_windows_managed(self) -> None:
         if self._manager and self._manager.is_running:
             return
-        variables = self._runtime.context.environment
-        terminal = {f"TERMINAL_{name}": os.fsdecode(variables.get(name.encode(), b"")) for name in ("HOME", "PATH")}
+        terminal = dict(zip(("TERMINAL_HOME", "TERMINAL_PATH"), self._handle.home_and_path(), strict=True))
         # On standard input, because a file could be changed to bind every key to a command.
         settings = resources.files(__package__).joinpath("openbox.xml").read_bytes()
         argv = ["openbox", "--sm-disable", "--replace", "--config-file", "/dev/stdin", "--startup", "echo ready"]
         # It reads the Compose table again for each key that is lent, in 40 ms, and clicks wait behind that.
         no_table = {"XCOMPOSEFILE": os.devnull}
-        self._manager = Program(self._runtime, "openbox", argv, env=terminal | no_table, stdin=settings)
+        self._manager = Program(self._handle, "openbox", argv, env=terminal | no_table, stdin=settings)
         display = self.connect()
         self._manager.await_output()
         display.await_window_manager()
@@ -124,7 +123,7 @@ class Session:
     def browse(self, url: str, pause: Callable[[float], None]) -> None:
         deadline = time.monotonic() + TIMEOUT
         if self._browser and self._browser.is_running:
-            messenger = browser.open_tab(self._runtime, url)
+            messenger = browser.open_tab(self._handle, url)
             try:
                 while messenger.is_running and time.monotonic() < deadline:
                     pause(_LOOK_AGAIN)
@@ -132,7 +131,7 @@ class Session:
                 messenger.kill()
         else:
             before = self.display.active_window()
-            self._browser = browser.start(self._runtime, url)
+            self._browser = browser.start(self._handle, url)
             while self.display.active_window() in (0, before):
                 if not self._browser.is_running or time.monotonic() > deadline:
                     raise self._browser.failure()
@@ -144,11 +143,11 @@ class Session:
         if not (self._vnc and self._vnc.is_running):
             self.keyboard.look(self.connect())  # before the server takes any spare key
             self._vnc_socket = f"/tmp/.kidglove-vnc-{os.urandom(8).hex()}"
-            self._vnc = Program(self._runtime, "x11vnc", [*_VNC.split(), "-unixsock", self._vnc_socket])
+            self._vnc = Program(self._handle, "x11vnc", [*_VNC.split(), "-unixsock", self._vnc_socket])
         deadline = time.monotonic() + TIMEOUT
         while self._vnc.is_running and time.monotonic() < deadline:
             try:
-                return Tunnel(self._runtime, self._vnc_socket)
+                return self._handle.connect(self._vnc_socket)
             except ConnectionError:
                 time.sleep(5 * _LOOK_AGAIN)
         raise self._vnc.failure()
@@ -160,9 +159,8 @@ class Session:
         """
         spared = [program.number for program in (self._server, self._browser) if program]
         self.disconnect()
-        for context in reversed(list(self._runtime._contexts)):
-            if not context.control("hold", spared=spared):
-                raise SandboxError("control was not taken, because a process in the sandbox could not be ended")
+        if not self._handle.end_processes(spared):
+            raise SandboxError("control was not taken, because a process in the sandbox could not be ended")
         self._manager = self._vnc = None
 
     def wipe(self) -> None:

@@ -20,8 +20,9 @@ from websockets.sync.server import ServerConnection, serve
 
 from kidglove.errors import KidgloveError
 from kidglove.integrations.desktop import rfb
-from kidglove.integrations.desktop.inside import TIMEOUT, Tunnel
+from kidglove.integrations.desktop.inside import TIMEOUT
 from kidglove.integrations.desktop.needs import NOVNC
+from kidglove.sandbox.handle import Tunnel
 
 if TYPE_CHECKING:
     from kidglove.integrations.desktop.control import Control

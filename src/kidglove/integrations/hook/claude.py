@@ -19,7 +19,7 @@ from kidglove.text import printable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.named.client import NamedSandbox
+    from kidglove.sandbox.named.handle import NamedHandle
 
 __all__ = ["decide", "read_event", "settings"]
 
@@ -60,13 +60,13 @@ def decide(event: Event, workspace: str, policy: Policy, idle: float | None) -> 
     return decision.reply() if decision else None
 
 
-def _judge_command(event: Event, box: NamedSandbox, policy: Policy) -> Decision:
+def _judge_command(event: Event, box: NamedHandle, policy: Policy) -> Decision:
     """Every command is wrapped, so one that imitates the wrapper is merely run inside, like any other."""
     from kidglove.approval.judge import judge
 
     command = event.text("command")
     # As in Claude Code's own shell, a subagent or a background command leaves the folder as it was.
-    folder = event.cwd if event.is_subagent else box.call("folder", base=event.cwd)["folder"]
+    folder = event.cwd if event.is_subagent else box.call("folder", base=event.cwd).get("folder", str)
     keeps_folder = event.tool == "Bash" and not (event.is_subagent or event.input.get("run_in_background"))
     remembered = saved.load(box.workspace).commands
     verdict = judge(command, policy, workspace=box.workspace, cwd=folder, remembered=remembered)
@@ -74,9 +74,9 @@ def _judge_command(event: Event, box: NamedSandbox, policy: Policy) -> Decision:
         return Decision(DENY, f"the command was not run: {verdict.reason}", verdict.fix)
 
     asks = verdict.decision == ASK
-    terms = {"command": command, "folder": folder, "is_approved": asks, "keeps_folder": keeps_folder}
-    ticket = box.call("ticket", terms=terms)["ticket"]
-    rewritten = event.input | {"command": shlex.join([*_KIDGLOVE, "exec", box.name, "--ticket", ticket])}
+    issued = box.call("ticket", command=command, folder=folder, is_approved=asks, keeps_folder=keeps_folder)
+    ticket = issued.get("ticket", str)
+    rewritten = event.input | {"command": shlex.join([*_KIDGLOVE, "exec", box.id, "--ticket", ticket])}
     if not asks:
         return Decision(ALLOW, verdict.reason, input=rewritten)
     # Claude Code's prompt has the rewritten command, and only ten lines of a reason, so the real one goes in the
@@ -88,11 +88,11 @@ def _judge_command(event: Event, box: NamedSandbox, policy: Policy) -> Decision:
     return Decision(ASK, warning + verdict.reason, input=rewritten | {"description": shown})
 
 
-def _require_safe_installation(box: NamedSandbox, policy: Policy) -> None:
+def _require_safe_installation(box: NamedHandle, policy: Policy) -> None:
     if policy.sandbox == FULL_ACCESS:
         return
     for folder in (f"{PACKAGE_PARENT}/kidglove", sys.prefix, sys.base_prefix):
-        if box.call("refusal", path=os.path.join(folder, "any.py"), use="write")["denial"] is None:
+        if box.path_refusal(os.path.join(folder, "any.py"), "write") is None:
             raise KidgloveError(
                 f"the sandbox can write to {printable(folder)}, which the hook runs on the host: install kidglove"
                 " outside the workspace, for instance with pipx, or add that folder to filesystem.protect"

@@ -10,14 +10,13 @@ from kidglove.host.links import follow
 from kidglove.integrations.hook.event import DENY, Decision
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
-from kidglove.sandbox.results import Denial
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.integrations.hook.event import Event
-    from kidglove.sandbox.named.client import NamedSandbox
+    from kidglove.sandbox.named.handle import NamedHandle
 
-# Each tool's argument, and its use as `named/reach.py` has it.
+# Each tool's argument, and its use as `named/path_checks.py` has it.
 TOOLS = {
     "Read": ("file_path", "read"),
     "Edit": ("file_path", "write"),
@@ -34,7 +33,7 @@ _JAVASCRIPT_SPACE = " \t\n\r\v\f\u00a0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff
 )
 
 
-def judge_use(event: Event, box: NamedSandbox) -> Decision | None:
+def judge_use(event: Event, box: NamedHandle) -> Decision | None:
     key, use = TOOLS[event.tool]
     written = event.text(key, event.cwd if key == "path" else None)
     paths = _readings(written, event.cwd)
@@ -42,8 +41,8 @@ def judge_use(event: Event, box: NamedSandbox) -> Decision | None:
         start = _start_of(event.text("pattern"))
         paths = [each for path in paths for each in _readings(start, path)]
     for path in paths:
-        if not _is_claudes_own(event, path, use) and (found := box.call("refusal", path=path, use=use)["denial"]):
-            return Decision(DENY, str(Denial(**found)))
+        if not _is_claudes_own(event, path, use) and (found := box.path_refusal(path, use)):
+            return Decision(DENY, str(found))
     return None
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from mcp import types
 
-from kidglove import Desktop, KidgloveError
+from kidglove.errors import KidgloveError
 from kidglove.integrations.desktop import actions
 from kidglove.integrations.desktop.calls import encoded
+from kidglove.integrations.desktop.desktop import Desktop
 from kidglove.integrations.mcp.calls import Call
 
 _TAKEOVER_PATIENCE = 600.0

@@ -10,10 +10,11 @@ import hashlib
 import os
 import shlex
 
-from kidglove import Result, Sandbox
 from kidglove.integrations.mcp import text_files
 from kidglove.integrations.mcp.calls import Call
 from kidglove.integrations.mcp.text_files import Unfit
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.sandbox import Sandbox
 from kidglove.text import printable
 
 LARGEST_FILE = 8 << 20

@@ -14,16 +14,21 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
-from kidglove import Denial, Desktop, KidgloveError, Policy, Sandbox, __version__
 from kidglove.approval.questions import Access
+from kidglove.errors import KidgloveError
 from kidglove.integrations.bash.tool import BashTool
 from kidglove.integrations.desktop import addresses
+from kidglove.integrations.desktop.desktop import Desktop
 from kidglove.integrations.desktop.inside import DISPLAY
 from kidglove.integrations.mcp.calls import Call, Calls
 from kidglove.integrations.mcp.definitions import Arguments, Definitions, Edit, Read, Run, RunWithAccess, Write
 from kidglove.integrations.mcp.desktop import DesktopTools
 from kidglove.integrations.mcp.elicitation import Elicitation, Reply
 from kidglove.integrations.mcp.files import Files
+from kidglove.policy.model import Policy
+from kidglove.sandbox.results import Denial
+from kidglove.sandbox.sandbox import Sandbox
+from kidglove.version import __version__
 
 _FAILED = 125
 

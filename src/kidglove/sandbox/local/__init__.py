@@ -1,1 +1,12 @@
-"""A sandbox that this process runs itself."""
+"""A sandbox that this process runs itself. Each line uses only those beneath it.
+
+handle
+shell
+invocation, self_test, streams, tunnel
+job, approvals
+runtime            puts the parts together, and takes them apart
+accounts, transfer
+context            one init, and the requests to it
+view, state        what it sees of the host, and what it writes
+origin, audit_log, denials, exchange
+"""

@@ -7,15 +7,17 @@ import os
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import environment
 from kidglove.record import Record
+from kidglove.sandbox import validation
 from kidglove.sandbox.local import transfer
 from kidglove.storage.layers.ids import why_one_user
 from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from kidglove.policy.model import Policy
     from kidglove.sandbox.local.context import MountContext
     from kidglove.sandbox.local.origin import Origin
-    from kidglove.sandbox.local.runtime import Runtime
+    from kidglove.storage.images.model import Image
 
 _IDS = 65536  # as many as a sandbox has
 _LARGEST_FILE = 16 << 20
@@ -37,11 +39,11 @@ class Account(Record):
     def ids(self) -> tuple[int, int, tuple[int, ...]]:
         return self.user, self.group, self.groups
 
-    def variables(self, runtime: Runtime, *, is_default: bool) -> dict[str, str]:
+    def variables(self, policy: Policy, image: Image | None, *, is_default: bool) -> dict[str, str]:
         """What the policy states wins. So does what the image states, for its own user."""
-        stated = environment.chosen(runtime.policy.env)
-        if is_default and runtime.origin.image:
-            stated |= runtime.origin.image.env
+        stated = environment.chosen(policy.env)
+        if is_default and image:
+            stated |= image.env
         own = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
         return {name: value for name, value in own.items() if name not in stated}
 
@@ -54,8 +56,7 @@ class KnownUser(str):
 
 def chosen(context: MountContext, origin: Origin, user: str | int | None) -> Account | None:
     """None is root. Without `user` it is the image's own, unless there is a workspace, which only root could write."""
-    if isinstance(user, bool) or not isinstance(user, str | int | None):
-        raise TypeError(f"user must be a name or a number, not {type(user).__name__}")
+    validation.user(user)
     if origin.image is None:
         raise PolicyError('only an image has users of its own: image = "host" needs no download')
     if context.ended:

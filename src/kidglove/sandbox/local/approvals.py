@@ -26,7 +26,8 @@ from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
-from kidglove.sandbox.local.invocation import Refused, TemporaryGrant
+from kidglove.sandbox.local.context import TemporaryGrant
+from kidglove.sandbox.results import Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Approvals:
             with suppress(SandboxError):  # The proxy has gone, and the grant with it.
                 self._runtime.egress.revoke(rule)
 
-    def hold_connection(self, host: str) -> bool:
+    def may_connect(self, host: str) -> bool:
         wanted = Saved(hosts=(host,))
         question = Question(
             CONNECTION, "", "no rule in network.allow matches it", grants.as_flags(wanted), self._choices

@@ -1,42 +1,75 @@
-"""One guest, with the files that it sees and all that keeps them covered.
+"""One init, with the files that it sees and all that keeps them protected.
 
-A sandbox starts with one context. Mounts and Landlock cannot be loosened, so a grant of paths gets a further context,
-which shares the first one's processes, network, temporary folders and cgroups.
+A sandbox starts with one mount context. Mounts and Landlock cannot be loosened, so a grant of paths gets a further
+one, which shares the first one's processes, network, temporary folders and cgroups.
 """
 
 from __future__ import annotations
 
 import os
+import threading
 
-from kidglove.backends.base import Spec
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.host import environment
+from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
 from kidglove.sandbox.local.exchange import Exchange, Lost
+from kidglove.sandbox.local.view import TRUST_BUNDLE, build_spec
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-    from kidglove.backends.base import Backend, Instance
+    from kidglove.backends.base import Backend, Instance, Spec
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.local.runtime import Runtime
+    from kidglove.sandbox.local.state import State
     from kidglove.sandbox.local.view import FilesystemView
     from kidglove.sandbox.results import Denial
     from kidglove.storage.images.model import Image
 
-_CONTROL_PATIENCE = 60.0
-_TRUST_BUNDLE = "certificates.pem"
+_CONTROL_TIMEOUT = 60.0
+
+
+class TakeoverLock:
+    """Keeps everyone else out while a person works in the sandbox.
+
+    While `reason` is set, only a thread that is inside `with lock:` is served.
+    """
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._exempt: list[int] = []
+
+    def __enter__(self) -> None:
+        self._exempt.append(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        self._exempt.remove(threading.get_ident())
+
+    def refusal(self) -> str | None:
+        return None if self._exempt and threading.get_ident() in self._exempt else self.reason
+
+    def check(self) -> None:
+        if reason := self.refusal():
+            raise SandboxError(reason)
+
+    def admit(self, request: dict[str, Any]) -> None:
+        """Init checks too, for a request that was on its way when the lock was taken."""
+        if self.reason and request["op"] in protocol.HELD_BACK:
+            self.check()
+        if self._exempt and threading.get_ident() in self._exempt:
+            request["despite_hold"] = True
 
 
 class MountContext:
-    """It takes over one use of `sight`. `start` it, and `close` it whether or not that succeeded."""
+    """It takes over one use of `view`. `start` it, and `close` it whether or not that succeeded."""
 
-    def __init__(self, backend: Backend, policy: Policy, view: FilesystemView) -> None:
+    def __init__(self, backend: Backend, policy: Policy, view: FilesystemView, takeover: TakeoverLock) -> None:
         self.backend = backend
         self.policy = policy
         self.view = view
@@ -44,53 +77,55 @@ class MountContext:
         self.disk: DiskWatchdog | None = None
         self.ended: str | None = None
         self.was_reset = False
-        self._owner = os.getpid()
+        self._takeover = takeover
+        self._pid = os.getpid()
         self._guard = view.guard
         self._is_closed = False
         self._unreported, view.left_over = view.left_over, []
 
-    def start(self, runtime: Runtime, beside: Instance | None) -> None:
-        self._takeover = runtime.takeover
-        isolates = self.backend.isolates
-        egress, image = runtime.egress if isolates else None, runtime.origin.image
-        spec = self.view.spec._replace(policy=self.policy, beside=beside, overlays=runtime.state.overlays)
-        if image or self.backend.wants_ids:
-            from kidglove.storage.layers.ids import subordinate_namespace
-
-            spec = spec._replace(subordinate_ids=subordinate_namespace())
-        if "checkpoints" in self.backend.enforces and not beside:
-            spec = runtime.state.with_memory(spec, self.backend.memory_kind())
-        if egress:
-            bundle = ((_TRUST_BUNDLE, egress.trust_bundle),) if egress.trust_bundle else ()
-            spec = spec._replace(wiring=egress.wiring, settings=spec.settings + bundle)
-        variables = _variables(spec, image, egress) if isolates else environment.inherited(self.policy.env)
-        self.spec = spec
-        self.explainer = denials.Explainer(
-            spec, self.view.scan, has_own_root=self.backend.can_protect, in_image=bool(image)
-        )
-
-        written = [
-            *self.view.written,
-            *runtime.session.scratch_folders,
-            *(f"{each.folder}/upper" for each in spec.overlays),
-        ]
+    def start(
+        self,
+        state: State,
+        egress: Egress | None,
+        beside: Instance | None,
+        *,
+        scratch_folders: list[str],
+        disk_limit: int | None,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """`on_failure` must stop the sandbox: it is called if the workspace can no longer be protected."""
+        backend, view, image = self.backend, self.view, state.image
+        egress = egress if backend.isolates else None
+        written = [*view.written, *scratch_folders, *(f"{each.folder}/upper" for each in state.overlays)]
         asked = self.policy.limits.disk
-        if written and runtime.limits.disk and (asked or isolates):
-            self.disk = DiskWatchdog(written, runtime.limits.disk, exact=bool(asked))
-            if asked:
-                spec = spec._replace(largest_file=asked + self.disk.largest_file)
-
-        self.instance = self.backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
+        if written and disk_limit and (asked or backend.isolates):
+            self.disk = DiskWatchdog(written, disk_limit, exact=bool(asked))
+        has_memory = "checkpoints" in backend.enforces and not beside
+        self.spec = spec = build_spec(
+            self.policy,
+            view,
+            overlays=state.overlays,
+            wiring=egress.wiring if egress else None,
+            trust_bundle=egress.trust_bundle if egress else b"",
+            largest_file=asked + self.disk.largest_file if asked and self.disk else None,
+            subordinate_ids=_subordinate_ids() if image or backend.wants_ids else None,
+            memory_folders=state.memory_folders(backend.memory_kind()) if has_memory else (None, None),
+            beside=beside,
+        )
+        variables = _variables(spec, image, egress) if backend.isolates else environment.inherited(self.policy.env)
+        self.explainer = denials.Explainer(spec, view.scan, has_own_root=backend.can_protect, in_image=bool(image))
+        self.instance = backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
         self.environment = validation.environment(self.instance.adjust_variables(variables))
         if self._guard:
-            self._guard.attach(self.instance, spec.protective_mounts, runtime.stop)
+            self._guard.attach(self.instance, spec.protective_mounts, on_failure)
         if self.disk:
             self.disk.start(self._stop_filling_the_disk)
 
     def open(self, **request: Any) -> Exchange:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._pid:
             raise SandboxError("a sandbox belongs to the process that made it: make another after forking")
-        message = protocol.request(**request, **self._takeover.admit(request["op"]))
+        self._takeover.admit(request)
+        message = protocol.request(**request)
         if len(message) > protocol.MAX_REQUEST:
             raise ValueError("the command and its environment exceed 16 MiB: pass the data as a file or on stdin")
         if self.ended or self.instance is None:
@@ -108,16 +143,26 @@ class MountContext:
         return exchange
 
     def control(self, op: str, **fields: Any) -> bool:
-        """False if the guest answers that it failed."""
+        """False if init answers that it failed."""
         with self.open(op=op, **fields) as exchange:
             try:
-                return exchange.receive(_CONTROL_PATIENCE)[0][0] == protocol.DONE
+                return exchange.receive(_CONTROL_TIMEOUT)[0][0] == protocol.DONE
             except Lost as error:
                 raise self.explain(error) from None
 
     def explain(self, error: Lost) -> SandboxError:
         why = None if self.ended or not self.instance else self.instance.exit_reason()
         return SandboxError(self.ended or (f"{error} ({why})" if why else str(error)))
+
+    @property
+    def disk_hits(self) -> int:
+        return self.disk.hits if self.disk else 0
+
+    def disk_was_hit(self, hits_before: int) -> bool:
+        """Measuring now keeps the next command from being killed for what was just written."""
+        if self.disk:
+            self.disk.check()
+        return self.disk_hits > hits_before
 
     def before_command(self) -> None:
         if self._guard:
@@ -138,7 +183,7 @@ class MountContext:
         """Its processes go on when the exchange is closed."""
         exchange = self.open(op="freeze")
         try:
-            exchange.receive(_CONTROL_PATIENCE)
+            exchange.receive(_CONTROL_TIMEOUT)
         except Lost as error:
             with exchange:
                 raise self.explain(error) from None
@@ -174,6 +219,19 @@ class MountContext:
             pass  # It has ended already.
 
 
+class TemporaryGrant(Record):
+    """What one command was granted, until it ends."""
+
+    context: MountContext | None = None
+    hosts: tuple[str, ...] = ()
+
+
+def _subordinate_ids() -> int | None:
+    from kidglove.storage.layers.ids import subordinate_namespace
+
+    return subordinate_namespace()
+
+
 def _variables(spec: Spec, image: Image | None, egress: Egress | None) -> dict[str, str]:
     layout, env = spec.layout, spec.policy.env
     variables = (
@@ -184,7 +242,7 @@ def _variables(spec: Spec, image: Image | None, egress: Egress | None) -> dict[s
     if "gitconfig" in dict(spec.settings):
         variables.setdefault("GIT_CONFIG_SYSTEM", f"{layout.settings}/gitconfig")
     if egress:
-        variables |= egress.variables(f"{layout.settings}/{_TRUST_BUNDLE}") | dict(env.set)
+        variables |= egress.variables(f"{layout.settings}/{TRUST_BUNDLE}") | dict(env.set)
         for secret in egress.secrets:  # in case the policy passes it under another name
             value, placeholder = secret.value.decode(), secret.placeholder.decode()
             variables = {name: text.replace(value, placeholder) for name, text in variables.items()}

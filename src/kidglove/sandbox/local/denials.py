@@ -9,7 +9,6 @@ from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
 from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
 from kidglove.policy.places import real_home
-from kidglove.sandbox.local import git_denials
 from kidglove.sandbox.local.symptoms import (
     BUSY,
     FORBIDDEN,
@@ -23,13 +22,17 @@ from kidglove.sandbox.local.symptoms import (
 )
 from kidglove.sandbox.results import Denial
 from kidglove.text import shell_word
+from kidglove.workspace.repos import Repository, is_git_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from kidglove.backends.base import Spec
     from kidglove.sandbox.local.symptoms import Symptom
     from kidglove.workspace.findings import Quarantined, Restriction
     from kidglove.workspace.scan import Scan
+
 
 _MOST = 10
 _COULD_NOT_RUN = (126, 127)
@@ -68,7 +71,7 @@ class Explainer:
             if denial := self._explain(symptom, cwd):
                 explained.append((symptom, denial))
         denials: dict[str, Denial] = {}
-        for denial in git_denials.merge_removals(explained, self._scan.locks.repositories):
+        for denial in _merge_removals(explained, self._scan.locks.repositories):
             denials.setdefault(denial.fix, denial)
         return list(denials.values())[:_MOST]
 
@@ -78,17 +81,17 @@ class Explainer:
         if symptom.kind == NO_REPOSITORY:
             workspace = self._spec.layout.workspace
             is_hosts = any(share.source == workspace for share in self._spec.shares)
-            return git_denials.repository_above(workspace) if is_hosts and is_within(cwd, workspace) else None
+            return _repository_above(workspace) if is_hosts and is_within(cwd, workspace) else None
         if symptom.kind == REFUSED:
             return self._host_port(symptom.names[0]) if symptom.names else None
         paths = [os.path.normpath(os.path.join(cwd, name)) for name in symptom.names]
         for path in paths:
-            if denial := self._covered(symptom, path) or self._covered(symptom, follow(path)[0]):
+            if denial := self._protected(symptom, path) or self._protected(symptom, follow(path)[0]):
                 return denial
         # The command may have changed folder, which leaves only the end of a path to go by.
         for name in symptom.names:
             for path in self._ending_like(name):
-                if denial := self._covered(symptom, path):
+                if denial := self._protected(symptom, path):
                     return denial
         return next(filter(None, (self._ungranted(symptom, self._behind_links(path)) for path in paths)), None)
 
@@ -113,8 +116,8 @@ class Explainer:
         """`sed -i` names only its temporary file. The real one is beside that, and named in the command."""
         assert self._scan
         folder, name = os.path.split(os.path.normpath(os.path.join(cwd, *symptom.names[:1])))
-        covered = (*self._scan.masked, *self._scan.locks.locked) if name.startswith("sed") else ()
-        beside = [path for path in covered if os.path.dirname(path) == folder]
+        protected = (*self._scan.masked, *self._scan.locks.locked) if name.startswith("sed") else ()
+        beside = [path for path in protected if os.path.dirname(path) == folder]
         command = os.fsdecode(b" ".join(argv))
         return tuple(sorted((path for path in beside if os.path.basename(path) in command), key=len, reverse=True))
 
@@ -127,10 +130,10 @@ class Explainer:
         if name.startswith("/"):
             return []
         first, _, rest = os.path.normpath(name).partition("/")
-        covered = (*self._scan.masked, *self._scan.locks.locked)
-        return [os.path.join(path, rest).rstrip("/") for path in covered if path.endswith(f"/{first}")][:1]
+        protected = (*self._scan.masked, *self._scan.locks.locked)
+        return [os.path.join(path, rest).rstrip("/") for path in protected if path.endswith(f"/{first}")][:1]
 
-    def _covered(self, symptom: Symptom, path: str) -> Denial | None:
+    def _protected(self, symptom: Symptom, path: str) -> Denial | None:
         assert self._scan
         scan = self._scan
         if symptom.kind == MISSING:
@@ -217,3 +220,38 @@ class Explainer:
 def _grant(flag: str, path: str) -> str:
     """The command chose this path, and may be fishing for a grant."""
     return f"{flag} {shell_word(path)}" + ", which hands over your credentials" * holds_credentials(path, real_home())
+
+
+def _repository_above(workspace: str) -> Denial | None:
+    """For git's "not a git repository", when the workspace is only a part of one."""
+    root = workspace
+    while root and not is_git_folder(Repository.at(f"{root}/.git").own):
+        root = root.rpartition("/")[0]
+    # A home may be a repository of settings, and is never what should be handed over.
+    if root in ("", workspace) or is_within(os.path.realpath(real_home()), root) or system.holds_system_folder(root):
+        return None
+    return Denial("read", f"{root}/.git", "the repository's root is outside the workspace", f"-C {shell_word(root)}")
+
+
+def _merge_removals(found: list[tuple[Symptom, Denial]], repositories: Sequence[Repository]) -> list[Denial]:
+    """Removing or moving a repository fails on many paths, and only a grant of its `.git` lifts them all."""
+    merged = []
+    for dot_git in (f"{repo.worktree}/.git" for repo in repositories) if found else ():
+        if _is_taken_away(dot_git, found):
+            reason = "a repository cannot be removed or renamed"
+            merged.append(Denial("write", dot_git, reason, f"--write {shell_word(dot_git)}"))
+    gone = [denial.target for denial in merged]
+    return merged + [denial for _, denial in found if not any(_overlap(denial, dot_git) for dot_git in gone)]
+
+
+def _overlap(denial: Denial, dot_git: str) -> bool:
+    return denial.kind == "write" and (is_within(denial.target, dot_git) or is_within(dot_git, denial.target))
+
+
+def _is_taken_away(dot_git: str, found: list[tuple[Symptom, Denial]]) -> bool:
+    if any(symptom.kind == BUSY and is_within(dot_git, denial.target) for symptom, denial in found):
+        return True
+    removed = [denial.target for symptom, denial in found if symptom.removing and is_within(denial.target, dot_git)]
+    parts = {path[len(dot_git) + 1 :].partition("/")[0] for path in removed if not path.endswith(".lock")}
+    # One hook is not the repository. The objects alone may fill all the output that is read.
+    return len(parts) > 1 or bool(parts & {"", "objects"})

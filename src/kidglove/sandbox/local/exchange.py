@@ -1,4 +1,4 @@
-"""The owner's end of one request to the guest."""
+"""The client's end of one request to init."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from kidglove.sandbox.sink import Sink
+    from kidglove.sandbox.process import Sink
 
 _HEADER_READ = 1 << 12
 _BULK = 1 << 14
@@ -22,7 +22,7 @@ _LARGE_READ = 1 << 18
 
 
 class Lost(SandboxError):
-    """The guest hung up, fell silent or spoke nonsense."""
+    """Init hung up, fell silent or spoke nonsense."""
 
 
 class Exchange:
@@ -39,6 +39,9 @@ class Exchange:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._stream.close()
 
     def detach(self) -> int:

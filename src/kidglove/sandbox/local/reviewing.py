@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def diff(runtime: Runtime) -> bytes:
     workspace = _reviewed(runtime)
-    return adopting.patch(runtime.snapshot(None), _terms(runtime, workspace))
+    return adopting.patch(runtime.snapshot(None), _constraints(runtime, workspace))
 
 
 def apply(runtime: Runtime, paths: Sequence[Path]) -> list[str]:
@@ -27,7 +27,7 @@ def apply(runtime: Runtime, paths: Sequence[Path]) -> list[str]:
     stages = [(snapshot, state.began_ns)]
     if state.start and state.start._layers(WORKSPACE):
         stages.insert(0, (state.start, state.start._since_ns))
-    change = adopting.keep(stages, _terms(runtime, workspace))
+    change = adopting.keep(stages, _constraints(runtime, workspace))
     runtime.close()  # Changing a folder beneath a mounted layer is undefined.
     return actions.apply(workspace, change, [path or "." for path in chosen]) if change else []
 
@@ -38,5 +38,5 @@ def _reviewed(runtime: Runtime) -> str:
     return runtime.origin.folder
 
 
-def _terms(runtime: Runtime, workspace: str) -> dict[str, Any]:
-    return constraints.extended(constraints.initial(workspace), runtime.policy, runtime.covered_paths())
+def _constraints(runtime: Runtime, workspace: str) -> dict[str, Any]:
+    return constraints.extended(constraints.initial(workspace), runtime.policy, runtime.protected_paths())

@@ -1,7 +1,8 @@
-"""One sandbox's parts, put together and taken apart in order. The public classes are thin layers over this."""
+"""One sandbox's parts, put together and taken apart in order."""
 
 from __future__ import annotations
 
+import errno
 import os
 import threading
 
@@ -9,13 +10,10 @@ from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import environment, sessions
 from kidglove.network.egress import Egress
-from kidglove.policy.layers import FULL_ACCESS, NEVER
 from kidglove.sandbox.local.audit_log import AuditLog
-from kidglove.sandbox.local.context import MountContext
+from kidglove.sandbox.local.context import MountContext, TakeoverLock
 from kidglove.sandbox.local.origin import needs_layers
-from kidglove.sandbox.local.setup_phase import SetupPhase
 from kidglove.sandbox.local.state import State
-from kidglove.sandbox.local.takeover import TakeoverLock
 from kidglove.sandbox.local.view import FilesystemView
 from kidglove.sandbox.results import Denial
 from kidglove.text import printable
@@ -25,56 +23,86 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import TypeVar
 
-    from kidglove.approval.questions import Approver
     from kidglove.backends.base import Backend, Instance
     from kidglove.network.broker.broker import Broker
     from kidglove.network.injection import Secret
     from kidglove.policy.model import Policy
+    from kidglove.policy.network import Narrowing
     from kidglove.sandbox.local.accounts import Account
-    from kidglove.sandbox.local.approvals import Approvals
     from kidglove.sandbox.local.origin import Origin
     from kidglove.storage.layers.snapshots import Snapshot
 
     T = TypeVar("T")
+    from kidglove.network.egress import Egress
+
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS, errno.EAGAIN)
+
+
+class SetupPhase:
+    """The time before a sandbox's first ordinary command, in which the hosts of `network.setup` can be opened."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._lock = threading.Lock()  # held for as long as a setup command runs
+
+    def begin_command(self, egress: Egress | None) -> None:
+        """Must be followed by `end_command`. Commands that are not part of the setup wait until then."""
+        self._lock.acquire()
+        try:
+            if self.is_over:
+                raise SandboxError("the setup phase ended with the first other command: run setup before those")
+            if egress:
+                egress.set_setup(True)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def end_command(self, egress: Egress | None) -> None:
+        try:
+            if egress:
+                egress.set_setup(False)
+        except SandboxError:
+            pass  # The proxy has gone, and its connections with it.
+        finally:
+            self._lock.release()
+
+    def leave_behind(self) -> None:
+        if not self.is_over:
+            with self._lock:
+                self.is_over = True
 
 
 class Runtime:
-    """A fork names its `parent`, whose scan of the host and whose secrets it takes over."""
+    """Nothing runs until `start`. A fork names its `parent`, whose filesystem view and secrets it shares."""
 
-    def __init__(
-        self, backend: Backend, policy: Policy, origin: Origin, approver: Approver | None, parent: Runtime | None = None
-    ) -> None:
-        if policy.mcp and not backend.has_egress:
-            raise PolicyError(f"the {backend.name} back end cannot enforce mcp: use one with a proxy, such as native")
-        if not backend.is_verified:
-            from kidglove.sandbox.local import self_test
-
-            self_test.ensure(backend, policy, Runtime)
+    def __init__(self, backend: Backend, policy: Policy, origin: Origin) -> None:
         self.backend = backend
         self.policy = policy
         self.origin = origin
-        self.approver = approver
         self.limits = policy.limits.or_defaults()
         self.session = sessions.Session()
         self.audit = AuditLog(origin.folder)
         self.takeover = TakeoverLock()
+        self.setup = SetupPhase()
         self.egress: Egress | None = None
-        self.approvals: Approvals | None = None  # None where every command may run, and nobody is ever asked
-        self._secrets: tuple[Secret, ...] = parent._secrets if parent else ()
         self.broker: Broker | None = None
+        self.contexts: list[MountContext] = []  # the sandbox's own first, then those of grants
+        self.changed_paths = 0  # in a pending change, once closed
+        self._secrets: tuple[Secret, ...] = ()
         self._published: dict[int, int] = {}
-        self.setup: SetupPhase = SetupPhase(is_over=bool(parent and parent.setup.is_over))
-        self._owner = os.getpid()
+        self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._contexts: list[MountContext] = []
         self._states: list[State] = []
         self._is_reviewing = False
-        self.changed_paths = 0  # in a pending change, once closed
-        if policy.approval != NEVER or policy.commands.deny or policy.commands.ask or policy.sandbox == FULL_ACCESS:
-            from kidglove.sandbox.local import approvals
 
-            self.approvals = approvals.Approvals(self, approver)
-            policy = self.approvals.with_saved_grants(policy, backend)
+    def start(
+        self, policy: Policy, parent: Runtime | None = None, may_connect: Callable[[str], bool] | None = None
+    ) -> None:
+        """`policy` is the sandbox's own, with any saved grants. `may_connect` is asked about unlisted hosts."""
+        self._may_connect = may_connect
+        if parent:
+            self._secrets, self.setup.is_over = parent._secrets, parent.setup.is_over
         try:
             self._assemble(policy, parent)
         except OSError as error:
@@ -87,11 +115,9 @@ class Runtime:
     def _assemble(self, policy: Policy, parent: Runtime | None) -> None:
         origin = self.origin
         self.backend.expect_launch()
-        view = (
-            parent._contexts[0].view.share() if parent else FilesystemView(self.backend, policy, origin, self.session)
-        )
-        self.context = context = MountContext(self.backend, policy, view)  # where the next command runs
-        self._contexts.append(context)
+        view = parent._share_view() if parent else FilesystemView(self.backend, policy, origin, self.session)
+        self.context = context = MountContext(self.backend, policy, view, self.takeover)  # for the next command
+        self.contexts.append(context)
         self.workspace = view.layout.workspace
         if policy.mcp:
             from kidglove.network.broker.broker import Broker
@@ -101,37 +127,79 @@ class Runtime:
         self.audit.conceal_variables(environment.chosen(context.policy.env).values())
         if origin.pending:
             self._is_reviewing = True
-            origin.pending.begin(self.policy, self.covered_paths())
-        self._start(context, origin.snapshot)
+            origin.pending.begin(self.policy, self.protected_paths())
+        self._start_first(context, origin.snapshot)
         self.audit.log.write("start", workspace=origin.folder, mode=self.policy.sandbox, backend=self.backend.name)
+        self._log_lost_memory()
 
-    def _start(self, context: MountContext, snapshot: Snapshot | None) -> None:
+    def _share_view(self) -> FilesystemView:
+        with self._lock:
+            self.require_running()
+            return self.contexts[0].view.share()
+
+    def _start_first(self, context: MountContext, snapshot: Snapshot | None) -> None:
         self._states.append(State(self.origin, context.view.layout, snapshot))
         if self.backend.has_egress:
-            hold = self.approvals.hold_connection if self.approvals and self.approvals.can_ask else None
-            self.egress = Egress(context.policy, self.audit.log, context.view.exposed, hold, self._secrets)
+            self.egress = Egress(context.policy, self.audit.log, context.view.exposed, self._may_connect, self._secrets)
             if self.origin.narrowing:
                 self.egress.narrow(self.origin.narrowing)
             self._secrets = self.egress.secrets
             self.audit.conceal(secret.value for secret in self._secrets)
-        context.start(self, None)
+        self._start_context(context, None)
         if self.egress:
             self.egress.monitors_end.close()
+
+    def _start_context(self, context: MountContext, beside: Instance | None) -> None:
+        scratch, limit = self.session.scratch_folders, self.limits.disk
+        context.start(self.state, self.egress, beside, scratch_folders=scratch, disk_limit=limit, on_failure=self.stop)
+
+    def _log_lost_memory(self) -> None:
+        if self.state.has_lost_memory and self.state.start:
+            self.audit.log.write("memory_lost", snapshot=self.state.start.id)
+
+    def require_running(self) -> None:
+        if self.context.ended:
+            raise SandboxError(self.context.ended)
+
+    def is_alive(self) -> bool:
+        """Only a living init can be handed a stream. It may block while the sandbox is frozen.
+
+        Raises OSError if this process is too short of something to tell.
+        """
+        if self.context.ended or self.context.instance is None:
+            return False
+        try:
+            self.context.instance.connect().close()
+        except SandboxError:
+            return False
+        except OSError as error:
+            if error.errno in _SHORTAGES:
+                raise
+            return False
+        return True
+
+    @property
+    def has_users(self) -> bool:
+        return bool(self.origin.image and self.context.instance and self.context.instance.has_users)
 
     @property
     def state(self) -> State:
         return self._states[-1]
 
     def account(self, user: str | int | None) -> Account | None:
-        """Who a command or a file call is to act as. None is the guest's own user."""
+        """Who a command or a file call is to act as. None is init's own user."""
         if user is None and not (self.origin.image and self.origin.image.user):
             return None
         from kidglove.sandbox.local import accounts
 
         return accounts.chosen(self.context, self.origin, user)
 
-    def covered_paths(self) -> list[str]:
-        scan = self._contexts[0].view.scan
+    def ids(self, user: str | int | None) -> tuple[int, int, tuple[int, ...]] | None:
+        account = self.account(user)
+        return account.ids if account else None
+
+    def protected_paths(self) -> list[str]:
+        scan = self.contexts[0].view.scan
         return [*scan.masked, *scan.locks.locked] if scan else []
 
     def snapshot(self, name: str | None, *, memory: bool = False) -> Snapshot:
@@ -147,42 +215,32 @@ class Runtime:
             self._require_own_state()
             frozen = []
             try:
-                for context in self._contexts:
+                for context in self.contexts:
                     frozen.append(context.freeze())
-                assert self._contexts[0].instance
-                return read_state(self._contexts[0].instance)
+                assert self.contexts[0].instance
+                return read_state(self.contexts[0].instance)
             finally:
                 for exchange in frozen:
                     with exchange:
                         exchange.hang_up()
 
-    def fork(self, snapshot: Snapshot | None) -> Runtime:
-        with self._lock:
-            if self.context.ended:
-                raise SandboxError(self.context.ended)
-            view = self._contexts[0].view.share()
-        try:
-            return Runtime(self.backend, self.policy, self.origin._replace(snapshot=snapshot), self.approver, self)
-        finally:
-            view.release()
-
-    def reset(self, snapshot: Snapshot | None) -> None:
-        """The new guest starts while the old one is still going down."""
+    def reset(self, snapshot: Snapshot | None, meanwhile: Callable[[], None] | None = None) -> None:
+        """The new init starts while the old one is still going down. `meanwhile` is called just before."""
         with self._lock:
             self._require_own_state()
             why = "the sandbox was reset"
-            old, first = self._contexts, self._contexts[0]
+            old, first = self.contexts, self.contexts[0]
             for context in old:
                 context.was_reset = True
                 context.begin_to_stop(why)
             if self.egress:
                 self.egress.close()
-            if self.approvals:
-                self.approvals.forget_grants()
-            fresh = MountContext(self.backend, first.policy, first.view.share())
-            self._contexts = [fresh]
+            if meanwhile:
+                meanwhile()
+            fresh = MountContext(self.backend, first.policy, first.view.share(), self.takeover)
+            self.contexts = [fresh]
             try:
-                self._start(fresh, snapshot)
+                self._start_first(fresh, snapshot)
                 for host_port, port in self._published.items():
                     assert self.egress
                     self.egress.publish(port, host_port)
@@ -199,14 +257,14 @@ class Runtime:
                 self._states.pop(0).discard()
             self._states[0].begin_to_discard()
             self.audit.log.write("reset", snapshot=snapshot.id if snapshot else None)
+            self._log_lost_memory()
 
     def _require_own_state(self) -> None:
         self.takeover.check()
-        if self.context.ended:
-            raise SandboxError(self.context.ended)
+        self.require_running()
         if not self.backend.has_layers:
             raise PolicyError(f"a snapshot {needs_layers(self.backend)}")
-        for path in (path for context in self._contexts for path in context.view.written):
+        for path in (path for context in self.contexts for path in context.view.written):
             fix = (
                 "do without keep_home"
                 if path == self.origin.kept_home
@@ -216,17 +274,19 @@ class Runtime:
 
     def add_context(self, policy: Policy) -> MountContext:
         with self._lock:
-            first = self._contexts[0]
+            first = self.contexts[0]
             if first.ended:
                 raise SandboxError(first.ended)
             backend = backend_for(policy)
             try:
-                context = MountContext(backend, policy, FilesystemView(backend, policy, self.origin, self.session))
-                self._contexts.append(context)
+                context = MountContext(
+                    backend, policy, FilesystemView(backend, policy, self.origin, self.session), self.takeover
+                )
+                self.contexts.append(context)
                 try:
-                    context.start(self, first.instance if backend.isolates else None)
+                    self._start_context(context, first.instance if backend.isolates else None)
                 except BaseException:
-                    self._contexts.pop().close("it did not start")
+                    self.contexts.pop().close("it did not start")
                     raise
             except OSError as error:
                 raise SandboxError(f"the grant could not be made: {printable(str(error))}") from None
@@ -234,13 +294,13 @@ class Runtime:
 
     def remove_context(self, context: MountContext) -> list[Denial]:
         with self._lock:
-            if context not in self._contexts:
+            if context not in self.contexts:
                 return []
             try:
                 context.control("kill_all", limit=None)
             except SandboxError:
                 self.stop("processes that held a grant could not be ended")
-            self._contexts.remove(context)
+            self.contexts.remove(context)
             late = context.close("its grant has ended")
             self.audit.denials(late)
             return late
@@ -250,11 +310,23 @@ class Runtime:
             raise PolicyError(
                 "only a sandbox with a network of its own can publish a port: use a back end such as native"
             )
-        if self.context.ended:
-            raise SandboxError(self.context.ended)
+        self.require_running()
         bound = self.egress.publish(port, host_port)
         self._published[bound] = port
         return bound
+
+    def narrow(self, narrowing: Narrowing) -> None:
+        """Returns once the connections that it forbids are closed. It outlasts a reset, and a fork inherits it."""
+        self.origin = self.origin._replace(narrowing=narrowing)
+        if self.egress:
+            self.egress.narrow(narrowing)
+
+    def lock(self, reason: str) -> None:
+        with self._lock:  # which waits for a reset or a snapshot
+            self.takeover.reason = reason
+
+    def kill_all(self) -> None:
+        self.context.control("kill_all", limit=None)
 
     def network_denials(self, since: float) -> list[Denial]:
         return [Denial("network", *refusal) for refusal in self.egress.refusals(since)] if self.egress else []
@@ -268,14 +340,14 @@ class Runtime:
         self._stop(f"the sandbox was stopped: {printable(reason)}")
 
     def _stop(self, why: str) -> None:
-        contexts = list(self._contexts)
+        contexts = list(self.contexts)
         for context in contexts:
             context.ended = context.ended or why
         for context in contexts:
             context.stop(why)
 
     def close(self) -> list[Denial]:
-        if os.getpid() != self._owner:
+        if os.getpid() != self._pid:
             return []
         with self._lock:
             why = "the sandbox is closed"
@@ -285,7 +357,7 @@ class Runtime:
                 if part:
                     part.close()
             late, failures = [], []
-            for context in reversed(self._contexts):
+            for context in reversed(self.contexts):
                 try:
                     late += context.close(why)
                 except SandboxError as failure:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import socket
 import subprocess
@@ -15,16 +14,15 @@ from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
 from kidglove.policy.model import Policy
 from kidglove.policy.places import state_folder, write_atomically
-from kidglove.sandbox.local.job import Job, run_to_end
+from kidglove.sandbox.local.job import LocalJob
 from kidglove.sandbox.local.origin import Origin
+from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.process import run_to_end
 from kidglove.text import printable
 from kidglove.version import __version__
 
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend
-    from kidglove.sandbox.local.runtime import Runtime
-
-    Start = Callable[[Backend, Policy, Origin, None], Runtime]
 
 _FORMAT = "1"
 _TIMEOUT = 120.0
@@ -33,16 +31,14 @@ _HIDDEN = "hidden"
 _LONGEST_COMPLAINT = 300
 
 
-def ensure(backend: Backend, policy: Policy, start: Start) -> None:
+def ensure(backend: Backend, policy: Policy) -> None:
     """Raises SandboxError unless it has passed, now or earlier, with this kidglove on this release of the system."""
     system = os.uname()
     subject = f"{policy.backend} {backend.name} {__version__} {system.sysname} {system.release} {system.version}\n"
     record = f"{state_folder('self-tests', _FORMAT)}/{name_for(subject)}"
     if os.path.exists(record):
         return
-    on_trial = copy.copy(backend)
-    on_trial.is_verified = True  # or starting it would come back here
-    if failures := _failures(on_trial, start):
+    if failures := _failures(backend):
         raise SandboxError(
             f"the {backend.name} back end failed its self-test, and will not be used: {'; '.join(failures)}."
             " Use another back end, and report this with the output of `kidglove doctor`"
@@ -102,7 +98,7 @@ class _Scene:
         return True
 
 
-def _failures(backend: Backend, start: Start) -> list[str]:
+def _failures(backend: Backend) -> list[str]:
     has_masks = "masks" in backend.enforces
     with (
         tempfile.TemporaryDirectory(prefix="kidglove-self-test-") as name,
@@ -123,12 +119,13 @@ def _failures(backend: Backend, start: Start) -> list[str]:
 
         def sandboxed(argv: list[str]) -> tuple[bytes, bytes]:
             words = list(map(os.fsencode, argv))
-            result = run_to_end(Job(runtime, runtime.context, words, cwd=runtime.workspace, timeout=_TIMEOUT))
+            result = run_to_end(LocalJob(runtime, runtime.context, words, cwd=runtime.workspace, timeout=_TIMEOUT))
             return result.stdout_bytes, result.stderr_bytes
 
         possible = control.play(unsandboxed)
         policy = Policy(filesystem={"hide": [str(trial.workspace / _HIDDEN)] * has_masks})
-        runtime = start(backend, policy, Origin(str(trial.workspace)), None)
+        runtime = Runtime(backend, policy, Origin(str(trial.workspace)))
+        runtime.start(policy)
         try:
             done = trial.play(sandboxed)
         finally:

@@ -16,17 +16,21 @@ from kidglove.host import sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.base import Instance, Layout, Spec
+    from kidglove.backends.base import Instance, Layout
     from kidglove.sandbox.local.origin import Origin
     from kidglove.storage.layers.snapshots import Snapshot, Source
 
 WORKSPACE = "workspace"
+_MEMORY_PART = "memory-"  # and then `Backend.memory_kind`
 _TEMPORARY = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm"}
 
 
 class State:
     def __init__(self, origin: Origin, layout: Layout, snapshot: Snapshot | None) -> None:
         self._origin = origin
+        self.image = origin.image
+        # Until a back end turns out to be able to restore it.
+        self.has_lost_memory = any(part.startswith(_MEMORY_PART) for part in snapshot._parts) if snapshot else False
         self.start = snapshot  # Holding it keeps its layers.
         self.began_ns = time.time_ns()
         self._session = sessions.Session()
@@ -96,13 +100,15 @@ class State:
 
             privileged.call(making.copy_owner, layers[0], upper)
 
-    def with_memory(self, spec: Spec, kind: str) -> Spec:
-        """For a back end with checkpoints. Another's memory means nothing to it, so it gets only the files."""
+    def memory_folders(self, kind: str) -> tuple[str, str | None]:
+        """For a back end with checkpoints: where it is to save memory, and any saved memory that it can restore."""
         self._exchange = f"{self._session.folder}/exchange"
         os.mkdir(self._exchange)
-        self._memory_part = f"memory-{kind}"
+        self._memory_part = _MEMORY_PART + kind
         saved = self.start._layers(self._memory_part) if self.start else ()
-        return spec._replace(exchange=self._exchange, memory=saved[0] if saved else None)
+        if saved:
+            self.has_lost_memory = False
+        return self._exchange, saved[0] if saved else None
 
     @property
     def targets(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The owner's side of `guest/entries.py`, for asyncio: files, folders, watches and ports, in constant memory."""
+"""Init's `entries` requests, for asyncio: files, folders, watches and ports, in constant memory."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ import errno
 import os
 import socket
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kidglove.core import protocol
 from kidglove.core.protocol import CHANGES, FIELDS
-from kidglove.errors import SandboxError
 from kidglove.sandbox.local.exchange import Lost, error_from, input_frames
-from kidglove.sandbox.local.transfer import disk_was_hit
-from kidglove.sandbox.threads import on_thread
+from kidglove.sandbox.threads import on_thread, start_thread, wait_for_event
 
 if TYPE_CHECKING:
     from kidglove.sandbox.local.runtime import Runtime
@@ -74,126 +73,148 @@ def _entry(fields: list[bytes]) -> Entry:
     return Entry(change, path, mode, mode_behind, size, modified, owner, group, link, named)
 
 
-class Channel:
+class Stream:
     """One action under way. One task may read while another writes. Failures are OSErrors, or SandboxError."""
 
-    def __init__(self, runtime: Runtime, request: dict[str, Any]) -> None:
-        self._context = context = runtime.context
-        self._subject = os.fsdecode(request.get("path", b""))
-        self._disk_hits = context.disk.hits if context.disk else 0
-        self._is_writing = request["action"] == "write"
+    def __init__(self, runtime: Runtime, action: str, user: str | int | None, **fields: Any) -> None:
+        """It blocks, so call it on a thread. Paths are absolute."""
+        self._context = context = runtime.contexts[0] if action == "dial" else runtime.context
+        self._subject = fields.get("path", "")
+        self._disk_hits = context.disk_hits
+        self._is_writing = action == "write"
         self._decoder = protocol.Decoder()
-        self._entries = EntryReader()
         self._frames: deque[tuple[int, bytes]] = deque()
+        self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
         self._waiting = 0
-        self._is_closed = self._is_done = False
-        # Masks must be up to date, as for a command. Nothing is left to sweep afterwards: no host folder is written.
+        self._is_closed = self.is_done = False
+        for name in fields.keys() & {"path", "destination", "address"}:
+            fields[name] = os.fsencode(fields[name])
+        account = runtime.ids(user)
+        # Masks must be up to date, as for a command. Where the host's files are written, it is one until it closes.
+        self._needs_sweep = False
         context.before_command()
         try:
-            self._stream = socket.socket(fileno=context.open(op="entries", **request).detach())
+            self._socket = socket.socket(
+                fileno=context.open(op="entries", action=action, account=account, **fields).detach()
+            )
+            self._needs_sweep = bool(context.view.written)
         finally:
-            context.after_unreported_work()
-        self._stream.setblocking(False)
-
-    @classmethod
-    async def open(cls, runtime: Runtime, action: str, user: str | int | None, **fields: Any) -> Channel:
-        def start() -> Channel:
-            if runtime.context.view.written:
-                raise SandboxError("these file calls need a sandbox that writes to no folder of the host")
-            account = runtime.account(user)
-            return cls(runtime, {"action": action, "account": account.ids if account else None, **fields})
-
-        return await on_thread(start, Channel.close)
+            if not self._needs_sweep:
+                context.after_unreported_work()
+        self._socket.setblocking(False)
 
     async def await_start(self) -> None:
+        async with self._reading:
+            if not await self._next(_TIMEOUT):
+                raise TimeoutError
+
+    async def read(self, seconds: float) -> bytes:
+        """What has arrived, once anything has. Empty if nothing came in time, or at the end, when `is_done`."""
+        async with self._reading:
+            while not self.is_done and (frame := await self._next(seconds)):
+                if frame[0] == protocol.STDOUT:
+                    pieces = [frame[1]]
+                    while self._frames and self._frames[0][0] == protocol.STDOUT:
+                        pieces.append(self._frames.popleft()[1])
+                    return b"".join(pieces)
+            return b""
+
+    async def read_entries(self) -> bytes:
+        """All of them, for an EntryReader."""
+        content, fields = bytearray(), 0
         async with asyncio.timeout(_TIMEOUT):
-            await self._next()
-
-    async def read(self) -> bytes:
-        """Empty at the end."""
-        while not self._is_done:
-            kind, payload = await self._next()
-            if kind == protocol.STDOUT:
-                return payload
-        return b""
-
-    async def read_entries(self) -> list[Entry]:
-        """Empty at the end."""
-        while data := await self.read():
-            if entries := self._entries.feed(data):
-                return entries
-        return []
-
-    async def all_entries(self) -> list[Entry]:
-        entries, size = [], 0
-        async with asyncio.timeout(_TIMEOUT):
-            while data := await self.read():
-                entries += self._entries.feed(data)
-                size += len(data)
-                if len(entries) > MOST_ENTRIES or size > _MOST_BYTES:
+            while not self.is_done:
+                data = await self.read(_TIMEOUT)
+                content += data
+                fields += data.count(0)
+                if fields > MOST_ENTRIES * FIELDS or len(content) > _MOST_BYTES:
                     raise OSError(errno.E2BIG, f"over {MOST_ENTRIES:,} entries: list less at once", self._subject)
-        return entries
+        return bytes(content)
 
     async def write(self, data: bytes) -> None:
-        for frame in input_frames(data):
-            await self._send(frame)
+        await self._send(input_frames(data))
 
     async def finish(self) -> None:
-        """End a file, and return once it is written."""
-        await self._send(protocol.frame(protocol.END))
-        await self.all_entries()
-        await self._check_disk()
+        """End what is sent. A file is whole on return."""
+        await self._send([protocol.frame(protocol.END)])
+        if self._is_writing:
+            await self.read_entries()
+            await self._check_disk()
 
     def close(self) -> None:
         """The descriptor stays open until no task waits on it, or the loop would watch whatever got its number."""
         self._is_closed = True
         with suppress(OSError):
-            self._stream.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
         if not self._waiting:
-            self._stream.close()
+            self._socket.close()
+        if self._needs_sweep:
+            self._needs_sweep = False
+            start_thread(self._context.after_unreported_work)
 
-    async def _send(self, frame: bytes) -> None:
-        self._waiting += 1
+    async def _send(self, frames: Iterable[bytes]) -> None:
         try:
-            await asyncio.get_running_loop().sock_sendall(self._stream, frame)
+            async with self._writing:
+                with self._in_use():
+                    for frame in frames:
+                        await asyncio.get_running_loop().sock_sendall(self._socket, frame)
         except OSError:
             if self._is_writing:
-                await self.all_entries()  # which raises the reason
+                await self.read_entries()  # which raises the reason
             raise BrokenPipeError(errno.EPIPE, "the other end has closed") from None
-        finally:
-            self._stop_waiting()
 
-    async def _next(self) -> tuple[int, bytes]:
+    async def _next(self, seconds: float) -> tuple[int, bytes] | None:
+        """None if it did not come in time."""
         try:
             while not self._frames:
-                self._frames += self._decoder.feed(await self._receive())
+                if (data := await self._receive(seconds)) is None:
+                    return None
+                self._frames += self._decoder.feed(data)
             kind, payload = self._frames.popleft()
             if kind == protocol.FAILED:
                 raise error_from(payload, self._subject)
         except (Lost, protocol.ProtocolError) as error:
             await self._check_disk()
             raise self._context.explain(Lost(f"the request was cut off: {error}")) from None
-        self._is_done |= kind == protocol.DONE
+        self.is_done |= kind == protocol.DONE
         return kind, payload
 
-    async def _receive(self) -> bytes:
+    async def _receive(self, seconds: float) -> bytes | None:
+        """It takes nothing from the socket until it has stopped waiting, so a cancelled read loses nothing."""
+        await asyncio.sleep(0)  # A socket that always has data would otherwise keep the loop to itself.
+        while True:
+            try:
+                data = self._socket.recv(_READ_SIZE)
+            except BlockingIOError:
+                if await self._is_readable_within(seconds):
+                    continue
+                return None
+            except OSError:
+                data = b""
+            if not data:
+                raise Lost("its process in the sandbox has ended")
+            return data
+
+    async def _is_readable_within(self, seconds: float) -> bool:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        with self._in_use():
+            loop.add_reader(self._socket, readable.set)
+            try:
+                await wait_for_event(readable, seconds)
+            finally:
+                loop.remove_reader(self._socket)
+        return readable.is_set()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
         self._waiting += 1
         try:
-            await asyncio.sleep(0)  # A socket that always has data would otherwise keep the loop to itself.
-            data = await asyncio.get_running_loop().sock_recv(self._stream, _READ_SIZE)
-        except OSError:
-            data = b""
+            yield
         finally:
-            self._stop_waiting()
-        if not data:
-            raise Lost("its process in the sandbox has ended")
-        return data
-
-    def _stop_waiting(self) -> None:
-        self._waiting -= 1
-        if self._is_closed and not self._waiting:
-            asyncio.get_running_loop().call_soon(self._stream.close)
+            self._waiting -= 1
+            if self._is_closed and not self._waiting:
+                asyncio.get_running_loop().call_soon(self._socket.close)
 
     async def _check_disk(self) -> None:
-        if self._is_writing and await on_thread(lambda: disk_was_hit(self._context, self._disk_hits)):
+        if self._is_writing and await on_thread(lambda: self._context.disk_was_hit(self._disk_hits)):
             raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", self._subject)

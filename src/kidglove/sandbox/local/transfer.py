@@ -1,4 +1,4 @@
-"""Reading and writing single files. The guest does it, with a command's rights and no more."""
+"""Reading and writing single files. Init does it, with a command's rights and no more."""
 
 from __future__ import annotations
 
@@ -12,55 +12,55 @@ from kidglove.sandbox.local.exchange import Lost, error_from, whole_input
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.sandbox.local.accounts import Account
     from kidglove.sandbox.local.context import MountContext
 
-MOST_READ = 1 << 30
+    Ids = tuple[int, int, tuple[int, ...]]  # user, group, groups
+
 # A command can stop the process that serves the transfer.
 _TIMEOUT = 120.0
 
 
-def read(
-    context: MountContext, path: validation.Path, most: int | None = None, *, account: Account | None = None
-) -> bytes:
+def read(context: MountContext, path: validation.Path, most: int | None = None, *, account: Ids | None = None) -> bytes:
     return _transfer(context, path, None, account, most)
 
 
-def write(
-    context: MountContext, path: validation.Path, content: bytes | str, *, account: Account | None = None
-) -> None:
-    hits = context.disk.hits if context.disk else 0
+def write(context: MountContext, path: validation.Path, content: bytes, *, account: Ids | None = None) -> None:
+    hits = context.disk_hits
     try:
-        _transfer(context, path, validation.data(content), account)
+        _transfer(context, path, content, account)
     except SandboxError:  # The disk watchdog may have cut it off.
-        if context.ended or not disk_was_hit(context, hits):
+        if context.ended or not context.disk_was_hit(hits):
             raise
     except OSError:
-        disk_was_hit(context, hits)
+        context.disk_was_hit(hits)
         raise
-    if disk_was_hit(context, hits):
+    if context.disk_was_hit(hits):
         raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
 
 
-def disk_was_hit(context: MountContext, hits_before: int) -> bool:
-    """Measuring now keeps the next command from being killed for what this write did."""
-    if context.disk is None:
-        return False
-    context.disk.check()
-    return context.disk.hits > hits_before
+def make_home(context: MountContext, folder: str, owner: Ids | None) -> None:
+    """Make the folder if need be, and give all that is in it to `owner`."""
+    request = {"action": "make_home", "path": os.fsencode(folder), "account": None, "owner": owner and owner[:2]}
+    with context.open(op="entries", **request) as exchange:
+        try:
+            kind, payload = exchange.receive(_TIMEOUT)[0]
+            if kind == protocol.FAILED:
+                raise error_from(payload, folder)
+        except (Lost, protocol.ProtocolError) as error:
+            raise context.explain(Lost(error)) from None
 
 
 def _transfer(
     context: MountContext,
     path: validation.Path,
     content: bytes | None,
-    account: Account | None,
+    account: Ids | None,
     most: int | None = None,
 ) -> bytes:
     name = validation.encoded(path, "the path")
     context.before_command()
     try:
-        data = _converse(context, name, content, account, most or MOST_READ)
+        data = _converse(context, name, content, account, most or validation.MOST_READ)
     except (Lost, protocol.ProtocolError) as error:
         raise context.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
     finally:
@@ -72,13 +72,13 @@ def _transfer(
     return data
 
 
-def _converse(context: MountContext, name: bytes, content: bytes | None, account: Account | None, most: int) -> bytes:
+def _converse(context: MountContext, name: bytes, content: bytes | None, account: Ids | None, most: int) -> bytes:
     received = bytearray()
     with context.open(
         op="read" if content is None else "write",
         path=name,
         cwd=os.fsencode(context.spec.layout.workspace),
-        account=account.ids if account else None,
+        account=account,
     ) as exchange:
         while True:
             for kind, payload in exchange.receive(_TIMEOUT):

@@ -1,12 +1,14 @@
-"""What a policy lets a sandbox see of the host, and the guard that keeps it covered."""
+"""What a policy lets a sandbox see of the host, the guard that keeps that so, and the Spec that says it all."""
 
 from __future__ import annotations
 
 import threading
 
 from kidglove.backends.base import Spec
+from kidglove.core.plan import Wiring
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import devices, gituser, sessions, shares
+from kidglove.host import devices, gituser, sessions
+from kidglove.host.shares import Share
 from kidglove.text import printable
 from kidglove.workspace import recovery
 from kidglove.workspace.guard import Guard
@@ -15,10 +17,13 @@ from kidglove.workspace.view import view_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.base import Backend
+    from kidglove.backends.base import Backend, Instance
+    from kidglove.core.plan import Overlay
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.origin import Origin
     from kidglove.workspace.findings import Quarantined
+
+TRUST_BUNDLE = "certificates.pem"
 
 
 class FilesystemView:
@@ -27,34 +32,33 @@ class FilesystemView:
     def __init__(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
         self.guard: Guard | None = None
         self.scan: Scan | None = None
-        self.left_over: list[Quarantined] = []  # by owners that were killed
+        self.left_over: list[Quarantined] = []  # by clients that were killed
+        self.links: tuple[tuple[str, str], ...] = ()
+        self.sockets: tuple[str, ...] = ()
+        self.devices: tuple[tuple[str, str], ...] = ()
+        self.settings: tuple[tuple[str, bytes], ...] = ()
         self._journal_session = sessions.Session()
         self._users = 1
         self._lock = threading.Lock()
         workspace = origin.folder
+        self.kept_home = origin.kept_home if backend.isolates else None
         if backend.isolates:
             try:
-                self._spec = self._isolated(backend, policy, origin, session)
+                self._confine(backend, policy, origin, session)
             except BaseException:
                 self.release()
                 raise
         else:
-            own = (shares.Share(workspace, workspace, writable=True),) if workspace else ()
-            self._spec = Spec(policy, backend.lay_out(workspace, own, None, session), own)
-        spec = self._spec
-        self.layout = spec.layout
+            self.shares: tuple[Share, ...] = (Share(workspace, workspace, writable=True),) if workspace else ()
+            self.layout = backend.lay_out(workspace, self.shares, None, session)
         self.written = [
-            each.source for each in spec.shares if each.writable and not (origin.review and each.source == workspace)
+            each.source for each in self.shares if each.writable and not (origin.review and each.source == workspace)
         ]
-        self.written += [spec.kept_home] if spec.kept_home else []
+        self.written += [self.kept_home] if self.kept_home else []
         # Even a read-only workspace was writable in an earlier run.
-        self.exposed = [each.source for each in spec.shares if each.writable or each.source == workspace]
+        self.exposed = [each.source for each in self.shares if each.writable or each.source == workspace]
 
-    @property
-    def spec(self) -> Spec:
-        return self._spec._replace(protective_mounts=self.scan.protective_mounts) if self.scan else self._spec
-
-    def _isolated(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> Spec:
+    def _confine(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
         workspace = origin.folder
         visible = view_of(
             workspace, policy, can_protect=backend.can_protect, named=origin.named, with_tools=not origin.image
@@ -78,16 +82,10 @@ class FilesystemView:
             layout = layout._replace(home="/root")
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":
                 layout = layout._replace(workspace=origin.image.workdir, workspace_is_in_image=True)
-        return Spec(
-            policy=policy,
-            layout=layout,
-            shares=visible.shares,
-            links=visible.grants.links,
-            sockets=visible.grants.sockets,
-            devices=devices.find(policy.devices),
-            kept_home=origin.kept_home,
-            settings=gituser.sandbox_files(dict(visible.git_settings), layout.settings),
-        )
+        self.layout, self.shares = layout, visible.shares
+        self.links, self.sockets = visible.grants.links, visible.grants.sockets
+        self.devices = devices.find(policy.devices)
+        self.settings = gituser.sandbox_files(dict(visible.git_settings), layout.settings)
 
     def share(self) -> FilesystemView:
         with self._lock:
@@ -114,3 +112,36 @@ class FilesystemView:
             raise SandboxError(f"the workspace could not be swept: {printable(str(error))}") from None
         self._journal_session.remove()
         return moved
+
+
+def build_spec(
+    policy: Policy,
+    view: FilesystemView,
+    *,
+    overlays: tuple[Overlay, ...],
+    wiring: Wiring | None,
+    trust_bundle: bytes,
+    largest_file: int | None,
+    subordinate_ids: int | None,
+    memory_folders: tuple[str | None, str | None],
+    beside: Instance | None,
+) -> Spec:
+    """The only place where a Spec is made, and none is changed afterwards. Pure."""
+    return Spec(
+        policy=policy,
+        layout=view.layout,
+        shares=view.shares,
+        links=view.links,
+        protective_mounts=view.scan.protective_mounts if view.scan else (),
+        sockets=view.sockets,
+        devices=view.devices,
+        kept_home=view.kept_home,
+        settings=view.settings + (((TRUST_BUNDLE, trust_bundle),) if trust_bundle else ()),
+        largest_file=largest_file,
+        wiring=wiring or Wiring(),
+        overlays=overlays,
+        subordinate_ids=subordinate_ids,
+        exchange=memory_folders[0],
+        memory=memory_folders[1],
+        beside=beside,
+    )

@@ -1,1 +1,1 @@
-"""Sandboxes that outlive a command. A detached daemon owns each one, and clients reach it over a Unix socket."""
+"""Sandboxes that outlive a command. A detached daemon runs each one, and clients reach it over a Unix socket."""

@@ -11,7 +11,6 @@ import os
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import state_folder
-from kidglove.sandbox.named.channel import Channel
 from kidglove.text import shell_word
 
 TYPE_CHECKING = False
@@ -40,7 +39,7 @@ def names() -> list[str]:
     return sorted(entry.removesuffix(".lock") for entry in os.listdir(folder()) if entry.endswith(".lock"))
 
 
-def connect(name: str) -> Channel | None:
+def connect(name: str) -> socket.socket | None:
     """None if nothing listens."""
     stream = socket.socket(socket.AF_UNIX)
     try:
@@ -48,11 +47,16 @@ def connect(name: str) -> Channel | None:
     except (FileNotFoundError, ConnectionRefusedError):
         stream.close()
         return None
-    channel = Channel(stream)
-    if channel.peer()[1] != os.geteuid():
-        channel.close()
+    if peer_of(stream)[1] != os.geteuid():
+        stream.close()
         raise KidgloveError(f"the socket of {name} is another user's: remove it from {folder()}")
-    return channel
+    return stream
+
+
+def peer_of(stream: socket.socket) -> tuple[int, int]:
+    """Its process id and user id, as the kernel has them."""
+    pid, user, _ = memoryview(stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("I")
+    return pid, user
 
 
 class Claim:
@@ -69,7 +73,7 @@ class Claim:
         claim = cls(name, os.open(f"{folder()}/{check_name(name)}.lock", os.O_RDWR | os.O_CREAT, 0o600))
         try:
             fcntl.flock(claim.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if claim.stands():  # Its last owner may have removed the file since it was opened.
+            if claim.stands():  # Its last daemon may have removed the file since it was opened.
                 return claim
         except BlockingIOError:
             pass

@@ -13,9 +13,9 @@ from kidglove.core.posix import signal, socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.policy.units import parse_duration
 from kidglove.record import Record
-from kidglove.sandbox.named.channel import Channel
-from kidglove.sandbox.named.client import NamedSandbox
+from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.named.registry import Claim
+from kidglove.sandbox.rpc.over_socket import frame
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -39,11 +39,11 @@ def parse_idle(text: str | None) -> float | None:
     return seconds
 
 
-def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> NamedSandbox:
+def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> NamedHandle:
     """A sandbox with this very workspace and policy. Connecting counts as use."""
     digest, real = _digest(policy), os.path.realpath(workspace)
     deadline = time.monotonic() + _TIMEOUT
-    while not (box := NamedSandbox.find(name)):
+    while not (box := NamedHandle.find(name)):
         if claim := Claim.take(name):
             box = _start_daemon(claim, workspace, policy, digest)
             break
@@ -54,11 +54,11 @@ def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> Nam
         box.close()
         differs = "another policy" if box.workspace == real else f"the workspace {printable(box.workspace)}"
         raise PolicyError(f"{name} is running with {differs}: end it with `kidglove kill {name}`, or use another name")
-    box.call("keep", idle=idle)
+    box.call("keep", idle=idle and float(idle))
     return box
 
 
-def _start_daemon(claim: Claim, workspace: str, policy: Policy, digest: str) -> NamedSandbox:
+def _start_daemon(claim: Claim, workspace: str, policy: Policy, digest: str) -> NamedHandle:
     """A fresh interpreter, since a fork would go on showing our arguments. The policy goes by socket, likewise."""
     import pickle
 
@@ -75,10 +75,10 @@ def _start_daemon(claim: Claim, workspace: str, policy: Policy, digest: str) -> 
     finally:
         theirs.close()
     os.close(claim.lock)
-    channel = Channel(ours)
     try:
-        channel.send("hold", workspace=os.path.abspath(workspace), policy=pickle.dumps(policy), digest=digest)
-        return NamedSandbox(claim.name, channel)
+        request = {"workspace": os.path.abspath(workspace), "digest": digest}
+        ours.sendall(frame(request, pickle.dumps(policy)), socket.MSG_NOSIGNAL)
+        return NamedHandle(claim.name, ours)
     except (EOFError, ConnectionError):
         raise SandboxError(f"the daemon of {claim.name} ended as it started: run `kidglove doctor`") from None
 

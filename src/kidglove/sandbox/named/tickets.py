@@ -15,7 +15,7 @@ from kidglove.text import printable, shell_word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.sandbox.sandbox import Sandbox
+    from kidglove.sandbox.local.handle import LocalHandle
 
 _MOST_WAITING = 256  # A refused prompt leaves its ticket behind.
 _LONGEST_PATH = 4096
@@ -35,19 +35,19 @@ class Ticket(Record):
 
 
 class Tickets:
-    def __init__(self, box: Sandbox) -> None:
-        self._box = box
+    def __init__(self, handle: LocalHandle) -> None:
+        self._handle = handle
         self._waiting: dict[str, Ticket] = {}
         self._lock = threading.Lock()
-        temp = os.fsdecode(box._handle.runtime.context.environment.get(b"TMPDIR", b"/tmp"))
+        temp = os.fsdecode(handle.runtime.context.environment.get(b"TMPDIR", b"/tmp"))
         self._prologue = f"{temp}/.kidglove-{os.urandom(8).hex()}"
         self._note = f"{self._prologue}.cwd"
         self._base: str | None = None
 
-    def issue(self, **terms: object) -> str:
+    def issue(self, ticket: Ticket) -> str:
         number = os.urandom(16).hex()
         with self._lock:
-            self._waiting[number] = Ticket(**terms)  # type: ignore[arg-type]
+            self._waiting[number] = ticket
             if len(self._waiting) > _MOST_WAITING:
                 del self._waiting[next(iter(self._waiting))]
         return number
@@ -62,9 +62,9 @@ class Tickets:
     def prepare(self, ticket: Ticket) -> dict[str, str] | None:
         """The variables that its command needs. SandboxError if its folder is not there."""
         try:
-            self._box.read_file(f"{ticket.folder}/.")
+            self._handle.read_file(f"{ticket.folder}/.")
         except (FileNotFoundError, NotADirectoryError):
-            self._write(self._note, self._box.workspace)
+            self._write(self._note, self._handle.workspace)
             raise SandboxError(
                 f"{printable(ticket.folder)} does not exist in the sandbox, so the command was not run."
                 " The next one starts in the workspace"
@@ -83,21 +83,21 @@ class Tickets:
                 self._write(self._note, base)
                 return base
         try:
-            noted = self._box.read_file(self._note).removesuffix(b"\n")
+            noted = self._handle.read_file(self._note).removesuffix(b"\n")
         except OSError:
             return base
         is_path = noted.startswith(b"/") and len(noted) < _LONGEST_PATH and b"\0" not in noted
         return os.path.normpath(os.fsdecode(noted)) if is_path else base
 
     def close(self) -> None:
-        if self._box._handle.runtime.policy.sandbox == FULL_ACCESS:  # The temporary folder is then the host's.
+        if self._handle.runtime.policy.sandbox == FULL_ACCESS:  # The temporary folder is then the host's.
             for path in filter(os.path.lexists, (self._prologue, self._note)):
                 os.unlink(path)
 
     def _write(self, path: str, text: str) -> bool:
         """A full /tmp must not stop the command that would empty it."""
         try:
-            self._box.write_file(path, os.fsencode(text))
+            self._handle.write_file(path, os.fsencode(text))
         except OSError:
             return False
         return True

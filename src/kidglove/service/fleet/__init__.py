@@ -1,10 +1,10 @@
 """Pools, episodes and the service on a Ray cluster. Nothing else imports Ray, and one machine never imports this.
 
-    pool, runner  ->  places  ->  link  ==Ray==>  pool_host, runner_host      one actor on each node
-    episodes                            ==Ray==>  a task for each episode
+    cluster_pool, cluster_runner  ->  reservations  ->  link  ==Ray==>  pool_actor, runner_actor, on each node
+    episodes                                                 ==Ray==>  a task for each episode
 
 The process that names the cluster is the *driver*. It owns all that it makes there, so Ray clears that away when it
-dies. Ray's workers run only kidglove's own code and the caller's agent, and start sandboxes as any owner does. What a
+dies. Ray's workers run only kidglove's own code and the caller's agent, and start sandboxes as any client does. What a
 sandbox produced crosses inside `bytes` and `str` values.
 """
 

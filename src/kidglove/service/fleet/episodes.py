@@ -18,9 +18,9 @@ from ray.util.scheduling_strategies import In, NodeLabelSchedulingStrategy, NotI
 
 from kidglove.errors import KidgloveError, PolicyError
 from kidglove.policy.model import Policy
-from kidglove.service.fleet import cluster, images
-from kidglove.service.fleet.needs import Cargo, Needs, Unfit, nodes_to_prefer, refusal
-from kidglove.service.fleet.shield import shielded
+from kidglove.service.fleet import cluster, image_transfer
+from kidglove.service.fleet.deny_rules import kept_from_ray
+from kidglove.service.fleet.requirements import Requirements, Unfit, Uploads, nodes_to_prefer, refusal
 from kidglove.storage.images import image_store
 from kidglove.storage.images.model import HOST
 from kidglove.training.definition import Role
@@ -71,10 +71,10 @@ class _Run:
     def __init__(self, folder: str | None) -> None:
         self.pending: dict[Any, Job] = {}
         self._folder = folder
-        self._cargo = Cargo()
-        self._images: dict[str, images.Wanted] = {}  # by the name that a task gives
+        self._uploads = Uploads()
+        self._images: dict[str, image_transfer.Wanted] = {}  # by the name that a task gives
         self._preferred: dict[tuple[str, ...], list[str]] = {}
-        self._shipments: dict[str, images.Shipment] = {}
+        self._packed: dict[str, image_transfer.PackedImage] = {}
         self._unfit: dict[str, str] = {}
 
     def submit(self, job: Job) -> None:
@@ -92,9 +92,9 @@ class _Run:
             task = task.options(scheduling_strategy=NodeLabelSchedulingStrategy(hard, soft=soft))
         elif self._unfit:
             task = task.options(label_selector=cluster.none_of(self._unfit))
-        needs = Needs((job.policy or Policy(),), wanted)
-        shipments = {each: self._shipments[each] for each in ids if each in self._shipments}
-        self.pending[task.remote(job._replace(task=pinned), needs, shipments, self._folder)] = job
+        requirements = Requirements((job.policy or Policy(),), wanted)
+        packed = {each: self._packed[each] for each in ids if each in self._packed}
+        self.pending[task.remote(job._replace(task=pinned), requirements, packed, self._folder)] = job
 
     def collect(self, reference: Any) -> Outcome | None:
         """None if the job did not run, and has been sent out again."""
@@ -109,8 +109,8 @@ class _Run:
         if reply.unfit:
             self._unfit[reply.node] = reply.unfit
             self.check_nodes()
-        self._shipments |= {
-            each.id: self._cargo.image(each) for each in self._wanted_by(job) if each.id in reply.lacking
+        self._packed |= {
+            each.id: self._uploads.image(each) for each in self._wanted_by(job) if each.id in reply.lacking
         }
         self.submit(job)
         return None
@@ -125,28 +125,30 @@ class _Run:
         if not image_store.is_id(name) and image_store.canonical(name) == HOST:
             return role
         if name not in self._images:
-            self._images[name] = images.wanted(name)
+            self._images[name] = image_transfer.wanted(name)
         return role._replace(recipe=role.recipe._replace(image=self._images[name].id))
 
-    def _wanted_by(self, job: Job) -> tuple[images.Wanted, ...]:
+    def _wanted_by(self, job: Job) -> tuple[image_transfer.Wanted, ...]:
         definition = job.task._definition
         names = dict.fromkeys(role.recipe.image for role in (definition.agent, definition.grader))
         return tuple(self._images[name] for name in names if name in self._images)
 
 
 @ray.remote(num_cpus=1, max_retries=_RETRIES)
-def _episode(job: Job, needs: Needs, shipments: dict[str, images.Shipment], folder: str | None) -> _Reply:
+def _episode(
+    job: Job, requirements: Requirements, packed: dict[str, image_transfer.PackedImage], folder: str | None
+) -> _Reply:
     node = cluster.own_node()
     try:
-        lacking = needs.lacking()
-        policy = shielded(job.policy or Policy())
+        lacking = requirements.lacking()
+        policy = kept_from_ray(job.policy or Policy())
     except (Unfit, PolicyError) as error:
         return _Reply(node, unfit=str(error))
-    if not shipments.keys() >= set(lacking):
+    if not packed.keys() >= set(lacking):
         return _Reply(node, lacking=tuple(lacking))
-    for image in needs.images:
+    for image in requirements.images:
         if image.id in lacking:
-            images.receive(image, shipments[image.id])
+            image_transfer.receive(image, packed[image.id])
     if folder and folder not in sys.path:
         sys.path.append(folder)
     return _Reply(node, json.dumps(run_job(job._replace(policy=policy))).encode())

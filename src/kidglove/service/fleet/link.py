@@ -11,53 +11,53 @@ from typing import Any
 import ray
 
 from kidglove.errors import NodeLostError, SandboxError
-from kidglove.service.fleet import cluster, images, parcels
-from kidglove.service.fleet.host import MOST_CALLS, Reply
-from kidglove.service.fleet.needs import Cargo, Needs
+from kidglove.service.fleet import cluster, image_transfer, object_store
+from kidglove.service.fleet.actor import MOST_CALLS, Outcome
+from kidglove.service.fleet.requirements import Requirements, Uploads
 from kidglove.storage.layers.snapshots import Snapshot
 
 _LOSSES = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError, ray.exceptions.ObjectLostError)
 
 
 class Link:
-    """`kind` is a Host. `on_loss` is called, on any thread, when the node or its actor is found to be dead."""
+    """`kind` is a NodeActor. `on_loss` is called, on any thread, when the node or its actor is found to be dead."""
 
-    def __init__(self, kind: type, node: str, cargo: Cargo, on_loss: Callable[[Link], None]) -> None:
+    def __init__(self, kind: type, node: str, uploads: Uploads, on_loss: Callable[[Link], None]) -> None:
         self.node = node
         self.is_lost = False
         self.contents: object = None  # for its user: what the actor has been set up with
-        self._cargo, self._on_loss = cargo, on_loss
+        self._uploads, self._on_loss = uploads, on_loss
         self._images: set[str] = set()
-        # It takes no processor itself: the places on its node do.
+        # It takes no processor itself: the slots on its node do.
         options = {"num_cpus": 0, "max_concurrency": MOST_CALLS, "label_selector": {cluster.NODE_ID: node}}
         self._actor = _actor_class(kind).options(**options, enable_task_events=False).remote()
         self.send("outlive").future().add_done_callback(lambda _: self._lose())
 
-    def send(self, method: str, /, *arguments: object, **options: object) -> Any:
+    def send(self, method: str, /, *arguments: object) -> Any:
         """None once this process has left the cluster, when Ray would start one of its own."""
-        return self._actor.call.remote((method, arguments, options)) if ray.is_initialized() else None
+        return self._actor.call.remote((method, arguments)) if ray.is_initialized() else None
 
-    def call(self, method: str, /, *arguments: object, **options: object) -> Any:
-        with self._calling(method, arguments, options) as reference:
+    def call(self, method: str, /, *arguments: object) -> Any:
+        with self._calling(method, arguments) as reference:
             return _opened(ray.get(reference))
 
-    async def acall(self, method: str, /, *arguments: object, **options: object) -> Any:
-        with self._calling(method, arguments, options) as reference:
+    async def acall(self, method: str, /, *arguments: object) -> Any:
+        with self._calling(method, arguments) as reference:
             return _opened(await reference)
 
-    def supply(self, needs: Needs) -> None:
+    def supply(self, requirements: Requirements) -> None:
         """Raises Unfit."""
-        lacking = self.call("lacking", needs)
-        for image in needs.images:
+        lacking = self.call("lacking", requirements)
+        for image in requirements.images:
             if image.id in lacking:
-                self.call("receive_image", image, self._cargo.image(image))
+                self.call("receive_image", image, self._uploads.image(image))
             self._images.add(image.id)
 
-    def parcel_of(self, snapshot: Snapshot) -> parcels.Parcel:
+    def reference_to(self, snapshot: Snapshot) -> object_store.FileRef:
         """The node then has the image beneath it."""
         if snapshot._image and snapshot._image not in self._images:
-            self.supply(Needs((), (images.wanted(snapshot._image),)))
-        return self._cargo.snapshot(snapshot)
+            self.supply(Requirements((), (image_transfer.wanted(snapshot._image),)))
+        return self._uploads.snapshot(snapshot)
 
     def end(self) -> None:
         """Every sandbox ends with its owner."""
@@ -66,8 +66,8 @@ class Link:
             ray.kill(self._actor)
 
     @contextmanager
-    def _calling(self, method: str, arguments: tuple[object, ...], options: dict[str, object]) -> Iterator[Any]:
-        if self.is_lost or (reference := self.send(method, *arguments, **options)) is None:
+    def _calling(self, method: str, arguments: tuple[object, ...]) -> Iterator[Any]:
+        if self.is_lost or (reference := self.send(method, *arguments)) is None:
             raise self._loss()
         try:
             yield reference
@@ -90,7 +90,7 @@ class Link:
         return NodeLostError(f"the node {self.node[:12]} was lost, with its sandboxes{fix or ': start another'}")
 
 
-def _opened(reply: Reply) -> Any:
+def _opened(reply: Outcome) -> Any:
     value, error = reply
     if error:
         raise error

@@ -13,10 +13,10 @@ from starlette.requests import HTTPConnection
 from kidglove.service.config import Tenant
 from kidglove.service.problems import Problem, not_running
 from kidglove.service.records import ID_LENGTH
-from kidglove.service.sandboxes import Held, Run
+from kidglove.service.sandboxes import Managed, Run
 from kidglove.service.service import Service
 from kidglove.service.tenants import STRANGERS_RATE
-from kidglove.service.web import lobby
+from kidglove.service.web import unauthenticated
 from kidglove.service.web.fields import checked
 
 ENVD_PORT = 49983
@@ -86,9 +86,9 @@ async def run_by_signature(service: Service, request: HTTPConnection, operation:
 
 
 async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: str) -> Run:
-    held = service.sandboxes.get(sandbox)
+    managed = service.sandboxes.get(sandbox)
     if not (
-        (held and held.record.is_public)
+        (managed and managed.record.is_public)
         or _same(request.headers.get(TRAFFIC_HEADER, ""), service.token(sandbox, TRAFFIC))
         or _same(request.headers.get("x-access-token", ""), service.token(sandbox, ACCESS))
     ):
@@ -114,18 +114,18 @@ def user_of(request: HTTPConnection) -> str | None:
         raise Problem(400, "the Authorization header is malformed") from None
 
 
-def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str) -> Held:
-    held = service.sandboxes.get(sandbox)
-    tenant = held and service.tenants.by_name.get(held.record.tenant)
-    if not (held and tenant):
+def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str) -> Managed:
+    managed = service.sandboxes.get(sandbox)
+    tenant = managed and service.tenants.by_name.get(managed.record.tenant)
+    if not (managed and tenant):
         raise not_running()
     _count(service, request, tenant, kind)
-    return held
+    return managed
 
 
 def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
     request.state.tenant = tenant.name
-    lobby.admit(request)
+    unauthenticated.admit(request)
     if not service.tenants.take_turn(tenant, kind):
         raise Problem(429, f"the limit of {tenant.rate} requests a second is passed", retry_after=1)
 

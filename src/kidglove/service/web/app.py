@@ -15,7 +15,7 @@ from kidglove.service.web import (
     filesystem,
     listing,
     operation,
-    own,
+    own_api,
     ports,
     processes,
     status,
@@ -34,7 +34,7 @@ _ROUTES = (
     *processes.ROUTES,
     ("GET", "/sandboxes/metrics", _unsupported),  # which would pass for a sandbox's id
     *control.ROUTES,
-    *own.ROUTES,
+    *own_api.ROUTES,
     *transfers.ROUTES,
     *filesystem.ROUTES,
     *listing.ROUTES,

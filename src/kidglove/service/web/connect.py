@@ -158,17 +158,17 @@ async def _messages(request: Request) -> AsyncIterator[Fields]:
 
 
 async def _framed(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[bytes, None]:
-    problem, held = None, b""
+    problem, pending = None, b""
     try:
         async with aclosing(messages):
             async for message in messages:
                 if "end" in message.get("event", ()):  # Nothing follows, so it shares a write with the stream's end.
-                    held = frame(message)
+                    pending = frame(message)
                 else:
                     yield frame(message)
     except Exception as error:
         problem = explained(error)
-    yield held + _last(problem)
+    yield pending + _last(problem)
 
 
 def _last(problem: Problem | None) -> bytes:

@@ -10,14 +10,14 @@ from dataclasses import replace
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kidglove.service import network
+from kidglove.service import network_rules
 from kidglove.service.config import BASE, Tenant
 from kidglove.service.problems import Problem, not_found, unsupported
 from kidglove.service.records import SandboxRecord, new_id
 from kidglove.service.runner import Gone
-from kidglove.service.sandboxes import Held, State
+from kidglove.service.sandboxes import Managed, State, Usage
 from kidglove.service.service import Service
-from kidglove.service.web import access, orders, views
+from kidglove.service.web import access, settings, views
 from kidglove.service.web.connect import Endpoint
 from kidglove.service.web.fields import Fields, read_body
 from kidglove.service.web.listing import whole_number
@@ -25,7 +25,7 @@ from kidglove.service.web.listing import whole_number
 _MOST_FORKS = 20
 _BETWEEN_SAMPLES = 1.0
 
-Action = Callable[[Service, Tenant, Held, Fields], Awaitable[views.View | list[views.View] | None]]
+Action = Callable[[Service, Tenant, Managed, Fields], Awaitable[views.View | list[views.View] | None]]
 
 
 async def _create(service: Service, request: Request) -> Response:
@@ -42,17 +42,17 @@ async def _create(service: Service, request: Request) -> Response:
         return JSONResponse(views.detailed(service, earlier), 201)
     alias = (asked.text("templateID") or BASE).strip()
     template, stored = alias.lower().removesuffix(":default"), None
-    snapshot = service.snapshots.get((tenant.name, orders.snapshot_id(alias, tenant) or ""))
+    snapshot = service.snapshots.get((tenant.name, settings.snapshot_id(alias, tenant) or ""))
     if snapshot and template not in service.templates:
         template, stored = snapshot.template, snapshot.stored
     facts = service.template(tenant, template)
-    settings = orders.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
-    record = SandboxRecord(new_id(), tenant.name, template, alias, **settings)
+    stated = settings.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
+    record = SandboxRecord(new_id(), tenant.name, template, alias, **stated)
     if key:
         record.idempotency_key, record.request_digest = key, digest
-    network.check(record, facts.allowed)
-    held = await service.create(record, orders.timeout(asked, tenant), stored)
-    return JSONResponse(views.detailed(service, held), 201)
+    network_rules.check(record, facts.allowed)
+    managed = await service.create(record, settings.timeout(asked, tenant), stored)
+    return JSONResponse(views.detailed(service, managed), 201)
 
 
 def _on_sandbox(action: Action, status: int = 200) -> Endpoint:
@@ -68,84 +68,86 @@ def _on_sandbox(action: Action, status: int = 200) -> Endpoint:
     return endpoint
 
 
-async def _info(service: Service, _: Tenant, held: Held, __: Fields) -> views.View:
-    return views.detailed(service, held)
+async def _info(service: Service, _: Tenant, managed: Managed, __: Fields) -> views.View:
+    return views.detailed(service, managed)
 
 
-async def _kill(service: Service, _: Tenant, held: Held, __: Fields) -> None:
-    await service.kill(held, "asked")
+async def _kill(service: Service, _: Tenant, managed: Managed, __: Fields) -> None:
+    await service.kill(managed, "asked")
 
 
-async def _connect(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
-    facts = service.template(tenant, held.record.template)
-    await held.settle()
-    if held.state is State.PAUSED and held.record.stored_has_memory and asked.truth("memory") is False:
+async def _connect(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> views.View:
+    facts = service.template(tenant, managed.record.template)
+    await managed.settle()
+    if managed.state is State.PAUSED and managed.record.stored_has_memory and asked.truth("memory") is False:
         raise unsupported("resuming without the memory that a pause has kept")
-    await service.connect(held, orders.timeout(asked, tenant), **orders.sizes(asked, facts))
-    return views.detailed(service, held)
+    await service.connect(managed, settings.timeout(asked, tenant), **settings.sizes(asked, facts))
+    return views.detailed(service, managed)
 
 
-async def _set_timeout(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
-    await service.set_timeout(held, orders.timeout(asked, tenant))
+async def _set_timeout(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> None:
+    await service.set_timeout(managed, settings.timeout(asked, tenant))
 
 
-async def _pause(service: Service, _: Tenant, held: Held, asked: Fields) -> None:
-    if not await service.pause(held, "asked", memory=asked.truth("memory") is not False):
+async def _pause(service: Service, _: Tenant, managed: Managed, asked: Fields) -> None:
+    if not await service.pause(managed, "asked", memory=asked.truth("memory") is not False):
         raise Problem(409, "the sandbox is paused already")
 
 
-async def _fork(service: Service, tenant: Tenant, held: Held, asked: Fields) -> list[views.View]:
-    forks = await service.fork(held, asked.whole("count", 1, _MOST_FORKS) or 1, orders.timeout(asked, tenant))
+async def _fork(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> list[views.View]:
+    forks = await service.fork(managed, asked.whole("count", 1, _MOST_FORKS) or 1, settings.timeout(asked, tenant))
     return [
         {"sandbox": views.detailed(service, each)}
-        if isinstance(each, Held)
+        if isinstance(each, Managed)
         else {"error": {"code": each.status, "message": each.message}}
         for each in forks
     ]
 
 
-async def _snapshot(service: Service, tenant: Tenant, held: Held, asked: Fields) -> views.View:
+async def _snapshot(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> views.View:
     name = None
     if written := asked.text("name"):
-        name = orders.snapshot_id(written, tenant)
+        name = settings.snapshot_id(written, tenant)
         if name is None or name.partition(":")[0] in service.templates:
             raise Problem(400, "a snapshot's name is NAME or NAME:TAG, of letters, digits and ._-, and no template's")
-    return views.snapshot(await service.snapshot(held, name, memory=asked.truth("memory") is not False))
+    return views.snapshot(await service.snapshot(managed, name, memory=asked.truth("memory") is not False))
 
 
-async def _set_network(service: Service, tenant: Tenant, held: Held, asked: Fields) -> None:
-    changes = orders.egress(asked)
+async def _set_network(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> None:
+    changes = settings.egress(asked)
     changes["has_internet"] = asked.truth("allow_internet_access")
-    network.check(replace(held.record, **changes), service.template(tenant, held.record.template).allowed)
-    await service.amend(held, **changes)
+    network_rules.check(replace(managed.record, **changes), service.template(tenant, managed.record.template).allowed)
+    await service.amend(managed, **changes)
 
 
-async def _set_retention(service: Service, _: Tenant, held: Held, asked: Fields) -> None:
-    await service.amend(held, retention=orders.retention(asked))
+async def _set_retention(service: Service, _: Tenant, managed: Managed, asked: Fields) -> None:
+    await service.amend(managed, retention=settings.retention(asked))
 
 
 async def _metrics(service: Service, request: Request) -> Response:
     """A sample is taken when somebody asks, so a sandbox that nobody watches costs nothing."""
-    held = service.find(access.tenant_of(service, request), request.path_params["id"])
+    managed = service.find(access.tenant_of(service, request), request.path_params["id"])
     start, end = whole_number(request, "start") or 0, whole_number(request, "end")
-    await held.settle()
-    if (run := held.run) and not (held.samples and time.time() - held.samples[-1][0] < _BETWEEN_SAMPLES):
+    await managed.settle()
+    if (run := managed.run) and not (managed.samples and time.time() - managed.samples[-1][0] < _BETWEEN_SAMPLES):
         try:
-            usage = await service.runner.usage(run.id)
+            usage = Usage(**(await run.call("usage")).fields)
         except Gone:
             raise not_found() from None
         now = time.time()
-        then, used = (held.samples[-1][0], held.samples[-1][2].processor_seconds) if held.samples else (run.began, 0)
-        held.samples.append((now, 100 * max(0, usage.processor_seconds - used) / max(now - then, 0.01), usage))
-    wanted = [each for each in held.samples if start <= int(each[0]) and (end is None or int(each[0]) <= end)]
-    return JSONResponse([views.metric(service, held, *sample) for sample in wanted])
+        then, used = (
+            (managed.samples[-1][0], managed.samples[-1][2].processor_seconds) if managed.samples else (run.began, 0)
+        )
+        managed.samples.append((now, 100 * max(0, usage.processor_seconds - used) / max(now - then, 0.01), usage))
+    wanted = [each for each in managed.samples if start <= int(each[0]) and (end is None or int(each[0]) <= end)]
+    return JSONResponse([views.metric(service, managed, *sample) for sample in wanted])
 
 
 async def _delete_snapshot(service: Service, request: Request) -> Response:
     tenant, name = access.tenant_of(service, request), request.path_params["id"]
     if name in service.templates:
         raise Problem(403, "a template is the operator's, and goes when it leaves the server's configuration")
-    await service.delete_snapshot(tenant, orders.snapshot_id(name, tenant) or "")
+    await service.delete_snapshot(tenant, settings.snapshot_id(name, tenant) or "")
     return Response(status_code=204)
 
 

@@ -8,10 +8,10 @@ import stat
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from kidglove.sandbox.local.streams import Entry
 from kidglove.service.problems import Problem
-from kidglove.service.runner import Action, Entry
+from kidglove.service.sandboxes import Watcher
 from kidglove.service.telemetry import timestamp
-from kidglove.service.watchers import Watcher
 from kidglove.service.web.connect import Call, Message, Stream, or_quiet, streaming_out, unary
 from kidglove.service.web.fields import Fields
 
@@ -38,8 +38,8 @@ def _info(entry: Entry) -> Message:
     }
 
 
-async def _one(call: Call, action: Action, path: str, destination: str = "") -> Message:
-    entries = await call.run.runner.act(call.run.id, action, path, call.user, destination=destination)
+async def _one(call: Call, action: str, path: str, destination: str = "") -> Message:
+    entries = await call.run.act(action, path, call.user, to=destination)
     return {"entry": _info(entries[0])} if entries else {}
 
 
@@ -64,14 +64,14 @@ async def _remove(call: Call, asked: Fields) -> Message:
 
 async def _list(call: Call, asked: Fields) -> Message:
     depth = asked.whole("depth", 0, 2**32) or 1
-    entries = await call.run.runner.act(call.run.id, "list", asked.text("path") or "", call.user, depth=depth)
+    entries = await call.run.act("list", asked.text("path") or "", call.user, depth=depth)
     return {"entries": [_info(entry) for entry in entries]}
 
 
 async def _begin_watch(call: Call, asked: Fields) -> Watcher:
     wants_entries, recursive = bool(asked.truth("includeEntry")), bool(asked.truth("recursive"))
-    handle, folder = await call.run.runner.watch(call.run.id, asked.text("path") or "", call.user, recursive=recursive)
-    return Watcher(handle, folder, wants_entries=wants_entries)
+    opened = await call.run.call("watch", path=asked.text("path") or "", user=call.user, recursive=recursive)
+    return Watcher(call.run, opened.get("handle", int), opened.get("path", str), wants_entries=wants_entries)
 
 
 def _event(watcher: Watcher, change: Entry) -> Message:
@@ -85,24 +85,24 @@ async def _watch(call: Call, asked: Fields) -> Stream:
 
     async def events() -> AsyncGenerator[Message, None]:
         yield {"start": {}}
-        async with aclosing(or_quiet(lambda: run.runner.changes(run.id, watcher.handle), call.timeout)) as heard:
+        async with aclosing(or_quiet(watcher.changes, call.timeout)) as heard:
             async for changes in heard:
                 if changes is None:
                     yield {"keepalive": {}}
                 for change in changes or ():
                     yield {"filesystem": _event(watcher, change)}
 
-    return events(), lambda: run.runner.release(run.id, watcher.handle)
+    return events(), lambda: run.release(watcher.handle)
 
 
 async def _create_watcher(call: Call, asked: Fields) -> Message:
     run, name = call.run, secrets.token_hex(8)
     watcher = await _begin_watch(call, asked)
     if len(run.watchers) >= MOST_WATCHERS:
-        await run.runner.release(run.id, watcher.handle)
+        await run.release(watcher.handle)
         raise Problem(429, f"a sandbox can have {MOST_WATCHERS} watchers: stop one")
     run.watchers[name] = watcher
-    run.spawn(watcher.collect(run.runner, run.id))
+    run.spawn(watcher.collect())
     return {"watcherId": name}
 
 
@@ -114,7 +114,7 @@ async def _watcher_events(call: Call, asked: Fields) -> Message:
 async def _remove_watcher(call: Call, asked: Fields) -> Message:
     watcher = _named(call, asked)
     del call.run.watchers[asked.required("watcherId")]
-    await call.run.runner.release(call.run.id, watcher.handle)
+    await call.run.release(watcher.handle)
     return {}
 
 

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from kidglove.service.problems import Problem
 from kidglove.service.records import SandboxRecord, SnapshotRecord
 from kidglove.service.service import Service
-from kidglove.service.web import access, orders, views
+from kidglove.service.web import access, settings, views
 
 _PAGE, _LARGEST_PAGE = 100, 1000
 _STATES = {"running", "paused"}
@@ -38,12 +38,12 @@ async def _sandboxes(service: Service, request: Request) -> Response:
     metadata = {unquote(name): unquote(value) for name, value in parse_qsl(query.get("metadata", ""), True)}
     after, template = _moment(query.get("startedAfter")), query.get("template")
     found = [
-        held.record
-        for held in service.of(tenant)
-        if views.state(held) in states
-        and metadata.items() <= held.record.metadata.items()
-        and held.record.started >= after
-        and template in (None, held.record.template, held.record.alias)
+        managed.record
+        for managed in service.of(tenant)
+        if views.state(managed) in states
+        and metadata.items() <= managed.record.metadata.items()
+        and managed.record.started >= after
+        and template in (None, managed.record.template, managed.record.alias)
     ]
     return _page(request, found, lambda record: views.listed(service, service.sandboxes[record.id]))
 
@@ -56,7 +56,7 @@ async def _snapshots(service: Service, request: Request) -> Response:
         if each.tenant == tenant.name and query.get("sandboxID") in (None, each.sandbox)
     ]
     if name := query.get("name"):
-        wanted = orders.snapshot_id(name, tenant) or ""
+        wanted = settings.snapshot_id(name, tenant) or ""
         width = None if ":" in name else wanted.find(":") + 1  # Without a tag, every tag matches.
         found = [each for each in found if wanted and each.id[:width] == wanted[:width]]
     return _page(request, found, views.snapshot)

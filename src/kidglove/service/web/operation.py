@@ -24,7 +24,7 @@ async def _metrics(service: Service, request: Request) -> Response:
     for template, ready in (await service.runner.pool_levels()).items():
         telemetry.pool_ready.labels(template).set(ready)
     for name, tenant in service.tenants.by_name.items():
-        states = [views.state(held) for held in service.of(tenant)]
+        states = [views.state(managed) for managed in service.of(tenant)]
         for state in ("running", "paused"):
             telemetry.sandboxes.labels(name, state).set(states.count(state))
         telemetry.snapshots.labels(name).set(sum(owner == name for owner, _ in service.snapshots))

@@ -35,38 +35,40 @@ Headers = list[tuple[bytes, bytes]]
 
 
 async def forward(service: Service, scope: Scope, receive: Receive, send: Send, sandbox: str, port: int) -> None:
-    request, visit = HTTPConnection(scope), None
+    request, forwarding = HTTPConnection(scope), None
     try:
         run = await access.run_for_visitor(service, request, sandbox)
         if not 0 < port <= _LAST_PORT:
             raise Problem(400, f"a port is a number from 1 to {_LAST_PORT}")
-        with run.visited():
+        with run.port_connection():
             try:
-                visit = _Visit(run, await run.runner.dial(run.id, port), request, port, service)
+                forwarding = _Forwarding(
+                    run, (await run.call("dial_port", port=port)).get("handle", int), request, port, service
+                )
             except ConnectionRefusedError:
                 raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
             if scope["type"] == "websocket":
-                await visit.carry_websocket(WebSocket(scope, receive, send))
+                await forwarding.carry_websocket(WebSocket(scope, receive, send))
             else:
-                await visit.carry_http(Request(scope, receive), send)
+                await forwarding.carry_http(Request(scope, receive), send)
     except Exception as error:
         if isinstance(error, h11.ProtocolError | WebSocketException | ConnectionError | EOFError):
             problem = Problem(502, f"port {port} gave no valid answer")
         else:
             problem = await noted(service, request, error)
-        if not (visit and visit.has_answered):
+        if not (forwarding and forwarding.has_answered):
             await failure(problem)(scope, receive, send)
     finally:
-        if visit:
-            await service.runner.release(sandbox, visit.handle)
+        if forwarding:
+            await run.release(forwarding.handle)
 
 
-class _Visit:
+class _Forwarding:
     def __init__(self, run: Run, handle: int, request: HTTPConnection, port: int, service: Service) -> None:
         self.handle = handle
         self.has_answered = False
         self._run = run
-        scope, mask = request.scope, run.held.record.host_mask
+        scope, mask = request.scope, run.managed.record.host_mask
         self._host = mask.replace("${PORT}", str(port)) if mask else request.headers.get("host", "localhost")
         self._target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         token = (b"x-access-token", service.token(run.id, access.ACCESS).encode())
@@ -89,7 +91,7 @@ class _Visit:
         async def answer() -> None:
             while not isinstance(event := inner.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
-                    inner.receive_data(await self._run.runner.read(self._run.id, self.handle))
+                    inner.receive_data(await self._run.read(self.handle))
                 elif isinstance(event, h11.Response):
                     if event.status_code > 599:
                         raise EOFError
@@ -117,7 +119,7 @@ class _Visit:
 
         async def outward() -> None:
             with suppress(Exception):
-                while data := await self._run.runner.read(self._run.id, self.handle):
+                while data := await self._run.read(self.handle):
                     await loop.sock_sendall(far, data)
             with suppress(OSError):
                 far.shutdown(socket.SHUT_RDWR)
@@ -151,7 +153,7 @@ class _Visit:
 
     async def _write(self, data: bytes | None) -> None:
         if data:
-            await self._run.runner.write(self._run.id, self.handle, data)
+            await self._run.call("write", data, handle=self.handle)
 
 
 async def _messages_in(outer: WebSocket, inner: ClientConnection) -> None:

@@ -7,9 +7,10 @@ import signal
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 
-from kidglove.service.commands import Listener, Started
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.rpc.messages import Ended
+from kidglove.service.commands import Command, Listener, Output, Started
 from kidglove.service.problems import Problem
-from kidglove.service.runner import Command, Exit, Output
 from kidglove.service.web.connect import Call, Message, Stream, or_quiet, streaming_in, streaming_out, unary
 from kidglove.service.web.fields import Fields
 
@@ -31,14 +32,15 @@ async def _start(call: Call, asked: Fields) -> Stream:
     command = Command(
         argv=[process.required("cmd"), *(process.texts("args") or ())],
         user=call.user,
-        env=call.run.held.record.env | {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": call.run.id} | own_env,
+        env=own_env,
+        tag=tag,
         cwd=process.text("cwd"),
-        timeout=call.timeout,
+        timeout=call.timeout or None,
         has_input=asked.truth("stdin") is not False,
         terminal=_size(asked) if asked.has("pty") else None,
     )
     try:
-        started, listener = await call.run.start(command, tag, own_env)
+        started, listener = await call.run.start(command)
     except (FileNotFoundError, NotADirectoryError) as error:
         raise Problem(400, f"the cwd {error.filename} is not a folder") from None
     except ValueError as error:
@@ -66,13 +68,13 @@ def _stream(started: Started, listener: Listener, timeout: float | None) -> Stre
                         yield data(news.stream, news.data)
                     case Problem():
                         raise news
-                    case Exit(limit="timeout"):
+                    case Result(limit="timeout"):
                         raise Problem(504, "the command ran out of time, and was killed with all that it started")
-                    case Exit():
+                    case Result():
                         # The SDK's exception shows only standard error, so the reasons go there too.
                         if reasons := _reasons(news):
                             yield data("stderr", "".join(f"kidglove: {each}\n" for each in reasons).encode())
-                        yield {"event": {"end": _end(news.code, reasons)}}
+                        yield {"event": {"end": _end(news.exit_code, reasons)}}
                         return
 
     async def leave() -> None:
@@ -81,10 +83,10 @@ def _stream(started: Started, listener: Listener, timeout: float | None) -> Stre
     return events(), leave
 
 
-def _reasons(end: Exit) -> list[str]:
+def _reasons(end: Result) -> list[str]:
     limit = [_LIMITS[end.limit]] if end.limit in _LIMITS else []
     # A denial's fix names the operator's flags, which a tenant cannot use.
-    return limit + [str(each).partition(". To allow it")[0] for each in end.denials] if end.code else []
+    return limit + [str(each).partition(". To allow it")[0] for each in end.denials] if end.exit_code else []
 
 
 def _end(code: int, reasons: list[str]) -> Message:
@@ -96,8 +98,8 @@ def _end(code: int, reasons: list[str]) -> Message:
 async def _list(call: Call, _: Fields) -> Message:
     def described(started: Started) -> Message:
         command = started.command
-        config = {"cmd": command.argv[0], "args": command.argv[1:], "envs": started.own_env, "cwd": command.cwd}
-        return _stated({"pid": started.pid, "tag": started.tag, "config": _stated(config)})
+        config = {"cmd": command.argv[0], "args": command.argv[1:], "envs": command.env, "cwd": command.cwd}
+        return _stated({"pid": started.pid, "tag": command.tag, "config": _stated(config)})
 
     return {"processes": [described(started) for started in call.run.commands if not started.was_killed]}
 
@@ -109,7 +111,8 @@ def _stated(fields: Message) -> Message:
 async def _update(call: Call, asked: Fields) -> Message:
     started = _selected(call, asked)
     if asked.has("pty"):
-        await call.run.runner.resize(call.run.id, started.handle, *_size(asked))
+        rows, columns = _size(asked)
+        await call.run.call("resize", handle=started.handle, rows=rows, columns=columns)
     return {}
 
 
@@ -133,15 +136,15 @@ async def _type(call: Call, started: Started, given: Fields) -> None:
     kind = "pty" if started.command.terminal else "stdin"
     if not given.has(kind) and given.values:
         raise Problem(400, f"process {started.pid} takes its input as {kind}")
-    await call.run.runner.write(call.run.id, started.handle, given.data(kind))
+    await call.run.call("write", given.data(kind), handle=started.handle)
 
 
 async def _close_stdin(call: Call, asked: Fields) -> Message:
     started = _selected(call, asked)
     if started.command.terminal:
         raise Problem(400, "a terminal's input cannot be closed: send Ctrl-D")
-    with suppress(BrokenPipeError):  # It has just ended.
-        await call.run.runner.finish(call.run.id, started.handle)
+    with suppress(BrokenPipeError, Ended):  # It has just ended.
+        await call.run.call("finish", handle=started.handle)
     return {}
 
 
@@ -150,8 +153,8 @@ async def _send_signal(call: Call, asked: Fields) -> Message:
     number = next((each for name, each in _SIGNALS.items() if wanted in (name, each)), None)
     if number is None:
         raise Problem(400, f"signal must be {' or '.join(_SIGNALS)}")
-    with suppress(BrokenPipeError):
-        await call.run.runner.signal(call.run.id, started.handle, number)
+    with suppress(BrokenPipeError, Ended):
+        await call.run.call("kill" if number == signal.SIGKILL else "signal", handle=started.handle, signal=int(number))
     if number == signal.SIGKILL:
         started.was_killed = True
     return {}
@@ -166,7 +169,7 @@ def _selected(call: Call, asked: Fields) -> Started:
     selector = asked.table("process")
     pid, tag = selector.whole("pid", 0, 2**32), selector.text("tag")
     for started in reversed(call.run.commands):
-        if not started.was_killed and (started.pid == pid or (tag is not None and started.tag == tag)):
+        if not started.was_killed and (started.pid == pid or (tag is not None and started.command.tag == tag)):
             return started
     raise Problem(404, f"the process {tag or pid} is not running")
 

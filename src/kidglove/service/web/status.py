@@ -7,7 +7,7 @@ from importlib.resources import files
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kidglove.service.sandboxes import Held, State
+from kidglove.service.sandboxes import Managed, State
 from kidglove.service.service import Service
 from kidglove.service.web import access, views
 from kidglove.service.web.connect import Endpoint
@@ -38,8 +38,8 @@ def _file(name: str, kind: str) -> Endpoint:
 
 async def _data(service: Service, request: Request) -> Response:
     tenant = access.tenant_of(service, request)
-    own = sorted(service.of(tenant), key=lambda held: (held.state is State.PAUSED, -held.record.started))
-    paused = sum(held.state is State.PAUSED for held in own)
+    own = sorted(service.of(tenant), key=lambda managed: (managed.state is State.PAUSED, -managed.record.started))
+    paused = sum(managed.state is State.PAUSED for managed in own)
     pools = [
         {"template": name, "backend": service.templates[name].backend, "ready": ready}
         for name, ready in (await service.runner.pool_levels()).items()
@@ -63,16 +63,16 @@ async def _data(service: Service, request: Request) -> Response:
     return JSONResponse(view, headers=_HEADERS)
 
 
-def _row(held: Held) -> views.View:
-    record = held.record
+def _row(managed: Managed) -> views.View:
+    record = managed.record
     metadata = ", ".join(f"{name}={value}" for name, value in record.metadata.items())
     return {
         "id": record.id,
         "template": record.template,
-        "state": views.state(held),
+        "state": views.state(managed),
         "started": record.started,
-        "ends": record.deleted_at if held.state is State.PAUSED else record.ends,
-        "commands": len(held.run.commands) if held.run else None,
+        "ends": record.deleted_at if managed.state is State.PAUSED else record.ends,
+        "commands": len(managed.run.commands) if managed.run else None,
         "metadata": printable(metadata[:_LONGEST_METADATA]) + "…" * (len(metadata) > _LONGEST_METADATA),
     }
 

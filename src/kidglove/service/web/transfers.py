@@ -42,13 +42,17 @@ Piece = str | bytes | None  # the name of a file that begins, some of its conten
 
 async def _download(service: Service, request: Request) -> Response:
     run = await _admitted(service, request, "read")
-    handle, _ = await run.runner.open_file(run.id, _needed(_query(request, "path")), _user(request))
+    first = await run.call("read_file", path=_needed(_query(request, "path")), user=_user(request))
+    handle = first.optional("handle", int)
+    if handle is None:
+        return Response(first.data, headers=_DOWNLOAD_HEADERS)
 
     async def content() -> AsyncGenerator[bytes, None]:
-        while data := await run.runner.read(run.id, handle):
+        yield first.data
+        while data := await run.read(handle):
             yield data
 
-    return Streamed(content(), lambda: run.runner.release(run.id, handle), _DOWNLOAD_HEADERS)
+    return Streamed(content(), lambda: run.release(handle), _DOWNLOAD_HEADERS)
 
 
 async def _upload(service: Service, request: Request) -> Response:
@@ -61,15 +65,16 @@ async def _upload(service: Service, request: Request) -> Response:
             if isinstance(piece, str):
                 if len(written) >= (1 if path else _MOST_FILES):
                     raise Problem(400, f"one request can write {_MOST_FILES:,} files, or one if it names a path")
-                handle, whole = await run.runner.open_file(run.id, _needed(path or piece), user, labels=labels)
+                opened = await run.call("write_file", path=_needed(path or piece), user=user, labels=labels, more=True)
+                handle, whole = opened.get("handle", int), opened.get("path", str)
                 written.append({"name": posixpath.basename(whole), "type": "file", "path": whole, "metadata": labels})
             elif piece is None:
-                await run.runner.finish(run.id, handle)
-                await run.runner.release(run.id, handle)
+                await run.call("finish", handle=handle)
+                await run.release(handle)
             else:
-                await run.runner.write(run.id, handle, piece)
+                await run.call("write", piece, handle=handle)
     finally:
-        await run.runner.release(run.id, handle)
+        await run.release(handle)
     await run.confirm()
     return JSONResponse(written)
 

@@ -6,8 +6,7 @@ import math
 from typing import Any
 
 from kidglove.service.records import SnapshotRecord
-from kidglove.service.runner import Usage
-from kidglove.service.sandboxes import Held, State
+from kidglove.service.sandboxes import Managed, State, Usage
 from kidglove.service.service import Service
 from kidglove.service.telemetry import timestamp
 from kidglove.service.web.access import ACCESS, TRAFFIC
@@ -17,23 +16,23 @@ ENVD_VERSION = "0.6.4"  # The SDK switches its features on by this.
 View = dict[str, Any]
 
 
-def state(held: Held) -> str:
-    return "paused" if held.state is State.PAUSED else "running"
+def state(managed: Managed) -> str:
+    return "paused" if managed.state is State.PAUSED else "running"
 
 
-def listed(service: Service, held: Held) -> View:
-    record = held.record
-    cpus, memory, disk = _sizes(service, held)
-    deleted_at = record.deleted_at if held.state is State.PAUSED else None
+def listed(service: Service, managed: Managed) -> View:
+    record = managed.record
+    cpus, memory, disk = _sizes(service, managed)
+    deleted_at = record.deleted_at if managed.state is State.PAUSED else None
     return {
         "sandboxID": record.id,
         "templateID": record.template,
         "alias": record.alias,
         "clientID": "kidglove",
         "envdVersion": ENVD_VERSION,
-        "state": state(held),
+        "state": state(managed),
         "startedAt": timestamp(record.started),
-        "endAt": timestamp(record.paused if held.state is State.PAUSED else record.ends),
+        "endAt": timestamp(record.paused if managed.state is State.PAUSED else record.ends),
         "cpuCount": cpus,
         "memoryMB": memory >> 20,
         "diskSizeMB": disk >> 20,
@@ -43,11 +42,11 @@ def listed(service: Service, held: Held) -> View:
     }
 
 
-def detailed(service: Service, held: Held) -> View:
+def detailed(service: Service, managed: Managed) -> View:
     """With its tokens. It also serves as the answer to a create."""
-    record = held.record
+    record = managed.record
     network = {"allowOut": record.allow_out, "denyOut": record.deny_out, "maskRequestHost": record.host_mask}
-    view: View = listed(service, held) | {
+    view: View = listed(service, managed) | {
         "domain": service.domain,
         "envdAccessToken": service.token(record.id, ACCESS),
         "trafficAccessToken": service.token(record.id, TRAFFIC),
@@ -59,13 +58,13 @@ def detailed(service: Service, held: Held) -> View:
         },
     }
     view["network"]["allowPublicTraffic"] = record.is_public
-    if held.state is State.PAUSED:
+    if managed.state is State.PAUSED:
         view["pauseMode"] = "full" if record.stored_has_memory else "filesystem"
     return view
 
 
-def metric(service: Service, held: Held, when: float, per_cent: float, usage: Usage) -> View:
-    cpus, memory, disk = _sizes(service, held)
+def metric(service: Service, managed: Managed, when: float, per_cent: float, usage: Usage) -> View:
+    cpus, memory, disk = _sizes(service, managed)
     return {
         "timestamp": timestamp(when),
         "timestampUnix": int(when),
@@ -84,8 +83,8 @@ def snapshot(record: SnapshotRecord) -> View:
     return {"snapshotID": whole, "names": [whole]} if record.is_named else {"snapshotID": record.id, "names": []}
 
 
-def _sizes(service: Service, held: Held) -> tuple[int, int, int]:
+def _sizes(service: Service, managed: Managed) -> tuple[int, int, int]:
     """A paused sandbox may outlive its template."""
-    record, facts = held.record, service.templates.get(held.record.template)
+    record, facts = managed.record, service.templates.get(managed.record.template)
     cpus, memory, disk = (math.ceil(facts.cpus), facts.memory, facts.disk) if facts else (1, 0, 0)
     return record.cpus or cpus, record.memory or memory, disk

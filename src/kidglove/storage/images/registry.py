@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import hashlib
+import ipaddress
 import json
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urljoin
 
 from kidglove.errors import KidgloveError
+from kidglove.host.http import Client, Interrupted, NotTls, Origin, Proxy, Response
+from kidglove.network.parent import Parents
 from kidglove.storage.images import logins, manifests
 from kidglove.storage.images.manifests import Blob
 from kidglove.storage.images.reference import DOCKER_HUB, Reference, is_digest
-from kidglove.storage.images.transport import Answer, Interrupted, NotTls, Transport, is_loopback, origin
 from kidglove.text import printable
 
 _PAUSES = (0.1, 1.0, 3.0)  # between tries that bring nothing
 _MOST_TRIES = 100
+_MOST_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
 _PASSING_FAULTS = (500, 502, 503, 504)
 _PARAMETER = re.compile(r'\b(realm|service)=(?:"([^"]*)"|([^,\s]*))', re.IGNORECASE)
 _TOKEN = re.compile(r"[!-~]+")
@@ -31,8 +36,9 @@ class Repository:
         self._reference = reference
         authority = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
         self._address = f"https://{authority}/v2/{reference.repository}"
-        self._local = is_loopback(origin(self._address)[1])
-        self._transport = Transport(local=self._local)
+        self._local = _is_loopback(_origin(self._address).host)
+        proxy_for = partial(_proxy_for, Parents.named_in(os.environ))
+        self._client = Client("check the name, the network and $HTTPS_PROXY", proxy_for=proxy_for)
         self._authorization = ""
 
     def top_manifest(self) -> bytes:
@@ -98,15 +104,35 @@ class Repository:
             return answer.whole(manifests.LARGEST_DOCUMENT), answer.header("Docker-Content-Digest")
 
     @contextmanager
-    def _get(self, path: str, headers: dict[str, str]) -> Iterator[Answer]:
+    def _get(self, path: str, headers: dict[str, str]) -> Iterator[Response]:
         for may_log_in in (True, False):  # each time, since a token can expire during a pull
-            with self._transport.get(f"{self._address}/{path}", headers, self._authorization) as answer:
+            with self._follow(f"{self._address}/{path}", headers, self._authorization) as answer:
                 if answer.status in (200, 206):
                     yield answer
                     return
-                if not (answer.status == 401 and answer.at_home and may_log_in):
+                if not (answer.status == 401 and answer.origin == _origin(self._address) and may_log_in):
                     raise self._refusal(answer.status)
             self._authorization = self._meet(answer.header("WWW-Authenticate"))
+
+    @contextmanager
+    def _follow(self, url: str, headers: dict[str, str], authorization: str) -> Iterator[Response]:
+        """A GET, through any redirects. The credential stays at the origin that it was meant for."""
+        first = _origin(url)
+        for _ in range(_MOST_REDIRECTS + 1):
+            check_destination(url, local=self._local)
+            if _origin(url) != first:
+                authorization = ""  # for good: a stranger must not choose what is asked with it
+            login = {"Authorization": authorization} if authorization else {}
+            with self._client.request("GET", url, headers | login) as answer:
+                location = answer.header("Location")
+                if answer.status not in _REDIRECTS or not location:
+                    yield answer
+                    return
+            try:
+                url = urljoin(url, location)
+            except ValueError:
+                url = ""  # which is refused as no HTTP URL
+        raise KidgloveError(f"{printable(first.host)} redirected more than {_MOST_REDIRECTS} times")
 
     def _meet(self, challenge: str) -> str:
         login = logins.basic_authorization(self._reference.registry)
@@ -116,7 +142,7 @@ class Repository:
         realm = asked.pop("realm", "")
         # The scope is ours to state, so that a token never allows more than this pull.
         query = urlencode(asked | {"scope": f"repository:{self._reference.repository}:pull"})
-        with self._transport.get(f"{realm}{'&' if '?' in realm else '?'}{query}", {}, login) as answer:
+        with self._follow(f"{realm}{'&' if '?' in realm else '?'}{query}", {}, login) as answer:
             if answer.status != 200:
                 raise self._refusal(answer.status)
             content = answer.whole(manifests.LARGEST_DOCUMENT)
@@ -141,6 +167,39 @@ class Repository:
             return KidgloveError(f"{registry} is limiting pulls: wait, or log in to it")
         kind = Interrupted if status in _PASSING_FAULTS else KidgloveError
         return kind(f"{registry} answered with status {status} for {name}")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _origin(url: str) -> Origin:
+    with suppress(ValueError):
+        if url.isascii():
+            return Origin.of(url)
+    raise KidgloveError("the registry named an address that is no HTTP URL")  # which may be signed, so is not shown
+
+
+def check_destination(url: str, *, local: bool) -> None:
+    """`local` says that the registry itself is on loopback. No other may lead there, or out of TLS."""
+    scheme, host, _ = _origin(url)
+    if _is_loopback(host) and not local:
+        raise KidgloveError(f"the registry pointed to {printable(host)} on this machine, which was refused")
+    if scheme == "http" and not _is_loopback(host):
+        raise KidgloveError(f"the registry pointed to {printable(host)} over plain HTTP, which is only for loopback")
+
+
+def _proxy_for(proxies: Parents, origin: Origin) -> Proxy | None:
+    proxy = None if _is_loopback(origin.host) else proxies.choose(origin.host, origin.port, plain_http=False)
+    if proxy is None:
+        return None
+    if proxy.uses_tls:
+        raise KidgloveError("images cannot be pulled through an https:// proxy: give $HTTPS_PROXY as http://")
+    login = {"Proxy-Authorization": proxy.authorization.decode()} if proxy.authorization else {}
+    return Proxy(proxy.host, proxy.port, login)
 
 
 def _empty(file: BinaryIO) -> None:

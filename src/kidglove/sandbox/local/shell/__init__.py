@@ -1,0 +1,1 @@
+"""A persistent shell. It runs beside its sandbox, so that each command is judged, timed and logged there."""

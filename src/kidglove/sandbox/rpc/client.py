@@ -1,0 +1,408 @@
+"""The near end of the calls on one running sandbox."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from kidglove.approval.questions import Access
+from kidglove.core import protocol
+from kidglove.errors import NodeLostError, PolicyError, SandboxError
+from kidglove.sandbox import validation
+from kidglove.sandbox.handle import Handle, Invocation, Shell, Traits, Tunnel
+from kidglove.sandbox.process import Job
+from kidglove.sandbox.results import OwnShell, Pty, Result
+from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport, access_fields, malformed
+
+_KINDS = {"stdout": protocol.STDOUT, "stderr": protocol.STDERR}
+_KILLED_BY_RESET = 137
+
+
+class RemoteHandle(Handle):
+    """A subclass adds the calls on the sandbox's life, which differ from server to server."""
+
+    def __init__(self, transport: Transport, sandbox: str) -> None:
+        self.transport = transport
+        self.id = sandbox
+        self.variables: dict[str, str] = {}  # that this end adds to each command
+        self.timeout: float | None = None  # of a command that names none, if this end has a policy
+        self.resets = 0
+        self.is_closed = False
+        self._takeover_reason: str | None = None
+        self._listeners: list[Any] = []
+
+    def take_description(self, description: Answer) -> None:
+        """It is what `Dispatcher.description` gave."""
+        self._workspace = description.get("workspace", str)
+        self._has_lost_memory = description.flag("has_lost_memory")
+        flags = map(description.flag, ("is_confined", "has_own_network", "can_be_widened"))
+        is_confined, has_own_network, can_be_widened = flags
+        timeout, output_limit = description.optional("timeout", float), description.get("output_limit", int)
+        self._traits = Traits(is_confined, has_own_network, can_be_widened, timeout, output_limit)
+
+    def call(self, operation: str, data: bytes = b"", /, **fields: object) -> Answer:
+        if self.is_closed:
+            raise Ended("the sandbox is closed")
+        return self.transport.call(operation, data, sandbox=self.id, **fields)
+
+    def release(self, handle: int) -> None:
+        with suppress(SandboxError):  # It ends with the sandbox at the latest.
+            self.call("release", handle=handle)
+
+    @contextmanager
+    def opening(self) -> Iterator[int]:
+        """A handle for something new, which is released if the caller fails or is interrupted."""
+        handle = new_handle()
+        try:
+            yield handle
+        except BaseException:
+            self.release(handle)
+            raise
+
+    def absolute(self, path: validation.Path, what: str) -> str:
+        return posixpath.join(self._workspace, os.fsdecode(validation.encoded(path, what)))
+
+    @staticmethod
+    @abstractmethod
+    def refuse(what: str) -> NoReturn:
+        """Raise the PolicyError for something that only a local sandbox can do."""
+
+    def mark_closed(self) -> None:
+        self.is_closed = True
+        while self._listeners:
+            self._listeners.pop().close()
+
+    @property
+    def workspace(self) -> str:
+        return self._workspace
+
+    @property
+    def traits(self) -> Traits:
+        return self._traits
+
+    @property
+    def ended(self) -> str | None:
+        return "the sandbox is closed" if self.is_closed else None
+
+    @property
+    def has_lost_memory(self) -> bool:
+        return self._has_lost_memory
+
+    def invoke(
+        self, command: validation.Command, cwd: validation.Path | None = None, access: Access | None = None
+    ) -> Invocation:
+        words = list(map(os.fsdecode, validation.argv(command)))
+        what: Message = {"script": command} if isinstance(command, str) else {"argv": words}
+        what |= {"is_own_shell": isinstance(command, OwnShell), "cwd": self.absolute(cwd or "", "cwd")}
+        return RemoteInvocation(self, what | {"access": None if access is None else access_fields(access)})
+
+    def open_shell(self, capacity: int) -> Shell:
+        return _RemoteShell(self, capacity)
+
+    def read_file(self, path: validation.Path, user: str | int | None = None, most: int | None = None) -> bytes:
+        with self._opening_file(path) as (handle, whole):
+            answer = self.call("read_file", handle=handle, path=whole, user=_user(user))
+            content, is_over = bytearray(answer.data), answer.optional("handle", int) is None
+            while len(content) <= (most or validation.MOST_READ):
+                if is_over:
+                    return bytes(content)
+                answer = self.call("read", handle=handle)
+                content += answer.data
+                is_over = answer.flag("is_over")
+            raise OSError(errno.EFBIG, "over 1 GiB: stream it with start(['cat', path])")
+
+    def write_file(self, path: validation.Path, content: bytes, user: str | int | None = None) -> None:
+        with self._opening_file(path) as (handle, whole):
+            more = len(content) > PIECE
+            self.call("write_file", content[:PIECE], handle=handle, path=whole, user=_user(user), more=more)
+            if more:
+                self.write(handle, content[PIECE:])
+                self.call("finish", handle=handle)
+                self.release(handle)
+
+    def write(self, handle: int, content: bytes) -> None:
+        for start in range(0, len(content), PIECE):
+            self.call("write", content[start : start + PIECE], handle=handle)
+
+    def publish(self, port: int, host_port: int) -> int:
+        """The listener is on this machine's loopback. Nothing is opened at the far end but a connection inside."""
+        from kidglove.sandbox.rpc.publishing import PortForwarder
+
+        if not self.traits.has_own_network:
+            raise PolicyError(
+                "only a sandbox with a network of its own can publish a port: use a back end such as native"
+            )
+        try:
+            _RemoteTunnel(self, "dial_port", port=port).close()
+        except PermissionError:
+            raise SandboxError(f"port {port} leads out of the sandbox: publish another") from None
+        except OSError:
+            pass  # Nothing listens there yet.
+        forwarder = PortForwarder(host_port, lambda: _RemoteTunnel(self, "dial_port", port=port))
+        self._listeners.append(forwarder)
+        return forwarder.port
+
+    def start_program(self, argv: Sequence[str], env: Mapping[str, str]) -> Job | Result:
+        what = {"argv": list(argv), "cwd": self._workspace, "is_program": True}
+        return RemoteInvocation(self, what, is_timed=False).start(env=env, interactive=True)
+
+    def connect(self, address: str) -> Tunnel:
+        try:
+            return _RemoteTunnel(self, "dial_socket", address=address)
+        except OSError as error:
+            raise ConnectionError(error.strerror) from None
+
+    def home_and_path(self) -> tuple[str, str]:
+        answer = self.call("display_settings")
+        return self.variables.get("HOME", answer.get("home", str)), self.variables.get("PATH", answer.get("path", str))
+
+    def authorities(self) -> bytes:
+        return self.call("display_settings").data
+
+    @property
+    def takeover_reason(self) -> str | None:
+        return self._takeover_reason
+
+    def lock(self, reason: str) -> None:
+        self.call("lock", reason=reason)
+        self._takeover_reason = reason
+
+    def end_processes(self, spared: Sequence[int]) -> bool:
+        return self.call("end_processes", spared=list(spared)).flag("is_done")
+
+    def unlock(self) -> None:
+        with suppress(Ended, NodeLostError):
+            self.call("unlock")
+        self._takeover_reason = None
+
+    def log_takeover(self, *, is_over: bool) -> None:
+        self.call("log_takeover", is_over=is_over)
+
+    def diff(self) -> bytes:
+        self.refuse("diff")
+
+    def apply(self, paths: Sequence[validation.Path]) -> list[str]:
+        self.refuse("apply")
+
+    @contextmanager
+    def _opening_file(self, path: validation.Path) -> Iterator[tuple[int, str]]:
+        whole = self.absolute(path, "the path")
+        try:
+            with self.opening() as handle:
+                yield handle, whole
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
+
+
+class RemoteInvocation(Invocation):
+    """The far end judges the command when it is started."""
+
+    def __init__(self, sandbox: RemoteHandle, what: Mapping[str, object], *, is_timed: bool = True) -> None:
+        self._sandbox, self._what = sandbox, what
+        self._default_timeout = sandbox.timeout if is_timed else None
+        self._job: _RemoteJob | None = None
+
+    def start(self, **options: Any) -> Job | Result:
+        sandbox, stdin, pty = self._sandbox, options.get("stdin"), options.get("pty", False)
+        given, interactive = None if stdin is None else validation.data(stdin), options.get("interactive", False)
+        is_fed = given is not None and len(given) > PIECE
+        variables = validation.environment(options.get("env") or {})
+        validation.terminal(pty)
+        fields = {
+            "env": sandbox.variables | {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()},
+            "user": _user(options.get("user")),
+            "timeout": validation.seconds(options.get("timeout"), self._default_timeout),
+            "has_input": interactive or is_fed,
+            "has_data": given is not None,
+            "awaits_end": not (interactive or is_fed),
+            "pty": (Pty() if pty is True else pty)._asdict() if pty else None,
+            **{name: bool(options.get(name)) for name in ("merge_stderr", "setup")},
+        }
+        resets = sandbox.resets
+        with sandbox.opening() as handle:
+            first = sandbox.call("start", b"" if is_fed else given or b"", handle=handle, **self._what, **fields)
+            if first.optional("number", int) is None:
+                return Answer(first.get("ending", dict)).result()
+            self._job = _RemoteJob(sandbox, handle, first, resets)
+        if is_fed:  # on a thread, so that neither side waits for the other to read
+            threading.Thread(target=self._job.feed, args=(given,), name="kidglove-input", daemon=True).start()
+        return self._job
+
+    def offer(self, result: Result) -> Access | None:
+        return self._job.offer if self._job else None
+
+
+class _RemoteJob(Job):
+    def __init__(self, sandbox: RemoteHandle, handle: int, first: Answer, resets: int) -> None:
+        self._sandbox, self._handle, self._resets = sandbox, handle, resets
+        self._first: Answer | None = first
+        self.number, self.pid = first.get("number", int), first.get("pid", int)
+        self.output_limit = sandbox.traits.output_limit
+        self.offer: Access | None = None
+
+    @property
+    def sandbox_ended(self) -> str | None:
+        return self._sandbox.ended or ("the sandbox was reset" if self._resets != self._sandbox.resets else None)
+
+    def receive(self) -> list[tuple[int, bytes]]:
+        answer, self._first = self._first, None
+        try:
+            answer = answer or self._sandbox.call("output", handle=self._handle)
+        except Ended:
+            if self._resets == self._sandbox.resets:
+                raise
+            self._outcome, self.has_ended = Result(_KILLED_BY_RESET, b"", b"", 0.0, None, []), True
+            return []
+        output = [(_KINDS[stream], data) for stream, data in output_in(answer)]
+        if ending := answer.table("ending"):
+            self._outcome, self.offer, self.has_ended = ending.result(), ending.access("offer"), True
+        return output
+
+    def write(self, content: bytes) -> None:
+        try:
+            self._sandbox.write(self._handle, content)
+        except Ended:
+            raise BrokenPipeError("the command has ended") from None
+
+    def end_input(self) -> None:
+        with suppress(Ended, BrokenPipeError):
+            self._sandbox.call("finish", handle=self._handle)
+
+    def control(self, op: str, **fields: object) -> bool:
+        try:
+            return self._sandbox.call(op, handle=self._handle, **fields).flag("is_done")
+        except (Ended, NodeLostError):
+            return False
+
+    def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
+        limit = "output" if cut_short else self._outcome.limit
+        return self._outcome._replace(stdout_bytes=stdout, stderr_bytes=stderr, limit=limit)
+
+    def abandon(self) -> None:
+        self._sandbox.release(self._handle)
+
+    def feed(self, content: bytes) -> None:
+        try:
+            self.write(content)
+            self.end_input()
+        except BrokenPipeError:
+            pass  # It ended without reading it all.
+        except (SandboxError, OSError):
+            self.abandon()  # It must not take a part of its input for the whole.
+
+
+class _RemoteShell(Shell):
+    """The shell itself is at the far end, from the first command on. After a reset there, it starts afresh."""
+
+    def __init__(self, sandbox: RemoteHandle, capacity: int) -> None:
+        self._sandbox, self._capacity = sandbox, capacity
+        self._handle: int | None = None
+        self._is_closed = False
+
+    def run(
+        self, command: str, seconds: float, most: int, access: Access | None, interruption: threading.Event
+    ) -> Result:
+        script = validation.script(command)
+        self._check_open()
+        fields = {"timeout": seconds, "most": most, "access": None if access is None else access_fields(access)}
+        try:
+            answer = self._sandbox.call("shell_run", script, handle=self._handle or self._open(), **fields)
+            if answer.flag("is_unknown"):
+                answer = self._sandbox.call("shell_run", script, handle=self._open(), **fields)
+            while (ending := answer.table("ending")) is None:
+                if interruption.is_set():  # perhaps before the far end had the command
+                    self.wake()
+                answer = self._sandbox.call("shell_result", handle=self._handle)
+        except KeyboardInterrupt:
+            self.wake()
+            raise
+        notes = answer.get("notes", str).encode(errors="replace")
+        return ending.result()._replace(stdout_bytes=answer.data, stderr_bytes=notes)
+
+    def wake(self) -> None:
+        self._tell("shell_interrupt")
+
+    def restart(self) -> None:
+        self._tell("shell_restart")
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._handle:
+            self._sandbox.release(self._handle)
+
+    def _open(self) -> int:
+        sandbox = self._sandbox
+        self._check_open()
+        with sandbox.opening() as self._handle:
+            fields = {"capacity": self._capacity, "cwd": sandbox.workspace, "env": sandbox.variables}
+            sandbox.call("open_shell", handle=self._handle, **fields)
+            self._check_open()
+            return self._handle
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise SandboxError("the bash tool is closed")
+
+    def _tell(self, operation: str) -> None:
+        if self._handle:
+            with suppress(Ended, NodeLostError):
+                self._sandbox.call(operation, handle=self._handle)
+
+
+class _RemoteTunnel(Tunnel):
+    def __init__(self, sandbox: RemoteHandle, operation: str, **fields: object) -> None:
+        self._sandbox = sandbox
+        with sandbox.opening() as self._handle:
+            sandbox.call(operation, handle=self._handle, **fields)
+
+    def send(self, data: bytes) -> None:
+        with _as_lost_connection():
+            self._sandbox.write(self._handle, data)
+
+    def receive(self, seconds: float) -> bytes:
+        with _as_lost_connection():
+            answer = self._sandbox.call("read", handle=self._handle, seconds=max(float(seconds), 0.0))
+        if answer.flag("is_over") and not answer.data:
+            raise ConnectionError("the connection was closed")
+        return answer.data
+
+    def hang_up(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._sandbox.release(self._handle)
+
+
+def new_handle() -> int:
+    return 1 + int.from_bytes(os.urandom(6))
+
+
+def output_in(answer: Answer) -> list[tuple[str, bytes]]:
+    """Of a reply to `start` or `output`: each stream's name, and its data."""
+    output, start = [], 0
+    for piece in map(Answer, answer.items("pieces", dict)):
+        stream, end = piece.get("stream", str), start + piece.get("size", int)
+        if stream not in _KINDS or not start <= end <= len(answer.data):
+            raise malformed()
+        output.append((stream, answer.data[start:end]))
+        start = end
+    return output
+
+
+def _user(user: str | int | None) -> str | None:
+    return None if validation.user(user) is None else "root" if str(user) == "0" else str(user)
+
+
+@contextmanager
+def _as_lost_connection() -> Iterator[None]:
+    try:
+        yield
+    except (SandboxError, OSError) as error:
+        raise ConnectionError(str(error)) from None

@@ -1,0 +1,474 @@
+"""The far end of the calls on one running sandbox. `CALLS`, at the bottom, is all that a client can ask of it.
+
+Every path and address in a call is the sandbox's own, and init opens it with a command's rights. No call names
+anything on this host.
+"""
+
+import asyncio
+import errno
+import os
+import posixpath
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from kidglove.approval.questions import Access
+from kidglove.core import protocol
+from kidglove.core.plan import LISTENER
+from kidglove.errors import PolicyError, SandboxError
+from kidglove.sandbox import validation
+from kidglove.sandbox.local.exchange import Lost
+from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.local.invocation import LocalInvocation
+from kidglove.sandbox.local.streams import Stream
+from kidglove.sandbox.results import OwnShell, Pty
+from kidglove.sandbox.rpc.messages import LONGEST_WAIT, PIECE, Call, Ended, Message, Reply, failure
+from kidglove.sandbox.rpc.opened import OpenCommand, OpenShell
+from kidglove.sandbox.threads import on_thread, setter
+from kidglove.text import printable
+from kidglove.workspace.disk import usage as disk_usage
+
+MOST_OPEN = 512  # of a client that is not trusted, as are the next two
+MOST_SHELLS = 16
+MOST_SHELL_OUTPUT = 4 << 20
+_MOST_REMEMBERED = 256  # commands that have ended, and whose background processes `kill` still reaches
+_QUICK = 0.02  # A command that ends within this takes one call.
+_USAGE_TIMEOUT = 10.0
+_LONGEST_REASON = 500
+_ACTIONS = ("stat", "list", "make_folder", "move", "remove")
+_DONE: Reply = {}, b""
+
+Opened = OpenCommand | OpenShell | Stream
+T = TypeVar("T", bound=Opened)
+
+
+class TooMuchOpen(SandboxError):
+    pass
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Whom a call acts as."""
+
+    user: str | int | None
+    folder: str  # where a relative path starts
+    variables: dict[str, str]
+
+    def resolve(self, path: str) -> str:
+        validation.encoded(path, "the path")
+        return posixpath.join(self.folder, path) if path else self.folder
+
+
+class Dispatcher:
+    """A client that is trusted could have made this sandbox itself, with any policy. One that is not cannot ask for
+    access, run a setup command, or run anything that the policy's rules, timeout and log would miss.
+    """
+
+    def __init__(self, handle: LocalHandle, *, is_trusted: bool) -> None:
+        self.handle = handle
+        self._is_trusted = is_trusted
+        self._opened: dict[int, Opened] = {}
+        self._opening: set[int] = set()  # One that is released meanwhile is closed as soon as it is open.
+        self._under_way = 0
+        self._remembered: dict[int, OpenCommand] = {}  # oldest first
+
+    async def perform(self, operation: str, fields: Message, data: bytes = b"") -> Reply:
+        if operation not in CALLS:
+            raise SandboxError("the far end does not know this call: upgrade it")
+        return await CALLS[operation](self, Call(fields, data))
+
+    async def answer(self, operation: str, fields: Message, data: bytes) -> Reply:
+        """A failure is a reply too, from which the client raises what a local sandbox would."""
+        try:
+            return await self.perform(operation, fields, data)
+        except Exception as error:
+            return failure(error), b""
+
+    def release_all(self) -> None:
+        """The client has gone. Its commands are killed."""
+        self._opening.clear()
+        while self._opened:
+            self._opened.popitem()[1].close()
+
+    @property
+    def running_commands(self) -> int:
+        return sum(isinstance(each, OpenCommand) for each in self._opened.values())
+
+    def description(self) -> Message:
+        handle, traits = self.handle, self.handle.traits
+        return traits._asdict() | {
+            "timeout": traits.timeout and float(traits.timeout),
+            "can_be_widened": traits.can_be_widened and self._is_trusted,
+            "workspace": handle.workspace,
+            "has_lost_memory": handle.has_lost_memory,
+        }
+
+    # A server may override these two.
+
+    async def identity(self, user: str | None) -> Identity:
+        return Identity(user, self.handle.workspace, {})
+
+    def invoke(self, call: Call, cwd: str, options: dict[str, Any]) -> LocalInvocation:
+        """It runs on a thread, and may add to the options."""
+        command: str | list[str] | None = call.optional("script", str)
+        if command is None:
+            command = call.items("argv", str)
+            if self._is_trusted and call.flag("is_own_shell"):
+                command = OwnShell(command)
+        return self.handle.invoke(command, cwd, self._access(call))
+
+    # Commands
+
+    async def _start(self, call: Call) -> Reply:
+        who, news = await self.identity(call.optional("user", str)), asyncio.Event()
+        if call.flag("setup") and not self._is_trusted:
+            raise PolicyError("on a server the setup is a template's: ask its operator to add the command there")
+        announce, has_input, pty = setter(news), call.flag("has_input"), call.table("pty")
+        options = {
+            "env": who.variables | call.texts("env"),
+            "user": who.user,
+            "timeout": self._timeout(call),
+            "stdin": call.data if call.flag("has_data") and not has_input else None,
+            "interactive": has_input,
+            "pty": Pty(*_size(pty), pty.flag("stdin"), pty.flag("stderr")) if pty else False,
+            "merge_stderr": call.flag("merge_stderr"),
+            "setup": call.flag("setup"),
+        }
+
+        def launch() -> OpenCommand:
+            if self._is_trusted and call.flag("is_program"):
+                job = self.handle.start_program(call.items("argv", str), call.texts("env"))
+                return OpenCommand(job, None, news, announce, has_input=True)
+            with self.handle.runtime.takeover if call.flag("is_program") else nullcontext():
+                invocation = self.invoke(call, who.resolve(call.optional("cwd", str) or ""), options)
+                started = invocation.start(announce=True, **options)
+            return OpenCommand(started, invocation, news, announce, has_input=has_input)
+
+        handle, command = await self._add(call, launch)
+        try:
+            fields, data = await self._fetch(handle, command, _QUICK if call.flag("awaits_end") else 0, to_the_end=True)
+        except BaseException:
+            self._release(handle)
+            raise
+        job = command.job
+        return fields | {"handle": handle, "number": job and job.number, "pid": job.pid if job else 0}, data
+
+    async def _output(self, call: Call) -> Reply:
+        return await self._fetch(call.get("handle", int), self._get(call, OpenCommand), LONGEST_WAIT)
+
+    async def _fetch(self, handle: int, command: OpenCommand, seconds: float, *, to_the_end: bool = False) -> Reply:
+        try:
+            return await command.fetch(seconds, to_the_end=to_the_end)
+        finally:
+            if command.is_over and handle in self._opened:
+                del self._opened[handle]
+                if command.job and command.job.left_processes:
+                    self._remembered[handle] = command
+                if len(self._remembered) > _MOST_REMEMBERED:
+                    del self._remembered[next(iter(self._remembered))]
+
+    async def _control_job(self, call: Call, op: str, **fields: object) -> Reply:
+        command = self._remembered.get(call.get("handle", int)) or self._get(call, OpenCommand)
+        return {"is_done": await command.control(op, **fields)}, b""
+
+    async def _kill(self, call: Call) -> Reply:
+        return await self._control_job(
+            call, "kill", limit="output" if call.optional("limit", str) == "output" else None
+        )
+
+    async def _signal(self, call: Call) -> Reply:
+        if not 0 < (number := call.get("signal", int)) < signal.NSIG:
+            raise ValueError("a signal is a number such as signal.SIGTERM")
+        return await self._control_job(call, "signal", signal=number)
+
+    async def _resize(self, call: Call) -> Reply:
+        rows, columns = _size(call)
+        return await self._control_job(call, "resize", rows=rows, columns=columns)
+
+    async def _stop_forwarding(self, call: Call) -> Reply:
+        stream = protocol.STDERR if call.get("stream", int) == protocol.STDERR else protocol.STDOUT
+        return await self._control_job(call, "stop_forwarding", stream=stream)
+
+    async def _require_line_mode(self, call: Call) -> Reply:
+        return await self._control_job(call, "require_line_mode")
+
+    # Persistent shells
+
+    async def _open_shell(self, call: Call) -> Reply:
+        who, capacity = await self.identity(None), _positive(call, "capacity")
+        if not self._is_trusted:
+            capacity = min(capacity, MOST_SHELL_OUTPUT)
+            if sum(isinstance(each, OpenShell) for each in self._opened.values()) >= MOST_SHELLS:
+                raise TooMuchOpen(f"a sandbox can have {MOST_SHELLS} bash tools open: close one")
+        folder, env = who.resolve(call.get("cwd", str)), who.variables | call.texts("env")
+        shell = OpenShell(self.handle.open_shell(capacity, folder=folder, env=env, user=who.user))
+        self._opened[handle := self._free_handle(call)] = shell
+        return {"handle": handle}, b""
+
+    async def _shell_run(self, call: Call) -> Reply:
+        shell, seconds = self._opened.get(call.get("handle", int)), self._timeout(call)
+        if not isinstance(shell, OpenShell):
+            return {"is_unknown": True}, b""  # Unlike a failure, this tells the client that nothing has run.
+        if seconds is None:
+            raise ValueError("a shell's command needs a timeout")
+        await shell.run(os.fsdecode(call.data), seconds, _positive(call, "most"), self._access(call))
+        return await shell.fetch(_QUICK)
+
+    async def _shell_result(self, call: Call) -> Reply:
+        return await self._get(call, OpenShell).fetch(LONGEST_WAIT)
+
+    async def _shell_interrupt(self, call: Call) -> Reply:
+        self._get(call, OpenShell).interrupt()
+        return _DONE
+
+    async def _shell_restart(self, call: Call) -> Reply:
+        await self._get(call, OpenShell).restart()
+        return _DONE
+
+    # Files and connections
+
+    async def _read_file(self, call: Call) -> Reply:
+        """The reply has a handle if there may be more."""
+        content = bytearray()
+        handle, stream, _ = await self._open_path(call, "read")
+        async with self._released_on_failure(handle):
+            while not stream.is_done and len(content) < PIECE and (data := await stream.read(LONGEST_WAIT)):
+                content += data
+        if stream.is_done:
+            self._release(handle)
+        return {"handle": None if stream.is_done else handle}, bytes(content)
+
+    async def _write_file(self, call: Call) -> Reply:
+        """With `more`, it stays open for `write` and `finish`."""
+        handle, stream, path = await self._open_path(call, "write", labels=call.texts("labels"))
+        async with self._released_on_failure(handle):
+            await stream.write(call.data)
+            if not call.flag("more"):
+                await stream.finish()
+                self._release(handle)
+        return {"handle": handle, "path": path}, b""
+
+    async def _watch(self, call: Call) -> Reply:
+        handle, _, path = await self._open_path(call, "watch", recursive=call.flag("recursive"))
+        return {"handle": handle, "path": path}, b""
+
+    async def _act(self, call: Call) -> Reply:
+        if (action := call.get("action", str)) not in _ACTIONS:
+            raise ValueError(f"an action is one of {', '.join(_ACTIONS)}")
+        who, depth = await self.identity(call.optional("user", str)), min(max(call.get("depth", int), 1), 1 << 30)
+        paths = {name: who.resolve(call.get(name, str)) for name in ("path", "destination")}
+        handle, stream = await self._add(
+            call, partial(Stream, self.handle.runtime, action, who.user, depth=depth, **paths)
+        )
+        try:
+            return {}, await stream.read_entries()
+        finally:
+            self._release(handle)
+
+    async def _dial_port(self, call: Call) -> Reply:
+        runtime, port = self.handle.runtime, call.get("port", int)
+        if not 0 < port <= validation.LAST_PORT:
+            raise ValueError(f"a port is a whole number from 1 to {validation.LAST_PORT}")
+        if runtime.egress is None or not runtime.backend.can_publish:
+            raise PolicyError("only a sandbox with a network of its own has ports")
+        if any(each.kind == LISTENER and each.number == port for each in runtime.egress.wiring.listeners):
+            # A visitor would be led out again, with the sandbox's network rules and credentials.
+            raise OSError(errno.EACCES, f"port {port} leads out of the sandbox")
+        return {"handle": (await self._open(call, partial(Stream, runtime, "dial", None, port=port)))[0]}, b""
+
+    async def _dial_socket(self, call: Call) -> Reply:
+        runtime, who, address = self.handle.runtime, await self.identity(None), call.get("address", str)
+        validation.encoded(address.removeprefix("\0"), "the address")
+        if not self.handle.traits.has_own_network:  # Abstract sockets would be the host's.
+            raise PolicyError("only a sandbox with a network of its own has sockets")
+
+        def dial() -> Stream:
+            with runtime.takeover:
+                return Stream(runtime, "dial", who.user, address=address)
+
+        return {"handle": (await self._open(call, dial))[0]}, b""
+
+    async def _read(self, call: Call) -> Reply:
+        stream, seconds = self._get(call, Stream), call.optional("seconds", float)
+        async with self._released_on_failure(handle := call.get("handle", int)):
+            data = await stream.read(seconds if seconds is not None and seconds < LONGEST_WAIT else LONGEST_WAIT)
+        if stream.is_done:
+            self._release(handle)
+        return {"is_over": stream.is_done}, data
+
+    async def _write(self, call: Call) -> Reply:
+        await self._writable(call).write(call.data)
+        return _DONE
+
+    async def _finish(self, call: Call) -> Reply:
+        await self._writable(call).finish()
+        return _DONE
+
+    async def _release_call(self, call: Call) -> Reply:
+        if isinstance(shell := self._opened.get(handle := call.get("handle", int)), OpenShell):
+            await shell.end()
+        self._release(handle)
+        return _DONE
+
+    # A desktop
+
+    async def _display_settings(self, call: Call) -> Reply:
+        (home, path), who = self.handle.home_and_path(), await self.identity(None)
+        return {"home": who.variables.get("HOME", home), "path": path}, await on_thread(self.handle.authorities)
+
+    async def _lock(self, call: Call) -> Reply:
+        await on_thread(partial(self.handle.lock, printable(call.get("reason", str)[:_LONGEST_REASON])))
+        return _DONE
+
+    async def _end_processes(self, call: Call) -> Reply:
+        spared = [number for number in call.items("spared", int)[:MOST_OPEN] if 0 < number < 1 << 31]
+        return {"is_done": await on_thread(partial(self.handle.end_processes, spared))}, b""
+
+    async def _unlock(self, call: Call) -> Reply:
+        await on_thread(self.handle.unlock)
+        return _DONE
+
+    async def _log_takeover(self, call: Call) -> Reply:
+        self.handle.log_takeover(is_over=call.flag("is_over"))
+        return _DONE
+
+    # The sandbox itself
+
+    async def _describe(self, call: Call) -> Reply:
+        return self.description() | {"workspace": (await self.identity(None)).folder}, b""
+
+    async def _usage(self, call: Call) -> Reply:
+        return await on_thread(self._measure), b""
+
+    def _measure(self) -> Message:
+        runtime = self.handle.runtime
+        with runtime.context.open(op="usage") as exchange:
+            try:
+                ticks, memory = protocol.parse_usage(exchange.receive(_USAGE_TIMEOUT)[0][1])
+            except (Lost, protocol.ProtocolError) as error:
+                raise SandboxError(runtime.context.ended or str(error)) from None
+        layers = [f"{each.folder}/upper" for each in runtime.context.spec.overlays]
+        disk = disk_usage([*layers, *runtime.session.scratch_folders])[0]
+        return {"processor_seconds": ticks / 100, "memory": memory, "disk": disk}
+
+    # What the calls share
+
+    def _timeout(self, call: Call) -> float | None:
+        ceiling = self.handle.runtime.limits.timeout
+        seconds = validation.seconds(call.fields.get("timeout"), ceiling)
+        return min(seconds, ceiling) if seconds and ceiling and not self._is_trusted else seconds
+
+    def _access(self, call: Call) -> Access | None:
+        if (access := call.access("access")) and not self._is_trusted:
+            raise PolicyError("a server grants no access beyond its template: choose another template")
+        return access
+
+    def _free_handle(self, call: Call) -> int:
+        """The client may choose it, so that it can release what it was interrupted in opening."""
+        handle = call.optional("handle", int) or int.from_bytes(os.urandom(6))
+        if handle in self._opened or handle in self._opening or handle in self._remembered:
+            raise ValueError("that handle is in use")
+        if len(self._opened) + self._under_way >= MOST_OPEN and not self._is_trusted:
+            raise TooMuchOpen(f"a sandbox can have {MOST_OPEN} commands, files, watches and connections open")
+        return handle
+
+    async def _add(self, call: Call, make: Callable[[], T]) -> tuple[int, T]:
+        self._opening.add(handle := self._free_handle(call))
+        self._under_way += 1
+        try:
+            opened = await on_thread(make, lambda late: late.close())
+            if handle not in self._opening:
+                opened.close()
+                raise Ended("it was given up while it was being opened")
+        finally:
+            self._opening.discard(handle)
+            self._under_way -= 1
+        self._opened[handle] = opened
+        return handle, opened
+
+    async def _open(self, call: Call, make: Callable[[], Stream]) -> tuple[int, Stream]:
+        handle, stream = await self._add(call, make)
+        async with self._released_on_failure(handle):
+            await stream.await_start()
+        return handle, stream
+
+    async def _open_path(self, call: Call, action: str, **fields: object) -> tuple[int, Stream, str]:
+        who = await self.identity(call.optional("user", str))
+        path = who.resolve(call.get("path", str))
+        return *await self._open(
+            call, partial(Stream, self.handle.runtime, action, who.user, path=path, **fields)
+        ), path
+
+    def _get(self, call: Call, kind: type[T]) -> T:
+        if not isinstance(found := self._opened.get(call.get("handle", int)), kind):
+            raise Ended("the command or transfer has ended, or its sandbox was paused or reset")
+        return found
+
+    def _writable(self, call: Call) -> OpenCommand | Stream:
+        found = self._opened.get(call.get("handle", int))
+        return found if isinstance(found, OpenCommand) else self._get(call, Stream)
+
+    def _release(self, handle: int) -> None:
+        self._opening.discard(handle)
+        if opened := self._opened.pop(handle, None):
+            opened.close()
+
+    @asynccontextmanager
+    async def _released_on_failure(self, handle: int) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._release(handle)
+            raise
+
+
+def _size(call: Call) -> tuple[int, int]:
+    return validation.terminal_size(call.get("rows", int), call.get("columns", int))
+
+
+def _positive(call: Call, name: str) -> int:
+    if (number := call.get(name, int)) <= 0:
+        raise ValueError(f"the call's {name} must be more than zero")
+    return number
+
+
+CALLS: dict[str, Callable[[Dispatcher, Call], Awaitable[Reply]]] = {
+    # A command. `start` and `output` reply with output so far, and with the ending, which releases the handle.
+    "start": Dispatcher._start,
+    "output": Dispatcher._output,
+    "kill": Dispatcher._kill,
+    "signal": Dispatcher._signal,
+    "resize": Dispatcher._resize,
+    "stop_forwarding": Dispatcher._stop_forwarding,
+    "require_line_mode": Dispatcher._require_line_mode,
+    # A persistent shell
+    "open_shell": Dispatcher._open_shell,
+    "shell_run": Dispatcher._shell_run,
+    "shell_result": Dispatcher._shell_result,
+    "shell_interrupt": Dispatcher._shell_interrupt,
+    "shell_restart": Dispatcher._shell_restart,
+    # Streams: files, watches and connections. `act` replies with entries, and so does `read` on a watch.
+    "read_file": Dispatcher._read_file,
+    "write_file": Dispatcher._write_file,
+    "watch": Dispatcher._watch,
+    "act": Dispatcher._act,
+    "dial_port": Dispatcher._dial_port,
+    "dial_socket": Dispatcher._dial_socket,
+    "read": Dispatcher._read,
+    # A stream or a command's input. Anything can be released, more than once.
+    "write": Dispatcher._write,
+    "finish": Dispatcher._finish,
+    "release": Dispatcher._release_call,
+    # A desktop
+    "display_settings": Dispatcher._display_settings,
+    "lock": Dispatcher._lock,
+    "end_processes": Dispatcher._end_processes,
+    "unlock": Dispatcher._unlock,
+    "log_takeover": Dispatcher._log_takeover,
+    # The sandbox itself
+    "describe": Dispatcher._describe,
+    "usage": Dispatcher._usage,
+}

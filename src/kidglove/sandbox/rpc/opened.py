@@ -1,0 +1,141 @@
+"""What a client has open at the far end from one call to the next, beside streams: commands and shells.
+
+A client fetches output by asking for it, so one that stops asking only makes its command wait.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kidglove.approval.questions import Access
+from kidglove.errors import KidgloveError
+from kidglove.sandbox.handle import Shell
+from kidglove.sandbox.local.invocation import LocalInvocation
+from kidglove.sandbox.local.job import LocalJob
+from kidglove.sandbox.process import Process
+from kidglove.sandbox.results import Result
+from kidglove.sandbox.rpc.messages import PIECE, Ended, Message, Reply, access_fields, ending
+from kidglove.sandbox.threads import on_thread, start_thread, wait_for_event
+
+
+class OpenCommand:
+    """Make it on a thread. `announce` must set `news` on the loop."""
+
+    def __init__(
+        self,
+        job: LocalJob | Result,
+        invocation: LocalInvocation | None,
+        news: asyncio.Event,
+        announce: Callable[[], None],
+        *,
+        has_input: bool,
+    ) -> None:
+        self.job = job if isinstance(job, LocalJob) else None  # None if it was refused
+        self.is_over = False  # and the client has been told
+        self._invocation, self._news, self._has_input = invocation, news, has_input
+        self._process = Process(job, on_news=announce)
+        self._writing = asyncio.Lock()  # A write that waits takes a thread, so only one may.
+
+    async def fetch(self, seconds: float, *, to_the_end: bool = False) -> Reply:
+        """The output so far, once there is any, and the ending if it has come."""
+        deadline, process = time.monotonic() + seconds, self._process
+        pieces: list[tuple[str, bytes]] = []
+        size, result = 0, None
+        while True:
+            self._news.clear()
+            try:
+                has_ended = process._poll_ending()
+                while size < PIECE and (piece := process._take_output()):
+                    pieces.append(piece)
+                    size += len(piece[1])
+                result = process.poll() if has_ended and size < PIECE else None
+            except Exception:
+                if pieces:  # They go first, and the next call fails.
+                    break
+                self.is_over = True
+                raise
+            if result or size >= PIECE or (pieces and not to_the_end):
+                break
+            if not await wait_for_event(self._news, deadline - time.monotonic()):
+                break
+        fields: Message = {"pieces": [{"stream": stream, "size": len(data)} for stream, data in pieces]}
+        if result:
+            self.is_over = True
+            offer = self._invocation.offer(result) if self._invocation else None
+            fields["ending"] = ending(result) | {"offer": offer and access_fields(offer)}
+        return fields, b"".join(data for _, data in pieces)
+
+    async def write(self, data: bytes) -> None:
+        if not self._has_input:
+            raise BrokenPipeError
+        async with self._writing:
+            await on_thread(lambda: self._process.write(data))
+
+    async def finish(self) -> None:
+        if self._has_input:
+            async with self._writing:
+                await on_thread(self._process.close_stdin)
+
+    async def control(self, op: str, **fields: Any) -> bool:
+        job = self.job
+        return job is not None and await on_thread(lambda: job.control(op, **fields))
+
+    def close(self) -> None:
+        """A command that is still running is killed, and so never takes a part of its input for the whole."""
+        self._process._set_pace(by_reader=False)
+        if self.job and not self.job.has_ended:
+            start_thread(self._kill)
+
+    def _kill(self) -> None:
+        with suppress(KidgloveError, OSError):
+            self._process.kill()
+            self._process.wait()  # or it would wait a while for a reader of what is left
+
+
+class OpenShell:
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+        self._interruption = threading.Event()
+        self._running: asyncio.Future[Result] | None = None
+        self._idle = asyncio.Lock()  # One that waited for its turn on a thread could take any number of them.
+
+    async def run(self, command: str, seconds: float, most: int, access: Access | None) -> None:
+        async with self._idle:
+            await self._settle()
+            self._interruption = interruption = threading.Event()
+            work = start_thread(lambda: self._shell.run(command, seconds, most, access, interruption))
+            self._running = asyncio.wrap_future(work)
+            self._running.add_done_callback(lambda done: done.exception())  # which nobody may come to fetch
+
+    async def fetch(self, seconds: float) -> Reply:
+        if (running := self._running) is None:
+            raise Ended("the shell has no command")
+        await asyncio.wait([running], timeout=seconds)
+        if not running.done():
+            return {}, b""
+        result = running.result()
+        return {"ending": ending(result), "notes": result.stderr}, result.stdout_bytes
+
+    def interrupt(self) -> None:
+        self._interruption.set()
+        self._shell.wake()
+
+    async def restart(self) -> None:
+        async with self._idle:
+            await self._settle()
+            await on_thread(self._shell.restart)
+
+    async def end(self) -> None:
+        await on_thread(self._shell.close)
+
+    def close(self) -> None:
+        start_thread(self._shell.close)
+
+    async def _settle(self) -> None:
+        """A command that is still running was given up by its caller."""
+        if self._running and not self._running.done():
+            self.interrupt()
+            await asyncio.wait([self._running])

@@ -1,0 +1,104 @@
+"""The actor that runs one node's share of a pool."""
+
+from collections.abc import Awaitable
+
+from kidglove.errors import SandboxError
+from kidglove.policy.model import Policy
+from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.local_pool import Deadline, LocalPool
+from kidglove.sandbox.rpc.dispatcher import Dispatcher
+from kidglove.sandbox.rpc.messages import Ended, Message, Reply, listed
+from kidglove.sandbox.sizing import MOST_SANDBOXES
+from kidglove.sandbox.template import Recipe
+from kidglove.sandbox.threads import on_thread
+from kidglove.service.fleet.actor import NodeActor
+from kidglove.service.fleet.deny_rules import kept_from_ray
+from kidglove.service.fleet.object_store import FileRef
+
+
+class PoolActor(NodeActor):
+    """The driver names each sandbox, so that it can close one whose making it did not wait for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pool: LocalPool | None = None
+        self._edition = ""
+        self._sizes = 0, 1
+        self._sandboxes: dict[str, Dispatcher] = {}
+        self._awaited: set[str] = set()
+
+    async def open(self, edition: str, policy: Policy, file_ref: FileRef | None) -> None:
+        """In place of any pool that it has."""
+        snapshot = await self.unpack(file_ref) if file_ref else None
+        fresh = await on_thread(
+            lambda: LocalPool(Recipe(None, kept_from_ray(policy), snapshot, ()), 0, MOST_SANDBOXES), LocalPool.close
+        )
+        spent, self._pool, self._edition = self._pool, fresh, edition
+        fresh.resize(*self._sizes)
+        if spent:
+            await on_thread(spent.close)
+
+    async def resize(self, warm: int, most: int) -> None:
+        self._sizes = warm, most
+        if self._pool:
+            self._pool.resize(warm, most)
+
+    async def ready(self) -> int:
+        return self._pool.ready if self._pool else 0
+
+    async def stop(self) -> None:
+        """Claimed sandboxes run on."""
+        if self._pool:
+            await on_thread(self._pool.close)
+
+    async def claim(self, name: str, edition: str) -> Message | None:
+        """Its description, or None if the pool is of another edition."""
+        if self._pool is None or edition != self._edition:
+            return None
+        try:
+            return await self._adopt(name, self._pool.claim_on_loop(Deadline(None)))
+        except SandboxError:
+            if edition == self._edition:
+                raise
+            return None
+
+    async def exchange(self, operation: str, fields: Message, data: bytes) -> Reply:
+        return await self._sandbox(fields["sandbox"]).answer(operation, fields, data)
+
+    async def snapshot(self, name: str, memory: bool) -> FileRef:
+        handle = self._sandbox(name).handle
+        return await self.pack(await on_thread(lambda: handle.snapshot(memory=memory)))
+
+    async def reset(self, name: str, file_ref: FileRef | None) -> Message:
+        sandbox, snapshot = self._sandbox(name), await self.unpack(file_ref) if file_ref else None
+        await on_thread(lambda: sandbox.handle.reset(snapshot))
+        return sandbox.description()
+
+    async def fork(self, name: str, twin: str) -> Message:
+        return await self._adopt(twin, on_thread(self._sandbox(name).handle.fork, LocalHandle.close))
+
+    async def close(self, name: str) -> Message:
+        self._awaited.discard(name)
+        if (sandbox := self._sandboxes.pop(name, None)) is None:
+            return listed([])
+        try:
+            return listed(await on_thread(sandbox.handle.close))
+        finally:
+            sandbox.release_all()
+
+    async def _adopt(self, name: str, making: Awaitable[LocalHandle]) -> Message:
+        self._awaited.add(name)
+        try:
+            handle = await making
+            if name not in self._awaited:
+                await on_thread(handle.close)
+                raise Ended("the sandbox is closed")
+        finally:
+            self._awaited.discard(name)
+        self._sandboxes[name] = Dispatcher(handle, is_trusted=True)  # The driver chose the policy.
+        return self._sandboxes[name].description()
+
+    def _sandbox(self, name: str) -> Dispatcher:
+        if name not in self._sandboxes:
+            raise Ended("the sandbox is closed")
+        return self._sandboxes[name]

@@ -1,1 +1,0 @@
-"""The Runner whose sandboxes are on this machine."""

@@ -1,0 +1,154 @@
+"""The Runner whose sandboxes are on this machine."""
+
+from __future__ import annotations
+
+import asyncio
+import posixpath
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from kidglove.errors import KidgloveError, SandboxError
+from kidglove.policy.network import Narrowing
+from kidglove.sandbox.garbage import collect_garbage
+from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.results import Denial
+from kidglove.sandbox.rpc.dispatcher import Dispatcher, Identity
+from kidglove.sandbox.rpc.messages import Message, Reply
+from kidglove.sandbox.threads import on_thread
+from kidglove.service.config import Template
+from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, TemplateFacts
+from kidglove.service.stored_snapshots import StoredSnapshots
+from kidglove.service.templates import USER, Prepared
+from kidglove.storage.layers.snapshots import Snapshot
+
+
+class _Account(Identity):
+    def resolve(self, path: str) -> str:
+        if path == "~" or path.startswith("~/"):
+            path = path[1:].lstrip("/")
+        return "/" + posixpath.normpath(super().resolve(path)).lstrip("/")
+
+
+class Hosted(Dispatcher):
+    """One running sandbox, with its users."""
+
+    def __init__(self, handle: LocalHandle, template: Prepared, *, is_fresh: bool) -> None:
+        super().__init__(handle, is_trusted=False)
+        self.template = template
+        self.is_saving = False
+        self.saves = 0
+        self._has_templates_accounts = is_fresh  # until anyone but `user` acts, who might change them
+        self._homes = {USER: template.home or handle.workspace, "root": "/root" if template.home else handle.workspace}
+
+    def is_alive(self) -> bool:
+        try:
+            return self.handle.runtime.is_alive()
+        except OSError:  # A shortage in this process is not taken for its death.
+            return True
+
+    async def has_died(self) -> bool:
+        """To save memory, a back end may end the sandbox and restore it. That is no death."""
+        saves = self.saves
+        return not (self.is_saving or await on_thread(self.is_alive)) and saves == self.saves
+
+    async def identity(self, user: str | None) -> Identity:
+        name, has_users = user or USER, self.template.facts.has_users
+        self._has_templates_accounts &= name == USER
+        if (home := self._homes.get(name)) is None:
+            if not has_users:
+                raise NoSuchUser("this server's sandboxes have one user id: ask for `user` or `root`")
+            try:
+                account = await on_thread(lambda: self.handle.runtime.account(name))
+            except SandboxError as error:
+                raise NoSuchUser(str(error)) from None
+            home = account.home if account else "/root"
+        acting = None if not has_users else self.template.user if self._has_templates_accounts else name
+        return _Account(acting, home, {"HOME": home, "USER": name, "LOGNAME": name})
+
+
+class HostedSandboxes:
+    """A service's sandboxes on this machine, which may be a cluster's node. Its methods are those of a Runner."""
+
+    def __init__(self, templates: Sequence[Template], private_paths: Sequence[str]) -> None:
+        self._templates = {each.name: Prepared(each, private_paths) for each in templates}
+        self._hosted: dict[str, Hosted] = {}
+
+    async def open(self) -> dict[str, TemplateFacts]:
+        await on_thread(collect_garbage)
+        for template in self._templates.values():
+            await on_thread(template.open)
+        return {name: template.facts for name, template in self._templates.items()}
+
+    async def close(self) -> None:
+        await asyncio.gather(*(on_thread(each.pool.close) for each in self._templates.values() if each.pool))
+        await asyncio.gather(*map(self.kill, list(self._hosted)), return_exceptions=True)
+
+    async def scan(self) -> Scan:
+        hosted = dict(self._hosted)
+        silent = await on_thread(lambda: [name for name, each in hosted.items() if not each.is_alive()])
+        dead = [name for name in silent if await hosted[name].has_died()]
+        return Scan(frozenset(self._hosted), frozenset(n for n in dead if self._hosted.get(n) is hosted[n]))
+
+    async def pool_levels(self) -> dict[str, int]:
+        return {name: template.pool.ready if template.pool else 0 for name, template in self._templates.items()}
+
+    async def start(self, sandbox: str, launch: Launch, snapshot: Snapshot | None) -> bool:
+        """Returns whether the snapshot's memory was lost."""
+        template = self._templates[launch.template]
+        handle = await template.start(launch, snapshot)
+        self._hosted[sandbox] = Hosted(handle, template, is_fresh=snapshot is None)
+        return handle.has_lost_memory
+
+    async def kill(self, sandbox: str) -> list[Denial]:
+        if (hosted := self._hosted.pop(sandbox, None)) is None:
+            return []
+        try:
+            return await on_thread(hosted.handle.close)
+        finally:
+            hosted.release_all()
+
+    async def narrow(self, sandbox: str, narrowing: Narrowing) -> None:
+        async with self._in(sandbox) as hosted:
+            await on_thread(lambda: hosted.handle.runtime.narrow(narrowing))
+
+    async def call(self, sandbox: str, operation: str, fields: Message, data: bytes) -> Reply:
+        async with self._in(sandbox) as hosted:
+            return await hosted.perform(operation, fields, data)
+
+    async def take_snapshot(self, sandbox: str, *, memory: bool) -> tuple[Snapshot, Snapshot]:
+        """With that of its template."""
+        async with self._in(sandbox) as hosted:
+            hosted.is_saving, hosted.saves = True, hosted.saves + 1
+            try:
+                snapshot = await on_thread(lambda: hosted.handle.snapshot(memory=memory))
+            finally:
+                hosted.is_saving = False
+        assert hosted.template.snapshot
+        return snapshot, hosted.template.snapshot
+
+    @asynccontextmanager
+    async def _in(self, sandbox: str) -> AsyncIterator[Hosted]:
+        """Whatever fails because the sandbox has ended becomes Gone."""
+        hosted = self._hosted.get(sandbox)
+        if hosted is None:
+            raise Gone(sandbox)
+        try:
+            yield hosted
+        except (KidgloveError, OSError) as error:
+            has_died = isinstance(error, KidgloveError) and await hosted.has_died()
+            if has_died or self._hosted.get(sandbox) is not hosted:
+                raise Gone(sandbox) from None
+            raise
+
+
+class LocalRunner(HostedSandboxes, Runner):
+    def __init__(self, templates: Sequence[Template], snapshots: StoredSnapshots, private_paths: Sequence[str]) -> None:
+        super().__init__(templates, private_paths)
+        self.snapshots = snapshots
+
+    async def create(self, sandbox: str, launch: Launch) -> bool:
+        snapshot = await self.snapshots.get(launch.snapshot) if launch.snapshot else None
+        return await self.start(sandbox, launch, snapshot)
+
+    async def snapshot(self, sandbox: str, *, durable: bool, memory: bool) -> str:
+        return await self.snapshots.put(*await self.take_snapshot(sandbox, memory=memory), durable=durable)
