@@ -3,39 +3,57 @@ VENV ?= .venv
 KIDGLOVE_PEERS ?= .peers
 KERNEL_TESTS ?= tests/conformance
 
-.PHONY: demo test test-kernel test-layers fuzz soak lint bench peers
+CORE = src/kidglove/core/kidglove-core
+C_SOURCES = $(wildcard src/kidglove/core/c/*)
+BUILD_CORE = $(VENV)/bin/python build_core.py -Werror
+
+.PHONY: core cross demo test test-slow test-kernel test-layers test-sanitizers fuzz soak lint bench peers
+
+core: $(CORE)
+
+$(CORE): $(C_SOURCES) build_core.py | $(VENV)/installed
+	$(BUILD_CORE)
+
+# These are compiled, and never run.
+cross: $(VENV)/installed
+	for target in aarch64-linux-musl aarch64-macos x86_64-macos; do \
+		$(BUILD_CORE) --target $$target --output build/cross/$$target || exit; done
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(CORE)
 	$(VENV)/bin/python -m pytest -q -n 3 --dist worksteal
 
-test-kernel: $(VENV)/installed
+test-slow: $(VENV)/installed $(CORE)
+	$(VENV)/bin/python -m pytest -q -n 3 --dist worksteal -m slow
+
+test-kernel: $(VENV)/installed $(CORE)
 	$(VENV)/bin/python tests/kernel/boot.py $(KERNEL_TESTS)
 
-test-layers: $(VENV)/installed
+test-layers: $(VENV)/installed $(CORE)
 	KIDGLOVE_TEST_ALL=1 PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
 		tests/conformance tests/defences tests/backends/test_native.py tests/network/test_routes.py
 
-fuzz: $(VENV)/installed
+fuzz: $(VENV)/installed $(CORE)
 	$(VENV)/bin/python -m pip install --quiet --upgrade --target build/atheris 'atheris>=3,<4'
 	PYTHONPATH=build/atheris $(VENV)/bin/python fuzz/run.py $(FUZZ)
 
-soak: $(VENV)/installed
+soak: $(VENV)/installed $(CORE)
 	PYTHONPATH=tests $(VENV)/bin/python -m faults.soak
 
-lint: $(VENV)/installed
+lint: $(VENV)/installed $(CORE)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files "*.c" "*.h")
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed $(CORE)
 	env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/python benchmarks/run.py
 
 # As a user would install it: from a wheel, compiled, without the development tools.
-.venv-demo/installed: pyproject.toml $(shell find src -name '*.py')
+.venv-demo/installed: pyproject.toml $(C_SOURCES) $(shell find src -name '*.py')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python -m pip install --quiet .
 	touch $@

@@ -12,7 +12,6 @@ from harness import command, medians, ms, not_run, report, workspace
 
 from kidglove import KidgloveError, Policy, Sandbox
 from kidglove.backends.container.engines import Docker
-from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import installed
 from kidglove.host import system
 
@@ -71,7 +70,7 @@ def _bare_docker():
 def _compare(scratch, backend, runtime, bare):
     if os.geteuid() != 0:
         return not_run(backend, "the bare runtime is started as root")
-    folder, policy, guest = workspace(scratch, "ladder"), Policy(backend=backend), payload.payload()
+    folder, policy = workspace(scratch, "ladder"), Policy(backend=backend)
 
     def first_result():
         fresh = Sandbox(folder, policy)
@@ -83,15 +82,10 @@ def _compare(scratch, backend, runtime, bare):
     except KidgloveError as error:
         return not_run(backend, error)
 
-    def interpreter():
-        assert box.run(guest.interpreter("pass"), env=guest.environment()).exit_code == 0
-
     with box, bare as (start, further):
         starts = medians(ROUNDS, ours=first_result, bare=command(start))
-        runs = medians(3 * ROUNDS, ours=lambda: box.run(TRUE), bare=command(further), python=interpreter)
-    python = runs["python"] - runs["ours"]
-    allowed = f"`{runtime} run`: {ms(starts['bare'])} + 2 x {ms(python)} for the interpreter"
-    ratio = starts["ours"] / (starts["bare"] + 2 * python)
+        runs = medians(3 * ROUNDS, ours=lambda: box.run(TRUE), bare=command(further))
+    allowed, ratio = f"`{runtime} run`: {ms(starts['bare'])}", starts["ours"] / starts["bare"]
     report(f"{backend}: start to first result", ms(starts["ours"]), allowed, ratio, at_most=1)
     beside = f"`{runtime} exec`: {ms(runs['bare'])}"
     return report(f"{backend}: a further command", ms(runs["ours"]), beside, runs["ours"] / runs["bare"], at_most=1)

@@ -39,6 +39,8 @@ CORE = {
     "test_new_files_reach_the_host_and_belong_to_the_user",
     "test_exit_statuses_are_the_commands_own",
     "test_a_terminal_has_resizing_interrupts_and_job_control",
+    "test_setsid_gives_its_commands_status",
+    "test_a_timeout_ends_a_command_that_took_a_session_of_its_own",
     "test_the_real_value_goes_only_to_its_hosts",
     "test_an_empty_allowlist_allows_nothing",
     "test_a_published_port_reaches_a_server_inside",
@@ -72,10 +74,9 @@ def _prepared_where_needed(request):
 def prepared_vm(home, monkeypatch):
     if reason := MicroVM().why_not_installed():
         missing(f"microvm: {reason}")
-    for name in ("vm", "guests"):
-        (_cache() / name).mkdir(exist_ok=True)
-        if not (link := Path(state_folder(), name)).exists():
-            link.symlink_to(_cache() / name)
+    (_cache() / "vm").mkdir(exist_ok=True)
+    if not (link := Path(state_folder(), "vm")).exists():
+        link.symlink_to(_cache() / "vm")
     shared = kernel_store.folder()
     monkeypatch.setattr(kernel_store, "folder", lambda: shared)  # for a test that moves the state folder
     with open(_cache() / "vm.lock", "a") as lock:

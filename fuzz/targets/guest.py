@@ -4,9 +4,10 @@ import socket
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 
+from kidglove.guest import mux
+
 from kidglove.core import protocol
 from kidglove.core.protocol import ProtocolError
-from kidglove.guest import mux
 from kidglove.sandbox.local.exchange import Lost, error_from
 from kidglove.sandbox.local.streams import EntryReader
 

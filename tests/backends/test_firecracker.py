@@ -44,7 +44,7 @@ def test_a_refused_request_is_reported_in_its_words(stand_in, tmp_path_factory):
 def test_a_sandbox_runs_through_the_api_after_its_self_test(prepared_vm, stand_in, monkeypatch):
     def with_stand_in(self, spec, plan):
         made = runtime(self, spec, plan)
-        return made._replace(stage=(*made.stage, Mount(HOST, "/firecracker", stand_in)))
+        return made._replace(jail=(*made.jail, Mount(HOST, "/firecracker", stand_in)))
 
     runtime = MicroVM.runtime
     monkeypatch.setattr(MicroVM, "runtime", with_stand_in)

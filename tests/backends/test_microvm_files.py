@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove.backends.microvm.file_server import FileServer
+from kidglove.backends.microvm.machine import REPLY, REQUEST
 from kidglove.backends.microvm.nodes import ROOT
-from kidglove.guest.vm_wire import REPLY, REQUEST
 
 LOOKUP, FORGET, GETATTR, SETATTR, MKNOD, UNLINK, RENAME, OPEN, READ, OPENDIR, CREATE = (
     1,

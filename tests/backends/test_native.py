@@ -8,17 +8,19 @@ from support import IS_ROOT, KIDGLOVE, kidglove, missing, require, write
 
 from kidglove import SandboxError
 from kidglove.backends import native, remedies
-from kidglove.backends.launcher import identity
-from kidglove.core import helpers
+from kidglove.core import monitor, operations
 from kidglove.core.linux import landlock
 from kidglove.core.plan import SHIFTED_IDS
 
 # Stands in for a host that forbids namespaces, as a container's default seccomp profile does.
 WITHOUT_NAMESPACES = """
 import os, sys
+import ctypes
 from kidglove.core.linux import privileges, seccomp
+from kidglove.core.linux.syscall import syscall, words
 privileges.drop_all()
-seccomp.install(seccomp.compile_rules((seccomp.Rule(("unshare", "mount", "setns", "pivot_root")),)))
+program = seccomp.compile_rules((seccomp.Rule(("unshare", "mount", "setns", "pivot_root")),))
+syscall("seccomp", 1, 0, words(len(program) // 8) + bytes(ctypes.c_char_p(program)))
 os.execv(sys.argv[1], sys.argv[1:])
 """
 
@@ -48,24 +50,24 @@ def test_doctor_finds_out_by_launching(project):
     assert "\n  Or choose the weaker sandbox" in report.stdout
 
 
-def test_the_apparmor_fix_is_for_a_launcher_of_our_own():
+def test_the_apparmor_fix_is_for_a_copy_of_the_core():
     text = remedies.remedy({remedies._APPARMOR: "1"}, in_container=False)
     (profile,) = [line for line in text.splitlines() if "userns," in line]
-    assert helpers.launcher_path() in profile
+    assert monitor.granted_path() in profile
     assert "python" not in profile
 
 
-def test_an_installed_launcher_is_used(project, tmp_path):
+def test_the_granted_copy_of_the_core_is_used(project, tmp_path):
     require("native")
     script = f"""
 import shutil, sys
 from kidglove import Sandbox
-from kidglove.backends.launcher import interpreter
-interpreter.LAUNCHERS = {str(tmp_path)!r}
-shutil.copy(sys.executable, interpreter.launcher_path())
+from kidglove.core import monitor
+monitor.GRANTED_FOLDER = {str(tmp_path)!r}
+shutil.copy(monitor.PROGRAM, monitor.granted_path())
 print(Sandbox().run(["cat", "/proc/1/cmdline"]).stdout)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.startswith(f"{tmp_path}/launcher-"), done.stderr
+    assert done.stdout.startswith(f"{tmp_path}/kidglove-core-"), done.stderr
 
 
 def test_a_link_planted_in_the_kept_home_cannot_redirect_a_mount(sandbox, home, outside):
@@ -132,7 +134,7 @@ def test_roots_commands_run_as_an_unused_host_id(sandbox):
 
 @pytest.mark.parametrize("owner", [0, 1, 1000, 65535, 65536, 200_000])
 def test_an_id_map_is_one_to_one_and_makes_the_owner_the_user(owner):
-    ranges = [tuple(map(int, line.split())) for line in identity.id_map(owner).splitlines()]
+    ranges = [tuple(map(int, line.split())) for line in operations.id_map(owner).splitlines()]
     pairs = [(on_disk + step, host + step) for on_disk, host, size in ranges for step in range(size)]
     assert len({on_disk for on_disk, _ in pairs}) == len(pairs)
     assert sorted(host for _, host in pairs) == list(SHIFTED_IDS)

@@ -70,7 +70,7 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(monkeypatch, sandbox, ba
             assert counted(each)[0] == secret
         twin.reset(twin.snapshot())  # Memory is not inherited by a snapshot that did not ask for it.
         assert twin.run("pgrep -f 'secret=[$]RANDOM'").stdout == ""
-    monkeypatch.setattr("kidglove.backends.gvisor.backend.__version__", "later")
+    monkeypatch.setattr("kidglove.core.monitor.digest", lambda: "later")
     with pytest.warns(RuntimeWarning, match="memory cannot be restored"):
         box.reset(saved)
     assert box.run("cut -d' ' -f1 /tmp/now; pgrep -f 'secret=[$]RANDOM'").stdout == f"{secret}\n"

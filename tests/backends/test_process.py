@@ -16,7 +16,11 @@ def backend():
 APPLICABLE = {
     test_processes: """exit_statuses_are_the_commands_own a_background_process_outlives_its_command_but_not_the_sandbox
         a_timeout_kills_the_whole_tree_and_no_other a_started_command_takes_input_and_signals closing_interrupts_a_run
-        a_terminal_has_resizing_interrupts_and_job_control""",
+        a_terminal_has_resizing_interrupts_and_job_control setsid_gives_its_commands_status
+        a_command_without_a_terminal_leads_neither_a_session_nor_a_group
+        killing_its_own_group_reaches_no_other_command
+        a_timeout_ends_a_command_that_took_a_session_of_its_own
+        a_signal_reaches_a_command_that_took_a_session_of_its_own""",
     test_limits: """the_memory_limit_kills_the_hungry_process the_process_limit_stops_a_crowd
         the_output_limit_keeps_the_start_and_ends_the_command""",
     test_file_calls: """files_round_trip_and_commands_see_them failures_are_the_usual_errors_and_never_hang

@@ -8,6 +8,7 @@ import uuid
 import pytest
 import trustme
 from macos import on_a_mac
+from network.conftest import serve  # noqa: F401
 from support import eventually, processes_with, require, write
 
 from kidglove import Policy, Sandbox, SandboxError
@@ -107,7 +108,7 @@ with Sandbox(".") as box:
     assert ".env is new, and only a new sandbox can protect it" in plumbing(code, project)
 
 
-def test_the_proxy_and_credentials_work_without_linux(stand_in, project, serve, tmp_path, monkeypatch):
+def test_the_proxy_and_credentials_work_without_linux(stand_in, project, serve, tmp_path, monkeypatch):  # noqa: F811
     authority = trustme.CA()
     server = serve(authority.issue_cert("ok.test"))
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

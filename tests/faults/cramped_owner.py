@@ -20,7 +20,9 @@ from support import kidglove, write
 
 from kidglove import KidgloveError, Sandbox, Snapshot
 from kidglove.cli.audit_records import Reader
-from kidglove.core.linux import mounts, namespaces
+from kidglove.core.linux import numbers
+from kidglove.core.linux.settings import write_setting
+from kidglove.core.linux.syscall import syscall
 from kidglove.sandbox.garbage import collect_garbage
 from kidglove.storage.changes import actions
 from kidglove.storage.changes.pending import Pending
@@ -37,12 +39,13 @@ class Disk:
     def __init__(self, folder, scarce):
         self.folder, self._scarce = folder, scarce
         folder.mkdir()
-        if os.geteuid():
-            namespaces.unshare_as_self(namespaces.MOUNT)
-        else:
-            namespaces.unshare(namespaces.MOUNT)
-        mounts.stop_propagation()
-        mounts.attach(mounts.create("tmpfs", 0, size=2 << 20, nr_inodes=400), mounts.open_exact(str(folder)))
+        user, group = os.geteuid(), os.getegid()
+        syscall("unshare", numbers.NEW_MOUNT | numbers.NEW_USER * bool(user))
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, text in maps.items() if user else ():
+            write_setting(f"/proc/self/{name}", text)
+        syscall("mount", 0, b"/", 0, 0x44000)  # every mount becomes private
+        syscall("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=2m,nr_inodes=400")
         os.environ["XDG_STATE_HOME"] = str(folder / "state")
 
     @contextmanager

@@ -15,7 +15,7 @@ from kidglove import Snapshot
 
 SEED = os.environ.get("KIDGLOVE_FAULT_SEED", "1")
 KILLS = int(os.environ.get("KIDGLOVE_FAULT_KILLS", "2"))  # of each kind of process
-VICTIMS = {"native": ["zygote", "keeper", "guest", "proxy"], "container": ["bridge"]}
+VICTIMS = {"native": ["monitor", "init", "proxy"], "container": ["shim"]}
 
 
 def stored_in(said):
@@ -32,14 +32,13 @@ def until_ready(owner):
 
 
 def helpers_of(owner):
-    tree, found = census.family_tree(), {"proxy": [], "zygote": []}
+    tree, found = census.family_tree(), {"proxy": [], "monitor": []}
     for pid in tree.get(owner, ()):
         with suppress(OSError):
             command = Path(f"/proc/{pid}/cmdline").read_text()
-            found["proxy"] += [pid] * ("egress.server" in command)
-            found["zygote"] += [pid] * ("zygote" in command)
-    found["keeper"] = [pid for zygote in found["zygote"] for pid in tree.get(zygote, ())]
-    found["guest"] = found["bridge"] = [pid for keeper in found["keeper"] for pid in tree.get(keeper, ())]
+            found["proxy"] += [pid] * ("network.proxy" in command)
+            found["monitor"] += [pid] * ("kidglove-core" in command)
+    found["init"] = found["shim"] = [pid for monitor in found["monitor"] for pid in tree.get(monitor, ())]
     return found
 
 

@@ -1,4 +1,4 @@
-"""Owners that fork, die or use asyncio, and what is left afterwards."""
+"""Clients that fork, die or use asyncio, and what is left afterwards."""
 
 import asyncio
 import os
@@ -36,11 +36,11 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
-def cgroups_of(owner):
-    return [group for parent in launch.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{owner}-*")]
+def cgroups_of(client):
+    return [group for parent in launch.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{client}-*")]
 
 
-def in_new_owner(program):
+def in_new_client(program):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -66,7 +66,7 @@ made = []
 thread = threading.Thread(target=lambda: made.append(kidglove.Sandbox()))
 thread.start(); thread.join()
 print(made[0].run("sleep 0.1; echo alive").stdout)"""
-    assert in_new_owner(program) == "alive\n\n"
+    assert in_new_client(program) == "alive\n\n"
 
 
 def test_a_forked_child_makes_its_own_sandbox_and_leaves_its_parents_alone(nap):
@@ -82,16 +82,16 @@ with kidglove.Sandbox() as box, box.start("cat") as process:
     os.wait()
     process.write("parent"); process.close_stdin()
     print(process.wait().stdout)"""
-    assert in_new_owner(program) == "child\nparent\n"
+    assert in_new_client(program) == "child\nparent\n"
 
 
-def test_commands_do_not_inherit_the_owners_ignored_or_blocked_signals(nap):
+def test_commands_do_not_inherit_the_clients_ignored_or_blocked_signals(nap):
     program = """import kidglove, signal as s
 for number in (s.SIGINT, s.SIGHUP, s.SIGQUIT, s.SIGTERM, s.SIGTSTP): s.signal(number, s.SIG_IGN)
 s.pthread_sigmask(s.SIG_BLOCK, [s.SIGUSR1, s.SIGCHLD])
 print(kidglove.Sandbox().run(["grep", "-E", "Sig(Ign|Blk)", "/proc/self/status"], timeout=5).stdout)"""
     # The C library keeps signals 32 and 33 for itself.
-    assert [int(mask, 16) & 0x7FFFFFFF for mask in in_new_owner(program).split()[1::2]] == [0, 0]
+    assert [int(mask, 16) & 0x7FFFFFFF for mask in in_new_client(program).split()[1::2]] == [0, 0]
 
 
 def test_a_sandbox_survives_more_daemons_than_it_has_descriptors(nap):
@@ -107,7 +107,7 @@ with kidglove.Sandbox() as box:
     for process in running:
         process.kill()
     print(box.run("printf alive").stdout)"""
-    assert in_new_owner(program) == "True\nalive\n"
+    assert in_new_client(program) == "True\nalive\n"
 
 
 def test_a_hundred_sandboxes_leave_nothing_behind(nap, tmp_path):
@@ -129,34 +129,34 @@ def test_a_hundred_sandboxes_leave_nothing_behind(nap, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
-def test_killing_the_owner_leaves_no_process_mount_or_cgroup(nap, project, home, backend):
+def test_killing_the_client_leaves_no_process_mount_or_cgroup(nap, project, home, backend):
     require(backend)
     script = f"(setsid sleep {nap} &); sleep {nap}"
-    with subprocess.Popen([*KIDGLOVE, "run", "--backend", backend, "-c", script], cwd=project) as owner:
+    with subprocess.Popen([*KIDGLOVE, "run", "--backend", backend, "-c", script], cwd=project) as client:
         eventually(lambda: len(sleepers(nap)) >= 2)
-        owner.kill()
-    eventually(lambda: not processes_with(nap) and not cgroups_of(owner.pid))
+        client.kill()
+    eventually(lambda: not processes_with(nap) and not cgroups_of(client.pid))
     assert str(project.parent) not in Path("/proc/self/mountinfo").read_text()
     assert cli("gc", cwd=project).returncode == 0
     assert not list(home.glob(".local/state/kidglove/run/*"))
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
-@pytest.mark.parametrize("victim", ["guest", "keeper", "zygote"])
-def test_killing_a_supervisor_leaves_nothing_running_after_close(sandbox, nap, victim):
+@pytest.mark.parametrize("victim", ["init", "monitor"])
+def test_killing_the_core_leaves_nothing_running_after_close(sandbox, nap, victim):
     box = sandbox()
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(box.run, ["sleep", nap])
-        guest = parent_of(*eventually(lambda: sleepers(nap)))
-        keeper = parent_of(guest)
-        os.kill({"guest": guest, "keeper": keeper, "zygote": parent_of(keeper)}[victim], signal.SIGKILL)
+        init = parent_of(*eventually(lambda: sleepers(nap)))
+        monitor = parent_of(init)
+        os.kill(init if victim == "init" else monitor, signal.SIGKILL)
         assert sandbox().run("true").exit_code == 0
         box.close()
         with pytest.raises(SandboxError):
             running.result(20)
     eventually(lambda: not sleepers(nap))
-    for group in cgroups_of(os.getpid()) if victim == "keeper" else ():
-        # Without its keeper, a group waits for the `gc` that follows its owner's end.
+    for group in cgroups_of(os.getpid()) if victim == "monitor" else ():
+        # Without its monitor, a group waits for the `gc` that follows its client's end.
         with suppress(OSError):
             group.rmdir()
 
@@ -208,7 +208,7 @@ attempt()
 """
 
 
-def test_an_owner_that_gives_up_root_starts_nothing_more_as_root(nap):
+def test_a_client_that_gives_up_root_starts_nothing_more_as_root(nap):
     with subordinate_user() as user, tempfile.TemporaryDirectory() as roots_home:
         os.chown(user.project, 0, 0)
         user.project.chmod(0o777)

@@ -17,7 +17,6 @@ from support import eventually, require
 
 from kidglove import AsyncPool, KidgloveError, Policy, PolicyError, Pool, Sandbox, SandboxError, Snapshot
 from kidglove.backends import launch
-from kidglove.backends.launcher.source import zygote
 from kidglove.sandbox import sizing
 from kidglove.sandbox.template import Template
 from kidglove.storage.layers import snapshots
@@ -29,7 +28,7 @@ def _native(home):
 
 
 def guests():
-    """This process's living ones: its zygote's grandchildren that lead a PID namespace, but for the spare."""
+    """This process's living ones: its grandchildren that lead a PID namespace."""
     parents, leaders = {}, []
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -37,7 +36,7 @@ def guests():
             parents[int(entry.name)] = int(status["PPid"])
             if status["NSpid"].endswith("\t1") and "zombie" not in status["State"] and int(status["NoNewPrivs"]):
                 leaders.append(int(entry.name))
-    return {leader for leader in leaders if parents.get(parents[leader]) == zygote.start()}
+    return {leader for leader in leaders if parents.get(parents[leader]) == os.getpid()}
 
 
 def queue_up(threads, pool, work):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
-_LINKS = (
+LINKS = (
     ("/dev/ptmx", "pts/ptmx"),
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -30,7 +30,7 @@ _NETWORK_FILES = {
 _FIXED = (
     *(Mount(DEVICE, path, path) for path in DEVICES),
     Mount(TERMINALS, "/dev/pts"),
-    *(Mount(LINK, path, target) for path, target in _LINKS),
+    *(Mount(LINK, path, target) for path, target in LINKS),
     *(Mount(SCRATCH, path, writable=True) for path in _TEMPORARY),
 )
 

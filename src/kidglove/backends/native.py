@@ -7,11 +7,11 @@ import os
 
 from kidglove.backends import enforcement, features, launch, syscall_rules
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher.overlays import OVERLAY_STEP
 from kidglove.backends.mount_plan import has_image, plan_mounts, plan_rules
-from kidglove.core.linux import landlock, privileges
+from kidglove.core.linux import landlock, numbers
 from kidglove.core.linux.settings import read_setting
-from kidglove.core.plan import HOST, IDMAP_STEP, MASK, SHIFTED_IDS, Plan, ProtectiveMount
+from kidglove.core.monitor import PlanError
+from kidglove.core.plan import HOST, IDMAP_STEP, MASK, OVERLAY_STEP, SHIFTED_IDS, Plan, ProtectiveMount
 from kidglove.errors import SandboxError
 from kidglove.host import system
 from kidglove.policy.paths import is_within
@@ -47,8 +47,7 @@ class Native(Backend):
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
     def expect_launch(self) -> None:
-        if type(self) is Native:  # Those built on this have a runtime, which no spare keeper suits.
-            launch.expect_launch()
+        launch.cgroups()  # A delegated group can be made ready only while it holds no second process.
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return plan(spec, shift=shift)
@@ -58,11 +57,11 @@ class Native(Backend):
         try:
             try:
                 return launch.launch(self.plan(spec, shift=shift), socket_channel, spec.beside, spec.subordinate_ids)
-            except launch.LaunchError as error:
+            except PlanError as error:
                 if error.step != IDMAP_STEP or spec.beside:
                     raise
                 return launch.launch(self.plan(spec, shift=False), socket_channel)
-        except launch.LaunchError as error:
+        except PlanError as error:
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the {self.name} back end needs Linux 5.12 or later ({error.reason})") from None
             if error.step == OVERLAY_STEP:
@@ -94,7 +93,7 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     abi = landlock.abi()
     has_users = in_image and (shift or spec.subordinate_ids is not None)
     # Where root could not be shifted, its powers over files would be the real root's.
-    over_files = privileges.OVER_FILES if in_image and (shift or not is_root) else 0
+    over_files = numbers.OVER_FILES if in_image and (shift or not is_root) else 0
     writes_host = any(mount.kind == HOST and mount.writable for mount in mounts)
     groups = [
         "own network",
@@ -113,7 +112,7 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
         shift=shift,
         subordinate=spec.subordinate_ids is not None,
         as_root=in_image,
-        capabilities=over_files | privileges.OVER_USERS * has_users,
+        capabilities=over_files | numbers.OVER_USERS * has_users,
         landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,
         landlock_rules=plan_rules(mounts, spec.sockets, writable_root=in_image),
         seccomp=syscall_rules.program(*groups),

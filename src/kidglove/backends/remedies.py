@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 
-from kidglove.core import helpers
+from kidglove.core import monitor
 from kidglove.core.linux.settings import read_setting
 from kidglove.text import shell_word
 
@@ -49,15 +48,14 @@ def _sysctl_commands(setting: str) -> str:
 
 
 def _apparmor_commands() -> str:
-    launcher = helpers.launcher_path()
-    name = f"kidglove-{os.path.basename(launcher)}"
-    original = shell_word(os.path.realpath(sys.executable))
-    profile = f"abi <abi/4.0>, profile {name} {launcher} flags=(unconfined) {{ userns, }}"
+    copy = monitor.granted_path()
+    name = os.path.basename(copy)
+    profile = f"abi <abi/4.0>, profile {name} {copy} flags=(unconfined) {{ userns, }}"
     return (
-        "AppArmor grants user namespaces by program. These commands grant them to a copy of the interpreter that\n"
-        "only your group can run, and not to the shared python3 (not yet tried on an AppArmor host):\n"
-        f"  sudo install -D -o root -g {os.getegid()} -m 750 {original} {launcher}\n"
+        "AppArmor grants user namespaces by program. These commands grant them to a copy of kidglove's core that\n"
+        "only your group can run (not yet tried on an AppArmor host):\n"
+        f"  sudo install -D -o root -g {os.getegid()} -m 750 {shell_word(monitor.PROGRAM)} {copy}\n"
         f"  echo {shell_word(profile)} | sudo tee /etc/apparmor.d/{name}\n"
         f"  sudo apparmor_parser -r /etc/apparmor.d/{name}\n"
-        "Repeat them after upgrading Python."
+        "Repeat them after upgrading kidglove."
     )

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from kidglove.core.linux import namespaces
+from kidglove.core.linux.numbers import EVERY_NAMESPACE
 from kidglove.core.linux.seccomp import Rule, Test, any_bit, compile_rules
 
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
@@ -33,8 +33,8 @@ _ALWAYS = (
         )
     ),
     # A new user namespace would bring capabilities back, and with them much more of the kernel to attack.
-    Rule(("clone",), tests=(any_bit(0, namespaces.ALL),)),
-    Rule(("unshare",), tests=(any_bit(0, namespaces.ALL | _CLONE_NEWTIME),)),
+    Rule(("clone",), tests=(any_bit(0, EVERY_NAMESPACE),)),
+    Rule(("unshare",), tests=(any_bit(0, EVERY_NAMESPACE | _CLONE_NEWTIME),)),
     # A filter cannot read clone3's flags, and never sees what io_uring does. Libraries fall back from both.
     Rule(("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register"), errno.ENOSYS),
     # The session keyring is inherited and may hold the user's credentials.

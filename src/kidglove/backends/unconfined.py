@@ -34,8 +34,6 @@ class Unconfined(Backend):
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         if sys.platform != "linux":
-            from kidglove.backends.launcher.portable import Guest
-
-            return Guest((), largest_file=spec.largest_file)
+            return launch.Portable((), spec.largest_file)
         budget = enforcement.budget(spec.policy.limits, launch.cgroups(), spec.largest_file, own_user=False)
         return launch.launch(Plan(budget=budget))

@@ -1,4 +1,4 @@
-"""How the zygote's interpreter is executed."""
+"""Starting kidglove's own Python helpers, such as the proxy."""
 
 from __future__ import annotations
 
@@ -15,21 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import Any
 
-# Ubuntu grants user namespaces by executable path. A copy of the interpreter here, owned by root, can be
-# granted them without giving them to every Python program.
-LAUNCHERS = "/usr/local/libexec/kidglove"
-
 PACKAGE_PARENT = os.path.abspath(__file__).rsplit("/", 3)[0]
-_MAIN = (
-    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from kidglove import loading; loading.take_shortcut();"
-    " from kidglove.backends.launcher.zygote import main; main()"
-)
-
-
-def launcher_path() -> str:
-    """The name changes with the interpreter's build, so an outdated copy is never used."""
-    build = os.stat(sys.executable)
-    return f"{LAUNCHERS}/launcher-{sys.version_info[0]}.{sys.version_info[1]}-{build.st_size:x}-{int(build.st_mtime):x}"
 
 
 def least_environment() -> dict[str, str]:
@@ -38,19 +24,6 @@ def least_environment() -> dict[str, str]:
     if sys.getfilesystemencoding() != "utf-8":
         names += ["LC_ALL", "LC_CTYPE", "LANG"]  # both sides must spell file names alike
     return {name: os.environ[name] for name in names if name in os.environ}
-
-
-def command() -> tuple[list[str], dict[str, str]]:
-    env = least_environment()
-    utf8 = sys.getfilesystemencoding() == "utf-8"
-    executable = sys.executable
-    if os.path.isdir(LAUNCHERS) and os.access(launcher_path(), os.X_OK):
-        executable = launcher_path()
-        env["PYTHONHOME"] = f"{sys.base_prefix}:{sys.base_exec_prefix}"
-        env.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
-    # -S and -P: nothing is imported from site-packages or the current folder.
-    options = ["-S", "-P", "-X", f"utf8={utf8:d}", "-X", "no_debug_ranges"]  # The last makes each fork smaller.
-    return [executable, *options, "-c", _MAIN, PACKAGE_PARENT], env
 
 
 def spawn_in_session(argv: list[str], env: Mapping[str, str], **options: Any) -> int:
@@ -75,7 +48,6 @@ class Child:
         self._channel: socket.socket | None = None
         self._pid = 0
         self._account: tuple[int, ...] = ()
-        self._has_launched = False
         os.register_at_fork(after_in_child=self._after_fork)
 
     def start(self) -> int:
@@ -84,19 +56,19 @@ class Child:
             self._running()
             return self._pid
 
-    def send(self, *descriptors: int, word: bytes = b".") -> None:
+    def send(self, *descriptors: int) -> None:
         with self._lock:
             try:
-                wire.send_descriptors(self._running(), *descriptors, word=word)
+                wire.send_descriptors(self._running(), *descriptors)
             except ConnectionError:
-                self._bury()
-                wire.send_descriptors(self._running(), *descriptors, word=word)
+                self._reap()
+                wire.send_descriptors(self._running(), *descriptors)
 
     def _running(self) -> socket.socket:
         account = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), *os.getgroups())
         if self._channel is not None and account != self._account:
             self._channel.shutdown(socket.SHUT_RDWR)  # It would go on with the rights that we have given up.
-            self._bury()
+            self._reap()
         if self._channel is None:
             self._account = account
             ours, theirs = wire.pair(socket.SOCK_SEQPACKET)
@@ -116,7 +88,7 @@ class Child:
             self._channel = ours
         return self._channel
 
-    def _bury(self) -> None:
+    def _reap(self) -> None:
         self._forget()
         try:
             os.waitpid(self._pid, 0)
@@ -129,10 +101,10 @@ class Child:
             self._channel = None
 
     def _after_fork(self) -> None:
-        """A forked owner gets a child of its own, so that its sandboxes end with it."""
+        """A forked client gets a child of its own, so that its sandboxes end with it."""
         self._lock = _thread.allocate_lock()
         self._forget()
 
 
-# Signals that the owner ignores would otherwise stay ignored in every command.
+# Signals that the client ignores would otherwise stay ignored.
 _RESETTABLE = tuple({*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP})

@@ -1,23 +1,22 @@
-"""What an owner and a guest say to each other. No I/O happens here.
+"""What a client and init say to each other. No I/O happens here.
 
 Each request has a byte stream of its own, so requests share no state, a slow reader holds up only its own
 command, and hanging up cancels. Only bytes cross: a back end may carry the streams however it can.
 
 A frame is a kind (1 byte), a length (4 bytes, little-endian) and a payload.
 
-    run      REQUEST, INPUT*, END?   ->   STARTED?, (STDOUT | STDERR)*, EXITED
-    read     REQUEST                 ->   STDOUT*, DONE
-    write    REQUEST                 ->   STARTED; then INPUT*, END   ->   DONE
-    entries  REQUEST                 ->   STARTED?, STDOUT*, DONE; a write or a tunnel takes INPUT*, END?
-    control  REQUEST                 ->   DONE
+    run        REQUEST, INPUT*, END?   ->   STARTED?, (STDOUT | STDERR)*, EXITED
+    file call  REQUEST                 ->   STARTED?, STDOUT*, DONE; a write or a tunnel then takes INPUT*, END?
+    control    REQUEST                 ->   DONE
 
-FAILED, with an errno, may take the place of any last frame. The guest trusts its owner, so a request is a
-marshalled dict. The owner does not trust the guest, so all that comes back is raw bytes or a fixed-size number.
+FAILED, with an errno, may take the place of any last frame. A request is four records: its name and arguments, an
+account, a list, and variables. The client does not trust init, so all that comes back is raw bytes or a fixed-size
+number.
 """
 
 from __future__ import annotations
 
-import marshal
+from kidglove.core.wire import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +27,7 @@ REQUEST, INPUT, END, STARTED, STDOUT, STDERR, EXITED, DONE, FAILED = range(1, 10
 HEADER_SIZE = 5
 MAX_PAYLOAD = 1 << 20
 MAX_REQUEST = 16 << 20
+_LONGEST_HELD = 16
 
 LIMITS = (None, "timeout", "memory", "pids", "disk", "output")
 # Refused during a hold: the requests that start something, or that show what is inside.
@@ -36,6 +36,8 @@ FIELDS = 10  # of each entry that a listing or a watch reports
 CHANGES = (b"create", b"write", b"remove", b"rename", b"chmod")
 # A persistent shell numbers its calls in the limit on resident memory, which Linux has ignored since 2.4.30.
 FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
+_CONTROL_ARGUMENTS = ("command", "limit", "signal", "call", "rows", "columns", "stream")
+_LABEL = "user.kidglove.label."
 
 
 class ProtocolError(Exception):
@@ -51,16 +53,64 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
 
 
 def request(**fields: Any) -> bytes:
-    return frame(REQUEST, marshal.dumps(fields))
+    op, despite_hold, account = fields.pop("op"), fields.pop("despite_hold", False), fields.pop("account", None)
+    listed: Any = ()
+    variables = b""
+    if op == "run":
+        head, listed = _run(**fields), fields["argv"]
+        variables = b"".join(
+            [b"%d:%b=%b\0" % (len(name) + len(value) + 1, name, value) for name, value in fields["env"].items()]
+        )
+    elif op in ("read", "write", "entries"):
+        op = fields.pop("action", op)
+        head, listed = _file_call(op, **fields)
+    else:
+        op = {"hold": "lock", "release": "unlock"}.get(op, op)
+        if "limit" in fields:
+            fields["limit"] = LIMITS.index(fields["limit"])
+        head = tuple(fields[name] for name in _CONTROL_ARGUMENTS if name in fields)
+        listed = fields.get("signals") or fields.get("spared", ())
+    ids = (*account[:2], *account[2]) if account else ()
+    return frame(REQUEST, b"".join([record(op, despite_hold, *head), record(*ids), record(*listed), variables, b"\n"]))
 
 
-def parse_request(payload: bytes) -> dict[str, Any]:
-    fields: dict[str, Any] = marshal.loads(payload)
-    return fields
+def _run(
+    *,
+    command: int,
+    cwd: bytes,
+    timeout: float | None,
+    has_input: bool,
+    announce: bool,
+    merge_stderr: bool,
+    terminal_streams: tuple[int, ...],
+    terminal_size: tuple[int, int] = (0, 0),
+    **_: object,
+) -> tuple[Any, ...]:
+    milliseconds = 0 if timeout is None else int(min(timeout * 1000, 2**53)) + 1
+    on_terminal = sum([1 << stream for stream in terminal_streams])
+    return command, cwd, milliseconds, has_input, announce, merge_stderr, on_terminal, *terminal_size
 
 
-def exited(status: int, limit: str | None, others_alive: bool) -> bytes:
-    return frame(EXITED, bytes((status, LIMITS.index(limit), others_alive)))
+def _file_call(
+    op: str,
+    *,
+    cwd: bytes | None = None,
+    path: bytes = b"",
+    destination: bytes = b"",
+    labels: dict[str, str] | None = None,
+    owner: tuple[int, int] | None = None,
+    address: bytes | None = None,
+    port: int = 0,
+    depth: int = 0,
+    recursive: bool = False,
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """Without `cwd`, a read says when it has begun and a write replaces the file's labels."""
+    listed = [each for name, value in (labels or {}).items() for each in (_LABEL + name, value.encode())]
+    numbers = owner or (port or depth or recursive or (cwd is None and op in ("read", "write")), 0)
+    return (cwd or b"/", path, destination or b"." * bool(owner), *numbers), listed if address is None else [
+        "",
+        address,
+    ]
 
 
 def parse_exited(payload: bytes) -> tuple[int, str | None, bool]:
@@ -69,18 +119,10 @@ def parse_exited(payload: bytes) -> tuple[int, str | None, bool]:
     return payload[0], LIMITS[payload[1]], bool(payload[2])
 
 
-def usage(ticks: int, memory: int) -> bytes:
-    return frame(DONE, ticks.to_bytes(8, "little") + memory.to_bytes(8, "little"))
-
-
 def parse_usage(payload: bytes) -> tuple[int, int]:
     if len(payload) != 16:
         raise ProtocolError("a malformed account of usage")
     return int.from_bytes(payload[:8], "little"), int.from_bytes(payload[8:], "little")
-
-
-def failed(error: OSError) -> bytes:
-    return frame(FAILED, bytes((min(error.errno or 0, 255),)))
 
 
 def parse_failed(payload: bytes) -> int:
@@ -92,8 +134,7 @@ def parse_failed(payload: bytes) -> int:
 class Decoder:
     """Splits a byte stream into frames. Data frames come out in pieces as they arrive, and are never held."""
 
-    def __init__(self, max_held: int = 16) -> None:
-        self._max_held = max_held
+    def __init__(self) -> None:
         self._held = bytearray()
         self._kind: int | None = None
         self._missing = HEADER_SIZE
@@ -132,6 +173,6 @@ class Decoder:
     def _begin(self) -> None:
         self._kind, self._missing = self._held[0], int.from_bytes(self._held[1:], "little")
         self._held.clear()
-        most = MAX_PAYLOAD if self._kind in (INPUT, STDOUT, STDERR) else self._max_held
+        most = MAX_PAYLOAD if self._kind in (INPUT, STDOUT, STDERR) else _LONGEST_HELD
         if not REQUEST <= self._kind <= FAILED or self._missing > most:
             raise ProtocolError("a malformed frame")

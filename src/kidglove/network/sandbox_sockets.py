@@ -7,7 +7,8 @@ import socket
 from collections import deque
 from typing import TYPE_CHECKING
 
-from kidglove.core.plan import WAKE, encode
+from kidglove.core.plan import WAKE
+from kidglove.core.wire import record
 
 if TYPE_CHECKING:
     from kidglove.core.plan import Port
@@ -28,7 +29,7 @@ class Inside:
         """None if the port is taken, or the sandbox has gone."""
         async with self._asking:
             try:
-                self._channel.send(encode(port))
+                self._channel.send(record(*port.fields))
             except OSError:
                 return None
             self._waiting.append(self._loop.create_future())

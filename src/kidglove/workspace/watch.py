@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
-from kidglove.backends.launcher.source import zygote
 from kidglove.core.linux import inotify
+from kidglove.core.monitor import close_elsewhere
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Watch:
 
     def close(self) -> None:
         if self.descriptor >= 0:
-            zygote.close_slowly(self.descriptor)
+            close_elsewhere(self.descriptor)
             self.descriptor = -1
 
     @property

@@ -1,18 +1,17 @@
 """Finding our own control groups, and deciding whether we may make others beneath them."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from kidglove import Policy, Sandbox
 from kidglove.backends import launch
 from kidglove.core.linux import cgroups
 from kidglove.core.linux.cgroups import CONTROLLERS, Parent
 
 TOP = "/sys/fs/cgroup"
-OURS = {100, 101}
+OURS = {os.getpid()}
 
 
 def v1(names, root="/"):
@@ -99,24 +98,24 @@ def group(tmp_path, monkeypatch):
 
 def test_alone_in_a_group_we_step_into_a_leaf_and_then_enable_controllers(group, tmp_path):
     writes = group()
-    assert cgroups.delegated(OURS) == everywhere(tmp_path)
-    assert set(writes[:2]) == {("kidglove.owner/cgroup.procs", pid) for pid in OURS}
-    assert writes[2:] == [("cgroup.subtree_control", f"+{name}") for name in CONTROLLERS]
+    assert cgroups.delegated() == everywhere(tmp_path)
+    assert set(writes[:1]) == {("kidglove.owner/cgroup.procs", pid) for pid in OURS}
+    assert writes[1:] == [("cgroup.subtree_control", f"+{name}") for name in CONTROLLERS]
 
 
 def test_only_controllers_on_offer_are_used(group):
     group(offered="memory pids")
-    assert set(cgroups.delegated(OURS)) == {"memory", "pids"}
+    assert set(cgroups.delegated()) == {"memory", "pids"}
 
 
 def test_a_second_owner_in_the_leaf_uses_the_group_above_it(group, tmp_path):
     writes = group(members=(), enabled="cpu memory pids", own="/kidglove.owner")
-    assert (cgroups.delegated(OURS), writes) == (everywhere(tmp_path), [])
+    assert (cgroups.delegated(), writes) == (everywhere(tmp_path), [])
 
 
 def test_the_top_group_may_hold_both_processes_and_limited_children(group, tmp_path):
     writes = group(members={1, *OURS}, enabled="cpu memory pids", kind=None)
-    assert (cgroups.delegated(OURS), writes) == (everywhere(tmp_path), [])
+    assert (cgroups.delegated(), writes) == (everywhere(tmp_path), [])
 
 
 @pytest.mark.parametrize(
@@ -132,14 +131,14 @@ def test_the_top_group_may_hold_both_processes_and_limited_children(group, tmp_p
 )
 def test_an_unusable_group_is_left_as_it_is(group, tmp_path, state):
     writes = group(**state)
-    assert (cgroups.delegated(OURS), writes) == ({}, [])
+    assert (cgroups.delegated(), writes) == ({}, [])
     assert not (tmp_path / "kidglove.owner").exists()
 
 
 def test_a_group_that_we_may_not_write_is_not_delegated(group, monkeypatch):
     group(enabled="cpu memory pids")
     monkeypatch.setattr(os, "access", lambda *_: False)
-    assert cgroups.delegated(OURS) == {}
+    assert cgroups.delegated() == {}
 
 
 def test_only_groups_whose_owner_is_gone_are_abandoned(tmp_path):
@@ -155,17 +154,10 @@ def test_a_real_group_counts_refusals_and_goes_once_it_is_empty():
     if not parent:
         pytest.skip("the pids controller is not delegated")
     before = set(Path(parent.path).glob(f"kidglove-{os.getpid()}-*"))
-    groups = cgroups.Groups(os.getpid())
-    groups.expect_in(parent)
-    groups.limit(((parent, 1),))
-    (folder,) = set(Path(parent.path).glob(f"kidglove-{os.getpid()}-*")) - before
-    try:
-        script = "import os; input(); os.fork()"
-        with subprocess.Popen([sys.executable, "-Sc", script], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-            (folder / "cgroup.procs").write_text(str(child.pid))
-            assert not groups.remove()
-            assert b"BlockingIOError" in child.communicate(b"\n")[1]
-        assert groups.counters["pids"]() == 1
-    finally:
-        assert groups.remove()
+    with Sandbox(policy=Policy(limits={"pids": 2})) as box:
+        (folder,) = set(Path(parent.path).glob(f"kidglove-{os.getpid()}-*")) - before
+        assert cgroups.hits(((parent, 2),), folder.name) == {"pids": 0}
+        script = "import os, time; os.fork() or time.sleep(9); os.fork()"
+        assert "BlockingIOError" in box.run(["python3", "-Sc", script]).stderr
+        assert cgroups.hits(((parent, 2),), folder.name) == {"pids": 1}
     assert not folder.exists()

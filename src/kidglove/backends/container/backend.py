@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
+from kidglove.core.operations import hear_renames
 from kidglove.core.plan import HOST, Mount, Runtime
 from kidglove.policy.spelling import nearest
 
@@ -47,6 +49,15 @@ class Container(Nested):
         return Runtime(
             name=self._runtime,
             argv=(program, *flags, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
-            stage=(oci.bundle(plan, self.guest(), [Mount(HOST, "/dev", writable=True)], shares_kernel=True), *cgroups),
-            settings=(("layered", tuple(each.target for each in plan.overlays)),),
+            jail=(oci.bundle(plan, [Mount(HOST, "/dev", writable=True)], shares_kernel=True), *cgroups),
+            plain_file=program if self._runtime == "runc" and _is_plain(program) else None,
+            after=hear_renames(tuple(each.target for each in plan.overlays)),
         )
+
+
+def _is_plain(program: str) -> bool:
+    """runc guards its file by remounting it as just `ro`. Where `nosuid` or `nodev` is locked, it copies the file.
+
+    Neither flag means anything for an ordinary file, so that gets a mount without them. `ro` is locked as ever.
+    """
+    return not os.stat(program).st_mode & (stat.S_ISUID | stat.S_ISGID)

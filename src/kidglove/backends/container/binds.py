@@ -10,7 +10,6 @@ import errno
 import os
 import stat
 
-from kidglove.backends.launcher.rootfs import make_entry
 from kidglove.core.linux import mount_table, mounts
 from kidglove.core.plan import FILE, HOST, LINK, LOCK, MASK, PIN, SCRATCH, SKELETON, UNLOCK, Mount
 from kidglove.errors import SandboxError
@@ -141,7 +140,7 @@ class Binds:
         for depth, name in enumerate(names, 1):
             parent = handle
             try:
-                handle = make_entry(parent, name, folder=folder or depth < len(names))
+                handle = _make_entry(parent, name, folder=folder or depth < len(names))
             finally:
                 os.close(parent)
         return handle
@@ -246,3 +245,24 @@ def _check_spelling(path: str) -> None:
             f"an engine cannot be given the path {printable(path[:300])}, which is too long or is not plain UTF-8:"
             " rename it, or use the `container` back end"
         )
+
+
+def _make_entry(parent: int, name: str, *, folder: bool) -> int:
+    for _ in range(3):
+        try:
+            if folder:
+                os.mkdir(name, 0o755, dir_fd=parent)
+            else:
+                os.mknod(name, stat.S_IFREG | 0o644, dir_fd=parent)
+        except FileExistsError:
+            pass
+        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        mode = os.fstat(handle).st_mode
+        if stat.S_ISDIR(mode) if folder else stat.S_ISREG(mode):
+            if folder and ~mode & stat.S_IRWXU and not os.fstatvfs(handle).f_flag & os.ST_RDONLY:
+                os.chmod(f"/proc/self/fd/{handle}", 0o755)  # An earlier sandbox closed it, in its kept home.
+            return handle
+        # An earlier sandbox left something else, perhaps a link, in its kept home.
+        os.close(handle)
+        os.rename(name, f"{name}.{os.urandom(4).hex()}.displaced", src_dir_fd=parent, dst_dir_fd=parent)
+    raise OSError(0, f"{name} keeps being replaced")

@@ -14,12 +14,12 @@ from kidglove.backends import features, native
 from kidglove.backends.base import Instance
 from kidglove.backends.container.binds import Binds
 from kidglove.backends.container.engines import Docker, Podman
-from kidglove.backends.launch import LaunchError
-from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested
 from kidglove.core.linux import landlock
 from kidglove.core.linux.syscall import memfd_create
-from kidglove.core.plan import HOST, HOST_NAME, SKELETON, VIEW, Budget, Mount, Runtime
+from kidglove.core.monitor import PROGRAM, PlanError
+from kidglove.core.plan import HOST, HOST_NAME, INIT, SKELETON, VIEW, Budget, Mount, Runtime
+from kidglove.core.wire import record as op
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.model import Policy
 from kidglove.text import printable
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
 
-_GUEST = "kidglove.guest.in_engine"
 # For the guest to check its mounts, wire its network and become the owner. It gives them up before any command.
 _STARTING_CAPABILITIES = ("DAC_READ_SEARCH", "NET_ADMIN", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID")
 _HARDENED = (
@@ -114,15 +113,14 @@ class _Container(Instance):
 
     def start(self, abilities: Abilities, socket_channel: int | None) -> None:
         spec, engine, binds = self._spec, self._engine, self._binds
-        plan, guest = _plan(spec, abilities), payload.payload(_GUEST)
-        binds.build((*plan.mounts, Mount(HOST, payload.FOLDER, guest.folder)), plan.protective_mounts)
+        plan = _plan(spec, abilities)
+        binds.build((*plan.mounts, Mount(HOST, INIT, PROGRAM)), plan.protective_mounts)
         argv = [
             *(*engine.client(), *_HARDENED, *engine.flags(), f"--name={self._name}"),
             *_limit_flags(spec.policy, abilities),
-            *(f"--env={name}={value}" for name, value in guest.environment().items()),
             *binds.flags(),
             *engine.root(binds.root, binds.root_links),
-            *guest.argv(_GUEST),
+            *(INIT, "init"),
         ]
         try:
             self._run(argv, plan, abilities, socket_channel)
@@ -148,23 +146,24 @@ class _Container(Instance):
         )
         assert self._client.stdin and self._client.stdout
         is_owner = abilities.is_rootless or os.geteuid() == 0
-        account = None if is_owner else (os.geteuid(), os.getegid(), tuple(os.getgroups()))
+        account = () if is_owner else (os.geteuid(), os.getegid(), *os.getgroups())
         try:
             # Once only the bridge holds the pipes, its end is the guest's, however the owner ends.
             with self._client.stdin as to_guest, self._client.stdout as from_guest:
                 runtime = Runtime(
                     name=engine.name,
                     argv=(),
-                    stage=(Mount(SKELETON, VIEW),),
-                    settings=(("expected", binds.expected()), ("account", account)),
+                    jail=(Mount(SKELETON, VIEW),),
+                    account=account,
+                    before=b"".join(_expectation(*each) for each in binds.expected()),
                     pipes=(from_guest.fileno(), to_guest.fileno()),
                 )
                 keeper = _Bridged(f"container:{engine.name}", plan._replace(runtime=runtime))
                 self._bridge = keeper.launch(spec, socket_channel)
-        except LaunchError as error:
+        except PlanError as error:
             self._end_client()
             # Where the pipes just closed, only the engine knows why.
-            if "EOFError" in error.reason and (said := self._said()):
+            if "it closed its pipes" in error.reason and (said := self._said()):
                 raise SandboxError(f"the sandbox did not start ({engine.name}: {said})") from None
             raise
 
@@ -220,6 +219,11 @@ class _Container(Instance):
                 self._engine.call("rm", "--force", self._name)
             except SandboxError:
                 pass  # There is no such container.
+
+
+def _expectation(target: bytes, device: int, inode: int, writable: bool) -> bytes:
+    """An engine mounts by name, so init checks what it has mounted."""
+    return op("step", target + b" is not what was to be mounted there") + op("expect", target, device, inode, writable)
 
 
 def _plan(spec: Spec, abilities: Abilities) -> Plan:

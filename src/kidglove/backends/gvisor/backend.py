@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import os
 import resource
-import sys
 import zlib
 
 from kidglove.backends.gvisor import statx_shim
 from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import oci
 from kidglove.backends.nested.backend import Nested, installed
-from kidglove.core.linux import numbers, seccomp
+from kidglove.core import monitor
+from kidglove.core.linux import numbers, routes, seccomp
+from kidglove.core.operations import lower_limit
 from kidglove.core.plan import EXCHANGE, FILE, LAYERED, MEMORY, SAVED, SCRATCH, Mount, Runtime
+from kidglove.core.wire import record as op
 from kidglove.errors import SandboxError
-from kidglove.version import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
     from kidglove.core.plan import Plan
 
-# Unlike Linux, gVisor lets a first process be killed from inside. The guest's second thread has the next id.
-_SPARE_THE_GUEST = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1, 2)),)),)
+# Unlike Linux, gVisor lets a first process be killed from inside.
+_SPARE_INIT = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1,)),)),)
+_DESCRIPTOR_TABLE = 1024
 _NEEDS_IDS = "runsc keeps memory only for root, or for a user with `newuidmap` and a range in /etc/subuid"
 
 
@@ -41,17 +43,15 @@ class Gvisor(Nested):
         )
 
     def memory_kind(self) -> str:
-        """The guest is mapped again from its files, so after an upgrade a snapshot gives only its own files."""
-        folder = self.guest().folder
-        paths = [*filter(None, [installed("runsc")]), *(f"{folder}/{name}" for name in sorted(os.listdir(folder)))]
-        described = repr((__version__, sys.version, *map(os.path.getsize, paths)))
+        """Init is mapped again from its file, so saved memory fits only the same core and the same runsc."""
+        described = repr((monitor.digest(), *map(os.path.getsize, filter(None, [installed("runsc")]))))
         return f"{self.name}-{zlib.crc32(described.encode()):08x}"
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = super().plan(spec, shift=shift)
         shim = Mount(FILE, statx_shim.PATH, content=statx_shim.library())
         return plan._replace(
-            mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _SPARE_THE_GUEST)
+            mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _SPARE_INIT)
         )
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
@@ -75,16 +75,27 @@ class Gvisor(Nested):
         return Runtime(
             name="runsc",
             argv=restore(SAVED) if spec.memory else (*runsc, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
-            stage=(oci.bundle(plan, self.guest(), changing, shares_kernel=False),),
-            settings=(
-                ("marking_limit", resource.RLIMIT_MEMLOCK),  # It cannot set the usual one.
-                ("can_save_deleted", False),
-                ("scratch", "/var/tmp"),
-                ("most_tasks", spec.policy.limits.or_defaults().pids),
-                ("statx_shim", statx_shim.PATH.encode() if numbers.MACHINE == "x86_64" else None),
+            jail=(oci.bundle(plan, changing, shares_kernel=False),),
+            high_descriptor=min(_DESCRIPTOR_TABLE, resource.getrlimit(resource.RLIMIT_NOFILE)[1]) - 1,
+            # It takes addresses, but no routes.
+            before=b"".join(
+                op("try", 1) + op("netlink", routes.add_loopback_network(each)) for each in plan.wiring.local_networks
             ),
+            after=_differences(spec),
             exchange=spec.exchange,
             save=(*runsc, "checkpoint", "--image-path", f"{EXCHANGE}/{MEMORY}", oci.CONTAINER),
             why_no_save=None if has_ids else _NEEDS_IDS,
             resume=restore(f"{EXCHANGE}/{MEMORY}"),  # Saving ends it.
         )
+
+
+def _differences(spec: Spec) -> bytes:
+    """What init must do otherwise than on Linux."""
+    tasks = spec.policy.limits.or_defaults().pids
+    made = [
+        op("marks", resource.RLIMIT_MEMLOCK),  # It cannot set the usual one.
+        op("cannot_save_deleted"),
+        op("scratch", "/var/tmp"),
+        lower_limit(resource.RLIMIT_NPROC, tasks and tasks + 1),
+    ]
+    return b"".join(made) + op("old_gvisor", statx_shim.PATH) * (numbers.MACHINE == "x86_64")

@@ -6,15 +6,17 @@ import marshal
 import math
 import os
 import stat
+import sys
 
 from kidglove.backends import enforcement, launch
-from kidglove.backends.microvm import firecracker, initramfs, kernel_store, monitor, qemu, snapshots
+from kidglove.backends.microvm import firecracker, initramfs, kernel_store, qemu, snapshots, vm_process
 from kidglove.backends.microvm.machine import TIMEOUT, Shape
 from kidglove.backends.mount_plan import has_image
-from kidglove.backends.nested import payload
 from kidglove.backends.nested.backend import Nested, installed
-from kidglove.core.linux import numbers, privileges
+from kidglove.core import helpers, operations
+from kidglove.core.linux import landlock, numbers
 from kidglove.core.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
+from kidglove.core.wire import record as op
 from kidglove.errors import PolicyError
 from kidglove.policy.paths import is_within
 
@@ -34,6 +36,9 @@ _FOR_THE_HYPERVISOR = 320 << 20
 _HYPERVISOR_TASKS = 64
 _MOST_PROCESSORS = firecracker.MOST_PROCESSORS
 _KVM = "/dev/kvm"
+_VARIABLES = (("PYTHONHOME", "/python"), ("PYTHONPATH", "/packages"), ("LD_LIBRARY_PATH", "/python/lib"))
+# The mounts say what may be written. Landlock adds that no socket of the host's can be reached through them.
+_LANDLOCK_RULES = (("/", landlock.WRITE), ("/dev", landlock.EDIT | landlock.CONTROL_DEVICE))
 
 
 class MicroVM(Nested):
@@ -89,8 +94,9 @@ class MicroVM(Nested):
     def boot_snapshot(self, stated: Limits, tell: Callable[[str], None] = lambda _: None) -> str:
         return snapshots.for_shape(self.shape(stated), tell)
 
-    def guest(self) -> payload.Payload:
-        return initramfs.guest()
+    def memory_kind(self) -> str:
+        assert self._program
+        return f"{super().memory_kind()}-{snapshots.fingerprint(Shape(self._program, self._board, '', 0, 0))[:8]}"
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         """The VM's size bounds its memory, and the guest's watchdog keeps commands within that and names the limit."""
@@ -106,39 +112,58 @@ class MicroVM(Nested):
         return plan._replace(budget=budget, landlock_rules=())  # The view enforces those, from outside the VM.
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
-        shape, guest = self.shape(spec.policy.limits), self.guest()
+        shape, tasks = self.shape(spec.policy.limits), spec.policy.limits.or_defaults().pids
+        assert tasks
+        has_users = bool(plan.capabilities & numbers.OVER_USERS)
         settings = {
             "shape": shape._asdict(),
             "fingerprint": snapshots.fingerprint(shape),
             "command_line": "" if self.uses_qemu else initramfs.command_line(shape),
             "live": [each.target for each in plan.mounts if _is_live(each, spec)],
-            "capabilities": plan.capabilities,
             "largest_file": spec.largest_file,
-            "landlock_abi": plan.landlock_abi,
-            "seccomp": plan.seccomp,
-            "guest": {
-                "has_users": bool(plan.capabilities & privileges.OVER_USERS),
-                "has_fixed_usr": _has_fixed_usr(spec, plan),
-                "pids": spec.policy.limits.or_defaults().pids,
-            },
+            "has_users": has_users,
         }
-        stage = [
-            Mount(HOST, payload.FOLDER, guest.folder),
-            Mount(HOST, monitor.BOOT, snapshots.for_shape(shape)),
-            Mount(FILE, monitor.SETTINGS, content=marshal.dumps(settings)),
+        jail = [
+            *_interpreter(),
+            Mount(HOST, vm_process.BOOT, snapshots.for_shape(shape)),
+            Mount(FILE, vm_process.SETTINGS, content=marshal.dumps(settings)),
         ]
         if shape.accelerator == "kvm":
-            stage.append(Mount(DEVICE, "/dev/kvm", _kvm_for_anyone() if plan.shift else _KVM))
-        argv = guest.argv(monitor.__name__)
+            jail.append(Mount(DEVICE, "/dev/kvm", _kvm_for_anyone() if plan.shift else _KVM))
+        argv = ("/python/bin/python", "-S", "-P", "-B", "-X", "utf8", "-m", vm_process.__name__)
         return Runtime(
             name="the VM",
             argv=argv,
-            environment=tuple(guest.environment().items()),
-            stage=tuple(stage),
+            environment=_VARIABLES,
+            jail=tuple(jail),
+            confinement=_confinement(plan),
+            before=b"".join(
+                initramfs.entering(has_users=has_users, has_fixed_usr=_has_fixed_usr(spec, plan), tasks=tasks)
+            ),
             timeout=TIMEOUT,
             exchange=spec.exchange if self.uses_qemu else None,
             save=(*argv, "save") if self.uses_qemu else (),
         )
+
+
+def _interpreter() -> list[Mount]:
+    """This Python and kidglove, for the file server in the jail."""
+    wanted = {f"/python/{name}": f"{sys.base_prefix}/{name}" for name in ("lib", sys.platlibdir)}
+    wanted |= {"/python/bin/python": sys.executable, "/packages/kidglove": f"{helpers.PACKAGE_PARENT}/kidglove"}
+    return [
+        # Root's runtime is another user, to whom a private installation is closed unless its owner is translated.
+        Mount(HOST, target, os.path.realpath(source), personal=not os.stat(source).st_mode & stat.S_IXOTH)
+        for target, source in wanted.items()
+    ]
+
+
+def _confinement(plan: Plan) -> bytes:
+    """The file server and the hypervisor hold only the rights of a native sandbox's command."""
+    made = op("step", "confining the VM") + op("capabilities", plan.capabilities)
+    if plan.landlock_abi:
+        made += operations.ruleset(plan.landlock_abi, _LANDLOCK_RULES, is_scoped=True, has_openat2=False)
+        made += op("landlock_enforce", "ruleset")
+    return made + op("seccomp", plan.seccomp)
 
 
 def _is_live(mount: Mount, spec: Spec) -> bool:

@@ -11,12 +11,15 @@ import os
 import stat
 import struct
 import time
+from contextlib import closing
 
+from kidglove.backends.microvm.machine import LARGEST_TRANSFER, REPLY, REQUEST, UNOPENED
 from kidglove.backends.microvm.nodes import ROOT, Nodes, checked_name, identity_of
 from kidglove.backends.microvm.open_files import OpenFiles, reopen
 from kidglove.core.linux.syscall import append, syscall
-from kidglove.guest import rebuilding
-from kidglove.guest.vm_wire import LARGEST_TRANSFER, REPLY, REQUEST, UNOPENED
+from kidglove.core.monitor import Monitor
+from kidglove.core.wire import record as op
+from kidglove.errors import SandboxError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ _SECOND = 10**9
 _STABLE = 60 * _SECOND
 _MOMENT = _SECOND // 50
 _OPEN_FLAGS = os.O_ACCMODE | os.O_TRUNC
+_EXCHANGE = 2  # among renameat2's flags
 
 
 class FileServer:
@@ -253,7 +257,7 @@ class FileServer:
         old = _name(body[16:])
         new = _name(body[17 + len(old) :])
         source, target = self._reach(parent), self._reach(self.nodes[number])
-        if flags > rebuilding.EXCHANGE:
+        if flags > _EXCHANGE:
             raise OSError(errno.EINVAL, "a whiteout")
         try:
             syscall("renameat2", source, old, target, new, flags)
@@ -261,10 +265,9 @@ class FileServer:
             if error.errno != errno.EXDEV:
                 raise
             # An overlay refuses so for a folder from a lower layer.
-            paths = [b"/proc/self/fd/%d/%s" % end for end in ((source, old), (target, new))]
-            rebuilding.prepare(paths[0], paths[1], flags, time.monotonic(), lambda: True)
+            _rebuild(source, old, target, new, flags)
             syscall("renameat2", source, old, target, new, flags)
-        self.nodes.renamed((parent.number, old), (number, new), exchange=flags == rebuilding.EXCHANGE)
+        self.nodes.renamed((parent.number, old), (number, new), exchange=flags == _EXCHANGE)
         return b""
 
     def _link(self, parent: Node, body: bytes) -> bytes:
@@ -367,3 +370,14 @@ def _name(field: bytes) -> bytes:
 
 def _number(field: bytes) -> int:
     return int.from_bytes(field, "little")
+
+
+def _rebuild(source: int, old: bytes, target: int, new: bytes, flags: int) -> None:
+    """Have the core replace the folder with an equal one that can be renamed."""
+    plan = op("take", "source") + op("take", "target") + op("rebuild", "source", old, "target", new, flags)
+    try:
+        with closing(Monitor.start()) as core:
+            core.control.settimeout(None)
+            core.run(plan, (source, target))
+    except (EOFError, SandboxError):
+        pass  # The rename then fails as it did before.

@@ -9,9 +9,8 @@ import json
 import select
 import time
 
-from kidglove.backends.microvm.machine import TIMEOUT, Machine
+from kidglove.backends.microvm.machine import FILES_PORT, STREAM_PORT, TIMEOUT, Machine
 from kidglove.core.posix import socket
-from kidglove.guest import vm_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ class Firecracker(Machine):
         # A connection that the VM makes to port N of the host arrives at the socket `uds_path`_N.
         listeners = [socket.socket(socket.AF_UNIX) for _ in range(2)]
         try:
-            for listener, port in zip(listeners, (vm_wire.FILES_PORT, vm_wire.STREAM_PORT), strict=True):
+            for listener, port in zip(listeners, (FILES_PORT, STREAM_PORT), strict=True):
                 listener.bind(f"{self._vsock}_{port}")
                 listener.listen(1)
             console = self.its_console.fileno()

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import os
 import select
+import struct
 import time
 
 from kidglove.core.posix import signal, socket
-from kidglove.guest import vm_wire
 from kidglove.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-TIMEOUT = 100.0
+# FUSE messages pass on the channel, and orders in their shape. core/c/vm.c is the other end.
+REQUEST = struct.Struct("<2I2Q2I8x")  # length, opcode, id, node, user, group
+REPLY = struct.Struct("<IiQ")  # length, error, the request's id
+LARGEST_TRANSFER = 1 << 18
+LARGEST_MESSAGE = LARGEST_TRANSFER + 4096
+# /usr is mounted by itself, read-only, and its files are read without being opened: that spares most of a command's
+# requests. Its requests' ids have this bit set.
+UNOPENED = 1 << 63
+# An order is a reply to request 0, with one of these for its error. Each is acknowledged.
+PAUSE, RESUME = 101, 102
+SEED_SIZE = 64
+ACKNOWLEDGEMENT = REQUEST.pack(REQUEST.size, 0, 0, 0, 0, 0)
+# The numbers of the VM's two virtio serial ports, or of the vsock ports that it connects to.
+FILES_PORT, STREAM_PORT = 1, 2
+
+TIMEOUT = 100
 _NEVER = float("inf")
-_LAST_WORDS = 4000
+_LONGEST_COMPLAINT = 4000
 _MOST_UNSENT = 16 << 20
 
 
@@ -62,13 +77,13 @@ class Machine:
             self.its_console.close()
 
     def attach(self, channel: socket.socket) -> None:
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * vm_wire.LARGEST_MESSAGE)
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * LARGEST_MESSAGE)
         channel.setblocking(False)
         self._channel = channel
 
     def order(self, kind: int, payload: bytes = b"", timeout: float = TIMEOUT) -> None:
         """Return once the VM has carried it out."""
-        self._unsent += vm_wire.order(kind, payload)
+        self._unsent += REPLY.pack(REPLY.size + len(payload), kind, 0) + payload
         self._unacknowledged += 1
         self.await_acknowledgements(timeout)
 
@@ -81,14 +96,17 @@ class Machine:
         while self._unacknowledged:
             self.attend({}, deadline)
 
-    def resume(self, settings: bytes = b"") -> None:
-        """Copies of one snapshot would otherwise share their time of day and their random numbers."""
-        self.order(vm_wire.RESUME, time.time_ns().to_bytes(8, "little") + os.urandom(vm_wire.SEED_SIZE) + settings)
+    def resume(self, view: int = 0) -> None:
+        """Copies of one snapshot would otherwise share their time of day and their random numbers.
+
+        A VM that is yet to become a sandbox is told which of its two mounts of the view to use.
+        """
+        self.order(RESUME, struct.pack(f"<q{SEED_SIZE}sq", time.time_ns(), os.urandom(SEED_SIZE), view))
 
     def pause(self) -> None:
         # Replies that crossed the first order are behind it. After the second, nothing is under way.
-        self.order(vm_wire.PAUSE)
-        self.order(vm_wire.PAUSE)
+        self.order(PAUSE)
+        self.order(PAUSE)
 
     def attend(self, others: dict[int, int], deadline: float = _NEVER, longest: float = 3600.0) -> dict[int, int]:
         """Serve the VM for one turn, and return which of the `others` (descriptor: events) are ready."""
@@ -122,7 +140,7 @@ class Machine:
 
     def _receive(self, channel: socket.socket) -> None:
         try:
-            data = channel.recv(vm_wire.LARGEST_MESSAGE)
+            data = channel.recv(LARGEST_MESSAGE)
         except OSError:
             data = b""
         if not data:
@@ -131,15 +149,15 @@ class Machine:
 
     def _answer(self) -> None:
         received = self._received
-        while len(received) >= vm_wire.REQUEST.size and len(self._unsent) < _MOST_UNSENT:
+        while len(received) >= REQUEST.size and len(self._unsent) < _MOST_UNSENT:
             size = int.from_bytes(received[:4], "little")
-            if not vm_wire.REQUEST.size <= size <= vm_wire.LARGEST_MESSAGE:
+            if not REQUEST.size <= size <= LARGEST_MESSAGE:
                 raise self.failure("the VM sent a malformed request")
             if len(received) < size:
                 return
             request = bytes(received[:size])
             del received[:size]
-            if request == vm_wire.ACKNOWLEDGEMENT:
+            if request == ACKNOWLEDGEMENT:
                 self._unacknowledged = max(0, self._unacknowledged - 1)
             else:
                 self._unsent += self.serve(request)
@@ -149,7 +167,7 @@ class Machine:
             said = self._console.recv(1 << 16, socket.MSG_DONTWAIT)
         except OSError:
             return False
-        self._said = (self._said + said)[-_LAST_WORDS:]
+        self._said = (self._said + said)[-_LONGEST_COMPLAINT:]
         return bool(said)
 
     def failure(self, what: str) -> MachineError:

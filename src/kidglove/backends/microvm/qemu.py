@@ -7,10 +7,9 @@ import os
 import select
 import time
 
-from kidglove.backends.microvm.machine import TIMEOUT, Machine, socket_pair
+from kidglove.backends.microvm.machine import FILES_PORT, STREAM_PORT, TIMEOUT, Machine, socket_pair
 from kidglove.core.linux.syscall import memfd_create
 from kidglove.core.posix import socket
-from kidglove.guest import vm_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,8 +50,8 @@ def arguments(shape: Shape, memory: int, monitor: int, files: int) -> list[str]:
         ("-chardev", f"socket,id=files,fd={files}"),
         ("-chardev", "stdio,id=stream,signal=off"),
         ("-device", f"{serial},max_ports=3"),
-        ("-device", f"virtserialport,chardev=files,nr={vm_wire.FILES_PORT}"),
-        ("-device", f"virtserialport,chardev=stream,nr={vm_wire.STREAM_PORT}"),
+        ("-device", f"virtserialport,chardev=files,nr={FILES_PORT}"),
+        ("-device", f"virtserialport,chardev=stream,nr={STREAM_PORT}"),
     ]
     return [shape.program, "-nodefaults", "-no-user-config", "-no-reboot", *(word for pair in options for word in pair)]
 

@@ -18,19 +18,25 @@ from pathlib import Path
 from kidglove.backends.microvm import initramfs, kernel_store
 from kidglove.backends.microvm.machine import TIMEOUT, MachineError, Shape, socket_pair
 from kidglove.backends.microvm.qemu import Qemu
+from kidglove.core import monitor
 from kidglove.errors import SandboxError
 from kidglove.policy.places import write_atomically
 from kidglove.text import printable
 
 _MOST_KEPT = 8
 _DAY = 24 * 3600
-_KVM_PATIENCE = 5.0
+_KVM_TIMEOUT = 5.0
 _TRIAL_MEMORY = 256 << 20
 
 
 def fingerprint(shape: Shape) -> str:
     """Of all that must be the same for a VM's memory to be restored."""
-    return _digest(shape._asdict(), kernel_store.stamp(shape.program), os.path.basename(initramfs.guest().folder))
+    return _digest(shape._asdict(), kernel_store.stamp(shape.program), build())
+
+
+def build() -> str:
+    """It changes with what kidglove puts into a VM."""
+    return _digest(monitor.digest(), b"".join(initramfs.boot_plan([])).hex())
 
 
 def _digest(*parts: object) -> str:
@@ -65,9 +71,9 @@ def for_shape(shape: Shape, tell: Callable[[str], None] = lambda _: None) -> str
     return str(folder)
 
 
-def _tidy(shelf: Path) -> None:
-    unused = sorted(shelf.glob("boot-*"), key=lambda each: each.stat().st_mtime)[:-_MOST_KEPT]
-    abandoned = [each for each in shelf.glob("draft-*") if each.stat().st_mtime < time.time() - _DAY]
+def _tidy(store: Path) -> None:
+    unused = sorted(store.glob("boot-*"), key=lambda each: each.stat().st_mtime)[:-_MOST_KEPT]
+    abandoned = [each for each in store.glob("draft-*") if each.stat().st_mtime < time.time() - _DAY]
     for each in (*unused, *abandoned):
         shutil.rmtree(each) if each.is_dir() else each.unlink()
 
@@ -110,7 +116,7 @@ def why_not_kvm(program: str, *, again: bool = False) -> str | None:
     if not isinstance(verdicts, dict) or key not in verdicts:
         with kernel_store.locked():
             try:
-                with booted(Shape(program, "microvm", "kvm", _TRIAL_MEMORY, 1), _KVM_PATIENCE):
+                with booted(Shape(program, "microvm", "kvm", _TRIAL_MEMORY, 1), _KVM_TIMEOUT):
                     verdicts = {key: ""}
             except MachineError as error:
                 verdicts = {key: f"a trial boot under KVM failed ({error})"}

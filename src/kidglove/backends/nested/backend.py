@@ -10,15 +10,15 @@ import os
 from abc import abstractmethod
 
 from kidglove.backends import enforcement, launch, native
-from kidglove.backends.mount_plan import DEVICES, has_image
-from kidglove.backends.nested import payload
+from kidglove.backends.mount_plan import DEVICES
 from kidglove.backends.syscall_rules import GROUPS
-from kidglove.core.linux import privileges, seccomp
+from kidglove.core.linux import numbers, seccomp
+from kidglove.core.monitor import PROGRAM
 from kidglove.core.plan import (
     DEVICE,
     EXCHANGE,
-    FILE,
     HOST,
+    INIT,
     LINK,
     MASK,
     SAVED,
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
 
 # Only a program that the system's owner installed may be a runtime: PATH can lead into a workspace.
 _PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/local/sbin", "/usr/bin", "/usr/sbin", "/bin", "/sbin", "/opt/kata/bin")
-_NOT_ON_STAGE = ("/etc", "/var")
-_SETTINGS_ON_STAGE = ("/etc/ld.so.cache", "/etc/alternatives")
+_NOT_IN_JAIL = ("/etc", "/var")
+_SETTINGS_IN_JAIL = ("/etc/ld.so.cache", "/etc/alternatives")
 
 
 class Nested(native.Native):
@@ -57,10 +57,7 @@ class Nested(native.Native):
 
     @abstractmethod
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:
-        """Its `stage` lists only what it adds to `stage_for`."""
-
-    def guest(self) -> payload.Payload:
-        return payload.payload()
+        """Its `jail` lists only what it adds to `jail_for`."""
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         if reason := self.why_unusable():
@@ -76,19 +73,16 @@ class Nested(native.Native):
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = native.plan(spec, shift=shift, as_root=True)
-        added = [Mount(HOST, payload.FOLDER, self.guest().folder)]
-        if has_image(spec):  # The guest's loader would obey it, before anything is confined.
-            added.append(Mount(FILE, "/etc/ld.so.preload"))
-        plan = plan._replace(mounts=plan.mounts + tuple(added), budget=self._budget(spec))
+        plan = plan._replace(mounts=(*plan.mounts, Mount(HOST, INIT, PROGRAM)), budget=self._budget(spec))
         runtime = self.runtime(spec, plan)
         # Root's files keep their owner on the host, so not even a runtime that was taken over may make them setuid.
         no_setuid = seccomp.compile_rules(GROUPS["no setuid files"]) if os.geteuid() == 0 else b""
-        stage = stage_for(spec, runtime.exchange) + runtime.stage
-        protective_mounts = _covers_on(stage, spec, runtime.argv[0])
-        covers_proc = is_hosts_root(plan) and not self.mounts_proc
+        jail = jail_for(spec, runtime.exchange) + runtime.jail
+        protective_mounts = _masks_in(jail, spec, runtime.argv[0])
+        protects_proc = is_hosts_root(plan) and not self.mounts_proc
         return plan._replace(
             runtime=runtime._replace(
-                stage=stage, protective_mounts=protective_mounts, covers_proc=covers_proc, seccomp=no_setuid
+                jail=jail, protective_mounts=protective_mounts, protects_proc=protects_proc, seccomp=no_setuid
             )
         )
 
@@ -104,11 +98,11 @@ class Nested(native.Native):
         )
 
 
-def stage_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
+def jail_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
     host = system.survey()
     return (
-        *(Mount(HOST, each, each) for each in host.folders if not any(is_within(each, top) for top in _NOT_ON_STAGE)),
-        *(Mount(HOST, each, os.path.realpath(each)) for each in _SETTINGS_ON_STAGE if os.path.exists(each)),
+        *(Mount(HOST, each, each) for each in host.folders if not any(is_within(each, top) for top in _NOT_IN_JAIL)),
+        *(Mount(HOST, each, os.path.realpath(each)) for each in _SETTINGS_IN_JAIL if os.path.exists(each)),
         *(Mount(LINK, path, target) for path, target in host.links),
         *(Mount(DEVICE, path, path) for path in DEVICES),
         Mount(SCRATCH, "/tmp", writable=True),
@@ -118,11 +112,11 @@ def stage_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
     )
 
 
-def _covers_on(stage: tuple[Mount, ...], spec: Spec, program: str) -> tuple[ProtectiveMount, ...]:
+def _masks_in(jail: tuple[Mount, ...], spec: Spec, program: str) -> tuple[ProtectiveMount, ...]:
     """A workspace may lie in a system folder, as /usr/src/app does. The runtime must see it only through the view."""
     hidden = {state_folder(), *(cover.path for cover in spec.protective_mounts if cover.kind == MASK)}
     hidden |= {share.source for share in spec.shares if share.path == spec.layout.workspace}
-    shown = [mount.target for mount in stage if mount.kind == HOST and mount.target == mount.source]
+    shown = [mount.target for mount in jail if mount.kind == HOST and mount.target == mount.source]
     return tuple(
         ProtectiveMount(MASK, path)
         for path in hidden
@@ -145,5 +139,5 @@ def installed(program: str) -> str | None:
 
 def starting_capabilities(plan: Plan) -> list[str]:
     """The guest needs these to wire its network and to give them all up, which it does before any command."""
-    kept = [name for number, name in enumerate(privileges.NAMES) if plan.capabilities >> number & 1]
+    kept = [name for number, name in enumerate(numbers.CAPABILITIES) if plan.capabilities >> number & 1]
     return [f"CAP_{name}" for name in (*kept, "NET_ADMIN", "NET_BIND_SERVICE", "SETPCAP")]

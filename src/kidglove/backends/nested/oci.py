@@ -7,13 +7,12 @@ import os
 import stat
 
 from kidglove.backends.nested.backend import is_hosts_root, starting_capabilities
-from kidglove.core.plan import FILE, HOST_NAME, VIEW, Mount
+from kidglove.core.plan import FILE, HOST_NAME, INIT, VIEW, Mount
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from kidglove.backends.nested.payload import Payload
     from kidglove.core.plan import Plan
 
 BUNDLE = "/bundle"
@@ -25,7 +24,7 @@ _OF_THE_KERNEL = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", 
 _TELLING = ("/proc/kcore", "/proc/keys", "/proc/timer_list", "/proc/acpi", "/proc/scsi", "/proc/kmsg")
 
 
-def bundle(plan: Plan, guest: Payload, rebound: Iterable[Mount], *, shares_kernel: bool) -> Mount:
+def bundle(plan: Plan, rebound: Iterable[Mount], *, shares_kernel: bool) -> Mount:
     """The root is the sandbox's view, read-only but for what the policy says. `rebound` become mounts of their own.
 
     The guest installs the seccomp filter and Landlock, and the keeper's cgroups hold the limits.
@@ -57,8 +56,8 @@ def bundle(plan: Plan, guest: Payload, rebound: Iterable[Mount], *, shares_kerne
             *own_mounts,
         ],
         "process": {
-            "args": guest.argv(),
-            "env": [f"{name}={value}" for name, value in (guest.environment() | {"HOME": "/"}).items()],
+            "args": [INIT, "init"],
+            "env": ["HOME=/"],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "rlimits": [] if shares_kernel else [{"type": "RLIMIT_MEMLOCK", "soft": _NO_LIMIT, "hard": _NO_LIMIT}],

@@ -6,12 +6,11 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from kidglove.backends import scratch
+from kidglove.backends import launch, scratch
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher import portable
 from kidglove.backends.seatbelt import profile
 from kidglove.backends.seatbelt.entrance import Entrance
-from kidglove.core import helpers
+from kidglove.core import monitor
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
 
@@ -63,16 +62,14 @@ class Seatbelt(Backend):
             raise
 
 
-class _Confined(portable.Guest):
+class _Confined(launch.Portable):
     def __init__(self, spec: Spec, entrance: Entrance) -> None:
         self._entrance = entrance
         rules = profile.generate(spec, _surroundings(entrance.port))
-        super().__init__(
-            [SANDBOX_EXEC, *rules.arguments()],
-            largest_file=spec.largest_file,
-            protective_mounts=spec.protective_mounts,
-            respelled=[entrance.respelled],
-        )
+        super().__init__([SANDBOX_EXEC, *rules.arguments()], spec.largest_file, spec.protective_mounts)
+
+    def adjust_variables(self, variables: dict[str, str]) -> dict[str, str]:
+        return {name: value.replace(*self._entrance.respelled) for name, value in variables.items()}
 
     def close(self) -> None:
         super().close()
@@ -80,11 +77,4 @@ class _Confined(portable.Guest):
 
 
 def _surroundings(proxy_port: int) -> profile.Surroundings:
-    # Not the whole prefix, which may be the home or ~/.local.
-    python = (f"{sys.base_prefix}/{name}" for name in (sys.platlibdir, "Python", "Resources"))
-    guest = (portable.executable(), *python, f"{helpers.PACKAGE_PARENT}/kidglove")
-    return profile.Surroundings(
-        readable=(*system.survey().folders, *map(os.path.realpath, guest)),
-        listable=(os.path.realpath(helpers.PACKAGE_PARENT),),
-        proxy_port=proxy_port,
-    )
+    return profile.Surroundings(readable=(*system.survey().folders, monitor.PROGRAM), proxy_port=proxy_port)

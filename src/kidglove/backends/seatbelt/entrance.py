@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from kidglove.core import wire
-from kidglove.core.plan import decode
 
 if TYPE_CHECKING:
     from kidglove.core.plan import Port
@@ -31,10 +30,10 @@ class Entrance:
         self._thread.start()
 
     def _serve(self) -> None:
-        """The proxy asks for one socket at a time, as `launcher/sockets.py` describes, and gets no other."""
+        """The proxy asks for one socket at a time, as `core/c/network.c` describes, and gets no other."""
         with suppress(OSError):
             while request := self._channel.recv(4096):
-                if decode(request) == self._planned:
+                if request == wire.record(*self._planned.fields):
                     wire.send_descriptors(self._channel, self._listener.fileno())
                 else:
                     self._channel.send(b".")

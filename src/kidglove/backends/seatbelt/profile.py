@@ -53,8 +53,7 @@ _BASE = r"""(version 1)
 class Surroundings(Record):
     """What a profile needs to know of the host. Every path is free of links."""
 
-    readable: tuple[str, ...]  # the system's folders, and those that the guest is loaded from
-    listable: tuple[str, ...] = ()
+    readable: tuple[str, ...]  # the system's folders, and the core
     proxy_port: int | None = None
 
 
@@ -79,8 +78,6 @@ class _Writer:
 
 def generate(spec: Spec, host: Surroundings) -> Profile:
     writer, layout = _Writer(), spec.layout
-    for path in host.listable:
-        writer.add("(allow file-read* (literal {}))", path)
     for path in (*host.readable, *(share.source for share in spec.shares)):
         writer.add("(allow file-read* (subpath {}))", path)
 

@@ -1,18 +1,22 @@
-"""The owner's side of the `wasm` back end. It never loads wasmtime itself."""
+"""The client's side of the `wasm` back end. It never loads wasmtime itself."""
 
 from __future__ import annotations
 
 import os
 import sys
+from contextlib import closing
 
 from kidglove.backends import enforcement, scratch
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.launcher.door import Supervised
+from kidglove.backends.launch import Served
 from kidglove.backends.wasm import cache, python
-from kidglove.backends.wasm.plan import Plan
-from kidglove.core import helpers, wire
+from kidglove.backends.wasm.settings import Settings
+from kidglove.core import helpers, operations, wire
 from kidglove.core.helpers import Child
 from kidglove.core.linux import landlock
+from kidglove.core.monitor import Monitor
+from kidglove.core.protocol import LIMITS
+from kidglove.core.wire import record as op
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import config_folder, state_folder
@@ -23,15 +27,16 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from kidglove.backends.base import Instance, Spec
-    from kidglove.core.posix import socket
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
     from kidglove.policy.model import Policy
 
 _INSTALL = 'run `pip install ".[wasm]"` in a clone of kidglove'
-_MAIN = "from kidglove.backends.wasm.supervisor import main; main()"
+_MAIN = "from kidglove.backends.wasm.spawner import main; main()"
+# wasmtime caps each program's memory. The watchdog holds all of them together, with this much for wasmtime itself.
+_RUNTIME_MEMORY = 256 << 20
 
-zygote = Child(lambda: (python.command(_MAIN), helpers.least_environment()))
+fork_server = Child(lambda: (python.command(_MAIN), helpers.least_environment()))
 
 
 class Wasm(Backend):
@@ -74,7 +79,7 @@ class Wasm(Backend):
         limits = spec.policy.limits.or_defaults()
         assert limits.memory
         abi, compiled = landlock.abi(), cache.folder()
-        plan = Plan(
+        settings = Settings(
             folders=_granted(spec),
             links=spec.links,
             cache=compiled,
@@ -87,24 +92,41 @@ class Wasm(Backend):
             largest_file=spec.largest_file,
             landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,
         )
-        ours, theirs = wire.pair()
-        instance = _Running(ours, plan.python)
+        instance = _Running(settings.python)
         try:
-            try:
-                zygote.send(theirs.fileno())
-            finally:
-                theirs.close()
-            instance.start(plan.encode(), lambda: f"wasmtime could not be loaded: {_INSTALL}")
+            instance.start(settings)
         except BaseException:
             instance.close()
             raise
         return instance
 
 
-class _Running(Supervised):
-    def __init__(self, door: socket.socket, component: str) -> None:
-        super().__init__(door)
+class _Running(Served):
+    def __init__(self, component: str) -> None:
+        super().__init__()
         self._component = component
+
+    def start(self, settings: Settings) -> None:
+        control, theirs = wire.pair()
+        init, descriptors = Monitor(control), list[int]()
+        try:
+            with closing(theirs):
+                fork_server.send(theirs.fileno())
+            wire.send(control, settings.encode())
+            answer, descriptors = wire.receive_with(control, 2)
+            if not descriptors:
+                raise SandboxError(f"the sandbox did not start ({printable(os.fsdecode(answer))})")
+            plan = operations.VERSION + op("take", "requests") + op("take", "spawner") + op("take", "hits")
+            plan += op("spawner", "spawner", answer) + op("counter", LIMITS.index("memory"), "hits", "hits ")
+            plan += op("watchdog", settings.memory + _RUNTIME_MEMORY, 0) + op("serve", "requests")
+            init.run(plan, [self._inits_end.fileno(), *descriptors])
+        except (ConnectionError, EOFError):
+            raise SandboxError(f"the sandbox did not start (wasmtime could not be loaded: {_INSTALL})") from None
+        finally:
+            self._inits_end.close()
+            init.close(waits=False)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def prepare(self, argv: Sequence[bytes]) -> None:
         if argv[0] in python.NAMES:

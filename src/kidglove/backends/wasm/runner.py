@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from kidglove.backends.wasm.folders import Folders
-    from kidglove.backends.wasm.plan import Plan
     from kidglove.backends.wasm.runtime import Runtime
+    from kidglove.backends.wasm.settings import Settings
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _TRAPPED, _OUT_OF_FUEL = 128 + signal.SIGABRT, 128 + signal.SIGXCPU
@@ -39,8 +39,10 @@ class Unrunnable(Exception):
 
 
 class Runner:
-    def __init__(self, plan: Plan, runtime: Runtime, folders: Folders, note_memory_hit: Callable[[], None]) -> None:
-        self._plan = plan
+    def __init__(
+        self, settings: Settings, runtime: Runtime, folders: Folders, note_memory_hit: Callable[[], None]
+    ) -> None:
+        self._settings = settings
         self._runtime = runtime
         self._folders = folders
         self._note_memory_hit = note_memory_hit
@@ -65,18 +67,23 @@ class Runner:
 
     def _explain(self, cause: str) -> tuple[int, str]:
         if "all fuel consumed" in cause:
-            return _OUT_OF_FUEL, f"it used up its {self._plan.fuel:,} units of fuel. To allow more: `fuel` in [limits]"
+            return (
+                _OUT_OF_FUEL,
+                f"it used up its {self._settings.fuel:,} units of fuel. To allow more: `fuel` in [limits]",
+            )
         if "exceeds memory limits" in cause:
             self._note_memory_hit()
         return _TRAPPED, cause
 
     def _python(self, arguments: list[str], variables: list[tuple[str, str]]) -> int:
-        component = self._runtime.python(self._plan.python)
+        component = self._runtime.python(self._settings.python)
         if component is None:
-            raise Unrunnable(_NOT_EXECUTABLE, f"its build cannot be loaded: remove {self._plan.python} for a new one")
+            raise Unrunnable(
+                _NOT_EXECUTABLE, f"its build cannot be loaded: remove {self._settings.python} for a new one"
+            )
         request = (os.getcwd(), str(len(arguments) - 1), *arguments[1:], *map("=".join, variables))
         store = self._kept = self._store(self._wasi())  # The process ends sooner than wasmtime would free it.
-        store.set_limits(memory_size=self._plan.memory)
+        store.set_limits(memory_size=self._settings.memory)
         self._confine()
         run = self._runtime.components.instantiate(store, component).get_func(store, "run")
         assert run
@@ -88,7 +95,7 @@ class Runner:
     def _module(self, arguments: list[str], variables: list[tuple[str, str]]) -> int:
         code = self._read(arguments[0])
         try:
-            module = self._runtime.module(code, cache.module_path(self._plan.cache, self._plan.toolchain, code))
+            module = self._runtime.module(code, cache.module_path(self._settings.cache, self._settings.toolchain, code))
             linked = self._runtime.modules.instantiate_pre(module)
         except wasmtime.WasmtimeError as error:
             raise Unrunnable(_NOT_EXECUTABLE, f"it is no valid WASI module ({_root_cause(error)})") from None
@@ -98,7 +105,7 @@ class Runner:
         wasi.preopen_dir(f"/proc/self/fd/{here.handle}", ".", here.writable)
         store = self._store(wasi)
         # The cap is on each memory and each table, so their number is capped too.
-        store.set_limits(self._plan.memory, _LARGEST_TABLE, instances=1, tables=_MOST_TABLES, memories=1)
+        store.set_limits(self._settings.memory, _LARGEST_TABLE, instances=1, tables=_MOST_TABLES, memories=1)
         self._confine()
         start = linked.instantiate(store).exports(store).get("_start")
         if not isinstance(start, wasmtime.Func) or start.type(store).params:
@@ -137,14 +144,14 @@ class Runner:
     def _store(self, wasi: wasmtime.WasiConfig) -> wasmtime.Store:
         store = wasmtime.Store(self._runtime.engine)
         store.set_wasi(wasi)
-        store.set_fuel(self._plan.fuel or _ENDLESS_FUEL)
+        store.set_fuel(self._settings.fuel or _ENDLESS_FUEL)
         return store
 
     def _confine(self) -> None:
         """Landlock repeats the file rules, so that even a flaw in wasmtime's WASI does not open the cache."""
-        limit_file_size(self._plan.largest_file)
-        if self._plan.landlock_abi:
-            ruleset = landlock.Ruleset(self._plan.landlock_abi)
+        limit_file_size(self._settings.largest_file)
+        if self._settings.landlock_abi:
+            ruleset = landlock.Ruleset(self._settings.landlock_abi)
             for folder in self._folders.all:
                 ruleset.allow(folder.handle, landlock.WRITE if folder.writable else landlock.READ)
             ruleset.enforce()

@@ -24,7 +24,7 @@ CONNECT = 1 << 16  # to a named socket whose listener is outside the sandbox
 READ = EXECUTE | READ_FILE | LIST
 EDIT = READ_FILE | WRITE_FILE | TRUNCATE
 WRITE = READ | EDIT | REMOVE_FOLDER | REMOVE_FILE | MAKE_FOLDER | MAKE_FILE | MAKE_SOCKET | MAKE_FIFO | MAKE_LINK | MOVE
-_FOR_FILES = EXECUTE | EDIT | CONTROL_DEVICE | CONNECT
+FOR_FILES = EXECUTE | EDIT | CONTROL_DEVICE | CONNECT
 
 # The first ABI with each ability.
 ABI_MOVE = 2
@@ -34,7 +34,7 @@ ABI_SCOPES = 6
 ABI_SOCKETS = 9
 
 _LATER_RIGHTS = {MOVE: ABI_MOVE, TRUNCATE: ABI_TRUNCATE, CONTROL_DEVICE: ABI_DEVICES, CONNECT: ABI_SOCKETS}
-_SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
+SCOPES = 0b11  # abstract sockets and signals
 _ASK_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
@@ -47,17 +47,22 @@ def abi() -> int:
         return 0
 
 
+def handled(version: int) -> int:
+    """All the rights that it can deny."""
+    return MOVE - 1 + sum(right for right, first in _LATER_RIGHTS.items() if version >= first)
+
+
 class Ruleset:
     """Denies everything that `version` can deny, except what is allowed by a rule."""
 
     def __init__(self, version: int, *, scoped: bool = True) -> None:
-        self._handled = MOVE - 1 + sum(right for right, first in _LATER_RIGHTS.items() if version >= first)
-        scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if scoped and version >= ABI_SCOPES else 0
+        self._handled = handled(version)
+        scopes = SCOPES if scoped and version >= ABI_SCOPES else 0
         self.descriptor = syscall("landlock_create_ruleset", words(self._handled, 0, scopes), 24)
 
     def allow(self, handle: int, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(handle).st_mode):
-            rights &= _FOR_FILES
+            rights &= FOR_FILES
         if rights & self._handled:
             rule = words(rights & self._handled, handle)
             syscall("landlock_add_rule", self.descriptor, _RULE_PATH_BENEATH, rule)

@@ -1,6 +1,20 @@
-"""System call numbers. A call that an architecture lacks is absent from its table."""
+"""Linux's numbers for namespaces, capabilities and system calls. An architecture's table omits calls it lacks."""
 
 import os
+
+NEW_MOUNT = 0x00020000
+NEW_CGROUP = 0x02000000
+NEW_UTS = 0x04000000
+NEW_IPC = 0x08000000
+NEW_USER = 0x10000000
+NEW_PID = 0x20000000
+NEW_NETWORK = 0x40000000
+EVERY_NAMESPACE = NEW_MOUNT | NEW_CGROUP | NEW_UTS | NEW_IPC | NEW_USER | NEW_PID | NEW_NETWORK
+
+CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "DAC_READ_SEARCH", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
+OVER_FILES = 1 << 1 | 1 << 3  # DAC_OVERRIDE, FOWNER
+TO_CHANGE_USER = 1 << 6 | 1 << 7  # SETGID, SETUID
+OVER_USERS = 1 << 0 | 1 << 4 | 1 << 5 | 1 << 6 | 1 << 7  # CHOWN, FSETID, KILL, SETGID, SETUID
 
 # name: (x86-64, aarch64)
 _DIFFERENT = {

@@ -1,12 +1,10 @@
-"""Compiling system call rules to a seccomp program, and installing it."""
+"""Compiling system call rules to a seccomp program."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
 
 from kidglove.core.linux import numbers
-from kidglove.core.linux.syscall import syscall, words
 from kidglove.record import Record
 
 _LOAD = 0x20
@@ -19,7 +17,6 @@ _KILL_PROCESS = 0x80000000
 _FAIL = 0x00050000
 _NOTIFY = 0x7FC00000
 _ALLOW = 0x7FFF0000
-_SET_MODE_FILTER = 1
 
 # Offsets in struct seccomp_data.
 _NUMBER = 0
@@ -80,12 +77,6 @@ def compile_rules(rules: tuple[Rule, ...], machine: str = numbers.MACHINE) -> by
 def ahead_of(program: bytes, rules: tuple[Rule, ...]) -> bytes:
     """One program in which these rules come first. All jumps are relative, so only the final verdict has to go."""
     return compile_rules(rules)[: -len(_instruction(_RETURN, _ALLOW))] + program
-
-
-def install(program: bytes, flags: int = 0) -> int:
-    """The caller must already have given up gaining privileges. Returns the listener, if `flags` ask for one."""
-    address = bytes(ctypes.c_char_p(program))
-    return syscall("seccomp", _SET_MODE_FILTER, flags, words(len(program) // 8) + address)
 
 
 def _compile_tests(rule: Rule) -> list[bytes]:

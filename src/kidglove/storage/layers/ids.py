@@ -5,7 +5,10 @@ from __future__ import annotations
 import _thread
 import os
 
-from kidglove.core import helpers, wire
+from kidglove.core import helpers, operations
+from kidglove.core.linux import numbers
+from kidglove.core.monitor import Monitor, PlanError
+from kidglove.core.wire import record
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.text import printable, shell_word
 
@@ -13,10 +16,8 @@ _NEEDED = 65535
 # Never PATH, which may lead into a workspace.
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/sbin", "/sbin", "/usr/local/bin", "/run/wrappers/bin")
 # The second call fails where a namespace can be made but carries no rights, as on Ubuntu 24.04.
-_HOLDER = (
-    "from kidglove.core.linux import namespaces as n; import os; "
-    "n.unshare(n.USER); n.unshare(n.MOUNT); os.write(0, b'.'); os.read(0, 1)"
-)
+_UNSHARE = record("unshare", numbers.NEW_USER) + record("unshare", numbers.NEW_MOUNT)
+_GIVE = record("open_file", "users", "", "/proc/self/ns/user", os.O_RDONLY) + record("give", "users")
 
 _lock = _thread.allocate_lock()
 _outcome: int | str | None = None
@@ -34,11 +35,16 @@ def why_one_user() -> str:
     return outcome if isinstance(outcome, str) else ""
 
 
-def python_running(code: str) -> tuple[list[str], dict[str, str]]:
-    """The command of a fresh interpreter that may create user namespaces wherever the launcher's may."""
-    argv, env = helpers.command()
-    start = f"import sys; sys.path.append(sys.argv[1]); {code}"
-    return [*argv[: argv.index("-c") + 1], start, helpers.PACKAGE_PARENT], env
+def own_namespace() -> int | None:
+    """A new user namespace in which 0 is this user, and nobody else exists. None if the host refuses it."""
+    monitor = Monitor.start()
+    try:
+        plan = operations.unshare_as_self(0, os.geteuid(), os.getegid(), as_root=True)
+        return monitor.run(operations.VERSION + plan + _GIVE, returned=1)[0]
+    except (PlanError, EOFError):
+        return None
+    finally:
+        monitor.close()
 
 
 def _made_once() -> int | str:
@@ -59,25 +65,17 @@ def _made_once() -> int | str:
 def _create() -> int:
     maps = {"uid": _id_map("uid", os.geteuid()), "gid": _id_map("gid", os.getegid())}
     programs = {kind: _program(f"new{kind}map") for kind in maps}
-    ours, theirs = wire.pair()
-    holder = 0
+    monitor = Monitor.start()
     try:
-        try:
-            holder = _spawn(*python_running(_HOLDER), stream=0, descriptor=theirs.fileno())
-        finally:
-            theirs.close()
-        if not ours.recv(1):
-            raise KidgloveError("this host does not allow user namespaces: run `kidglove doctor`")
-        try:
-            for kind, numbers in maps.items():
-                _write_map(programs[kind], holder, kind, numbers)
-            return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
-        finally:
-            wire.send(ours, b"")  # Closing would not do: a fork of this process may hold the socket too.
+        monitor.run(operations.VERSION + _UNSHARE)
+        assert monitor.pid
+        for kind, triples in maps.items():
+            _write_map(programs[kind], monitor.pid, kind, triples)
+        return monitor.run(_GIVE, returned=1)[0]
+    except (PlanError, EOFError):
+        raise KidgloveError("this host does not allow user namespaces: run `kidglove doctor`") from None
     finally:
-        ours.close()
-        if holder:
-            _reap(holder)
+        monitor.close()
 
 
 def _id_map(kind: str, own: int) -> list[int]:
@@ -94,26 +92,26 @@ def _id_map(kind: str, own: int) -> list[int]:
             ranges = ranges_of(file.read(), (name, str(user)), own)
     except OSError:
         ranges = []
-    numbers, inside = [0, own, 1], 1
+    values, inside = [0, own, 1], 1
     for first, count in ranges:
         if taken := min(count, _NEEDED + 1 - inside):
-            numbers += [inside, first, taken]
+            values += [inside, first, taken]
             inside += taken
     if inside <= _NEEDED:
         raise KidgloveError(
             f"/etc/sub{kind} gives {printable(name)} {inside - 1} of the {_NEEDED} ids that are needed: run "
             f"`sudo usermod --add-sub{kind}s FIRST-LAST {shell_word(name)}` with an unused range of 65536"
         )
-    return numbers
+    return values
 
 
 def ranges_of(table: str, owners: tuple[str, ...], own: int) -> list[tuple[int, int]]:
     """Each range's first id and count. The kernel refuses a map with overlaps, so those are passed over."""
     taken = [(own, 1)]
     for line in table.splitlines():
-        owner, *numbers = line.strip().split(":")
-        if owner in owners and len(numbers) == 2 and all(text.isdecimal() and len(text) <= 10 for text in numbers):
-            first, count = map(int, numbers)
+        owner, *values = line.strip().split(":")
+        if owner in owners and len(values) == 2 and all(text.isdecimal() and len(text) <= 10 for text in values):
+            first, count = map(int, values)
             if count and all(first + count <= start or start + size <= first for start, size in taken):
                 taken.append((first, count))
     return taken[1:]
@@ -126,26 +124,25 @@ def _program(name: str) -> str:
     raise KidgloveError(f"{name} is not installed: install the package uidmap (shadow-utils on Fedora)")
 
 
-def _write_map(program: str, holder: int, kind: str, numbers: list[int]) -> None:
+def _write_map(program: str, process: int, kind: str, values: list[int]) -> None:
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as complaints:
         try:
-            pid = _spawn([program, str(holder), *map(str, numbers)], {}, stream=2, descriptor=writing)
+            pid = _spawn([program, str(process), *map(str, values)], stderr=writing)
         finally:
             os.close(writing)
         _reap(pid)
         # The map is the evidence: an application that ignores SIGCHLD never learns an exit status.
-        with open(f"/proc/{holder}/{kind}_map") as written:
+        with open(f"/proc/{process}/{kind}_map") as written:
             if not written.read():
                 os.set_blocking(reading, False)
                 said = printable((complaints.read(4096) or b"").decode(errors="replace").strip())
                 raise KidgloveError(f"{program} failed ({said}): it must be setuid root, and free to gain privileges")
 
 
-def _spawn(argv: list[str], env: dict[str, str], *, stream: int, descriptor: int) -> int:
-    silenced = [(os.POSIX_SPAWN_OPEN, other, os.devnull, os.O_RDWR, 0) for other in range(3) if other != stream]
-    actions = [(os.POSIX_SPAWN_DUP2, descriptor, stream), *silenced]
-    return helpers.spawn_in_session(argv, env, file_actions=actions)
+def _spawn(argv: list[str], *, stderr: int) -> int:
+    silenced = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_RDWR, 0) for stream in range(2)]
+    return helpers.spawn_in_session(argv, {}, file_actions=[(os.POSIX_SPAWN_DUP2, stderr, 2), *silenced])
 
 
 def _reap(pid: int) -> None:

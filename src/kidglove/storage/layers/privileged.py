@@ -7,9 +7,11 @@ root, the caller's own id reads as 0.
 from __future__ import annotations
 
 import os
+import sys
+from functools import cache
 
 from kidglove.core import wire
-from kidglove.core.helpers import Child
+from kidglove.core.helpers import PACKAGE_PARENT, Child, least_environment
 from kidglove.errors import KidgloveError
 from kidglove.host.sessions import remove_tree
 from kidglove.storage.layers import ids
@@ -21,10 +23,21 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+_MAIN = (
+    "import sys; sys.path.append(sys.argv[1]); from kidglove.storage.layers.worker import main; main(int(sys.argv[2]))"
+)
+
 
 def _command() -> tuple[list[str], dict[str, str]]:
-    subordinate = ids.subordinate_namespace() is not None
-    return ids.python_running(f"from kidglove.storage.layers.worker import main; main({os.getpid()}, {subordinate})")
+    utf8 = f"utf8={sys.getfilesystemencoding() == 'utf-8':d}"
+    # -S and -P: nothing is imported from site-packages or the current folder.
+    return [sys.executable, "-S", "-P", "-X", utf8, "-c", _MAIN, PACKAGE_PARENT, str(os.getpid())], least_environment()
+
+
+@cache
+def _namespace(_user: int) -> int | None:
+    """Without one, the user's plain rights are all there is on this host. A call that needs more says so."""
+    return ids.subordinate_namespace() or ids.own_namespace()
 
 
 _worker = Child(_command)
@@ -41,11 +54,12 @@ def call(function: Callable[..., T], *args: object, descriptors: Sequence[int] =
     import pickle
 
     request = pickle.dumps((function, args, len(descriptors)))
-    namespace = ids.subordinate_namespace()
+    namespace = _namespace(os.geteuid())
     ours, theirs = wire.pair()
     try:
         try:
-            _worker.send(theirs.fileno(), *([] if namespace is None else [namespace]), *descriptors)
+            # Without a namespace, the socket stands in its place.
+            _worker.send(theirs.fileno(), namespace or theirs.fileno(), *descriptors)
         finally:
             theirs.close()
         wire.send(ours, request)

@@ -1,0 +1,20 @@
+// The three ways in which the program is started. All else comes as a plan.
+#include "core.h"
+
+int main(int argc, char **argv) {
+    const char *role = argc == 2 ? argv[1] : "";
+    // What the caller ignored or blocked would otherwise stay so in every command.
+    sigset_t none;
+    sigemptyset(&none);
+    for (int number = 1; number < NSIG; number++)
+        signal(number, number == SIGPIPE || number == SIGXFSZ ? SIG_IGN : SIG_DFL);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+
+    if (!strcmp(role, "monitor")) run_monitor();
+#if LINUX
+    if (!strcmp(role, "init")) run_nested(0, 1);
+    if (!strcmp(role, "vm")) run_vm();
+#endif
+    dprintf(2, "This program is a part of kidglove, which starts it. Run `kidglove --help`.\n");
+    return 2;
+}

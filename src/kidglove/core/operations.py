@@ -1,0 +1,317 @@
+"""From a plan to the flat list of operations that the core carries out, in the one order of a launch. Pure.
+
+The monitor makes the cgroups, the namespaces, the root and the network, and forks. Its child joins the cgroups,
+switches root, gives up every privilege and becomes init; or it moves into a runtime's jail and becomes the shim.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+from functools import lru_cache
+
+from kidglove.core import filesystem
+from kidglove.core.filesystem import Root
+from kidglove.core.linux import cgroups, landlock, numbers, routes, seccomp
+from kidglove.core.plan import HOST_NAME, IDMAP_STEP, NAMESPACE_STEP, SHIFTED_IDS, VIEW
+from kidglove.core.posix import signal
+from kidglove.core.protocol import LIMITS
+from kidglove.core.wire import record as op
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from kidglove.core.plan import Budget, Caller, Plan, Runtime, Wiring
+
+VERSION = op("version", 1)
+# What a sandbox lends to one that joins it, in this order, before its scratch filesystem.
+LENT_NAMESPACES = ("user", "net", "ipc", "uts", "pid_for_children")
+# As a rename's unused sixth argument, this keeps init from being asked.
+_UNHEARD = 0x6B676C76
+_MOST_DESCRIPTORS = 1 << 14
+_O_PATH = 0o10000000  # macOS lacks the name, and must be able to import this
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EOPNOTSUPP, errno.EACCES)
+
+DIE_WITH_PARENT = op("prctl", 1, signal.SIGKILL)  # A change of user clears this.
+REFUSE_TRACING = op("prctl", 4, 0)  # No process of the same user can then read our memory or take our descriptors.
+_ADOPT_ORPHANS = op("prctl", 36, 1)
+LOOPBACK_UP = op("netlink", routes.LOOPBACK_UP)
+_HOST_NAME = op("host_name", HOST_NAME)
+# Only a convenience, and some containers mount /proc/sys read-only.
+LOW_PORTS = op("try", 1) + op("write", "", "/proc/sys/net/ipv4/ip_unprivileged_port_start", 0)
+_OOM_SCORE = op("open_file", "oom", "", "/proc/self/oom_score_adj", os.O_RDWR)
+_BECOME_USERS_ROOT = op("enter", "users") + op("become", 0, 0)
+
+
+def root_of(plan: Plan, caller: Caller) -> Root:
+    return Root(plan.mounts, plan.overlays, _owners(plan, caller))
+
+
+def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
+    """The descriptors that come with it are those of `passed`, in that order."""
+    yield VERSION + op("client", caller.pid)
+    yield from (op("take", name) for name in passed(plan, caller))
+    groups = cgroups.paths_for(plan.budget.cgroups, caller.cgroup)
+    yield from _create_cgroups(plan.budget, groups, caller)
+    if plan.mounts:
+        yield _namespaces(plan.shift, plan.subordinate, plan.as_root, caller._replace(cgroup=""))
+        yield from root.build(None if caller.joins else plan.scratch_size)
+        yield from root.protect(plan.protective_mounts)
+        yield op("open_file", "namespaces", "", "/proc/self/ns", _O_PATH)  # Soon /proc will be the sandbox's.
+    else:
+        yield _ADOPT_ORPHANS
+    if plan.runtime:
+        yield op("step", "sharing the view") + filesystem.restrict(root.top, 0, propagation=filesystem.SHARED)
+    elif caller.has_proxy:
+        yield _network(plan.wiring) + _proxy(plan.wiring)
+    childs_own = ["requests", *(name for name in passed(plan, caller) if plan.runtime and name != "lent user")]
+    yield op("step", "starting init") + op("fork", bool(plan.mounts), *dict.fromkeys(childs_own))
+    yield op("step", "joining cgroups")
+    for path, version in groups.items():
+        # Moving one thread by `tasks` spares a machine-wide lock that takes tens of milliseconds.
+        yield op("write", path, "tasks" if version == 1 else "cgroup.procs", 0)
+    yield from _shim(plan, plan.runtime, caller, root) if plan.runtime else _init(plan, caller, root)
+
+
+def passed(plan: Plan, caller: Caller) -> list[str]:
+    names = ["requests", *["proxy"] * caller.has_proxy]
+    if caller.joins:
+        return [*names, *(f"lent {name}" for name in LENT_NAMESPACES), "scratch"]
+    return (
+        names + ["lent user"] * plan.subordinate + ["from init", "to init"] * bool(plan.runtime and plan.runtime.pipes)
+    )
+
+
+def lend() -> bytes:
+    made = [op("open_file", "tree", "namespaces", name, os.O_RDONLY) + op("give", "tree") for name in LENT_NAMESPACES]
+    return b"".join(
+        [op("step", "lending the namespaces"), *made, op("clone", "tree", "scratch", ""), op("give", "tree")]
+    )
+
+
+def open_scratch(targets: Iterable[str]) -> bytes:
+    made = [op("open", "tree", "scratch", filesystem.scratch_name(target)) + op("give", "tree") for target in targets]
+    return op("step", "opening the scratch folders") + b"".join(made)
+
+
+def _create_cgroups(budget: Budget, groups: dict[str, int], caller: Caller) -> Iterator[bytes]:
+    """Before the user namespace, or they would belong to the sandbox's own user."""
+    yield op("step", "creating cgroups")
+    for path in groups:
+        yield op("open_file", path, "", path, _O_PATH) if caller.joins else op("cgroup", path, *os.path.split(path))
+    for parent, amount in budget.cgroups:
+        path = f"{parent.path}/{caller.cgroup}"
+        for file, value, is_optional in () if caller.joins else cgroups.settings(parent, amount):
+            yield op("try", 1, errno.ENOENT) * is_optional + op("write", path, file, value)
+        if counter := cgroups.counter(parent):
+            yield op("open_file", parent.controller, path, counter[0], os.O_RDONLY)
+
+
+def _owners(plan: Plan, caller: Caller) -> dict[str, str]:
+    named = {source: _translating(user, group) for source, user, group in caller.owners}
+    return named | {"": "users"} if plan.shift else {}
+
+
+def _translating(user: int, group: int) -> str:
+    """The name of a user namespace in which this owner becomes the sandbox's user."""
+    return f"owner {user}:{group}" if user or group else "users"
+
+
+def id_map(owner: int) -> str:
+    """`owner` becomes the sandbox's user. Other ids are mapped too, or their files could not be deleted."""
+    first, count = SHIFTED_IDS.start, len(SHIFTED_IDS)
+    if 0 < owner < count:
+        ranges = [(owner, 0, 1), (0, owner, 1), (1, 1, owner - 1), (owner + 1, owner + 1, count - owner - 1)]
+    else:
+        ranges = [(owner, 0, 1), (1, 1, count - 1)]
+    return "".join(f"{on_disk} {first + inside} {size}\n" for on_disk, inside, size in ranges if size)
+
+
+def unshare_as_self(kinds: int, user: int, group: int, *, as_root: bool) -> bytes:
+    """Along with a user namespace in which only this user and group exist."""
+    maps = {
+        "setgroups": "deny",
+        "uid_map": f"{0 if as_root else user} {user} 1",
+        "gid_map": f"{0 if as_root else group} {group} 1",
+    }
+    return op("unshare", numbers.NEW_USER | kinds) + b"".join(
+        [op("write", "", f"/proc/self/{name}", maps[name]) for name in maps]
+    )
+
+
+@lru_cache(16)
+def _namespaces(shift: bool, subordinate: bool, as_root: bool, caller: Caller) -> bytes:
+    """Dropping capabilities is not enough for user 0, who owns /etc/shadow and the kernel's settings.
+
+    So root's commands run as an unused host id that is only called 0 inside, and the user's own folders are mounted
+    with their owner translated to that id. With that, or with subordinate ids, init gets a user namespace of its own,
+    which has no say over the other namespaces. Each is born with a helper process, and so before the PID namespace.
+    """
+    made = [op("step", NAMESPACE_STEP)]
+    if subordinate or (caller.joins and not shift):
+        made += [op("enter", "lent user")]
+    if shift:
+        owners = dict.fromkeys([(0, 0), *((user, group) for _, user, group in caller.owners)])
+        made += [
+            op("step", IDMAP_STEP),
+            *(op("user_namespace", _translating(*each), *map(id_map, each)) for each in owners),
+        ]
+        made += [op("step", NAMESPACE_STEP)]
+    elif subordinate:
+        same = f"0 0 1\n1 1 {len(SHIFTED_IDS) - 1}\n"
+        made += [op("user_namespace", "users", same, same)]
+    if caller.joins:  # Only the mounts are its own.
+        made += [*(op("enter", f"lent {name}") for name in LENT_NAMESPACES[1:]), op("unshare", numbers.NEW_MOUNT)]
+    else:
+        kinds = numbers.NEW_PID | numbers.NEW_NETWORK | numbers.NEW_IPC | numbers.NEW_UTS | numbers.NEW_MOUNT
+        made += [
+            op("unshare", kinds)
+            if shift or subordinate
+            else unshare_as_self(kinds, caller.user, caller.group, as_root=as_root)
+        ]
+        made += [LOOPBACK_UP, _HOST_NAME, LOW_PORTS]
+    return b"".join([*made, op("private_mounts")])
+
+
+def _where_ipv6_exists(address: str) -> bytes:
+    return op("try", 1, *_NO_IPV6) if ":" in address else b""
+
+
+@lru_cache(16)
+def _network(wiring: Wiring) -> bytes:
+    made = [op("step", "wiring the network")]
+    made += [op("netlink", routes.add_loopback_network(wiring.name_pool))] if wiring.name_pool else []
+    made += [_where_ipv6_exists(each) + op("netlink", routes.route_to_self(each)) for each in wiring.local_networks]
+    for number, port in enumerate(wiring.listeners):
+        made += [_where_ipv6_exists(port.address), op("listen", f"port {number}", *port.fields)]
+    return b"".join(made)
+
+
+@lru_cache(16)
+def _proxy(wiring: Wiring) -> bytes:
+    return op(
+        "proxy",
+        "proxy",
+        *(each for number, port in enumerate(wiring.listeners) for each in (f"port {number}", *port.fields)),
+    )
+
+
+def lower_limit(kind: int, value: int | None) -> bytes:
+    return op("lower_limit", kind, value) if value else b""
+
+
+def _processors(budget: Budget) -> bytes:
+    return op("processors", *budget.processors) if budget.processors else b""
+
+
+def _watchdog(budget: Budget) -> bytes:
+    return op("watchdog", budget.watched_memory or 0, budget.watched_pids or 0)
+
+
+@lru_cache(16)
+def ruleset(abi: int, rules: tuple[tuple[str, int], ...], *, is_scoped: bool, has_openat2: bool) -> bytes:
+    scopes = landlock.SCOPES if is_scoped and abi >= landlock.ABI_SCOPES else 0
+    fields = (each for rule in rules for each in rule)
+    return op("landlock", "ruleset", landlock.handled(abi), scopes, landlock.FOR_FILES, has_openat2, *fields)
+
+
+@lru_cache(1)
+def hear_renames(layered: tuple[str, ...]) -> bytes:
+    test = seccomp.Test(5, (_UNHEARD,), negate=True)
+    program = seccomp.compile_rules((seccomp.Rule(("rename", "renameat", "renameat2"), tests=(test,), notify=True),))
+    return op("renames", program, *layered) if layered else b""
+
+
+def _init(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
+    budget, has_own_users = plan.budget, plan.shift or plan.subordinate
+    if plan.mounts:
+        yield op("step", "creating the cgroup namespace") + op("unshare", numbers.NEW_CGROUP) + root.enter()
+    yield op("step", "giving up privileges") + _OOM_SCORE
+    if plan.mounts:
+        is_hosts_root = caller.user == 0 and not plan.capabilities
+        yield _BECOME_USERS_ROOT if has_own_users else op("protect_proc", "/proc") * is_hosts_root
+        yield DIE_WITH_PARENT
+    yield REFUSE_TRACING + _processors(budget) + lower_limit(resource.RLIMIT_FSIZE, budget.largest_file)
+    # Init counts among the user's tasks, and so does the monitor unless it is another user.
+    yield lower_limit(resource.RLIMIT_NPROC, budget.user_tasks and budget.user_tasks + 1 + (not has_own_users))
+    counters = {parent.controller: each[1] for parent, _ in budget.cgroups if (each := cgroups.counter(parent))}
+    yield op("keep", "requests", "oom", *counters) + op("oom_score", "oom") + _watchdog(budget)
+    yield from (op("counter", LIMITS.index(name), name, key) for name, key in counters.items())
+    confinement = b""
+    if plan.seccomp:
+        if plan.landlock_abi:
+            # Scopes would keep a joined init's commands from the sandbox's other processes. The namespaces still hold.
+            yield ruleset(plan.landlock_abi, plan.landlock_rules, is_scoped=not caller.joins, has_openat2=True)
+        confinement = op("capabilities", plan.capabilities)
+        confinement += op("landlock_enforce", "ruleset") * bool(plan.landlock_abi) + op("seccomp", plan.seccomp)
+    if plan.mounts:
+        # As PID 1, init is safe from signals. So it confines itself once, and commands inherit that.
+        layered = tuple(overlay.target for overlay in plan.overlays if plan.seccomp)
+        yield confinement + op("scratch", "/dev/shm") + hear_renames(layered) + op("serve", "requests")
+    else:
+        yield op("serve", "requests") + confinement
+
+
+def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[bytes]:
+    """The shim and the runtime live in the sandbox's namespaces and cgroups, as root of a user namespace.
+
+    Of the host's files they see only the jail: system folders, what the back end adds, and the sandbox's own view.
+    """
+    if caller.has_proxy:
+        yield _network(plan.wiring)
+    yield op("step", NAMESPACE_STEP) + lower_limit(resource.RLIMIT_NPROC, plan.budget.user_tasks)
+    yield op("raise_files", 2**63 - 1) + _processors(plan.budget)
+    # Later protective mounts arrive in this copy, and nothing goes back.
+    yield op("clone", "view", view.top, "") + filesystem.restrict("view", 0, propagation=filesystem.FOLLOWING)
+    yield op("unshare", numbers.NEW_MOUNT | numbers.NEW_CGROUP) + op("private_mounts") + op("unmount_root")
+    jail = Root(runtime.jail, (), _owners(plan, caller))
+    yield from jail.build(plan.scratch_size)
+    if runtime.plain_file:
+        yield op("clone", "tree", "", runtime.plain_file) + filesystem.restrict("tree", filesystem.READ_ONLY)
+        yield op("attach", "tree", jail.top, runtime.plain_file[1:])
+    yield from jail.protect(runtime.protective_mounts)
+    yield op("step", "handing over the view") + op("attach", "view", jail.top, VIEW[1:])
+    # The monitor's own mounts hang there. They must come along, since pins are among them, but stay out of reach.
+    yield op("filesystem", "tree", "tmpfs", filesystem.READ_ONLY, "mode", "555") + op("attach", "tree", "view", "proc")
+    yield jail.enter() + op("protect_proc", "/proc") * runtime.protects_proc
+    # From a user namespace further down, no mount can be taken off or made writable.
+    if plan.shift or plan.subordinate:
+        yield _BECOME_USERS_ROOT + op("unshare", numbers.NEW_MOUNT)
+    else:
+        own = (0, 0) if plan.as_root else (caller.user, caller.group)
+        yield unshare_as_self(numbers.NEW_MOUNT, *own, as_root=True)
+    # The runtime runs as the same user, and the client and the proxy believe what the shim tells them.
+    yield DIE_WITH_PARENT + REFUSE_TRACING
+    ports = [f"port {number}" for number in range(len(plan.wiring.listeners) * caller.has_proxy)]
+    yield op("keep", *(name for name in passed(plan, caller) if name != "lent user"), *ports)
+    yield _proxy(plan.wiring) * caller.has_proxy + op("seccomp", runtime.seccomp) * bool(runtime.seccomp)
+    variables = [f"{name}={value}" for name, value in runtime.environment]
+    for number, line in enumerate((variables, runtime.argv, runtime.save, runtime.resume)):
+        yield op("runtime", number, *line)
+    pipes = ("from init", "to init") if runtime.pipes else ("", "")
+    inner = b"".join(_nested_init(plan, runtime))
+    yield op("step", f"running {runtime.name}")
+    yield op("shim", "requests", inner, runtime.timeout, runtime.high_descriptor, *pipes) + runtime.confinement
+
+
+def _nested_init(plan: Plan, runtime: Runtime) -> Iterator[bytes]:
+    wiring = plan.wiring
+    # A runtime may have done these already, and forbid them. Nothing but convenience depends on them.
+    yield VERSION + op("try", 1) + LOOPBACK_UP + op("try", 1) + _HOST_NAME + runtime.before + LOW_PORTS
+    yield op("step", "wiring init's network")
+    if wiring.name_pool:
+        yield op("netlink", routes.add_loopback_network(wiring.name_pool)) + op("resolver")
+    yield from (op("try", 1) + op("netlink", routes.route_to_self(each)) for each in wiring.local_networks)
+    yield op("step", "confining init") + op("try", 2) + _OOM_SCORE + op("oom_score", "oom")
+    yield op("raise_files", _MOST_DESCRIPTORS) + lower_limit(resource.RLIMIT_FSIZE, plan.budget.largest_file)
+    if runtime.account:
+        yield op("capabilities", numbers.TO_CHANGE_USER) + op("become", *runtime.account)
+    yield REFUSE_TRACING + op("capabilities", plan.capabilities)
+    if plan.landlock_abi and plan.landlock_rules:
+        # An engine's own filter may be older than Landlock, and the jail's closes openat2.
+        yield op("try", 2, errno.ENOSYS, errno.EPERM) * bool(runtime.pipes)
+        yield ruleset(plan.landlock_abi, plan.landlock_rules, is_scoped=True, has_openat2=False)
+        yield op("landlock_enforce", "ruleset")
+    yield op("seccomp", plan.seccomp) + _watchdog(plan.budget) + op("scratch", "/dev/shm") + runtime.after

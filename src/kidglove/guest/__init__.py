@@ -1,1 +1,0 @@
-"""The supervisor inside a sandbox, and the protocol that it speaks. Standard library only."""
