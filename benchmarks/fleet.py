@@ -17,8 +17,7 @@ from runpy import run_path
 from harness import KIDGLOVE, field, medians, ms, not_run, report
 
 from kidglove import Pool, Task
-from kidglove.training.job import Job
-from kidglove.training.scheduling import run_here
+from kidglove.training.jobs import Job, run_here
 
 _ROOT = Path(__file__).parents[1]
 _LAB = run_path(str(_ROOT / "tests/fleet/lab.py"))
@@ -41,7 +40,7 @@ def fleet(scratch):
         ours, local = each["cluster"], each["local"]
         report(f"{measure}, on two nodes", f"{ours:.1f}/s", f"one machine {local:.1f}/s", ours / local, at_least=0.7)
     for part in ("driver", "node's actor", "control store", "raylets"):
-        cost, local = costs[part], costs["local owner"]
+        cost, local = costs[part], costs["local client"]
         report(f"CPU for one such sandbox: {part}", ms(cost), f"a local pool's process {ms(local)}", cost / local)
     memory, bare = pools["memory"]["ours"], pools["memory"]["bare"]
     report("a node's actor, resident", f"{memory >> 10} MiB", f"a bare actor {bare >> 10} MiB", memory / bare)
@@ -78,9 +77,9 @@ def _pools():
             )
         parts = {"node's actor": "ray::PoolHost", "control store": "gcs_server", "raylets": "raylet"}
         parts = {name: _in_lab(program) for name, program in parts.items()} | {"driver": [os.getpid()]}
-        seconds, costs = {"cluster": 0, "local": 0}, dict.fromkeys([*parts, "local owner"], 0)
+        seconds, costs = {"cluster": 0, "local": 0}, dict.fromkeys([*parts, "local client"], 0)
         for _ in range(2):
-            for name, pool, watched in (("cluster", remote, parts), ("local", local, {"local owner": [os.getpid()]})):
+            for name, pool, watched in (("cluster", remote, parts), ("local", local, {"local client": [os.getpid()]})):
                 before, began = {part: _processor_seconds(pids) for part, pids in watched.items()}, time.perf_counter()
                 with ThreadPoolExecutor(8) as threads:
                     list(threads.map(_use_one, [pool] * _STARTS))

@@ -13,8 +13,8 @@ from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
 from kidglove.sandbox.asynchronous import AsyncSandbox, async_sandbox_for
 from kidglove.sandbox.local_pool import BasePool, Deadline, LocalPool
+from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.sandbox import Sandbox, sandbox_for
-from kidglove.sandbox.template import Recipe
 from kidglove.sandbox.threads import on_thread
 from kidglove.storage.layers.snapshots import Snapshot
 

@@ -86,18 +86,18 @@ def test_json_is_one_object_that_names_the_limit(tmp_path):
 def test_signals_reach_the_command(tmp_path, number):
     script = f"trap 'exit 42' {int(number)}; echo ready; for n in `seq 999`; do sleep 0.02; done"
     argv = ["env", "--default-signal", *KIDGLOVE, "run", "-c", script]
-    with subprocess.Popen(argv, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as owner:
-        owner.stdout.readline()
-        owner.send_signal(number)
-        assert owner.wait(30) == 42
+    with subprocess.Popen(argv, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
+        client.stdout.readline()
+        client.send_signal(number)
+        assert client.wait(30) == 42
 
 
 def test_a_signal_ends_it_even_when_nobody_reads_its_output(tmp_path):
     argv = [*KIDGLOVE, "run", "-c", "(sleep 0.2; touch ready) & exec yes"]
-    with subprocess.Popen(argv, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as owner:
+    with subprocess.Popen(argv, cwd=tmp_path, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as client:
         eventually((tmp_path / "ready").exists)
-        owner.terminate()
-        assert owner.wait(10) == 143
+        client.terminate()
+        assert client.wait(10) == 143
 
 
 def test_a_found_policy_widens_only_while_it_is_trusted(project, outside):

@@ -17,8 +17,8 @@ from support import eventually, require
 
 from kidglove import AsyncPool, KidgloveError, Policy, PolicyError, Pool, Sandbox, SandboxError, Snapshot
 from kidglove.backends import launch
-from kidglove.sandbox import sizing
-from kidglove.sandbox.template import Template
+from kidglove.sandbox import local_pool
+from kidglove.sandbox.pool_template import Template
 from kidglove.storage.layers import snapshots
 
 
@@ -99,12 +99,12 @@ def test_it_grows_with_demand_and_shrinks_again(monkeypatch):
         for box in [pool.claim(20) for _ in range(4)]:
             box.close()
         eventually(lambda: pool.ready == 4)
-        monkeypatch.setattr(sizing, "MEMORY", 0)
+        monkeypatch.setattr(local_pool, "MEMORY", 0)
         eventually(lambda: pool.ready == 1)
 
 
 def test_a_peak_is_remembered_for_a_while():
-    wishes, wanted = sizing.Sizing(2, 10), []
+    wishes, wanted = local_pool.Sizing(2, 10), []
     for in_use, now in ((0, 100), (3, 101), (50, 102), (0, 103), (0, 120), (1, 140), (0, 160)):
         wishes.note(in_use, now)
         wanted.append(wishes.wanted)
@@ -201,7 +201,7 @@ def test_a_passing_failure_reaches_nobody(monkeypatch):
 
 
 def test_failures_are_tried_again_ever_more_slowly():
-    backoff, pauses = sizing.Backoff(), []
+    backoff, pauses = local_pool.Backoff(), []
     for _ in range(8):
         now = backoff.until
         told = [backoff.note_failure(now) for _ in range(4)]

@@ -154,7 +154,7 @@ def test_watching(box):
     assert created["last"].path == "/home/user/w/last"
     flat.stop()
     deep.stop()
-    eventually(lambda: said(box, "ps -e --no-headers -o pid | wc -l") == "4\n")  # the guest, bash, ps and wc
+    eventually(lambda: said(box, "ps -e --no-headers -o pid | wc -l") == "4\n")  # init, bash, ps and wc
 
 
 def test_signed_links(sdk, box):

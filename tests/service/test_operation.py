@@ -162,7 +162,7 @@ def test_a_failing_store_loses_nothing(sdk):
             box.pause()
         assert str(store) not in str(raised.value)
         box.set_timeout(0)
-        eventually(lambda: [each for each in sdk.logged("upkeep_failed") if each.get("sandbox") == box.sandbox_id])
+        eventually(lambda: [each for each in sdk.logged("maintenance_failed") if each.get("sandbox") == box.sandbox_id])
         assert box.files.read("f") == "kept"
     finally:
         away.rename(store)
@@ -173,9 +173,9 @@ def test_a_failing_store_loses_nothing(sdk):
 def test_the_reaper_clears_away_a_sandbox_that_has_died(sdk, box):
     marker = f"80{os.getpid()}"
     box.commands.run(f"exec sleep {marker}", background=True)
-    guest = parent_of(eventually(lambda: processes_with(marker))[0])
-    assert guest in descendants(sdk.process.pid)
-    os.kill(guest, signal.SIGKILL)
+    init = parent_of(eventually(lambda: processes_with(marker))[0])
+    assert init in descendants(sdk.process.pid)
+    os.kill(init, signal.SIGKILL)
     eventually(lambda: listed(sdk) == {})
     assert not box.is_running()
     eventually(lambda: box.sandbox_id in [each["sandbox"] for each in sdk.logged("lost")])

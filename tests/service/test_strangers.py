@@ -56,7 +56,7 @@ def test_a_wrong_signature_costs_as_many_turns_as_it_took(service):
     held = Managed(SandboxRecord("", "default", "base", "base"), State.PAUSED)
     service.sandboxes = dict.fromkeys(map(str, range(5000)), held)
     assert asyncio.run(status(App(service), "127.0.0.1", "/files?path=f&signature=wrong")) == 401
-    turns = sum(service.tenants.take_strangers_turn("127.0.0.1") for _ in range(100))
+    turns = sum(service.tenants.take_for_stranger("127.0.0.1") for _ in range(100))
     assert turns == tenants.STRANGERS_RATE - 51
 
 

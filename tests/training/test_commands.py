@@ -11,8 +11,8 @@ from support import kidglove, write
 from training.task_folders import scoring, task_folder
 
 from kidglove import KidgloveError, Policy, Task
-from kidglove.training.job import Job, run_job
-from kidglove.training.results import Results
+from kidglove.training.batch import Results
+from kidglove.training.jobs import Job, run_job
 
 
 def results_in(path):

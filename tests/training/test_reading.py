@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from training.task_folders import task_folder
 
 from kidglove import Task, TaskError
-from kidglove.training import checking, dockerfile, files, recipe, rewards
+from kidglove.training import checking, dockerfile, files, grading, recipe
 from kidglove.training.dockerfile import Instruction
 
 CONTEXT = files.from_mapping({"a.txt": "a", "b.txt": "b", "src/x.py": "x", "src/deep/y.py": "y"}, "files")
@@ -224,7 +224,7 @@ def test_any_dockerfile_is_read_or_refused(pieces):
     ],
 )
 def test_rewards_are_read(text, document, scores):
-    assert rewards.parse(text, document) == scores
+    assert grading.parse_rewards(text, document) == scores
 
 
 @pytest.mark.parametrize(
@@ -238,4 +238,4 @@ def test_rewards_are_read(text, document, scores):
 )
 def test_anything_else_is_no_reward(text, document):
     with pytest.raises(ValueError, match="reward"):
-        rewards.parse(text, document)
+        grading.parse_rewards(text, document)

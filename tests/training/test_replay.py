@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import write
 
 from kidglove import KidgloveError, Task
-from kidglove.training import changes, episode, watching
+from kidglove.training import episode, tracking, watching
 
 NOTHING = "echo 0 > /logs/verifier/reward.txt"
 UNIQUE = "cat /proc/sys/kernel/random/uuid"
@@ -70,8 +70,8 @@ def test_every_kind_of_change_shows_in_the_state(started):
 def test_a_step_reads_only_the_files_that_it_changed(started, monkeypatch):
     environment = started(Task("", tests=NOTHING, setup="seq 300 | xargs touch"))
     environment.step("mkdir -p a/b c; echo > a/b/earlier; echo > c/later")
-    read, content = [], changes._content
-    monkeypatch.setattr(changes, "_content", lambda entry: read.append(entry.name) or content(entry))
+    read, content = [], tracking._content
+    monkeypatch.setattr(tracking, "_content", lambda entry: read.append(entry.name) or content(entry))
     assert environment.step("cat *; echo more > c/later").changed == ("/workspace/c/later",)
     assert read == ["later"]
     assert environment.step("echo more > a/b/earlier").changed == ("/workspace/a/b/earlier",)
@@ -102,9 +102,9 @@ def test_a_watch_spares_most_looks_and_misses_no_change(started, monkeypatch):
         "rm -r c; ln -s a c; mkfifo p",
         "echo 10 >> c/b/g",
     ]
-    monkeypatch.setattr(changes, "_WORTH_WATCHING", 1)
-    looked_at, stirred = [], changes._stirred
-    monkeypatch.setattr(changes, "_stirred", lambda top, seen: looked_at.extend(seen) or stirred(top, seen))
+    monkeypatch.setattr(tracking, "_WORTH_WATCHING", 1)
+    looked_at, stirred = [], tracking._stirred
+    monkeypatch.setattr(tracking, "_stirred", lambda top, seen: looked_at.extend(seen) or stirred(top, seen))
     runs = {}
     for is_watching in (False, watching.is_supported()):
         monkeypatch.setattr(watching, "is_supported", lambda is_watching=is_watching: is_watching)
@@ -127,7 +127,7 @@ def test_files_that_could_not_be_read_leave_no_trace_once_they_can(started, monk
     environment = started()
     settled = environment.step("touch a; rm a").state_hash
     with monkeypatch.context() as patch:
-        patch.setattr(changes, "_scan", lambda *_: None)
+        patch.setattr(tracking, "_scan", lambda *_: None)
         assert environment.step("touch a").changed == ("/workspace",)
     assert environment.step("rm a").state_hash == settled
 
@@ -197,7 +197,7 @@ def test_an_episode_saved_on_windows_is_read(tmp_path):
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), st.sampled_from(["x", "y", None]))))
 def test_the_state_hash_depends_only_on_the_state(history):
-    stepwise, at_once = changes.FileState(), changes.FileState()
+    stepwise, at_once = tracking.FileState(), tracking.FileState()
     for changed in history:
         stepwise.update(changed)
     at_once.update({path: state for changed in history for path, state in changed.items()})

@@ -1,4 +1,4 @@
-"""`kidglove bench`: what each rung costs depends wholly on the workload, so time the user's own."""
+"""`kidglove bench`: what each back end costs depends wholly on the workload, so time the user's own."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def main(options: Namespace) -> int:
     timings = []
     for name in [policy.backend] if options.backend else filter(registry.runs_here, registry.BACKENDS):
         say(f"timing {name}")
-        timings.append(_on_rung(name, command, workspace, policy, options.runs))
+        timings.append(_on_backend(name, command, workspace, policy, options.runs))
     # A command that the policy refuses, or that no sandbox could start, must not get to run outside one.
     has_run = any(each.skipped is None for each in timings)
     if has_run and (reason := _why_not_outside(policy)):
@@ -75,7 +75,7 @@ def _why_not_outside(policy: Policy) -> str | None:
     return "the policy lets it change no file" if policy.sandbox == "read-only" else None
 
 
-def _on_rung(name: str, command: str | list[str], workspace: str, policy: Policy, runs: int) -> _Timing:
+def _on_backend(name: str, command: str | list[str], workspace: str, policy: Policy, runs: int) -> _Timing:
     starts, durations = [], []
     try:
         if reason := registry.named(name).why_unusable():

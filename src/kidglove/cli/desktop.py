@@ -15,7 +15,7 @@ from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.running import say_what_is_pending
-from kidglove.integrations.desktop import addresses
+from kidglove.integrations.desktop import view_addresses
 from kidglove.sandbox.sandbox import runtime_of
 from kidglove.text import printable
 
@@ -45,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     if options.list:
-        for line in addresses.announced():
+        for line in view_addresses.announced():
             print(printable(line))
         return 0
     if not (size := re.fullmatch(r"([0-9]{1,5})[xX]([0-9]{1,5})", options.size)):
@@ -80,7 +80,7 @@ def main(options: Namespace) -> int:
 
 def _open(box: Sandbox, desktop: Desktop, options: Namespace) -> None:
     url = desktop.view(options.port)
-    addresses.announce(box, url)
+    view_addresses.announce(box, url)
     # Standard error may be a log, or be read by the agent.
     say(f"the live view is at {url}" if os.isatty(2) else "`kidglove desktop --list` prints the live view's address")
     if options.url is not None:

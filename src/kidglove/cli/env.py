@@ -13,9 +13,9 @@ from kidglove.cli import say
 from kidglove.storage.images.progress import Progress
 from kidglove.text import printable
 from kidglove.training import batch, checking, episode
+from kidglove.training.batch import Results
 from kidglove.training.environment import Options
-from kidglove.training.job import Job, Outcome, agent_named
-from kidglove.training.results import Results
+from kidglove.training.jobs import Job, Outcome, agent_named
 
 _EXAMPLES = """examples:
   kidglove env check tasks/fix-the-bug
@@ -91,7 +91,7 @@ def _check(options: Namespace, policy: Policy | None) -> int:
 
 
 def _run(options: Namespace, policy: Policy | None) -> int:
-    from kidglove.training.scheduling import run_here
+    from kidglove.training.jobs import run_here
 
     if ":" in options.agent:
         sys.path.append(os.getcwd())

@@ -5,15 +5,12 @@ from __future__ import annotations
 import json
 import os
 import sys
+from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
 from kidglove.cli.policy_flags import add_policy_flags, policy_of_flags, workspace_and_policy
 from kidglove.integrations.hook import claude
 from kidglove.sandbox.named.starting import parse_idle
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from argparse import ArgumentParser, Namespace
 
 _EXAMPLES = """examples:
   kidglove hook claude --settings                  print the entry for Claude Code's settings.json

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from argparse import ArgumentParser, Namespace
 
 _EXAMPLES = """An MCP client starts this, and talks to it on standard input and output. For example:
   claude mcp add sandbox -- kidglove mcp --ask-for-approval on-request

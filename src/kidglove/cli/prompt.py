@@ -27,8 +27,8 @@ class Prompt:
     def __call__(self, question: Question) -> Answer | None:
         from kidglove.approval.approval_socket import TIMEOUT, ApprovalSocket
 
-        desk = ApprovalSocket(self._workspace)
-        line = desk.call_up(0)
+        approval_socket = ApprovalSocket(self._workspace)
+        line = approval_socket.call_up(0)
         if line is None:
             terminal = _own_terminal()
             if terminal is None:
@@ -41,8 +41,8 @@ class Prompt:
             finally:
                 os.close(terminal)
             say(f"a question about {', '.join(question.grants)} waits: run `kidglove approve` in another terminal")
-            line = desk.call_up(TIMEOUT)
-        return desk.ask(line, question) if line else None
+            line = approval_socket.call_up(TIMEOUT)
+        return approval_socket.ask(line, question) if line else None
 
 
 def _ask_here(terminal: int, question: Question, relay: Relay | None) -> Answer | None:

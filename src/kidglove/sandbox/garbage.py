@@ -6,7 +6,7 @@ import os
 
 
 def collect_garbage() -> tuple[dict[str, int], list[str]]:
-    """Remove what killed owners left, and caches. Returns counts by kind, and what the sweep had to report."""
+    """Remove what killed clients left, and caches. Returns counts by kind, and what the sweep had to report."""
     from kidglove.backends import launch
     from kidglove.host.sessions import abandoned
     from kidglove.policy.places import state_folder

@@ -22,16 +22,60 @@ from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.policy.units import parse_duration
 from kidglove.sandbox.handle import Handle
 from kidglove.sandbox.local.handle import LocalHandle
-from kidglove.sandbox.sizing import Backoff, Sizing
-from kidglove.sandbox.template import Recipe, Template
+from kidglove.sandbox.pool_template import Recipe, Template
 from kidglove.sandbox.threads import on_thread, setter, wait_for_event
 from kidglove.text import printable
 
+MOST_SANDBOXES = 10_000
+MEMORY = 15.0  # seconds; a peak counts for one to two of these
+
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 2.0
+_TRIES = 3
 _ROUNDS = 1.0  # seconds between looks for dead entries
 _MOST_LOOKS = 50  # in one round
 _MOST_WORKERS = 8
 _FIXES = "or raise max_size"
 CLOSED = "the pool is closed"
+
+
+class Sizing:
+    """`least` spare ones beside those in use, or as many in all as were lately in use at once."""
+
+    def __init__(self, size: int, max_size: int | None) -> None:
+        self.least, self.most = size, size if max_size is None else max_size
+        for name, value in (("size", self.least), ("max_size", self.most)):
+            if type(value) is not int:
+                raise TypeError(f"{name} must be a whole number, not {type(value).__name__}")
+            if not 0 <= value <= MOST_SANDBOXES:
+                raise ValueError(f"{name} must be from 0 to {MOST_SANDBOXES:,}")
+        if self.most < max(self.least, 1):
+            raise ValueError("max_size must be at least 1, and no less than size: raise it")
+        self.wanted = size
+        self._peak = self._earlier_peak = 0
+        self._since = 0.0
+
+    def note(self, in_use: int, now: float) -> None:
+        """`in_use` includes the callers who wait."""
+        if now - self._since >= MEMORY:
+            self._earlier_peak, self._peak, self._since = self._peak, 0, now
+        self._peak = max(self._peak, in_use)
+        self.wanted = min(self.most, max(self.least + in_use, self._peak, self._earlier_peak))
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self.until = 0.0
+        self._failures = 0
+        self._pause = _FIRST_PAUSE
+
+    def note_failure(self, now: float) -> bool:
+        """Whether it is time to tell the callers. Starts that fail together count as one."""
+        if now >= self.until:
+            self._failures += 1
+            self.until = now + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return self._failures >= _TRIES
 
 
 class Deadline:
@@ -105,7 +149,7 @@ class LocalPool(BasePool):
         self._backoff = Backoff()
         self._lock = threading.Lock()
         self._updating = threading.Lock()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._next_round = 0.0
         self._looked_at = 0
         self._waiting: dict[_Waiter, None] = {}  # oldest first
@@ -164,7 +208,7 @@ class LocalPool(BasePool):
 
     def resize(self, least: int, most: int) -> None:
         self._sizing.least, self._sizing.most = least, most
-        self._ring()
+        self._wake_worker()
 
     def _join(self, waiter: _Waiter) -> None:
         """Must be followed by `_withdraw`, unless `_collect` has returned a sandbox."""
@@ -174,7 +218,7 @@ class LocalPool(BasePool):
             self._serve()
             # While many are left, the refill can wait, and so does not compete with this caller's first command.
             if 2 * len(self._ready) <= self._sizing.least:
-                self._ring()
+                self._wake_worker()
 
     def _collect(self, waiter: _Waiter) -> LocalHandle | None:
         """Call once woken. None means that the offer fell through, and the waiter will be woken again."""
@@ -191,16 +235,16 @@ class LocalPool(BasePool):
                 return offer
             self._cancel_offers([waiter])
             self._serve()
-            self._ring()
+            self._wake_worker()
             return None
 
     def _withdraw(self, waiter: _Waiter) -> None:
         self._withdrawn.append(waiter)
-        self._ring()
+        self._wake_worker()
 
     def _free(self, entry: LocalHandle) -> None:
         self._claimed.discard(entry)
-        self._ring()
+        self._wake_worker()
 
     def update(self, changes: dict[str, object]) -> None:
         self._require_open()
@@ -211,13 +255,13 @@ class LocalPool(BasePool):
                     self._template, spent = spent, self._template
                     self._backoff = Backoff()
                     self._clear()
-                    self._ring()
+                    self._wake_worker()
             spent.close()
         self._require_open()
 
     def abandon(self) -> None:
         self._is_closed = True
-        self._ring()
+        self._wake_worker()
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -232,9 +276,9 @@ class LocalPool(BasePool):
         atexit.unregister(self.close)
         self._template.close()
 
-    def _ring(self) -> None:
-        if self._bell.empty():  # A worker that finds something to do rings for the next.
-            self._bell.put(None)
+    def _wake_worker(self) -> None:
+        if self._wakeups.empty():  # A worker that finds something to do wakes the next.
+            self._wakeups.put(None)
 
     # These need the lock held.
 
@@ -247,7 +291,7 @@ class LocalPool(BasePool):
                 self._ready.appendleft(self._offers.pop(waiter))
         if self._is_closed:
             self._clear()
-            self._turn_away(SandboxError, CLOSED)
+            self._fail_waiters(SandboxError, CLOSED)
         while self._ready and self._waiting:
             waiter = next(iter(self._waiting))
             del self._waiting[waiter]
@@ -264,7 +308,7 @@ class LocalPool(BasePool):
         self._unwanted += self._ready
         self._ready.clear()
 
-    def _turn_away(self, kind: type[KidgloveError], why: str) -> None:
+    def _fail_waiters(self, kind: type[KidgloveError], why: str) -> None:
         waiting, self._waiting = self._waiting, {}
         for waiter in waiting:
             waiter.error = kind(why)
@@ -300,14 +344,14 @@ class LocalPool(BasePool):
                 job = self._next_job(now)
                 pause = self._backoff.until - now
             if job:
-                self._ring()
+                self._wake_worker()
                 job()
             elif is_last:
-                self._ring()
+                self._wake_worker()
                 return self._finish()
             else:
                 with suppress(Empty):
-                    self._bell.get(timeout=pause if 0 < pause < _ROUNDS else _ROUNDS)
+                    self._wakeups.get(timeout=pause if 0 < pause < _ROUNDS else _ROUNDS)
 
     def _start(self, template: Template) -> None:
         try:
@@ -317,7 +361,7 @@ class LocalPool(BasePool):
                 self._starting -= 1
                 if template is self._template and self._backoff.note_failure(time.monotonic()) and not self._is_closed:
                     kind = PolicyError if isinstance(error, PolicyError) else SandboxError
-                    self._turn_away(kind, f"the pool cannot start a sandbox: {printable(str(error) or repr(error))}")
+                    self._fail_waiters(kind, f"the pool cannot start a sandbox: {printable(str(error) or repr(error))}")
         else:
             with self._lock:
                 self._starting -= 1

@@ -96,7 +96,7 @@ async def _tried(managed: Managed, work: Awaitable[object]) -> bool:
     try:
         await work
     except Exception as error:
-        log("upkeep_failed", level="error", sandbox=managed.record.id, reason=explained(error).message)
+        log("maintenance_failed", level="error", sandbox=managed.record.id, reason=explained(error).message)
         return False
     return True
 
@@ -106,5 +106,5 @@ async def _repeat(pause: Callable[[], float], work: Callable[[], Awaitable[None]
         try:
             await work()
         except Exception as error:
-            log("upkeep_failed", level="error", reason=explained(error).message)
+            log("maintenance_failed", level="error", reason=explained(error).message)
         await asyncio.sleep(pause())

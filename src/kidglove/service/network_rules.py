@@ -1,4 +1,4 @@
-"""Network rules: those of a request, which can only narrow a template's, and those that shield the service. Pure."""
+"""Network rules: a request's, which only narrow a template's, and those that keep sandboxes from the service. Pure."""
 
 from __future__ import annotations
 

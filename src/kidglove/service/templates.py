@@ -12,9 +12,8 @@ from kidglove.policy.paths import is_within
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.accounts import KnownUser
 from kidglove.sandbox.local.handle import LocalHandle
-from kidglove.sandbox.local_pool import Deadline, LocalPool
-from kidglove.sandbox.sizing import MOST_SANDBOXES
-from kidglove.sandbox.template import Recipe
+from kidglove.sandbox.local_pool import MOST_SANDBOXES, Deadline, LocalPool
+from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.config import Template
 from kidglove.service.runner import Launch, TemplateFacts

@@ -49,11 +49,11 @@ class Tenants:
     def with_key(self, key: str) -> Tenant | None:
         return self._by_hash.get(hashed(key))
 
-    def take_turn(self, tenant: Tenant, kind: str) -> bool:
+    def take_for_tenant(self, tenant: Tenant, kind: str) -> bool:
         """Each kind of request is counted apart."""
         return self._own.take(f"{tenant.name} {kind}", tenant.rate, 1)
 
-    def take_strangers_turn(self, address: str, cost: float = 1) -> bool:
+    def take_for_stranger(self, address: str, cost: float = 1) -> bool:
         """For a request that is nobody's. An IPv6 host has a whole /64 to choose its address from."""
         parsed = ip_address(address)
         if isinstance(parsed, IPv6Address):
@@ -62,7 +62,7 @@ class Tenants:
 
 
 class _Buckets:
-    """Each holds one second's worth. One turn may cost more than is left, and the debt must then be waited out."""
+    """Each holds one second's worth. One request may cost more than is left, and the debt must then be waited out."""
 
     def __init__(self) -> None:
         self._levels: dict[str, tuple[float, float]] = {}  # the least lately used first

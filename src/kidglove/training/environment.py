@@ -5,29 +5,57 @@ from __future__ import annotations
 import copy
 import os
 import shlex
-from typing import TYPE_CHECKING, NamedTuple
+import threading
+from typing import NamedTuple
 
 from kidglove.errors import KidgloveError, SandboxError, TaskError
 from kidglove.policy.model import Policy
 from kidglove.sandbox import validation
+from kidglove.sandbox.local.context import MountContext
+from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.local.shell.bash import Bash
+from kidglove.sandbox.local.shell.driver import State
+from kidglove.sandbox.local.shell.persistent import PersistentShell
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
 from kidglove.training import episode, grading, pinning
-from kidglove.training.changes import FileState, Tracker
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
 from kidglove.training.episode import Difference, Event, Step
 from kidglove.training.files import START, as_tar, within
 from kidglove.training.grading import Grade
 from kidglove.training.stage import Stage, last_lines, resolved, stages_of
 from kidglove.training.task import Task
-from kidglove.training.terminal import Terminal
+from kidglove.training.tracking import FileState, Tracker
 
-if TYPE_CHECKING:
-    from kidglove.sandbox.local.shell.driver import State
-
+_TIMEOUT = 20.0
+_MOST_OUTPUT = 30_000
 _SEEDS = 1 << 64
 _NOT_RUN = 126
 _SOLVING_SECONDS = 3600.0
+
+
+class Terminal(PersistentShell):
+    """The agent's shell. It starts at once, in the task's folder and as the task's user."""
+
+    def __init__(
+        self, handle: LocalHandle, stage: Stage, seed: int, variables: dict[str, str], state: State | None
+    ) -> None:
+        super().__init__(
+            handle.runtime, handle.approvals, _MOST_OUTPUT, folder=stage.workdir, env=variables, user=stage.user
+        )
+        self._seed = seed
+        self.begin(state)
+
+    def step(self, command: str, seconds: float) -> Result:
+        return self.run(command, seconds, _MOST_OUTPUT, None, threading.Event())
+
+    def new_bash(self, context: MountContext, folder: str) -> Bash:
+        try:
+            bash = super().new_bash(context, folder)
+        except OSError:  # The agent has removed it.
+            bash = super().new_bash(context, "/")
+        bash.run(os.fsencode(f"umask 022; RANDOM={self._seed}"), _TIMEOUT, 1, own_capacity=1)
+        return bash
 
 
 class Options(NamedTuple):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import write_atomically
 from kidglove.policy.spelling import excerpt
 from kidglove.record import Record
 from kidglove.text import printable
-from kidglove.training import lines
 
 FORMAT, VERSION = "kidglove-episode", 1
 Event = dict[str, Any]
@@ -36,6 +37,7 @@ _EVENTS: dict[str, dict[str, tuple[type, ...]]] = {
     "fork": {"is_child": (bool,)},
     "grade": {"reward": (float, int)},
 }
+_LONGEST_LINE = 256 << 20
 
 
 class Step(Record):
@@ -88,7 +90,7 @@ def compare(step: int, recorded: Event, replayed: Event) -> Difference | None:
 
 def save(path: str | os.PathLike[str], events: list[Event]) -> None:
     try:
-        write_atomically(os.fspath(path), b"".join(map(lines.encoded, events)))
+        write_atomically(os.fspath(path), b"".join(map(encoded_line, events)))
     except OSError as error:
         raise KidgloveError(f"cannot write {printable(os.fspath(path))}: {error.strerror}") from None
 
@@ -98,7 +100,7 @@ def load(path: str | os.PathLike[str]) -> list[Event]:
     name, events = printable(os.fspath(path)), list[Event]()
     try:
         with open(path, "rb") as file:
-            for place, event in lines.read(file, "an episode"):
+            for place, event in read_lines(file, "an episode"):
                 _check(place, event, is_header=not events)
                 events.append(event)
             if file.read(1):
@@ -119,3 +121,27 @@ def _check(place: str, event: Event, *, is_header: bool) -> None:
     for key, kinds in fields.items():
         if key not in event or type(event[key]) not in kinds:
             raise KidgloveError(f'{place}: "{key}" is missing or is not what an episode has: record it again')
+
+
+def encoded_line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def read_lines(file: BinaryIO, what: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, with its place for a message. The file is left just before a cut-off line."""
+    number = 0
+    while line := file.readline(_LONGEST_LINE):
+        number += 1
+        place = f"{printable(str(file.name))}, line {number}"
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line.decode("utf-8-sig"))
+        except (ValueError, RecursionError):
+            if line.startswith(b'{"') and not line.endswith(b"\n") and len(line) < _LONGEST_LINE and number > 1:
+                file.seek(-len(line), 1)
+                return
+            record = None
+        if not isinstance(record, dict):
+            raise KidgloveError(f"{place} is not part of {what}: that is UTF-8, with one JSON object a line")
+        yield place, record

@@ -5,6 +5,8 @@ Its layers are put together from outside, so no program that the agent could hav
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -15,6 +17,7 @@ from kidglove.core.linux import mounts
 from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
 from kidglove.policy.paths import is_within
+from kidglove.policy.spelling import excerpt
 from kidglove.record import Record
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.state import WORKSPACE
@@ -24,7 +27,7 @@ from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.layers.walk import FOLDER, OPAQUE
 from kidglove.text import printable
-from kidglove.training import files, outputs, rewards
+from kidglove.training import files, outputs
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.stage import Stage, last_lines
 
@@ -32,6 +35,7 @@ _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _SCRIPT = f"{TESTS}/{TEST_SCRIPT}"
 _LARGEST_VERDICT = 1 << 16
 _LONGEST_OUTPUT = 30_000
+TEXT_FILE, JSON_FILE = "reward.txt", "reward.json"
 
 
 class Grade(Record):
@@ -139,10 +143,10 @@ def _locate(path: str, parts: dict[str, str]) -> tuple[str, tuple[str, ...]]:
 
 
 def _verdicts(box: Sandbox) -> list[bytes | None]:
-    """Asking the guest costs a process for each. The folder starts empty, so all in it is in the writable layer."""
-    names = (rewards.TEXT_FILE, rewards.JSON_FILE)
+    """Asking init costs a process for each. The folder starts empty, so all in it is in the writable layer."""
+    names = (TEXT_FILE, JSON_FILE)
     if runtime_of(box).backend.name == "native":  # Another kernel may not have passed its writes on yet.
-        with suppress(OSError):  # Only the guest can tell where a link leads.
+        with suppress(OSError):  # Only init can tell where a link leads.
             found = [_read_plain(runtime_of(box).state.upper(part_name("/")), f".{VERDICTS}/{name}") for name in names]
             if any(found):
                 return found
@@ -185,10 +189,46 @@ def _run(box: Sandbox, grader: Stage) -> Grade:
     try:
         if result.limit in ("timeout", "output"):
             raise ValueError(f"was stopped at its {result.limit} limit")
-        scores = rewards.parse(*_verdicts(box))
+        scores = parse_rewards(*_verdicts(box))
     except ValueError as problem:
         raise TaskError(
             f"the grader {problem}, so there is no reward. {TEST_SCRIPT} must write one to {VERDICTS}; its exit code"
             f" was {result.exit_code}{last_lines(box, result)}"
         ) from None
     return Grade(scores["reward"], scores, runtime_of(box).audit.concealed(result.stdout)[-_LONGEST_OUTPUT:])
+
+
+def parse_rewards(text: bytes | None, document: bytes | None) -> dict[str, float]:
+    """All the scores that a grader wrote, of which one is "reward". The bytes are untrusted. Raises ValueError."""
+    if text is None and document is None:
+        raise ValueError(f"wrote neither {TEXT_FILE} nor {JSON_FILE}")
+    scores = {} if document is None else _scores(document)
+    if len(scores) == 1:
+        scores["reward"] = next(iter(scores.values()))
+    if text is not None:
+        reward = _number(text.decode("utf-8-sig", errors="replace"), TEXT_FILE)
+        # Graded code may have written the file that the grader does not use.
+        if scores.setdefault("reward", reward) != reward:
+            raise ValueError(f"left a {TEXT_FILE} and a {JSON_FILE} that disagree")
+    if "reward" not in scores:
+        raise ValueError(f'wrote no "reward" in {JSON_FILE}')
+    return scores
+
+
+def _scores(document: bytes) -> dict[str, float]:
+    try:
+        found = json.loads(document, parse_int=float)
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict) or not all(isinstance(value, float) for value in found.values()):
+        raise ValueError(f'wrote a {JSON_FILE} that is not an object of numbers, such as {{"reward": 1}}')
+    return {name: _number(value, JSON_FILE) for name, value in found.items()}
+
+
+def _number(value: str | float, file: str) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except ValueError:
+        pass
+    raise ValueError(f"wrote '{excerpt(str(value).strip())}' in {file}, which is not a finite number")

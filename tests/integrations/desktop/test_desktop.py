@@ -184,6 +184,6 @@ def test_what_is_missing_is_named(sandbox, installed, monkeypatch):
     monkeypatch.setattr(needs, "SEARCH_PATH", "/nonexistent")
     assert {"xvfb", "chromium", "libnss3-tools"} <= set(needs.missing())
     assert "apt-get install --no-install-recommends xvfb openbox" in needs.advice()
-    monkeypatch.setattr("kidglove.integrations.desktop.inside.SEARCH_PATH", "/nonexistent")
+    monkeypatch.setattr("kidglove.integrations.desktop.programs.SEARCH_PATH", "/nonexistent")
     with pytest.raises(SandboxError, match="apt-get install xvfb"):
         Desktop(sandbox())

@@ -88,12 +88,12 @@ def test_takeover_refuses_the_agent_and_ends_what_it_left_running(sandbox, deskt
             refused()
     assert screen.call({"type": "tool_use", "id": "t", "name": "screenshot", "input": {}})["is_error"]
 
-    # A request that had passed the owner's check just before is stopped by the guest.
-    hold = box._handle.runtime.takeover
-    reason, hold.reason = hold.reason, None
+    # A request that had passed the client's check just before is stopped by init.
+    lock = box._handle.runtime.takeover
+    reason, lock.reason = lock.reason, None
     with pytest.raises(OSError, match="busy"):
         box.read_file("typed")
-    hold.reason = reason
+    lock.reason = reason
 
     screen.hand_back()
     listed = box.run(["ps", "-eo", "state=,comm="]).stdout.splitlines()

@@ -207,7 +207,7 @@ def test_an_answer_counts_once_and_only_for_its_own_call(project):
 
 
 def test_a_question_that_the_client_abandons_does_not_hold_up_the_next_call(project, monkeypatch):
-    monkeypatch.setattr(elicitation, "PATIENCE_WHILE_OTHERS_WAIT", 0)
+    monkeypatch.setattr(elicitation, "TIMEOUT_WHILE_OTHERS_WAIT", 0)
 
     async def scenario():
         async with in_process(project, "untrusted", "2026-07-28", Person()) as client:

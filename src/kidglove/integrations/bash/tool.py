@@ -8,7 +8,7 @@ from typing import Any
 
 from kidglove.approval.questions import Access
 from kidglove.errors import PolicyError
-from kidglove.integrations.bash import schema, wording
+from kidglove.integrations.bash import tool_schema, wording
 from kidglove.policy.units import parse_duration
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, handle_of
@@ -62,7 +62,7 @@ class BashTool:
     def definition(self, api: str) -> dict[str, Any]:
         """The entry for `tools`. `api` is "anthropic", "openai" (Responses) or "openai-chat"."""
         about = wording.about(self._timeout, self._max_output, is_confined=self._is_confined, may_ask=self._may_ask)
-        return schema.definition(api, about, may_ask=self._may_ask)
+        return tool_schema.definition(api, about, may_ask=self._may_ask)
 
     def call(self, tool_call: object) -> dict[str, Any]:
         """Carry out a model's call, given as an SDK object or a dict, and return what to send back."""
@@ -126,8 +126,8 @@ def _answer(tool: BashTool, call: object) -> dict[str, Any]:
     raise ValueError("expected one tool call, whose type is tool_use, function_call, function or shell_call")
 
 
-def _field(holder: object, name: str) -> Any:
-    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+def _field(source: object, name: str) -> Any:
+    return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
 
 
 def _identity(call: object, name: str) -> str:
@@ -140,9 +140,11 @@ def _identity(call: object, name: str) -> str:
 def _perform(tool: BashTool, name: object, given: object) -> tuple[str, bool]:
     """The text, and whether the call failed. A command that ran to its end did not, whatever its status."""
     try:
-        if name != schema.NAME:
-            raise ValueError(f"there is no tool `{printable(str(name)[:_LONGEST_NAME])}`: this one is `{schema.NAME}`")
-        arguments = schema.parse(given)
+        if name != tool_schema.NAME:
+            raise ValueError(
+                f"there is no tool `{printable(str(name)[:_LONGEST_NAME])}`: this one is `{tool_schema.NAME}`"
+            )
+        arguments = tool_schema.parse(given)
         if arguments.timeout is not None:
             tool._seconds(arguments.timeout)  # before a restart can have any effect
         lines = []

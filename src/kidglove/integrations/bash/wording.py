@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from kidglove.policy.units import format_duration
+from kidglove.sandbox.results import Denial, Result
 from kidglove.text import printable
-
-if TYPE_CHECKING:
-    from kidglove.sandbox.results import Denial, Result
 
 RESTARTED = "The shell was restarted in the workspace, and its jobs were ended."
 

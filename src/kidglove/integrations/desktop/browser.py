@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from kidglove.integrations.desktop.inside import Program
+from kidglove.integrations.desktop.programs import Program
 from kidglove.network import wiring
 from kidglove.policy.spelling import excerpt
 from kidglove.sandbox.handle import Handle

@@ -8,16 +8,16 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.integrations.desktop import actions, browser, calls, needs
-from kidglove.integrations.desktop.control import Control
-from kidglove.integrations.desktop.inside import DISPLAY
+from kidglove.integrations.desktop import actions, browser, model_calls, needs
+from kidglove.integrations.desktop.programs import DISPLAY
 from kidglove.integrations.desktop.recording import Recording
 from kidglove.integrations.desktop.screen import Screen
+from kidglove.integrations.desktop.takeover import Control
+from kidglove.sandbox.process import Process
 from kidglove.sandbox.sandbox import Sandbox, handle_of
 
 if TYPE_CHECKING:
-    from kidglove.integrations.desktop.view import View
-    from kidglove.sandbox.process import Process
+    from kidglove.integrations.desktop.live_view import View
     from kidglove.sandbox.validation import Command
 
 _QUIET = 0.15
@@ -67,7 +67,7 @@ class Desktop:
 
     def launch(self, command: Command) -> Process:
         """`Sandbox.start`, for a program that opens a window."""
-        with self._control.agents_turn():
+        with self._control.for_the_agent():
             self._recording.add(f"launch {command!r}")
         return self._sandbox.start(command, env={"DISPLAY": DISPLAY})
 
@@ -86,7 +86,7 @@ class Desktop:
 
     def definition(self, api: str) -> dict[str, Any]:
         """The entry for `tools`. `api` is "anthropic", "openai", or the type of one of their older tools."""
-        return calls.definition(api, self._screen.shown)
+        return model_calls.definition(api, self._screen.shown)
 
     def call(self, tool_call: object, *, acknowledge: bool = False) -> dict[str, Any]:
         """Carry out Anthropic's `tool_use` or OpenAI's `computer_call`, and return the result to send back.
@@ -94,22 +94,24 @@ class Desktop:
         OpenAI's result has no place for an error, so there it is raised. A call with pending safety checks is
         carried out only with `acknowledge`.
         """
-        call = calls.as_data(tool_call)
+        call = model_calls.as_data(tool_call)
         if call["type"] == "tool_use":
             try:
-                return calls.anthropic_result(call, self._perform(calls.anthropic_action(call, self._screen.shown)))
+                return model_calls.anthropic_result(
+                    call, self._perform(model_calls.anthropic_action(call, self._screen.shown))
+                )
             except (ValueError, SandboxError) as error:
-                return calls.anthropic_result(call, str(error), failed=True)
+                return model_calls.anthropic_result(call, str(error), failed=True)
         if call.get("pending_safety_checks") and not acknowledge:
             raise ValueError("the call has pending_safety_checks: show them to the user, then pass acknowledge=True")
-        for action in calls.openai_actions(call, self._screen.shown):
+        for action in model_calls.openai_actions(call, self._screen.shown):
             shown = self._perform(action)
         assert isinstance(shown, bytes)
-        return calls.openai_result(call, shown)
+        return model_calls.openai_result(call, shown)
 
     def view(self, port: int = 0) -> str:
         """Start the live view, once, and return its address. That gives control, so keep it from the model."""
-        from kidglove.integrations.desktop.view import View
+        from kidglove.integrations.desktop.live_view import View
 
         with self._opening:
             self._view = self._view or View(self._control, port)
@@ -145,14 +147,14 @@ class Desktop:
 
     def _browse(self, url: str) -> bytes:
         browser.check(url)
-        with self._control.agents_turn() as session:
+        with self._control.for_the_agent() as session:
             session.browse(url, self._control.pause)
             shown = self._screen.png(session.display.pixels())
             self._recording.add(f"browse {url}", shown)
             return shown
 
     def _perform(self, action: actions.Action) -> bytes | str:
-        with self._control.agents_turn() as session:
+        with self._control.for_the_agent() as session:
             display = session.display
             if action.name == "cursor_position":
                 return "X={},Y={}".format(*self._screen.on_screenshot(*display.pointer()[:2]))

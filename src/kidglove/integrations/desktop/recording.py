@@ -7,7 +7,7 @@ import os
 import time
 
 from kidglove.errors import KidgloveError
-from kidglove.integrations.desktop.calls import encoded
+from kidglove.integrations.desktop.model_calls import encoded
 from kidglove.text import printable
 
 LARGEST = 1 << 29

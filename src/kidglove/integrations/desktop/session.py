@@ -10,8 +10,8 @@ from importlib import resources
 from kidglove.errors import SandboxError
 from kidglove.integrations.desktop import browser, x11
 from kidglove.integrations.desktop.actions import Button, Holding, Move, Step, Type, Wait
-from kidglove.integrations.desktop.inside import DISPLAY, TIMEOUT, Program
 from kidglove.integrations.desktop.keyboard import Keyboard
+from kidglove.integrations.desktop.programs import DISPLAY, TIMEOUT, Program
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.x11 import Display
 from kidglove.sandbox.handle import Handle, Tunnel

@@ -10,7 +10,7 @@ import struct
 import time
 from collections.abc import Sequence
 
-from kidglove.integrations.desktop.inside import TIMEOUT
+from kidglove.integrations.desktop.programs import TIMEOUT
 from kidglove.sandbox.handle import Tunnel
 
 KEY_PRESS, KEY_RELEASE, BUTTON_PRESS, BUTTON_RELEASE, MOTION = range(2, 7)

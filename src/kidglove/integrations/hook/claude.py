@@ -13,13 +13,10 @@ from kidglove.host.sessions import name_for
 from kidglove.integrations.hook import file_tools
 from kidglove.integrations.hook.event import ALLOW, ASK, DENY, Decision, Event, read_event
 from kidglove.policy.layers import FULL_ACCESS, NEVER
+from kidglove.policy.model import Policy
+from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.named.starting import ensure
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.policy.model import Policy
-    from kidglove.sandbox.named.handle import NamedHandle
 
 __all__ = ["decide", "read_event", "settings"]
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+from typing import Any, BinaryIO
 
 from kidglove.errors import KidgloveError
 from kidglove.record import Record
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, BinaryIO
 
 ALLOW, ASK, DENY = "allow", "ask", "deny"
 _EVENT = "PreToolUse"

@@ -7,14 +7,10 @@ import unicodedata
 
 from kidglove.errors import KidgloveError
 from kidglove.host.links import follow
-from kidglove.integrations.hook.event import DENY, Decision
+from kidglove.integrations.hook.event import DENY, Decision, Event
 from kidglove.policy.paths import is_within
 from kidglove.policy.places import real_home
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.integrations.hook.event import Event
-    from kidglove.sandbox.named.handle import NamedHandle
+from kidglove.sandbox.named.handle import NamedHandle
 
 # Each tool's argument, and its use as `named/path_checks.py` has it.
 TOOLS = {

@@ -97,7 +97,7 @@ class Calls:
 
     def __init__(self) -> None:
         self._waiting = 0
-        self._turns = {"shell": asyncio.Lock(), "files": asyncio.Lock(), "desktop": asyncio.Lock()}
+        self._queues = {"shell": asyncio.Lock(), "files": asyncio.Lock(), "desktop": asyncio.Lock()}
         self._current: dict[str, Call] = {}
         self._own = threading.local()
 
@@ -105,14 +105,14 @@ class Calls:
         """Those that are running, and those that wait their turn."""
         return len(self._current) + self._waiting
 
-    async def start(self, turn: str, work: Work, interrupt: Callable[[], None] | None = None) -> Call:
+    async def start(self, queue: str, work: Work, interrupt: Callable[[], None] | None = None) -> Call:
         self._waiting += 1
         try:
-            await self._turns[turn].acquire()
+            await self._queues[queue].acquire()
         finally:
             self._waiting -= 1
-        call = self._current[turn] = Call(interrupt)
-        call.outcome.add_done_callback(lambda _: self._end_turn(turn))
+        call = self._current[queue] = Call(interrupt)
+        call.outcome.add_done_callback(lambda _: self._let_next_in(queue))
         threading.Thread(target=self._perform, args=(call, work), name="kidglove-mcp", daemon=True).start()
         return call
 
@@ -130,6 +130,6 @@ class Calls:
         self._own.call = call
         call.perform(work)
 
-    def _end_turn(self, turn: str) -> None:
-        del self._current[turn]
-        self._turns[turn].release()
+    def _let_next_in(self, queue: str) -> None:
+        del self._current[queue]
+        self._queues[queue].release()

@@ -22,7 +22,7 @@ from kidglove.integrations.mcp.text_files import Unfit
 
 # A client that gives up on a parked call does not say so.
 TIMEOUT = 900.0
-PATIENCE_WHILE_OTHERS_WAIT = 60.0
+TIMEOUT_WHILE_OTHERS_WAIT = 60.0
 
 _KEY = "approval"
 _LONGEST_MESSAGE = 2000
@@ -77,7 +77,7 @@ class Elicitation:
 
     def _watch(self, state: str) -> None:
         if parked := self._parked.get(state):
-            timeout = PATIENCE_WHILE_OTHERS_WAIT if len(self._calls) > 1 else TIMEOUT
+            timeout = TIMEOUT_WHILE_OTHERS_WAIT if len(self._calls) > 1 else TIMEOUT
             if time.monotonic() - parked.since < timeout:
                 asyncio.get_running_loop().call_later(1, self._watch, state)
             else:

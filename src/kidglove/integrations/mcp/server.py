@@ -17,14 +17,14 @@ from mcp.server.stdio import stdio_server
 from kidglove.approval.questions import Access
 from kidglove.errors import KidgloveError
 from kidglove.integrations.bash.tool import BashTool
-from kidglove.integrations.desktop import addresses
+from kidglove.integrations.desktop import view_addresses
 from kidglove.integrations.desktop.desktop import Desktop
-from kidglove.integrations.desktop.inside import DISPLAY
+from kidglove.integrations.desktop.programs import DISPLAY
 from kidglove.integrations.mcp.calls import Call, Calls
 from kidglove.integrations.mcp.definitions import Arguments, Definitions, Edit, Read, Run, RunWithAccess, Write
-from kidglove.integrations.mcp.desktop import DesktopTools
+from kidglove.integrations.mcp.desktop_tools import DesktopTools
 from kidglove.integrations.mcp.elicitation import Elicitation, Reply
-from kidglove.integrations.mcp.files import Files
+from kidglove.integrations.mcp.text_files import Files
 from kidglove.policy.model import Policy
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.sandbox import Sandbox
@@ -57,7 +57,7 @@ def serve(workspace: str, policy: Policy, *, with_desktop: bool = False) -> tupl
     with Sandbox(workspace, policy, keep_home=True, approver=calls.approve) as box, ExitStack() as stack:
         desktop = stack.enter_context(Desktop(box)) if with_desktop else None
         if desktop:
-            addresses.announce(box, desktop.view())
+            view_addresses.announce(box, desktop.view())
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             signal.signal(number, lambda number, _: end(128 + number))
         # On a thread, because the SDK's reading of standard input cannot be cancelled.
@@ -101,8 +101,8 @@ class Tools:
                 call = await self._calls.start("desktop", lambda call: desktop.perform(call, params.name, given))
             else:
                 arguments = self._definitions.parse(params.name, params.arguments or {})
-                turn, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
-                call = await self._calls.start(turn, lambda call: self._perform(call, arguments), interrupt)
+                queue, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
+                call = await self._calls.start(queue, lambda call: self._perform(call, arguments), interrupt)
         except KidgloveError as error:
             return _result(str(error), failed=True)
         return await self._elicitation.follow(call, ctx, params)

@@ -1,12 +1,14 @@
-"""A sandbox that this process runs itself. Each line uses only those beneath it.
+"""A sandbox that this process runs itself.
 
-handle
-shell
-invocation, self_test, streams, tunnel
-job, approvals
-runtime            puts the parts together, and takes them apart
-accounts, transfer
-context            one init, and the requests to it
-view, state        what it sees of the host, and what it writes
-origin, audit_log, denials, exchange
+From the top, each of these uses only those beneath it:
+
+    handle
+    shell
+    invocation, self_test, streams, tunnel
+    job, approvals, reviewing
+    runtime                     puts the parts together, and takes them apart
+    accounts, transfer
+    context                     one init, and the requests to it
+    filesystem_view, state      what it sees of the host, and what it writes
+    origin, audit_log, denials, symptoms, exchange
 """

@@ -6,18 +6,15 @@ import os
 
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import environment
+from kidglove.policy.model import Policy
 from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import transfer
+from kidglove.sandbox.local.context import MountContext
+from kidglove.sandbox.local.origin import Origin
+from kidglove.storage.images.model import Image
 from kidglove.storage.layers.ids import why_one_user
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.policy.model import Policy
-    from kidglove.sandbox.local.context import MountContext
-    from kidglove.sandbox.local.origin import Origin
-    from kidglove.storage.images.model import Image
 
 _IDS = 65536  # as many as a sandbox has
 _LARGEST_FILE = 16 << 20

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from kidglove.approval import grants, saved
 from kidglove.approval.asking import NOBODY, Asker
-from kidglove.approval.judge import judge
+from kidglove.approval.judge import Verdict, judge
 from kidglove.approval.questions import (
     ACCESS,
     ALWAYS,
@@ -22,21 +23,17 @@ from kidglove.approval.questions import (
     Question,
 )
 from kidglove.approval.saved import Saved
+from kidglove.backends.base import Backend
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
-from kidglove.sandbox.local.context import TemporaryGrant
-from kidglove.sandbox.results import Refused
+from kidglove.sandbox.local.context import MountContext, TemporaryGrant
+from kidglove.sandbox.local.runtime import Runtime
+from kidglove.sandbox.results import Denial, Refused
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.approval.judge import Verdict
     from kidglove.approval.questions import Answer, Approver
-    from kidglove.backends.base import Backend
-    from kidglove.sandbox.local.context import MountContext
-    from kidglove.sandbox.local.runtime import Runtime
-    from kidglove.sandbox.results import Denial
 
 _NOTHING = Saved()
 _LONGEST_REASON = 500

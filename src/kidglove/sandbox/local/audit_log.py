@@ -1,4 +1,4 @@
-"""What the owner of a sandbox writes in the audit log."""
+"""What the client of a sandbox writes in the audit log."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
 from kidglove.sandbox.local.exchange import Exchange, Lost
-from kidglove.sandbox.local.view import TRUST_BUNDLE, build_spec
+from kidglove.sandbox.local.filesystem_view import TRUST_BUNDLE, build_spec
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance, Spec
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
+    from kidglove.sandbox.local.filesystem_view import FilesystemView
     from kidglove.sandbox.local.state import State
-    from kidglove.sandbox.local.view import FilesystemView
     from kidglove.sandbox.results import Denial
     from kidglove.storage.images.model import Image
 

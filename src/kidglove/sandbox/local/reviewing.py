@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kidglove.errors import PolicyError
+from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.local.state import WORKSPACE
 from kidglove.storage.changes import actions, adopting, constraints
 
 if TYPE_CHECKING:
-    from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.validation import Path
 
 

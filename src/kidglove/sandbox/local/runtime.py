@@ -12,9 +12,9 @@ from kidglove.host import environment, sessions
 from kidglove.network.egress import Egress
 from kidglove.sandbox.local.audit_log import AuditLog
 from kidglove.sandbox.local.context import MountContext, TakeoverLock
+from kidglove.sandbox.local.filesystem_view import FilesystemView
 from kidglove.sandbox.local.origin import needs_layers
 from kidglove.sandbox.local.state import State
-from kidglove.sandbox.local.view import FilesystemView
 from kidglove.sandbox.results import Denial
 from kidglove.text import printable
 

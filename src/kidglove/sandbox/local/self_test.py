@@ -8,8 +8,8 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from kidglove.backends.base import Backend
 from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
 from kidglove.policy.model import Policy
@@ -20,9 +20,6 @@ from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.process import run_to_end
 from kidglove.text import printable
 from kidglove.version import __version__
-
-if TYPE_CHECKING:
-    from kidglove.backends.base import Backend
 
 _FORMAT = "1"
 _TIMEOUT = 120.0

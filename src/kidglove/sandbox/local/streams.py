@@ -10,15 +10,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kidglove.core import protocol
 from kidglove.core.protocol import CHANGES, FIELDS
 from kidglove.sandbox.local.exchange import Lost, error_from, input_frames
+from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.threads import on_thread, start_thread, wait_for_event
-
-if TYPE_CHECKING:
-    from kidglove.sandbox.local.runtime import Runtime
 
 MOST_ENTRIES = 200_000
 _MOST_BYTES = 64 << 20

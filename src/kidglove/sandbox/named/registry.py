@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import fcntl
 import os
+from collections.abc import Callable
 
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError
 from kidglove.policy.places import state_folder
 from kidglove.text import shell_word
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _LONGEST_NAME = 64
 

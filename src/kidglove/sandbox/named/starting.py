@@ -11,16 +11,13 @@ from _blake2 import blake2b
 from kidglove.core.helpers import PACKAGE_PARENT, spawn_in_session
 from kidglove.core.posix import signal, socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
+from kidglove.policy.model import Policy
 from kidglove.policy.units import parse_duration
 from kidglove.record import Record
 from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.named.registry import Claim
 from kidglove.sandbox.rpc.over_socket import frame
 from kidglove.text import printable
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.policy.model import Policy
 
 DEFAULT_IDLE = 30 * 60.0
 STARTER, LOCK, LISTENER = 3, 4, 5  # the descriptors that a daemon is born with

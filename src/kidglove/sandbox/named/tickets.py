@@ -11,11 +11,8 @@ import threading
 from kidglove.errors import SandboxError
 from kidglove.policy.layers import FULL_ACCESS
 from kidglove.record import Record
+from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.text import printable, shell_word
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from kidglove.sandbox.local.handle import LocalHandle
 
 _MOST_WAITING = 256  # A refused prompt leaves its ticket behind.
 _LONGEST_PATH = 4096

@@ -15,10 +15,10 @@ from kidglove.policy.model import Policy
 from kidglove.sandbox.local.handle import checked_policy
 from kidglove.sandbox.local.origin import found
 from kidglove.sandbox.local_pool import BasePool, Deadline
+from kidglove.sandbox.pool_template import Recipe, Template, self_contained
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
 from kidglove.sandbox.rpc.messages import Answer, Ended, Message, Reply, Transport
-from kidglove.sandbox.template import Recipe, Template, self_contained
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.fleet import cluster, image_transfer, object_store
 from kidglove.service.fleet.deny_rules import kept_from_ray

@@ -13,9 +13,9 @@ from kidglove.backends.registry import backend_for
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError
 from kidglove.policy.model import Policy
 from kidglove.policy.network import Narrowing
+from kidglove.sandbox.local_pool import MOST_SANDBOXES, Sizing
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.messages import Message, Reply
-from kidglove.sandbox.sizing import MOST_SANDBOXES, Sizing
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.config import Template
 from kidglove.service.fleet import cluster, image_transfer, object_store

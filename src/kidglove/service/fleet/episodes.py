@@ -24,7 +24,7 @@ from kidglove.service.fleet.requirements import Requirements, Unfit, Uploads, no
 from kidglove.storage.images import image_store
 from kidglove.storage.images.model import HOST
 from kidglove.training.definition import Role
-from kidglove.training.job import Job, Outcome, blank_outcome, run_job
+from kidglove.training.jobs import Job, Outcome, blank_outcome, run_job
 
 _RETRIES = 5
 _LEAST_QUEUED = 16

@@ -1,4 +1,4 @@
-"""The driver's hold on one node's actor."""
+"""The driver's connection to one node's actor."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Link:
         return self._uploads.snapshot(snapshot)
 
     def end(self) -> None:
-        """Every sandbox ends with its owner."""
+        """Every sandbox ends with its actor."""
         self.is_lost = True
         if ray.is_initialized():
             ray.kill(self._actor)

@@ -5,11 +5,10 @@ from collections.abc import Awaitable
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
 from kidglove.sandbox.local.handle import LocalHandle
-from kidglove.sandbox.local_pool import Deadline, LocalPool
+from kidglove.sandbox.local_pool import MOST_SANDBOXES, Deadline, LocalPool
+from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.rpc.dispatcher import Dispatcher
 from kidglove.sandbox.rpc.messages import Ended, Message, Reply, listed
-from kidglove.sandbox.sizing import MOST_SANDBOXES
-from kidglove.sandbox.template import Recipe
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.fleet.actor import NodeActor
 from kidglove.service.fleet.deny_rules import kept_from_ray

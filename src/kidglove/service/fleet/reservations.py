@@ -3,7 +3,7 @@
 Room is reserved from Ray a little at a time, as a placement group. Ray decides where each lies, and its autoscaler sees
 those that wait. A node has our actor for as long as it has one of them.
 
-One thread owns all the state here. Others post it mail, which takes no lock, so a finalizer may too.
+One thread owns all the state here. Others post it tasks, which takes no lock, so a finalizer may too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.sandbox.sizing import Sizing
+from kidglove.sandbox.local_pool import Sizing
 from kidglove.service.fleet import cluster
 from kidglove.service.fleet.actor import NodeActor
 from kidglove.service.fleet.link import Link
@@ -85,7 +85,7 @@ class Reservations:
         self._kind, self._sizing, self._prepare, self._on_shares = kind, sizing, prepare, on_shares
         self._preferred = preferred
         self._uploads = Uploads()
-        self._mail: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._waiting: deque[Future[Slot]] = deque()
         self._reservations: list[_Reservation] = []  # oldest first
         self._links: dict[str, Link] = {}
@@ -97,8 +97,8 @@ class Reservations:
         self._thread = _in_background(self._keep)
         atexit.register(self._exit)
 
-    def post(self, letter: Callable[[], object]) -> None:
-        self._mail.put(letter)
+    def post(self, task: Callable[[], object]) -> None:
+        self._tasks.put(task)
 
     def ask(self) -> Future[Slot]:
         """Callers are served in order of arrival. One who stops waiting must `withdraw`."""
@@ -152,17 +152,17 @@ class Reservations:
             is_last = self._is_closed and not self._reservations
             try:
                 with suppress(Empty):
-                    self._mail.get(timeout=0 if is_last else _ROUNDS)()
+                    self._tasks.get(timeout=0 if is_last else _ROUNDS)()
                     while True:
-                        self._mail.get_nowait()()
+                        self._tasks.get_nowait()()
                 self._serve()
                 self._balance()
             except Exception as error:  # from Ray, when the head is lost. No caller may be left waiting.
-                self._turn_away(SandboxError(f"the cluster failed: {cluster.reason_of(error)}"))
+                self._fail_waiters(SandboxError(f"the cluster failed: {cluster.reason_of(error)}"))
             if is_last:
                 self._join_all()
-                while not self._mail.empty():  # A group that came too late.
-                    self._mail.get()()
+                while not self._tasks.empty():  # A group that came too late.
+                    self._tasks.get()()
                 atexit.unregister(self._exit)
                 break
         self._is_closed = True
@@ -170,13 +170,13 @@ class Reservations:
 
     def _serve(self) -> None:
         if self._is_closed:
-            self._turn_away(SandboxError(_CLOSED))
+            self._fail_waiters(SandboxError(_CLOSED))
         self._waiting = deque(asked for asked in self._waiting if not asked.cancelled())
         in_use = sum(each.used for each in self._reservations)
         self._sizing.note(in_use + len(self._waiting), time.monotonic())
         usable = [each for each in self._reservations if each.link in self._shares]
         while self._waiting and in_use < self._sizing.most:
-            # Those beyond the demand are left to empty, so that they can be given back.
+            # Those beyond what is wanted are left to empty, so that they can be given back.
             roomy = [each for each in usable[: self._wanted] if each.used < SLOTS]
             if not roomy:
                 break
@@ -194,7 +194,7 @@ class Reservations:
         ranked = sorted(self._reservations, key=lambda each: each.link not in self._shares)
         self._drop([each for each in ranked[self._wanted :] if not each.used and not each.forks])
         if self._unfit and not self.ready and (error := refusal(self._unfit)):
-            self._turn_away(error)
+            self._fail_waiters(error)
             return
         pending = sum(each.link is None for each in self._reservations)
         for _ in range(min(self._wanted - len(self._reservations), _MOST_PENDING - pending)):
@@ -247,7 +247,7 @@ class Reservations:
         self._shares = {link: counts[link] * SLOTS for link in self.ready}
         self._on_shares(self._shares)
 
-    def _turn_away(self, error: Exception) -> None:
+    def _fail_waiters(self, error: Exception) -> None:
         while self._waiting:
             if (asked := self._waiting.popleft()).set_running_or_notify_cancel():
                 asked.set_exception(error)
@@ -265,7 +265,7 @@ class Reservations:
             )
         except Exception as error:
             failure = SandboxError(f"the cluster failed: {cluster.reason_of(error)}")
-            self.post(lambda: self._turn_away(failure))
+            self.post(lambda: self._fail_waiters(failure))
             time.sleep(_ROUNDS)
         self.post(lambda: self._placed(reservation, *placed) if placed else self._drop([reservation]))
 

@@ -24,7 +24,7 @@ ACCESS, TRAFFIC = "access", "traffic"  # a sandbox's two tokens: for commands an
 TRAFFIC_HEADER = "e2b-traffic-access-token"
 _HOST = re.compile(rf"([0-9]{{1,5}})-([a-z0-9]{{{ID_LENGTH}}})(?:[.:]|$)")
 _PORT = re.compile(r"[0-9]{1,5}")
-_TRIES_A_TURN = 100  # Trying so many tokens costs about as much as a request.
+_TRIES_A_REQUEST = 100  # Trying so many tokens costs about as much as a request.
 
 
 def addressee(request: HTTPConnection) -> tuple[str, int] | None:
@@ -81,7 +81,7 @@ async def run_by_signature(service: Service, request: HTTPConnection, operation:
             if expiry is not None and not (re.fullmatch("[0-9]{1,12}", expiry) and time.time() <= int(expiry)):
                 break
             return await service.running(_counted(service, request, sandbox, "sandbox"))
-    over_strangers_rate(service, request, cost=len(candidates) / _TRIES_A_TURN)
+    over_strangers_rate(service, request, cost=len(candidates) / _TRIES_A_REQUEST)
     raise Problem(401, "the signature is wrong or has expired, or its sandbox has ended")
 
 
@@ -97,7 +97,7 @@ async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: st
 
 
 def over_strangers_rate(service: Service, request: HTTPConnection, cost: float = 1) -> Problem | None:
-    if request.client is None or service.tenants.take_strangers_turn(request.client.host, cost):
+    if request.client is None or service.tenants.take_for_stranger(request.client.host, cost):
         return None
     message = f"over {STRANGERS_RATE} requests a second from this address have no valid key, token or signature"
     return Problem(429, message, retry_after=1)
@@ -126,7 +126,7 @@ def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str)
 def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
     request.state.tenant = tenant.name
     unauthenticated.admit(request)
-    if not service.tenants.take_turn(tenant, kind):
+    if not service.tenants.take_for_tenant(tenant, kind):
         raise Problem(429, f"the limit of {tenant.rate} requests a second is passed", retry_after=1)
 
 

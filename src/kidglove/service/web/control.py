@@ -17,7 +17,7 @@ from kidglove.service.records import SandboxRecord, new_id
 from kidglove.service.runner import Gone
 from kidglove.service.sandboxes import Managed, State, Usage
 from kidglove.service.service import Service
-from kidglove.service.web import access, settings, views
+from kidglove.service.web import access, sandbox_options, views
 from kidglove.service.web.connect import Endpoint
 from kidglove.service.web.fields import Fields, read_body
 from kidglove.service.web.listing import whole_number
@@ -42,16 +42,16 @@ async def _create(service: Service, request: Request) -> Response:
         return JSONResponse(views.detailed(service, earlier), 201)
     alias = (asked.text("templateID") or BASE).strip()
     template, stored = alias.lower().removesuffix(":default"), None
-    snapshot = service.snapshots.get((tenant.name, settings.snapshot_id(alias, tenant) or ""))
+    snapshot = service.snapshots.get((tenant.name, sandbox_options.snapshot_id(alias, tenant) or ""))
     if snapshot and template not in service.templates:
         template, stored = snapshot.template, snapshot.stored
     facts = service.template(tenant, template)
-    stated = settings.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
+    stated = sandbox_options.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
     record = SandboxRecord(new_id(), tenant.name, template, alias, **stated)
     if key:
         record.idempotency_key, record.request_digest = key, digest
     network_rules.check(record, facts.allowed)
-    managed = await service.create(record, settings.timeout(asked, tenant), stored)
+    managed = await service.create(record, sandbox_options.timeout(asked, tenant), stored)
     return JSONResponse(views.detailed(service, managed), 201)
 
 
@@ -81,12 +81,12 @@ async def _connect(service: Service, tenant: Tenant, managed: Managed, asked: Fi
     await managed.settle()
     if managed.state is State.PAUSED and managed.record.stored_has_memory and asked.truth("memory") is False:
         raise unsupported("resuming without the memory that a pause has kept")
-    await service.connect(managed, settings.timeout(asked, tenant), **settings.sizes(asked, facts))
+    await service.connect(managed, sandbox_options.timeout(asked, tenant), **sandbox_options.sizes(asked, facts))
     return views.detailed(service, managed)
 
 
 async def _set_timeout(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> None:
-    await service.set_timeout(managed, settings.timeout(asked, tenant))
+    await service.set_timeout(managed, sandbox_options.timeout(asked, tenant))
 
 
 async def _pause(service: Service, _: Tenant, managed: Managed, asked: Fields) -> None:
@@ -95,7 +95,9 @@ async def _pause(service: Service, _: Tenant, managed: Managed, asked: Fields) -
 
 
 async def _fork(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> list[views.View]:
-    forks = await service.fork(managed, asked.whole("count", 1, _MOST_FORKS) or 1, settings.timeout(asked, tenant))
+    forks = await service.fork(
+        managed, asked.whole("count", 1, _MOST_FORKS) or 1, sandbox_options.timeout(asked, tenant)
+    )
     return [
         {"sandbox": views.detailed(service, each)}
         if isinstance(each, Managed)
@@ -107,21 +109,21 @@ async def _fork(service: Service, tenant: Tenant, managed: Managed, asked: Field
 async def _snapshot(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> views.View:
     name = None
     if written := asked.text("name"):
-        name = settings.snapshot_id(written, tenant)
+        name = sandbox_options.snapshot_id(written, tenant)
         if name is None or name.partition(":")[0] in service.templates:
             raise Problem(400, "a snapshot's name is NAME or NAME:TAG, of letters, digits and ._-, and no template's")
     return views.snapshot(await service.snapshot(managed, name, memory=asked.truth("memory") is not False))
 
 
 async def _set_network(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> None:
-    changes = settings.egress(asked)
+    changes = sandbox_options.egress(asked)
     changes["has_internet"] = asked.truth("allow_internet_access")
     network_rules.check(replace(managed.record, **changes), service.template(tenant, managed.record.template).allowed)
     await service.amend(managed, **changes)
 
 
 async def _set_retention(service: Service, _: Tenant, managed: Managed, asked: Fields) -> None:
-    await service.amend(managed, retention=settings.retention(asked))
+    await service.amend(managed, retention=sandbox_options.retention(asked))
 
 
 async def _metrics(service: Service, request: Request) -> Response:
@@ -147,7 +149,7 @@ async def _delete_snapshot(service: Service, request: Request) -> Response:
     tenant, name = access.tenant_of(service, request), request.path_params["id"]
     if name in service.templates:
         raise Problem(403, "a template is the operator's, and goes when it leaves the server's configuration")
-    await service.delete_snapshot(tenant, settings.snapshot_id(name, tenant) or "")
+    await service.delete_snapshot(tenant, sandbox_options.snapshot_id(name, tenant) or "")
     return Response(status_code=204)
 
 

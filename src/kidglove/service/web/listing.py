@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from kidglove.service.problems import Problem
 from kidglove.service.records import SandboxRecord, SnapshotRecord
 from kidglove.service.service import Service
-from kidglove.service.web import access, settings, views
+from kidglove.service.web import access, sandbox_options, views
 
 _PAGE, _LARGEST_PAGE = 100, 1000
 _STATES = {"running", "paused"}
@@ -56,7 +56,7 @@ async def _snapshots(service: Service, request: Request) -> Response:
         if each.tenant == tenant.name and query.get("sandboxID") in (None, each.sandbox)
     ]
     if name := query.get("name"):
-        wanted = settings.snapshot_id(name, tenant) or ""
+        wanted = sandbox_options.snapshot_id(name, tenant) or ""
         width = None if ":" in name else wanted.find(":") + 1  # Without a tag, every tag matches.
         found = [each for each in found if wanted and each.id[:width] == wanted[:width]]
     return _page(request, found, views.snapshot)

@@ -27,7 +27,7 @@ from kidglove.service.runner import Gone, TemplateFacts
 from kidglove.service.sandboxes import Managed, Run
 from kidglove.service.service import Service
 from kidglove.service.stored_snapshots import StoreError
-from kidglove.service.web import access, settings
+from kidglove.service.web import access, sandbox_options
 from kidglove.service.web.fields import Fields, read_body
 
 _LEASE = 120
@@ -141,7 +141,7 @@ async def _snapshot(call: _Call) -> Reply:
     if memory and not facts.keeps_memory:
         raise PolicyError(f"the {facts.backend} back end keeps only files: gvisor and microvm keep memory")
     if (written := call.asked.text("name")) is not None:
-        name = settings.snapshot_id(written, call.tenant)
+        name = sandbox_options.snapshot_id(written, call.tenant)
         if name is None or name.partition(":")[0] in service.templates:
             raise SandboxError("on a server a snapshot's name is of letters, digits and ._-, and no template's")
         if (call.tenant.name, name) in service.snapshots:
@@ -165,7 +165,7 @@ async def _end_snapshot(call: _Call) -> Reply:
 def _snapshot_named(call: _Call) -> SnapshotRecord | None:
     if (written := call.asked.text("snapshot")) is None:
         return None
-    record = call.service.snapshots.get((call.tenant.name, settings.snapshot_id(written, call.tenant) or ""))
+    record = call.service.snapshots.get((call.tenant.name, sandbox_options.snapshot_id(written, call.tenant) or ""))
     if record is None:
         raise Ended("the server has no such snapshot: one without a name lasts only while a process has it")
     return record

@@ -8,11 +8,11 @@ from mcp import types
 
 from kidglove.errors import KidgloveError
 from kidglove.integrations.desktop import actions
-from kidglove.integrations.desktop.calls import encoded
 from kidglove.integrations.desktop.desktop import Desktop
+from kidglove.integrations.desktop.model_calls import encoded
 from kidglove.integrations.mcp.calls import Call
 
-_TAKEOVER_PATIENCE = 600.0
+_TAKEOVER_TIMEOUT = 600.0
 _COMPUTER = """Use the mouse and keyboard of a {}x{} Linux desktop in the sandbox. An action returns a screenshot, taken
 once the screen has settled. ctrl+alt+t opens a terminal, and a program that `run` starts opens its windows here."""
 _BROWSE = "Open an address in the desktop's Chromium, and return a screenshot. The sandbox's network rules apply."
@@ -70,7 +70,7 @@ class DesktopTools:
             raise ValueError(f"{name} takes one argument, the text {key}")
         if name == "browse":
             return self._desktop._browse(arguments[key])
-        if not self._desktop._control.ask(arguments[key], _TAKEOVER_PATIENCE, call.cancelled.is_set):
+        if not self._desktop._control.ask(arguments[key], _TAKEOVER_TIMEOUT, call.cancelled.is_set):
             raise KidgloveError("the user has not taken control and handed it back yet: ask them in the conversation")
         return "The user has handed control back. Take a screenshot to see where things stand."
 

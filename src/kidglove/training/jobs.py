@@ -1,13 +1,19 @@
-"""One episode, from plain data to a result that JSON can hold. It may run in any process, on any machine."""
+"""Episodes as jobs: from plain data to a result that JSON can hold, in any process, on any machine."""
 
 from __future__ import annotations
 
 import inspect
+import multiprocessing
+import os
 import pkgutil
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
+from itertools import islice
 from typing import Any, NamedTuple
 
+from kidglove.core.linux import privileges
 from kidglove.errors import KidgloveError
 from kidglove.policy.model import Policy
 from kidglove.policy.spelling import excerpt
@@ -83,3 +89,31 @@ def agent_named(name: str) -> Agent:
     if not callable(agent):
         raise KidgloveError(f"the agent {excerpt(name)} must be a function that takes an Environment")
     return agent
+
+
+def run_here(jobs: Iterable[Job], workers: int) -> Generator[Outcome]:
+    """In the order in which they end. Jobs are taken only as workers come free, since each holds its task's files."""
+    if workers == 1:
+        yield from map(run_job, jobs)
+        return
+    waiting = iter(jobs)
+    running: set[Future[Outcome]] = set()
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _begin_worker, (os.getpid(),))
+    try:
+        while running := running | {pool.submit(run_job, job) for job in islice(waiting, 2 * workers - len(running))}:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+    except BrokenExecutor:
+        raise KidgloveError("a worker ended unexpectedly: run again to go on, perhaps with fewer --jobs") from None
+    finally:
+        for worker in set(multiprocessing.active_children()) - others if running else ():
+            worker.kill()  # Its sandboxes end with it.
+        pool.shutdown(cancel_futures=True)
+
+
+def _begin_worker(parent: int) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # The parent decides.
+    privileges.die_with_parent()
+    if os.getppid() != parent:
+        os._exit(1)

@@ -45,7 +45,7 @@ class Control:
             raise self._failure(error) from None
 
     @contextmanager
-    def agents_turn(self) -> Iterator[Session]:
+    def for_the_agent(self) -> Iterator[Session]:
         self.pause(0)
         with self._in_use, self._reaching_the_display():
             self.pause(0)
@@ -54,7 +54,7 @@ class Control:
             yield session
 
     def pause(self, seconds: float) -> None:
-        """Wait, unless the agent's turn is over."""
+        """Wait, unless the agent has lost the desktop."""
         with self._changed:
             if self._changed.wait_for(lambda: self._handle.takeover_reason or self._is_closed, seconds):
                 raise SandboxError(_CLOSED if self._is_closed else _TAKEN)

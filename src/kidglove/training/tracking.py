@@ -15,16 +15,14 @@ import time
 import weakref
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kidglove.errors import KidgloveError
+from kidglove.sandbox.local.runtime import Runtime
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.walk import Entry, extents, walk
 from kidglove.training import watching
 from kidglove.training.definition import digest
-
-if TYPE_CHECKING:
-    from kidglove.sandbox.local.runtime import Runtime
 
 UNSETTLED = "changing while it was read"
 _BLOCK = 1 << 20

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from websockets.datastructures import Headers
 from websockets.exceptions import ConnectionClosed
@@ -20,12 +19,10 @@ from websockets.sync.server import ServerConnection, serve
 
 from kidglove.errors import KidgloveError
 from kidglove.integrations.desktop import rfb
-from kidglove.integrations.desktop.inside import TIMEOUT
 from kidglove.integrations.desktop.needs import NOVNC
+from kidglove.integrations.desktop.programs import TIMEOUT
+from kidglove.integrations.desktop.takeover import Control
 from kidglove.sandbox.handle import Tunnel
-
-if TYPE_CHECKING:
-    from kidglove.integrations.desktop.control import Control
 
 _MOST_CONNECTIONS = 16
 _LOOK_AGAIN = 0.1
@@ -98,25 +95,25 @@ class View:
         if self._room.acquire(blocking=False):
             try:
                 with suppress(ConnectionClosed):
-                    (self._show if viewer.request.path.endswith("/screen") else self._take_orders)(viewer)
+                    (self._show if viewer.request.path.endswith("/screen") else self._obey_buttons)(viewer)
             finally:
                 self._room.release()
 
-    def _take_orders(self, viewer: ServerConnection) -> None:
+    def _obey_buttons(self, viewer: ServerConnection) -> None:
         control, told, problem = self._control, None, None
         while not self._is_closed:
             state = {"taken": control.is_taken, "request": control.request, "problem": problem or control.view_problem}
             if state != told:
                 viewer.send(json.dumps(told := state))
             try:
-                order = viewer.recv(_LOOK_AGAIN)
+                pressed = viewer.recv(_LOOK_AGAIN)
             except TimeoutError:
                 continue
             try:
                 problem = None
-                if order == "take":
+                if pressed == "take":
                     control.take()
-                elif order == "hand back":
+                elif pressed == "hand back":
                     control.hand_back()
             except KidgloveError as error:
                 problem = str(error)
