@@ -49,6 +49,21 @@ def find_peer(name):
     return shutil.which(name, path=f"{peers}/node_modules/.bin:{os.environ['PATH']}")
 
 
+def has_sandlock():
+    try:
+        import sandlock
+    except ImportError:
+        return False
+    return sandlock.landlock_abi_version() >= sandlock.min_landlock_abi()
+
+
+def run_in_sandlock():
+    import sandlock
+
+    readable = list(filter(os.path.exists, ("/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", "/dev")))
+    assert sandlock.Sandbox(fs_readable=readable).run(["true"]).success
+
+
 def workspace(scratch, name):
     (scratch / name).mkdir(exist_ok=True)
     return scratch / name

@@ -12,7 +12,7 @@ from harness import command, medians, ms, not_run, report, workspace
 
 from kidglove import KidgloveError, Policy, Sandbox
 from kidglove.backends.container.engines import Docker
-from kidglove.backends.nested.backend import installed
+from kidglove.backends.nested import installed
 from kidglove.host import system
 
 ROUNDS = 9

@@ -19,10 +19,12 @@ from harness import (
     command,
     field,
     find_peer,
+    has_sandlock,
     medians,
     ms,
     not_run,
     report,
+    run_in_sandlock,
     tree_memory,
     workspace,
 )
@@ -47,8 +49,15 @@ def first_result(scratch):
         command(BWRAP)()
         return lambda: time.sleep(0.02)
 
-    took = medians(100, ours=ours, bwrap=bwrap)
-    return report(measure, ms(took["ours"]), f"bwrap {ms(took['bwrap'])}", took["ours"] / took["bwrap"], at_most=2)
+    def sandlock():
+        run_in_sandlock()
+        return lambda: time.sleep(0.02)
+
+    took = medians(100, ours=ours, bwrap=bwrap, **{"sandlock": sandlock} if has_sandlock() else {})
+    report(measure, ms(took["ours"]), f"bwrap {ms(took['bwrap'])}", took["ours"] / took["bwrap"], at_most=0.9)
+    if "sandlock" not in took:
+        return not_run(f"{measure} beside sandlock", "`make bench` installs it, and it needs Linux 6.12")
+    return report(measure, ms(took["ours"]), f"sandlock {ms(took['sandlock'])}", took["ours"] / took["sandlock"])
 
 
 def further_command(scratch):
@@ -57,7 +66,7 @@ def further_command(scratch):
             1000, ours=lambda: box.run(["true"]), plain=lambda: subprocess.run(["true"], capture_output=True)
         )
     peer = f"`subprocess.run` {ms(took['plain'])}"
-    report("a further command", ms(took["ours"]), peer, took["ours"] / took["plain"], at_most=1.5)
+    report("a further command", ms(took["ours"]), peer, took["ours"] / took["plain"], at_most=1.25)
 
 
 def whole_process(scratch):
@@ -126,7 +135,7 @@ def idle_memory(scratch):
     each = (tree_memory() - before) / len(boxes) / 2**20
     for box in boxes:
         box.close()
-    report("an idle sandbox, 500 alive (PSS)", f"{each:.2f} MiB", "3 MiB", each / 3, at_most=1)
+    report("an idle sandbox, 500 alive (PSS)", f"{each:.2f} MiB", "0.6 MiB", each / 0.6, at_most=1)
 
 
 def throughput(scratch):

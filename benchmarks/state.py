@@ -9,7 +9,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import BWRAP, command, descendants, field, medians, ms, not_run, report, samples, tree_memory, workspace
+from harness import (
+    BWRAP,
+    command,
+    descendants,
+    field,
+    has_sandlock,
+    medians,
+    ms,
+    not_run,
+    report,
+    run_in_sandlock,
+    samples,
+    tree_memory,
+    workspace,
+)
 
 from kidglove import Pool, Sandbox
 from kidglove.backends.launch import cgroups
@@ -27,7 +41,7 @@ def reset(scratch):
         took = medians(50, small=resetting(small), large=resetting(large), bwrap=settled(command(BWRAP)))
     for (files, folder), ours in zip(folders.items(), (took["small"], took["large"]), strict=True):
         measure = f"reset to next result, {files:,} files"
-        report(measure, ms(ours), f"bwrap {ms(took['bwrap'])}", ours / took["bwrap"], at_most=2)
+        report(measure, ms(ours), f"bwrap {ms(took['bwrap'])}", ours / took["bwrap"], at_most=1)
         for name, seconds in other_ways_back(folder, scratch / "copy").items():
             report("the same", ms(ours), f"`{name}` {ms(seconds)}", ours / seconds)
     ratio = took["large"] / took["small"]
@@ -127,11 +141,15 @@ def sustained(scratch):
     # The pool is small, so nearly every sandbox is started, used and closed within the time that is measured.
     with Pool(size=callers) as pool:
         rivals = {"Sandbox()": lambda: use(Sandbox()), "Pool": lambda: use(pool.claim()), "bwrap": command(BWRAP)}
+        rivals |= {"sandlock": run_in_sandlock} if has_sandlock() else {}
         took = medians(3, warm_up=1, **{name: many(once) for name, once in rivals.items()})
     rate = {name: count / seconds for name, seconds in took.items()}
     for name in ("Sandbox()", "Pool"):
         ours, peer = f"{rate[name]:.0f} a second", f"bwrap {rate['bwrap']:.0f}"
-        report(f"{measure}, from `{name}`", ours, peer, rate[name] / rate["bwrap"], at_least=0.7)
+        report(f"{measure}, from `{name}`", ours, peer, rate[name] / rate["bwrap"], at_least=1)
+    if "sandlock" in rate:
+        ours, peer = f"{rate['Sandbox()']:.0f} a second", f"sandlock {rate['sandlock']:.0f}"
+        report(f"{measure}, from `Sandbox()`", ours, peer, rate["Sandbox()"] / rate["sandlock"])
     return None
 
 

@@ -15,7 +15,7 @@ import pytest
 from support import missing
 
 from kidglove.backends.container import engines
-from kidglove.backends.nested.backend import installed
+from kidglove.backends.nested import installed
 from kidglove.host.sessions import remove_tree
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"

@@ -11,7 +11,7 @@ from kidglove.backends.microvm import backend, initramfs, kernel_store, qemu, sn
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.backends.microvm.firecracker import Firecracker
 from kidglove.backends.microvm.machine import MachineError, Shape
-from kidglove.backends.nested.backend import installed
+from kidglove.backends.nested import installed
 from kidglove.core.plan import HOST, Mount
 
 POLICY = Policy(backend="microvm:firecracker", limits={"memory": "100M"})

@@ -10,7 +10,7 @@ from support import kidglove, require, write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import features, registry
-from kidglove.backends.gvisor.backend import Gvisor
+from kidglove.backends.gvisor import Gvisor
 from kidglove.backends.microvm.backend import MicroVM
 from kidglove.host import devices
 

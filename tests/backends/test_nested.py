@@ -10,8 +10,8 @@ from image_fixtures import busybox_archive, busybox_image, host_image, image_sto
 from support import IS_ROOT, eventually, processes_with, write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
-from kidglove.backends import native
-from kidglove.backends.nested import backend as nested
+from kidglove.backends import native, nested
+from kidglove.core.plan import INIT
 from kidglove.host import system
 
 pytestmark = pytest.mark.parametrize("backend", ["container", "gvisor"])
@@ -28,10 +28,15 @@ def test_an_image_needs_neither_python_nor_glibc(sandbox, busybox_image):  # noq
     assert (result.exit_code, result.stdout) == (0, "new\n")
 
 
-def test_an_image_cannot_put_code_into_the_guest(sandbox, host_image):  # noqa: F811
+def test_an_image_cannot_put_code_into_init(sandbox, host_image):  # noqa: F811
     box = sandbox(image=host_image)
-    assert box.run("echo /tmp/mine.so > /etc/ld.so.preload").exit_code != 0
-    assert box.run("echo /tmp/mine.so > /etc/another.preload").exit_code == 0
+    box.write_file("/etc/ld.so.preload", "/planted.so\n")
+    box.reset(box.snapshot())
+    # The image's own programs obey that file. Init has no loader that could, and its program cannot be replaced.
+    assert "/planted.so" in box.run("true").stderr
+    started = box.run([INIT]).stderr
+    assert "a part of kidglove" in started and "/planted.so" not in started
+    assert "Read-only" in box.run(f"touch {INIT}").stderr
 
 
 def test_the_runtime_sees_no_more_of_the_host_than_the_sandbox(sandbox, project, outside):
@@ -43,7 +48,7 @@ def test_the_runtime_sees_no_more_of_the_host_than_the_sandbox(sandbox, project,
     for pid in ours:
         root = Path(f"/proc/{pid}/root")
         assert (root / f"view{project}/.env").read_text() == "TOKEN=\n"
-        assert not any((root / each).exists() for each in (str(outside)[1:], "etc/shadow", "view/proc/props"))
+        assert not any((root / each).exists() for each in (str(outside)[1:], "etc/shadow", "view/proc/placeholders"))
         assert os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
         assert not IS_ROOT or Path(f"/proc/{pid}").stat().st_uid != 0
 
@@ -134,7 +139,7 @@ def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_vie
         host = system.survey()
         monkeypatch.setattr(system, "survey", lambda: host._replace(folders=(*host.folders, str(shared))))
         monkeypatch.setattr(system, "FOLDERS", (*system.FOLDERS, str(shared)))
-        monkeypatch.setattr(nested, "_NOT_ON_STAGE", ("/etc",))
+        monkeypatch.setattr(nested, "_NOT_IN_JAIL", ("/etc",))
         runtime, _ = runtime_of(sandbox(shared / "app", filesystem={"hide": [str(shared / "hidden")]}))
         staged = Path(f"/proc/{runtime}/root{shared}")
         assert (staged / "tool").read_text() == "TOKEN=canary\n"

@@ -113,7 +113,7 @@ def own_proxy(monkeypatch):
     for child in children:
         if child._pid:
             os.kill(child._pid, signal.SIGKILL)
-            child._bury()
+            child._reap()
 
 
 def pytest_generate_tests(metafunc):

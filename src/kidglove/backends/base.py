@@ -70,7 +70,7 @@ class Instance(ABC):
         return None
 
     def limit_hit(self) -> str | None:
-        """A limit that the guest cannot see, if one was hit since this was last asked."""
+        """A limit that init cannot see, if one was hit since this was last asked."""
         return None
 
     def adjust_variables(self, variables: dict[str, str]) -> dict[str, str]:
@@ -85,11 +85,11 @@ class Instance(ABC):
 
     @abstractmethod
     def connect(self) -> socket.socket:
-        """A new byte stream to the guest, for one request of `kidglove.core.protocol`."""
+        """A new byte stream to init, for one request of `kidglove.core.protocol`."""
 
     @abstractmethod
     def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
-        """Put covers in place, for running processes too. Those already in place are left alone."""
+        """Put protective mounts in place, for running processes too. Those already in place are left alone."""
 
     @abstractmethod
     def close(self) -> None:
@@ -138,4 +138,22 @@ class Backend(ABC):
 
     @abstractmethod
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
-        """With `has_egress`, serve the proxy's requests for sockets on that channel; see `launcher/sockets.py`."""
+        """With `has_egress`, serve the proxy's requests for sockets on that channel; see `core/c/network.c`."""
+
+
+def plain_layout(
+    workspace: str | None, kept_home: str | None, session: Session, *, has_settings: bool = True
+) -> Layout:
+    """For a back end with no mounts of its own: the private folders are plain ones, in the session."""
+    return Layout(
+        workspace=workspace or session.scratch("workspace"),
+        home=kept_home or session.scratch("home"),
+        temp=session.scratch("tmp"),
+        settings=session.scratch("settings") if has_settings else "",
+    )
+
+
+def write_settings(spec: Spec) -> None:
+    for name, content in spec.settings:
+        with open(f"{spec.layout.settings}/{name}", "wb") as file:
+            file.write(content)

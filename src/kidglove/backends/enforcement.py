@@ -19,7 +19,7 @@ def budget(limits: Limits, cgroups: dict[str, Parent], largest_file: int | None,
     """`own_user`: the sandbox has a user namespace, so that RLIMIT_NPROC counts only its processes."""
     amounts = {
         "memory": limits.memory,
-        "pids": None if limits.pids is None else limits.pids + 1,  # the guest is in the group too
+        "pids": None if limits.pids is None else limits.pids + 1,  # init is in the group too
         "cpu": limits.cpus,
     }
     watched_pids = None if "pids" in cgroups else limits.pids

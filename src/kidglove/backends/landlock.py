@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.backends import enforcement, features, launch, scratch, syscall_rules
+from kidglove.backends import base, enforcement, features, launch, syscall_rules
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.mount_plan import DEVICES
 from kidglove.core.linux import landlock
@@ -72,10 +72,10 @@ class Landlock(Backend):
                         f"the landlock back end cannot hide {own}, where kidglove keeps its settings and what you"
                         f" trust. Grant something narrower than {share.path}"
                     )
-        return scratch.lay_out(workspace, kept_home, session)
+        return base.plain_layout(workspace, kept_home, session)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
-        scratch.write_settings(spec)
+        base.write_settings(spec)
         abi = landlock.abi()
         limits = spec.policy.limits.or_defaults()
         budget = enforcement.budget(limits, launch.cgroups(), spec.largest_file, own_user=False)
@@ -92,8 +92,8 @@ class Landlock(Backend):
 
 def _rules(spec: Spec) -> tuple[tuple[str, int], ...]:
     layout = spec.layout
-    # The only covers that reach this back end are credentials in read-only folders, which rules can go around.
-    secrets = {cover.path for cover in spec.protective_mounts}
+    # The only masks that reach this back end are credentials in read-only folders, which rules can go around.
+    secrets = {protection.path for protection in spec.protective_mounts}
     if os.geteuid() == 0:
         secrets.update(system.private_settings())
     rules = [

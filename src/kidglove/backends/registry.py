@@ -12,17 +12,7 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend
     from kidglove.policy.model import Policy
 
-# name: (module, class). Each is imported only when it is used.
-BACKENDS = {
-    "process": ("process", "Process"),
-    "landlock": ("landlock", "Landlock"),
-    "seatbelt": ("seatbelt.backend", "Seatbelt"),
-    "native": ("native", "Native"),
-    "container": ("container.backend", "Container"),
-    "gvisor": ("gvisor.backend", "Gvisor"),
-    "microvm": ("microvm.backend", "MicroVM"),
-    "wasm": ("wasm.backend", "Wasm"),
-}
+BACKENDS = ("process", "landlock", "seatbelt", "native", "container", "gvisor", "microvm", "wasm")
 ENGINES = ("container:docker", "container:podman")
 # With the flavours that `doctor` and the docs show.
 LISTED = (
@@ -31,21 +21,54 @@ LISTED = (
 )
 # What a minimum chooses from, cheapest first. `wasm` cannot run ordinary commands, and `landlock` is weaker.
 _CANDIDATES = ("native", "seatbelt", "container", "gvisor", "microvm")
-_FLAVOURED = ("container", "microvm")
 _KERNELS = ("shared", "own")  # what each of ISOLATIONS needs at least
 
 
 def named(name: str) -> Backend:
-    rung, _, flavour = name.partition(":")
-    module, class_name = ("container.in_engine", "InEngine") if name in ENGINES else BACKENDS[rung]
-    kind = getattr(__import__(f"kidglove.backends.{module}", fromlist=[class_name]), class_name)
-    backend: Backend = kind(flavour or None) if rung in _FLAVOURED else kind()
-    return backend
+    """Each is imported only when it is used."""
+    kind, _, flavour = name.partition(":")
+    if kind == "native":
+        from kidglove.backends.native import Native
+
+        return Native()
+    if kind == "landlock":
+        from kidglove.backends.landlock import Landlock
+
+        return Landlock()
+    if kind == "process":
+        from kidglove.backends.unconfined import Process
+
+        return Process()
+    if kind == "seatbelt":
+        from kidglove.backends.seatbelt.backend import Seatbelt
+
+        return Seatbelt()
+    if name in ENGINES:
+        from kidglove.backends.container.in_engine import InEngine
+
+        return InEngine(flavour)
+    if kind == "container":
+        from kidglove.backends.container.backend import Container
+
+        return Container(flavour or None)
+    if kind == "gvisor":
+        from kidglove.backends.gvisor import Gvisor
+
+        return Gvisor()
+    if kind == "microvm":
+        from kidglove.backends.microvm.backend import MicroVM
+
+        return MicroVM(flavour or None)
+    if kind == "wasm":
+        from kidglove.backends.wasm.backend import Wasm
+
+        return Wasm()
+    raise ValueError(f"no such back end: {name}")
 
 
 def runs_here(name: str) -> bool:
-    rung = name.partition(":")[0]
-    return sys.platform == "darwin" if rung == "seatbelt" else sys.platform == "linux" or rung in ("wasm", "process")
+    kind = name.partition(":")[0]
+    return sys.platform == "darwin" if kind == "seatbelt" else sys.platform == "linux" or kind in ("wasm", "process")
 
 
 def backend_for(policy: Policy) -> Backend:

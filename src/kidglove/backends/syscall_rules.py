@@ -46,7 +46,7 @@ _ALWAYS = (
     Rule(("swapon", "swapoff", "acct", "quotactl", "quotactl_fd", "iopl", "ioperm")),
     # Typing into a terminal.
     Rule(("ioctl",), tests=(Test(1, (_TIOCSTI, _TIOCLINUX)),)),
-    # Changing the limits of another process, such as the guest.
+    # Changing the limits of another process, such as init.
     Rule(("prlimit64",), tests=(any_bit(0, 0xFFFFFFFF), any_bit(2, 0xFFFFFFFF))),
     Rule(("prlimit64",), tests=(any_bit(0, 0xFFFFFFFF), Test(2, (0,), negate=True, high=True))),
     Rule(("socket",), errno.EPROTONOSUPPORT, (Test(0, (_AF_NETLINK,)), Test(2, (_NETLINK_ROUTE,), negate=True))),

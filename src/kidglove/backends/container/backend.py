@@ -1,12 +1,12 @@
-"""The guest as the first process of an OCI container."""
+"""Init as the first process of an OCI container."""
 
 from __future__ import annotations
 
 import os
 import stat
 
-from kidglove.backends.nested import oci
-from kidglove.backends.nested.backend import Nested, installed
+from kidglove.backends import oci
+from kidglove.backends.nested import Nested, installed
 from kidglove.core.operations import hear_renames
 from kidglove.core.plan import HOST, Mount, Runtime
 from kidglove.policy.spelling import nearest
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _USUAL_RUNTIMES = ("runc", "crun")
 _CGROUPS = "/sys/fs/cgroup"
-# The keeper has made the cgroups.
+# The monitor has made the cgroups.
 _FLAGS = {"runc": ("--rootless", "true"), "crun": ("--cgroup-manager", "disabled")}
 
 

@@ -1,4 +1,4 @@
-"""A mount plan and its covers, in the one form that an engine takes: paths of the host, bound when it starts.
+"""A plan's mounts, in the one form that an engine takes: paths of the host, bound when it starts.
 
 An engine goes by name and follows links, with more rights than ours. So each source is opened here first, and the
 guest checks that every target is that very file before it runs a command.
@@ -50,7 +50,7 @@ class Binds:
         self._binds: dict[str, Bind] = {}
         self._handles: list[int] = []
         self._placed: dict[tuple[str, str], tuple[int, bytes | None]] = {}  # (kind, path): (handle, content)
-        self._shares: dict[str, Bind] = {}  # as they are without covers
+        self._shares: dict[str, Bind] = {}  # as they are without protective mounts
         self._shadows: dict[str, str] = {}
         self.root = self._new(None, 0o755)
         self.root_links: tuple[tuple[str, str], ...] = ()
@@ -65,8 +65,8 @@ class Binds:
         for needed in ("/sys/fs/cgroup", _SHADOWS):
             os.close(self._make_target(needed, folder=True))
         self._shares = dict(self._binds)
-        for cover in sorted(protective_mounts, key=lambda cover: (cover.path, cover.kind != MASK)):
-            self._cover(cover)
+        for protection in sorted(protective_mounts, key=lambda protection: (protection.path, protection.kind != MASK)):
+            self._protect(protection)
         os.chmod(self._source_of(_SHADOWS), 0)
         self._close_submounts()
         if len(self._binds) > _MOST_BINDS:
@@ -76,28 +76,28 @@ class Binds:
         return [bind.flag() for target, bind in sorted(self._binds.items()) if target != "/"]
 
     def expected(self) -> tuple[tuple[bytes, int, int, bool], ...]:
-        """(target, device, inode, writable), for the guest."""
+        """(target, device, inode, writable), for init."""
         found = ((bind, os.fstat(bind.handle)) for target, bind in self._binds.items() if target != "/")
         return tuple((os.fsencode(bind.target), each.st_dev, each.st_ino, bind.writable) for bind, each in found)
 
     def keep(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         """Raises SandboxError unless all are in place. A mount falls off when the host replaces its file."""
-        for cover in protective_mounts:
-            if (handle := self._open(cover)) is None:
+        for protection in protective_mounts:
+            if (handle := self._open(protection)) is None:
                 continue
-            before, content = self._placed.get((cover.kind, cover.path), (None, None))
+            before, content = self._placed.get((protection.kind, protection.path), (None, None))
             try:
                 status, is_same = os.fstat(handle), before is not None and _is_same_entry(before, handle)
             finally:
                 os.close(handle)
-            if before is not None and is_same and (content is None) == (cover.content is None):
-                if cover.content is not None and content != cover.content:
-                    with open(self._binds[cover.path].source, "wb") as stand_in:
-                        stand_in.write(cover.content)
-                    self._placed[cover.kind, cover.path] = before, cover.content
-            elif not self._is_needless(cover, status, self._shares):
+            if before is not None and is_same and (content is None) == (protection.content is None):
+                if protection.content is not None and content != protection.content:
+                    with open(self._binds[protection.path].source, "wb") as stand_in:
+                        stand_in.write(protection.content)
+                    self._placed[protection.kind, protection.path] = before, protection.content
+            elif not self._is_needless(protection, status, self._shares):
                 raise SandboxError(
-                    f"{printable(cover.path)} is new or was replaced, and an engine cannot protect it in a running"
+                    f"{printable(protection.path)} is new or was replaced, and an engine cannot protect it in a running"
                     " container: start a new sandbox"
                 )
 
@@ -145,35 +145,35 @@ class Binds:
                 os.close(parent)
         return handle
 
-    def _cover(self, cover: ProtectiveMount) -> None:
-        if (handle := self._open(cover)) is None:
+    def _protect(self, protection: ProtectiveMount) -> None:
+        if (handle := self._open(protection)) is None:
             return
         self._handles.append(handle)
-        path, status = cover.path, os.fstat(handle)
+        path, status = protection.path, os.fstat(handle)
         is_masked = (MASK, path) in self._placed
-        self._placed[cover.kind, path] = handle, cover.content
-        if (is_masked and cover.kind != MASK) or self._is_needless(cover, status, self._binds):
+        self._placed[protection.kind, path] = handle, protection.content
+        if (is_masked and protection.kind != MASK) or self._is_needless(protection, status, self._binds):
             return
         if stat.S_ISLNK(status.st_mode):
             raise SandboxError(
                 f"{printable(path)} must be protected, and an engine cannot mount on a link: replace it with what it"
                 " leads to, or use the `container` back end"
             )
-        if cover.kind == MASK:
-            shown = None if stat.S_ISDIR(status.st_mode) else cover.content or b""
-            self._bind(path, self._new(shown, 0 if cover.content is None else 0o644), writable=False)
+        if protection.kind == MASK:
+            shown = None if stat.S_ISDIR(status.st_mode) else protection.content or b""
+            self._bind(path, self._new(shown, 0 if protection.content is None else 0o644), writable=False)
         else:
-            target = self._in_shadow(path) if cover.kind == PIN else path
-            self._bind(target, self._source_of(path), writable=cover.kind == UNLOCK, handle=handle)
+            target = self._in_shadow(path) if protection.kind == PIN else path
+            self._bind(target, self._source_of(path), writable=protection.kind == UNLOCK, handle=handle)
 
     @staticmethod
-    def _is_needless(cover: ProtectiveMount, status: os.stat_result, binds: dict[str, Bind]) -> bool:
+    def _is_needless(protection: ProtectiveMount, status: os.stat_result, binds: dict[str, Bind]) -> bool:
         """What is read-only needs no lock or pin. What a hidden link leads to has a mask of its own."""
-        only_holds = cover.kind in (LOCK, PIN) or stat.S_ISLNK(status.st_mode)
-        return only_holds and not _holding(cover.path, binds).writable
+        only_holds = protection.kind in (LOCK, PIN) or stat.S_ISLNK(status.st_mode)
+        return only_holds and not _holding(protection.path, binds).writable
 
     def _in_shadow(self, path: str) -> str:
-        """Pins go on a second mount of the share, as in launcher/covers.py. It lies in a folder closed to all."""
+        """Pins go on a second mount of the share, as in core/filesystem.py. It lies in a folder closed to all."""
         share = _holding(path, self._shares)
         if share.target not in self._shadows:
             shadow = self._shadows[share.target] = f"{_SHADOWS}/{len(self._shadows)}"
@@ -190,10 +190,10 @@ class Binds:
                 if _holding(target, self._binds) == bind and os.path.exists(point):
                     self._bind(target, point, writable=False)
 
-    def _open(self, cover: ProtectiveMount) -> int | None:
-        """None if it has gone, which the owner's watcher hears of."""
-        share = _holding(cover.path, self._shares)
-        beneath = cover.path[len(share.target) :].lstrip("/")
+    def _open(self, protection: ProtectiveMount) -> int | None:
+        """None if it has gone, which the client's watcher hears of."""
+        share = _holding(protection.path, self._shares)
+        beneath = protection.path[len(share.target) :].lstrip("/")
         try:
             return mounts.open_beneath(share.handle, beneath) if beneath else os.dup(share.handle)
         except OSError as error:

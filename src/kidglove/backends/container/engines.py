@@ -11,7 +11,7 @@ import subprocess
 import tarfile
 from abc import ABC, abstractmethod
 
-from kidglove.backends.nested.backend import installed
+from kidglove.backends.nested import installed
 from kidglove.core.linux.settings import read_setting
 from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
@@ -27,7 +27,7 @@ _OF_PODMAN = ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR", "DB
 
 class Abilities(Record):
     limits: frozenset[str]  # It would accept the others too, with only a warning.
-    is_rootless: bool  # A container's root is then the owner.
+    is_rootless: bool  # A container's root is then the client.
 
 
 _abilities: dict[tuple[str, ...], Abilities] = {}
@@ -50,7 +50,7 @@ class Engine(ABC):
 
     @abstractmethod
     def root(self, folder: str, links: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
-        """The last words before the command. `folder` holds nothing but those links and places to mount on."""
+        """The last arguments before the command. `folder` holds nothing but those links and places to mount on."""
 
     def restore_root(self, links: tuple[tuple[str, str], ...]) -> bool:
         """Whether what `root` named had gone, and is now there again."""

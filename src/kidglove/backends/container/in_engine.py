@@ -1,7 +1,7 @@
-"""The guest in a container that Docker or Podman starts.
+"""Init in a container that Docker or Podman starts.
 
-An engine cannot see the keeper's view, so the files are bound from the host. The keeper and the bridge still hold the
-closed network in which the proxy listens, and the bridge speaks to the guest over the pipes of the engine's client.
+An engine cannot see the monitor's view, so the files are bound from the host. The monitor and the shim still hold the
+closed network in which the proxy listens, and the shim speaks to init over the pipes of the engine's client.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from kidglove.backends import features, native
 from kidglove.backends.base import Instance
 from kidglove.backends.container.binds import Binds
 from kidglove.backends.container.engines import Docker, Podman
-from kidglove.backends.nested.backend import Nested
+from kidglove.backends.nested import Nested
 from kidglove.core.linux import landlock
 from kidglove.core.linux.syscall import memfd_create
 from kidglove.core.monitor import PROGRAM, PlanError
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
 
-# For the guest to check its mounts, wire its network and become the owner. It gives them up before any command.
+# For init to check its mounts, wire its network and become the client. It gives them up before any command.
 _STARTING_CAPABILITIES = ("DAC_READ_SEARCH", "NET_ADMIN", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID")
 _HARDENED = (
     *("run", "--interactive", "--rm", "--pull=never", "--sig-proxy=false", "--init=false"),
@@ -46,7 +46,7 @@ _HARDENED = (
     "--security-opt=label=disable",  # SELinux would need the user's files to be labelled anew.
     *("--cap-drop=ALL", *(f"--cap-add={name}" for name in _STARTING_CAPABILITIES)),
 )
-_LAST_WORDS = 600
+_LONGEST_COMPLAINT = 600
 _TIMEOUT = 20.0
 
 
@@ -87,8 +87,8 @@ class InEngine(native.Native):
         return container
 
 
-class _Bridged(native.Native):
-    """A keeper whose view holds no file."""
+class _WithShim(native.Native):
+    """A monitor whose view holds no file."""
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name = name
@@ -104,7 +104,7 @@ class _Container(Instance):
         self._engine, self._spec = engine, spec
         self._name = f"kidglove-{os.getpid()}-{os.urandom(4).hex()}"
         self._binds = Binds(spec.layout.backing)
-        self._bridge: Instance | None = None
+        self._shim: Instance | None = None
         self._client: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
         self._is_closed = False
@@ -145,21 +145,21 @@ class _Container(Instance):
             start_new_session=True,  # out of the way of Ctrl-C
         )
         assert self._client.stdin and self._client.stdout
-        is_owner = abilities.is_rootless or os.geteuid() == 0
-        account = () if is_owner else (os.geteuid(), os.getegid(), *os.getgroups())
+        is_client = abilities.is_rootless or os.geteuid() == 0
+        account = () if is_client else (os.geteuid(), os.getegid(), *os.getgroups())
         try:
-            # Once only the bridge holds the pipes, its end is the guest's, however the owner ends.
-            with self._client.stdin as to_guest, self._client.stdout as from_guest:
+            # Once only the shim holds the pipes, its end is init's, however the client ends.
+            with self._client.stdin as to_init, self._client.stdout as from_init:
                 runtime = Runtime(
                     name=engine.name,
                     argv=(),
                     jail=(Mount(SKELETON, VIEW),),
                     account=account,
                     before=b"".join(_expectation(*each) for each in binds.expected()),
-                    pipes=(from_guest.fileno(), to_guest.fileno()),
+                    pipes=(from_init.fileno(), to_init.fileno()),
                 )
-                keeper = _Bridged(f"container:{engine.name}", plan._replace(runtime=runtime))
-                self._bridge = keeper.launch(spec, socket_channel)
+                outside = _WithShim(f"container:{engine.name}", plan._replace(runtime=runtime))
+                self._shim = outside.launch(spec, socket_channel)
         except PlanError as error:
             self._end_client()
             # Where the pipes just closed, only the engine knows why.
@@ -168,13 +168,13 @@ class _Container(Instance):
             raise
 
     def connect(self) -> socket.socket:
-        assert self._bridge
+        assert self._shim
         try:
             self.protect(self._unwatched)
         except SandboxError:
             self.close()
             raise
-        return self._bridge.connect()
+        return self._shim.connect()
 
     def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         with self._lock:
@@ -187,23 +187,23 @@ class _Container(Instance):
             return None if self._is_closed else self._said() or None
 
     def hang_up(self) -> None:
-        if self._bridge:
-            self._bridge.hang_up()
+        if self._shim:
+            self._shim.hang_up()
 
     def close(self) -> None:
         with self._lock:
             if self._is_closed:
                 return
             self._is_closed = True
-            if self._bridge:
-                self._bridge.close()
+            if self._shim:
+                self._shim.close()
             self._end_client()
             self._binds.close()
             os.close(self._complaints)
 
     def _said(self) -> str:
-        start = max(0, os.fstat(self._complaints).st_size - _LAST_WORDS)
-        return printable(os.pread(self._complaints, _LAST_WORDS, start).decode(errors="replace").strip())
+        start = max(0, os.fstat(self._complaints).st_size - _LONGEST_COMPLAINT)
+        return printable(os.pread(self._complaints, _LONGEST_COMPLAINT, start).decode(errors="replace").strip())
 
     def _end_client(self) -> None:
         """It ends after its container. If it did not end well, the engine is told to remove whatever is left."""
@@ -236,13 +236,13 @@ def _plan(spec: Spec, abilities: Abilities) -> Plan:
         largest_file=spec.largest_file,
     )
     rules = dict(plan.landlock_rules)
-    if os.geteuid() == 0:  # Root owns the kernel's files there, and an engine covers only some.
+    if os.geteuid() == 0:  # Root owns the kernel's files there, and an engine protects only some.
         rules["/proc"] = landlock.READ
     return plan._replace(budget=budget, landlock_rules=tuple(rules.items()))
 
 
 def _limit_flags(policy: Policy, abilities: Abilities) -> list[str]:
-    """As in nested/backend.py, the guest's watchdog holds commands to the limits, and cgroups to a little more."""
+    """As in nested.py, init's watchdog holds commands to the limits, and cgroups to a little more."""
     limits = policy.limits.or_defaults()
     assert limits.memory and limits.pids
     memory = limits.memory + Nested.own_memory

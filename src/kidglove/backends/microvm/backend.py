@@ -1,4 +1,4 @@
-"""The guest in a virtual machine, which has a kernel of its own and no device but its channel to the monitor."""
+"""Init in a virtual machine, which has a kernel of its own and no device but its channel to the host."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kidglove.backends import enforcement, launch
 from kidglove.backends.microvm import firecracker, initramfs, kernel_store, qemu, snapshots, vm_process
 from kidglove.backends.microvm.machine import TIMEOUT, Shape
 from kidglove.backends.mount_plan import has_image
-from kidglove.backends.nested.backend import Nested, installed
+from kidglove.backends.nested import Nested, installed
 from kidglove.core import helpers, operations
 from kidglove.core.linux import landlock, numbers
 from kidglove.core.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 FLAVOURS = ("pc", "firecracker")
 _USUAL_MEMORY = 2 << 30  # of the whole VM, where no limit is stated
 _MEMORY_STEP = 256 << 20  # Each size needs a boot snapshot of its own.
-_FOR_THE_KERNEL = 128 << 20  # and for the guest; a thirty-second goes to the kernel's tables besides
+_FOR_THE_KERNEL = 128 << 20  # and for init; a thirty-second goes to the kernel's tables besides
 _FOR_THE_HYPERVISOR = 320 << 20
 _HYPERVISOR_TASKS = 64
 _MOST_PROCESSORS = firecracker.MOST_PROCESSORS
@@ -99,7 +99,7 @@ class MicroVM(Nested):
         return f"{super().memory_kind()}-{snapshots.fingerprint(Shape(self._program, self._board, '', 0, 0))[:8]}"
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
-        """The VM's size bounds its memory, and the guest's watchdog keeps commands within that and names the limit."""
+        """The VM's size bounds its memory, and init's watchdog keeps commands within that and names the limit."""
         plan = super().plan(spec, shift=shift)
         stated, limits = spec.policy.limits, spec.policy.limits.or_defaults()
         shape = self.shape(stated)
@@ -176,11 +176,11 @@ def _is_live(mount: Mount, spec: Spec) -> bool:
 
 
 def _has_fixed_usr(spec: Spec, plan: Plan) -> bool:
-    """Whether /usr is the host's, with nothing in it to be written or covered."""
+    """Whether /usr is the host's, with nothing in it to be written or protected."""
     related = [each for each in plan.mounts if is_within(each.target, "/usr")]
     is_changed = any(each.writable or _is_live(each, spec) for each in related)
-    is_covered = any(is_within(cover.path, "/usr") for cover in plan.protective_mounts)
-    return any(each.target == "/usr" for each in related) and not (is_changed or is_covered or has_image(spec))
+    is_protected = any(is_within(protection.path, "/usr") for protection in plan.protective_mounts)
+    return any(each.target == "/usr" for each in related) and not (is_changed or is_protected or has_image(spec))
 
 
 def _kvm_for_anyone() -> str:

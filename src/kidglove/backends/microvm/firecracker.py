@@ -1,4 +1,4 @@
-"""Booting the same guest under Firecracker, through its API and vsock.
+"""Booting the same init under Firecracker, through its API and vsock.
 
 Unverified: no machine that tests kidglove can run it. The requests follow its published API description.
 """
@@ -43,7 +43,7 @@ class Firecracker(Machine):
         self._deadline = time.monotonic() + TIMEOUT
 
     def boot(self, files: str, command_line: str) -> socket.socket:
-        """Returns the guest's stream."""
+        """Returns init's stream."""
         # A connection that the VM makes to port N of the host arrives at the socket `uds_path`_N.
         listeners = [socket.socket(socket.AF_UNIX) for _ in range(2)]
         try:

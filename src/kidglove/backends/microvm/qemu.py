@@ -29,7 +29,7 @@ _CAPABILITIES = [{"capability": name, "state": True} for name in ("x-ignore-shar
 
 
 def arguments(shape: Shape, memory: int, monitor: int, files: int) -> list[str]:
-    """The three are descriptors. The guest's stream is on standard input and output, and the console on the third."""
+    """The three are descriptors. Init's stream is on standard input and output, and the console on the third."""
     board, serial = _BOARDS[shape.board]
     is_emulated = shape.accelerator == "tcg"
     options = [

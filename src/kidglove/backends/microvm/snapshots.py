@@ -47,7 +47,7 @@ def _digest(*parts: object) -> str:
 
 @contextmanager
 def booted(shape: Shape, timeout: float = TIMEOUT) -> Iterator[Qemu]:
-    """A VM whose guest is ready to become a sandbox."""
+    """A VM whose init is ready to become a sandbox."""
     ours, theirs = socket_pair()
     with closing(ours), closing(theirs), closing(Qemu(shape)) as machine:
         with tempfile.NamedTemporaryFile(dir=kernel_store.folder(), prefix="draft-") as root:

@@ -1,4 +1,4 @@
-"""The runtime that the bridge starts. It runs the VM, serves it the view, and saves it when asked.
+"""The runtime that the shim starts. It runs the VM, serves it the view, and saves it when asked.
 
 It and the hypervisor hold only the rights of a native sandbox's command, under the same system call filter.
 """
@@ -22,7 +22,7 @@ from kidglove.core.posix import signal, socket
 SETTINGS = "/settings"
 BOOT = "/boot"  # the folder of `snapshots.for_shape`
 _STREAM = (0, 1)
-_BELL = b"\0kidglove-monitor"  # in the keeper's network, which the VM is not part of
+_SAVE_SOCKET = b"\0kidglove-save"  # in the monitor's network, which the VM is not part of
 _FORMAT = 1
 _PARTS = ("memory", "devices", "removed", "files.json")
 
@@ -56,12 +56,12 @@ def _run() -> None:
         machine.restore(_STREAM, memory.fileno(), devices.fileno())
     _limit_files(settings["largest_file"])
     machine.resume(0 if goes_on else view)
-    bell = socket.socket(socket.AF_UNIX)
-    bell.bind(_BELL)
-    bell.listen(1)
+    requests = socket.socket(socket.AF_UNIX)
+    requests.bind(_SAVE_SOCKET)
+    requests.listen(1)
     while True:
-        if machine.attend({bell.fileno(): select.POLLIN}):
-            with open(bell._accept()[0], "wb") as caller:  # type: ignore[attr-defined]
+        if machine.attend({requests.fileno(): select.POLLIN}):
+            with open(requests._accept()[0], "wb") as caller:  # type: ignore[attr-defined]
                 _limit_files(None)
                 _save(machine, server, settings["fingerprint"])
                 _limit_files(settings["largest_file"])
@@ -103,14 +103,14 @@ def _save(machine: Qemu, server: FileServer, fingerprint: str) -> None:
 
 
 def _ask_to_save() -> None:
-    bell = socket.socket(socket.AF_UNIX)
-    bell.connect(_BELL)
-    if not bell.recv(1):
+    requests = socket.socket(socket.AF_UNIX)
+    requests.connect(_SAVE_SOCKET)
+    if not requests.recv(1):
         sys.exit(1)
 
 
 def _relay(machine: Machine, stream: socket.socket) -> None:
-    """Between the bridge's pipes and the guest's vsock connection."""
+    """Between the shim's pipes and init's vsock connection."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     targets = {_STREAM[0]: stream.fileno(), stream.fileno(): _STREAM[1]}
     held = dict.fromkeys(targets, b"")

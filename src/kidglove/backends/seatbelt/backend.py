@@ -1,4 +1,4 @@
-"""The guest, and so every command, under sandbox-exec."""
+"""Init, and so every command, under sandbox-exec."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from kidglove.backends import launch, scratch
+from kidglove.backends import base, launch
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.seatbelt import profile
 from kidglove.backends.seatbelt.entrance import Entrance
@@ -47,13 +47,13 @@ class Seatbelt(Backend):
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
     ) -> Layout:
-        return scratch.lay_out(workspace, kept_home, session)
+        return base.plain_layout(workspace, kept_home, session)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         if spec.beside:
             raise PolicyError("the seatbelt back end cannot grant a path while it runs: start again with that flag")
         assert socket_channel is not None
-        scratch.write_settings(spec)
+        base.write_settings(spec)
         entrance = Entrance(socket_channel, spec.wiring.listeners[0])
         try:
             return _Confined(spec, entrance)

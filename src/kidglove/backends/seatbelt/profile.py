@@ -82,12 +82,12 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
         writer.add("(allow file-read* (subpath {}))", path)
 
     writable = [(share.source, share.writable) for share in spec.shares]
-    writable += [(path, kind == UNLOCK) for kind in (LOCK, UNLOCK) for path in _covered(spec, kind)]
+    writable += [(path, kind == UNLOCK) for kind in (LOCK, UNLOCK) for path in _protected(spec, kind)]
     for path, may_write in sorted(writable, key=lambda rule: len(rule[0])):  # so that the innermost wins
         writer.add(f"({'allow' if may_write else 'deny'} file-write* (subpath {{}}))", path)
 
     blanked = [f"{share.source}/{name}" for share in spec.shares for name in share.blanked]
-    for path in (*_covered(spec, MASK), *blanked):
+    for path in (*_protected(spec, MASK), *blanked):
         writer.add("(deny file-read* file-write* (subpath {}))", path)
         writer.add("(allow file-read-metadata (literal {}))", path)  # so that its folder can be listed in full
 
@@ -99,8 +99,8 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
         writer.add(f"(allow file-read*{' file-write*' * may_write} (subpath {{}}))", path)
 
     # Rules go by path, so nothing that they name may be moved from under them, or give way to a link.
-    roots = [path for path, may_write in (*writable, *own) if may_write and path not in _covered(spec, UNLOCK)]
-    for path in dict.fromkeys((*roots, *_covered(spec, PIN))):
+    roots = [path for path, may_write in (*writable, *own) if may_write and path not in _protected(spec, UNLOCK)]
+    for path in dict.fromkeys((*roots, *_protected(spec, PIN))):
         writer.add("(deny file-write-unlink (literal {}))", path)
 
     writer.add("(allow network-bind network-inbound (local unix-socket (subpath {})))", layout.temp)
@@ -111,9 +111,9 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
     return Profile("\n".join(writer.lines) + "\n", tuple((name, path) for path, name in writer.names.items()))
 
 
-def _covered(spec: Spec, kind: str) -> list[str]:
-    """A cover names a path as other back ends show it. Here each share is where the host has it."""
-    paths = [cover.path for cover in spec.protective_mounts if cover.kind == kind]
+def _protected(spec: Spec, kind: str) -> list[str]:
+    """A protective mount names a path as other back ends show it. Here each share is where the host has it."""
+    paths = [protection.path for protection in spec.protective_mounts if protection.kind == kind]
     moved = [share for share in spec.shares if share.path != share.source]
     return paths + [
         os.path.normpath(share.source + path[len(share.path) :])

@@ -6,7 +6,7 @@ import os
 import sys
 from contextlib import closing
 
-from kidglove.backends import enforcement, scratch
+from kidglove.backends import base, enforcement
 from kidglove.backends.base import Backend, Layout
 from kidglove.backends.launch import Served
 from kidglove.backends.wasm import cache, python
@@ -73,7 +73,7 @@ class Wasm(Backend):
                         f"the wasm back end cannot hide {printable(own)}, where kidglove keeps compiled code and what"
                         f" you trust. Grant something other than {printable(share.path)}"
                     )
-        return scratch.lay_out(workspace, kept_home, session, has_settings=False)
+        return base.plain_layout(workspace, kept_home, session, has_settings=False)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         limits = spec.policy.limits.or_defaults()
@@ -139,7 +139,7 @@ def _granted(spec: Spec) -> tuple[tuple[str, bool], ...]:
     asked = {os.path.realpath(path) for path in (*files.read, *files.write)}
     folders = {share.source: share.writable for share in spec.shares if share.source in asked}
     folders |= {layout.workspace: spec.policy.sandbox != "read-only", layout.home: True, layout.temp: True}
-    for cover in spec.protective_mounts:
-        if any(is_within(cover.path, folder) for folder in folders):
-            raise PolicyError(f"the wasm back end cannot mask {printable(cover.path)}: grant something narrower")
+    for protection in spec.protective_mounts:
+        if any(is_within(protection.path, folder) for folder in folders):
+            raise PolicyError(f"the wasm back end cannot mask {printable(protection.path)}: grant something narrower")
     return tuple(folders.items())

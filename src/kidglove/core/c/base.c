@@ -232,6 +232,20 @@ double now(void) {
 
 void nap(double seconds) { nanosleep(&(struct timespec){.tv_nsec = seconds * 1e9}, NULL); }
 
+void block_signals(bool is_blocking) {
+    sigset_t blocked;
+    is_blocking ? sigfillset(&blocked) : sigemptyset(&blocked);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
+}
+
+// Before executing another program, which would inherit what this one ignores or blocks.
+void restore_signals(void) {
+    signal(SIGPIPE, SIG_DFL);
+    signal(SIGXFSZ, SIG_DFL);
+    signal(SIGCHLD, SIG_DFL);
+    block_signals(false);
+}
+
 static int child_ended[2] = {-1, -1};
 
 static void on_child(int signal) {

@@ -97,6 +97,8 @@ int receive_message(int socket, struct buffer *, struct descriptors *);
 
 double now(void);
 void nap(double seconds);
+void block_signals(bool is_blocking);
+void restore_signals(void);
 int watch_children(void);
 void want(int fd, int events);
 void want_by(double deadline);

@@ -4,11 +4,9 @@
 int main(int argc, char **argv) {
     const char *role = argc == 2 ? argv[1] : "";
     // What the caller ignored or blocked would otherwise stay so in every command.
-    sigset_t none;
-    sigemptyset(&none);
     for (int number = 1; number < NSIG; number++)
         signal(number, number == SIGPIPE || number == SIGXFSZ ? SIG_IGN : SIG_DFL);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    block_signals(false);
 
     if (!strcmp(role, "monitor")) run_monitor();
 #if LINUX

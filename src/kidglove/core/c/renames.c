@@ -97,9 +97,7 @@ static bool has_our_credentials(pid_t thread) {
 // Whatever goes wrong, the caller learns of it from its own call.
 static _Noreturn void help(const struct call *call) {
     char paths[2][PATH_MAX], *names[2];
-    sigset_t all;
-    sigfillset(&all);
-    sigprocmask(SIG_BLOCK, &all, NULL);
+    block_signals(true);
     listener = 0;
     int parents[] = {open_side(call, 0, paths[0], &names[0]), open_side(call, 1, paths[1], &names[1])};
     // Only while the call still waits is its thread's id sure not to have passed to another.

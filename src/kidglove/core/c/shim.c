@@ -45,8 +45,7 @@ static pid_t start(int line, const int streams[3]) {
     // With this one inherited, gVisor's processes start with a large table.
     if (high_descriptor) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), high_descriptor);
     if (line == STARTING) run_plan(); // What is left of the plan confines the runtime.
-    signal(SIGPIPE, SIG_DFL);
-    signal(SIGXFSZ, SIG_DFL);
+    restore_signals();
     execve(lines[line][0], lines[line], lines[VARIABLES]);
     fail(lines[line][0]);
 }

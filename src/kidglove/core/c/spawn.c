@@ -115,8 +115,7 @@ static _Noreturn void start_child(struct request *request, const int streams[3],
                 fail("chown");
         must(become(request->account.fields, request->account.count), "changing user");
     }
-    signal(SIGPIPE, SIG_DFL);
-    signal(SIGXFSZ, SIG_DFL);
+    restore_signals();
     execute(words, environment);
 }
 
@@ -144,14 +143,16 @@ pid_t spawn_command(struct request *request, const int streams[3], int terminal,
         TRY(asprintf(&joined, "LD_PRELOAD=%s%s%s", preload, *old ? " " : "", *old ? strchr(*old, '=') + 1 : ""));
         *old = joined;
     }
+    // No handler may run in a child that shares our memory. gVisor also loses a signal that arrives during vfork.
+    block_signals(true);
     pid_t founder = terminal >= 0 || may_lead ? 0 : found_group();
-    TRY(founder);
     // Children inherit the score, so when memory runs out the kernel kills one of them and not init.
     set_oom_score("1000");
-    pid_t pid = fork_command(request, streams, terminal, founder, words + 1, environment + 1);
+    pid_t pid = founder < 0 ? -1 : fork_command(request, streams, terminal, founder, words + 1, environment + 1);
     int code = errno;
     set_oom_score(own_oom_score);
-    if (founder) {
+    block_signals(false);
+    if (founder > 0) {
         if (pid > 0) setpgid(pid, founder); // A child that was forked may not have got so far.
         waitpid(founder, NULL, 0);
     }

@@ -1,4 +1,4 @@
-"""The guest under gVisor, whose own kernel answers every system call."""
+"""Init under gVisor, whose own kernel answers every system call."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import os
 import resource
 import zlib
 
-from kidglove.backends.gvisor import statx_shim
+from kidglove.backends import oci, statx_library
 from kidglove.backends.mount_plan import has_image
-from kidglove.backends.nested import oci
-from kidglove.backends.nested.backend import Nested, installed
+from kidglove.backends.nested import Nested, installed
 from kidglove.core import monitor
 from kidglove.core.linux import numbers, routes, seccomp
 from kidglove.core.operations import lower_limit
@@ -49,7 +48,7 @@ class Gvisor(Nested):
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = super().plan(spec, shift=shift)
-        shim = Mount(FILE, statx_shim.PATH, content=statx_shim.library())
+        shim = Mount(FILE, statx_library.PATH, content=statx_library.library())
         return plan._replace(
             mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _SPARE_INIT)
         )
@@ -98,4 +97,4 @@ def _differences(spec: Spec) -> bytes:
         op("scratch", "/var/tmp"),
         lower_limit(resource.RLIMIT_NPROC, tasks and tasks + 1),
     ]
-    return b"".join(made) + op("old_gvisor", statx_shim.PATH) * (numbers.MACHINE == "x86_64")
+    return b"".join(made) + op("old_gvisor", statx_library.PATH) * (numbers.MACHINE == "x86_64")

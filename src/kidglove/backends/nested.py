@@ -1,7 +1,7 @@
 """A runtime inside a native sandbox's namespaces.
 
-The keeper builds the same view of files, the same closed network and the same cgroups as for `native`. A subclass
-only says how its runtime is started on that view. launcher/bridge.py does the rest.
+The monitor builds the same view of files, the same closed network and the same cgroups as for `native`. A subclass
+only says how its runtime is started on that view. core/c/shim.c does the rest.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class Nested(native.Native):
         )
 
     def _budget(self, spec: Spec) -> Budget:
-        """The guest's watchdog holds commands to the limits. Cgroups hold them and the runtime to a little more."""
+        """Init's watchdog holds commands to the limits. Cgroups hold them and the runtime to a little more."""
         stated, limits, cgroups = spec.policy.limits, spec.policy.limits.or_defaults(), launch.cgroups()
         assert limits.memory and limits.pids
         tasks = min(limits.pids * self.host_tasks_per_task + self.own_tasks, (1 << 22) - 1)
@@ -114,7 +114,7 @@ def jail_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
 
 def _masks_in(jail: tuple[Mount, ...], spec: Spec, program: str) -> tuple[ProtectiveMount, ...]:
     """A workspace may lie in a system folder, as /usr/src/app does. The runtime must see it only through the view."""
-    hidden = {state_folder(), *(cover.path for cover in spec.protective_mounts if cover.kind == MASK)}
+    hidden = {state_folder(), *(protection.path for protection in spec.protective_mounts if protection.kind == MASK)}
     hidden |= {share.source for share in spec.shares if share.path == spec.layout.workspace}
     shown = [mount.target for mount in jail if mount.kind == HOST and mount.target == mount.source]
     return tuple(
@@ -138,6 +138,6 @@ def installed(program: str) -> str | None:
 
 
 def starting_capabilities(plan: Plan) -> list[str]:
-    """The guest needs these to wire its network and to give them all up, which it does before any command."""
+    """Init needs these to wire its network and to give them all up, which it does before any command."""
     kept = [name for number, name in enumerate(numbers.CAPABILITIES) if plan.capabilities >> number & 1]
     return [f"CAP_{name}" for name in (*kept, "NET_ADMIN", "NET_BIND_SERVICE", "SETPCAP")]

@@ -6,7 +6,7 @@ import json
 import os
 import stat
 
-from kidglove.backends.nested.backend import is_hosts_root, starting_capabilities
+from kidglove.backends.nested import is_hosts_root, starting_capabilities
 from kidglove.core.plan import FILE, HOST_NAME, INIT, VIEW, Mount
 
 TYPE_CHECKING = False
@@ -27,12 +27,12 @@ _TELLING = ("/proc/kcore", "/proc/keys", "/proc/timer_list", "/proc/acpi", "/pro
 def bundle(plan: Plan, rebound: Iterable[Mount], *, shares_kernel: bool) -> Mount:
     """The root is the sandbox's view, read-only but for what the policy says. `rebound` become mounts of their own.
 
-    The guest installs the seccomp filter and Landlock, and the keeper's cgroups hold the limits.
+    Init installs the seccomp filter and Landlock, and the monitor's cgroups hold the limits.
     """
     capabilities = starting_capabilities(plan)
     linux: dict[str, object] = {
         "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
-        "rootfsPropagation": "rslave",  # so that later covers arrive
+        "rootfsPropagation": "rslave",  # so that later protective mounts arrive
     }
     # Under gVisor, a semaphore in a folder of the host would not wake another process.
     in_memory = {

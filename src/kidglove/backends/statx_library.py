@@ -1,7 +1,7 @@
 """A shared library of one function, which lets `ls -l` and `stat` work under Debian 12's runsc.
 
 That gVisor refuses `statx` with AT_NO_AUTOMOUNT, which coreutils 9 always passes. This `statx` clears the flag. It is
-preloaded only where the guest finds the fault, has no bearing on isolation, and is built here because a host need
+preloaded only where init finds the fault, has no bearing on isolation, and is built here because a host need
 not have a compiler.
 """
 

@@ -1,1 +1,0 @@
-"""The `gvisor` back end."""
