@@ -7,6 +7,7 @@ import os
 from kidglove.core.posix import IS_LINUX, NO_SIGNAL, socket
 
 _INT = 4
+_MOST_DIGITS = 9
 _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 
 
@@ -24,7 +25,7 @@ def records(data: bytes) -> list[list[bytes]]:
             found.append([])
             at += 1
             continue
-        colon = data.index(b":", at)
+        colon = data.index(b":", at, at + _MOST_DIGITS + 1)
         end = colon + 1 + int(data[at:colon])
         if not data[at:colon].isdigit() or data[end : end + 1] != b"\0":
             raise ValueError("a malformed field")

@@ -44,8 +44,8 @@ int refuse(int code) {
 }
 
 void *resized(void *memory, size_t count, size_t size) {
-    errno = ENOMEM;
-    if (count > SIZE_MAX / size || !(memory = realloc(memory, count ? count * size : 1))) fail("allocating");
+    if (count > SIZE_MAX / size || !(memory = realloc(memory, count ? count * size : 1)))
+        must(refuse(ENOMEM), "allocating");
     return memory;
 }
 

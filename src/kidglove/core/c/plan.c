@@ -129,9 +129,9 @@ static const struct operation operations[] = {
 
 // Reads the plan's next record. NULL if that is malformed, or names no operation.
 const struct operation *next_operation(struct record *record) {
-    errno = EBADMSG;
-    if (read_record(&plan, record) < 0 || !record->count) return NULL;
-    for (size_t index = 0; index < COUNT(operations); index++)
+    bool has_name =
+        !read_record(&plan, record) && record->count && strlen(record->fields[0].text) == record->fields[0].size;
+    for (size_t index = 0; has_name && index < COUNT(operations); index++)
         if (!strcmp(operations[index].name, record->fields[0].text)) return &operations[index];
     errno = EBADMSG;
     return NULL;
@@ -145,6 +145,7 @@ static bool is_tolerated(int code) {
 
 void run_plan(void) {
     RECORD(record);
+    tolerated.left = 0;
     for (bool is_skipping = false; plan.at < plan.end;) {
         const struct operation *operation = next_operation(&record);
         if (!operation) fail("reading the plan");
