@@ -1,7 +1,7 @@
 """Makes a Python process on Linux look like one on macOS: `python macos.py [python's arguments]`.
 
 It takes away what macOS lacks. It cannot show how macOS behaves. Interpreters that kidglove starts get the same
-treatment, and $STAND_IN names a program to use in place of sandbox-exec.
+treatment. $POSIX_CORE names the core as it is built for macOS, and $STAND_IN a program to use in place of sandbox-exec.
 """
 
 import _socket
@@ -27,11 +27,27 @@ LINUX_ONLY = {
 _PATH_EVENTS = ("open", "os.listdir", "os.scandir", "os.chmod", "ctypes.dlopen")
 
 
+def posix_core():
+    """Only the part of the core that macOS gets. It is built once for each state of its sources."""
+    import hashlib
+    import subprocess
+    from pathlib import Path
+
+    builder = Path(__file__).parents[1] / "build_core.py"
+    cache = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or builder.parent / "build" / "test-cache").absolute()
+    sources = [builder, *sorted(builder.parent.glob("src/kidglove/core/c/*"))]
+    program = cache / f"posix-core-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:16]}"
+    if not program.exists():
+        subprocess.run([sys.executable, builder, "--output", program, "-DPOSIX_ONLY", "-O0", "-Werror"], check=True)
+    return program
+
+
 def on_a_mac(*arguments, cwd):
     import subprocess
 
     argv = [sys.executable, __file__, *map(str, arguments)]
-    return subprocess.run(argv, cwd=cwd, input="", capture_output=True, text=True, timeout=90)
+    env = os.environ | {"POSIX_CORE": str(posix_core())}
+    return subprocess.run(argv, cwd=cwd, env=env, input="", capture_output=True, text=True, timeout=90)
 
 
 def _as_xnu(event, arguments):
@@ -79,6 +95,10 @@ def pretend():
     sys.platform = "darwin"
     sys.addaudithook(_as_xnu)
     assert not hasattr(ctypes.CDLL(None), "inotify_init1")
+    if program := os.environ.get("POSIX_CORE"):
+        from kidglove.core import monitor
+
+        monitor.PROGRAM = program
     if stand_in := os.environ.get("STAND_IN"):
         from kidglove.backends.seatbelt import backend
 

@@ -45,7 +45,7 @@ SLOW_TESTS = {
     "test_a_hundred_sandboxes_leave_nothing_behind",
     "test_a_kill_at_any_step_is_finished_or_rolled_back",
     "test_a_pool_starts_from_an_image_with_a_workspace",
-    "test_a_server_and_its_daemons_end_when_the_owner_is_killed",
+    "test_a_server_and_its_daemons_end_when_the_client_is_killed",
     "test_a_tree_deeper_than_any_path_or_descriptor_limit",
     "test_a_very_deep_tree_is_left_out_below_the_limit",
     "test_an_agent_inside_reaches_only_listed_tools_and_never_the_key",
@@ -59,7 +59,7 @@ SLOW_TESTS = {
     "test_nothing_leaks_descriptors",
     "test_random_operations_give_the_same_tree_as_doing_them_directly",
     "test_run_keeps_results_resumes_and_records_episodes_that_replay",
-    "test_the_door_needs_the_token_and_bounds_sizes",
+    "test_the_endpoint_needs_the_token_and_bounds_sizes",
     "test_time_is_linear",
 }
 

@@ -1,4 +1,4 @@
-"""The launcher on a simulated Mac, with a stand-in for sandbox-exec that confines nothing. And the self-test."""
+"""The core's POSIX part on a simulated Mac, with a stand-in for sandbox-exec that confines nothing. And the self-test."""
 
 import json
 import os
@@ -23,7 +23,7 @@ shift
 exec "$@"
 """
 # Only so can the plumbing be reached, since the stand-in fails the self-test.
-UNTESTED = """import json, sys
+UNTESTED = """import json, os, sys
 from kidglove import *
 from kidglove.backends.seatbelt.backend import Seatbelt
 Seatbelt.is_verified = True
@@ -65,7 +65,7 @@ def test_a_profile_that_is_rejected_is_reported(stand_in, project):
     assert done.returncode == 125 and "unbound variable" in done.stderr
 
 
-def test_the_guest_works_without_linux(stand_in, project, home):
+def test_init_works_without_linux(stand_in, project, home):
     write(project / ".env", "TOKEN=hunter2\n")
     nap = f"30.{uuid.uuid4().int % 10**12}"
     plumbing(
@@ -77,6 +77,7 @@ with Sandbox(".") as box:
     assert box.start("test -t 1 && stty size", pty=Pty(30, 100)).wait().stdout == "30 100\\r\\n"
     assert box.run("sleep {nap} & sleep {nap}", timeout=0.2).limit == "timeout"
     assert "quarantined" in str(box.run("echo planted > .envrc").denials)
+    assert box.run("readlink /proc/$PPID/exe").stdout == os.environ["POSIX_CORE"] + "\\n"
     box.run("mkdir -p $TMPDIR/a/b; sleep {nap} >/dev/null 2>&1 &")
     try:
         box.publish(8000)
