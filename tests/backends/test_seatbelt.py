@@ -1,4 +1,4 @@
-"""The core's POSIX part on a simulated Mac, with a stand-in for sandbox-exec that confines nothing. And the self-test."""
+"""The core on a simulated Mac, with a stand-in for sandbox-exec that confines nothing. And the self-test."""
 
 import json
 import os
