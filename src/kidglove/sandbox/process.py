@@ -136,7 +136,7 @@ class Capture:
         return self.pieces.popleft()
 
     def joined(self, kind: int) -> bytes:
-        return b"".join([data for each, data in self.pieces if each == kind])
+        return b"".join([data for each, data in self.pieces if each == kind]) if self.pieces else b""
 
 
 class Process:

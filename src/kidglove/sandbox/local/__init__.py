@@ -9,6 +9,6 @@ From the top, each of these uses only those beneath it:
     runtime                     puts the parts together, and takes them apart
     accounts, transfer
     context                     one init, and the requests to it
-    filesystem_view, state      what it sees of the host, and what it writes
+    guarded_view, state         what it sees of the host, and what it writes
     origin, audit_log, denials, symptoms, exchange
 """

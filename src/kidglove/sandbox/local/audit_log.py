@@ -25,7 +25,8 @@ class AuditLog:
         self._concealed: list[bytes] = []
 
     def conceal(self, values: Iterable[bytes]) -> None:
-        self._concealed = sorted({*self._concealed, *values}, key=len, reverse=True)
+        if new := set(values):
+            self._concealed = sorted(new.union(self._concealed), key=len, reverse=True)
 
     def conceal_variables(self, values: Iterable[str]) -> None:
         self.conceal(os.fsencode(value) for value in values if len(value) >= _SHORTEST_SECRET)
@@ -47,14 +48,16 @@ class AuditLog:
 
     def command(self, number: int, argv: list[bytes], variables: Iterable[str]) -> None:
         text = b"\0".join(argv)
-        for value in (*self._concealed, *(os.fsencode(each) for each in variables if len(each) >= _SHORTEST_SECRET)):
+        own = [os.fsencode(each) for each in variables if len(each) >= _SHORTEST_SECRET] if variables else []
+        for value in self._concealed + own:
             text = text.replace(value, b"[concealed]")
         self.log.write("command", number=number, argv=os.fsdecode(text[:_LONGEST_COMMAND]).split("\0"))
 
     def result(self, number: int, result: Result, already_recorded: list[Denial]) -> None:
-        self.denials([denial for denial in result.denials if denial not in already_recorded])
-        fields = {"exit_code": result.exit_code, "duration": round(result.duration, 4), "limit": result.limit}
-        self.log.write("exit", number=number, **fields)
+        if result.denials:
+            self.denials([denial for denial in result.denials if denial not in already_recorded])
+        duration = round(result.duration, 4)
+        self.log.write("exit", number=number, exit_code=result.exit_code, duration=duration, limit=result.limit)
 
     def denials(self, denials: list[Denial]) -> None:
         for denial in denials:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import lru_cache
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
@@ -16,7 +17,7 @@ from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
 from kidglove.sandbox.local.exchange import Exchange, Lost
-from kidglove.sandbox.local.filesystem_view import TRUST_BUNDLE, build_spec
+from kidglove.sandbox.local.guarded_view import TRUST_BUNDLE, build_spec
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance, Spec
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
-    from kidglove.sandbox.local.filesystem_view import FilesystemView
+    from kidglove.sandbox.local.guarded_view import GuardedView
     from kidglove.sandbox.local.state import State
     from kidglove.sandbox.results import Denial
     from kidglove.storage.images.model import Image
@@ -69,7 +70,7 @@ class TakeoverLock:
 class MountContext:
     """It takes over one use of `view`. `start` it, and `close` it whether or not that succeeded."""
 
-    def __init__(self, backend: Backend, policy: Policy, view: FilesystemView, takeover: TakeoverLock) -> None:
+    def __init__(self, backend: Backend, policy: Policy, view: GuardedView, takeover: TakeoverLock) -> None:
         self.backend = backend
         self.policy = policy
         self.view = view
@@ -115,7 +116,7 @@ class MountContext:
         variables = _variables(spec, image, egress) if backend.isolates else environment.inherited(self.policy.env)
         self.explainer = denials.Explainer(spec, view.scan, has_own_root=backend.can_protect, in_image=bool(image))
         self.instance = backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
-        self.environment = validation.environment(self.instance.adjust_variables(variables))
+        self.environment = _encoded(tuple(self.instance.adjust_variables(variables).items())).copy()
         if self._guard:
             self._guard.attach(self.instance, spec.protective_mounts, on_failure)
         if self.disk:
@@ -169,6 +170,8 @@ class MountContext:
             self._guard.before_command()
 
     def after_command(self, *, others_alive: bool) -> list[Denial]:
+        if not (self._guard or self._unreported):
+            return []
         moved = self._guard.after_command(others_alive=others_alive) if self._guard else []
         earlier, self._unreported = self._unreported, []
         return [denials.for_quarantined(each) for each in earlier + moved]
@@ -224,6 +227,12 @@ class TemporaryGrant(Record):
 
     context: MountContext | None = None
     hosts: tuple[str, ...] = ()
+
+
+@lru_cache(1)
+def _encoded(variables: tuple[tuple[str, str], ...]) -> dict[bytes, bytes]:
+    """One sandbox after another mostly gets the same ones."""
+    return validation.environment(dict(variables))
 
 
 def _subordinate_ids() -> int | None:

@@ -58,7 +58,7 @@ class Explainer:
         self._in_image = in_image
 
     def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
-        if self._scan is None or not (stdout or stderr):
+        if self._scan is None:
             return []
         # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
         found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in _NETWORK_FAILURES]

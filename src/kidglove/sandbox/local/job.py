@@ -50,8 +50,10 @@ class Execution:
         """Complete the result, and log it. Refusals are sought in `said` and `complaints`, limits in `evidence`."""
         status = so_far.exit_code
         refused = self._runtime.network_denials(self._began)
-        inferred = self._context.explainer.explain(said, complaints, status=status, cwd=self._cwd, argv=self._argv)
-        so_far.denials.extend(refused + [each for each in inferred if not (refused and each.kind == "network")])
+        so_far.denials.extend(refused)
+        if said or complaints:
+            inferred = self._context.explainer.explain(said, complaints, status=status, cwd=self._cwd, argv=self._argv)
+            so_far.denials.extend(each for each in inferred if not (refused and each.kind == "network"))
         limit = None if so_far.limit else self._limit_from_evidence(status, evidence)
         result = so_far._replace(limit=limit) if limit else so_far
         self._runtime.audit.result(self._number, result, refused)

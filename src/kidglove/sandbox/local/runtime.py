@@ -12,7 +12,7 @@ from kidglove.host import environment, sessions
 from kidglove.network.egress import Egress
 from kidglove.sandbox.local.audit_log import AuditLog
 from kidglove.sandbox.local.context import MountContext, TakeoverLock
-from kidglove.sandbox.local.filesystem_view import FilesystemView
+from kidglove.sandbox.local.guarded_view import GuardedView
 from kidglove.sandbox.local.origin import needs_layers
 from kidglove.sandbox.local.state import State
 from kidglove.sandbox.results import Denial
@@ -115,7 +115,7 @@ class Runtime:
     def _assemble(self, policy: Policy, parent: Runtime | None) -> None:
         origin = self.origin
         self.backend.expect_launch()
-        view = parent._share_view() if parent else FilesystemView(self.backend, policy, origin, self.session)
+        view = parent._share_view() if parent else GuardedView(self.backend, policy, origin, self.session)
         self.context = context = MountContext(self.backend, policy, view, self.takeover)  # for the next command
         self.contexts.append(context)
         self.workspace = view.layout.workspace
@@ -132,7 +132,7 @@ class Runtime:
         self.audit.log.write("start", workspace=origin.folder, mode=self.policy.sandbox, backend=self.backend.name)
         self._log_lost_memory()
 
-    def _share_view(self) -> FilesystemView:
+    def _share_view(self) -> GuardedView:
         with self._lock:
             self.require_running()
             return self.contexts[0].view.share()
@@ -280,7 +280,7 @@ class Runtime:
             backend = backend_for(policy)
             try:
                 context = MountContext(
-                    backend, policy, FilesystemView(backend, policy, self.origin, self.session), self.takeover
+                    backend, policy, GuardedView(backend, policy, self.origin, self.session), self.takeover
                 )
                 self.contexts.append(context)
                 try:
@@ -329,7 +329,8 @@ class Runtime:
         self.context.control("kill_all", limit=None)
 
     def network_denials(self, since: float) -> list[Denial]:
-        return [Denial("network", *refusal) for refusal in self.egress.refusals(since)] if self.egress else []
+        refusals = self.egress.refusals(since) if self.egress else None
+        return [Denial("network", *refusal) for refusal in refusals] if refusals else []
 
     @property
     def has_ended(self) -> bool:

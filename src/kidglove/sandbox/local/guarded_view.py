@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 TRUST_BUNDLE = "certificates.pem"
 
 
-class FilesystemView:
+class GuardedView:
     """Taking it costs a scan of the workspace. Where nothing of the host is written, resets and forks share one."""
 
     def __init__(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
@@ -87,7 +87,7 @@ class FilesystemView:
         self.devices = devices.find(policy.devices)
         self.settings = gituser.sandbox_files(dict(visible.git_settings), layout.settings)
 
-    def share(self) -> FilesystemView:
+    def share(self) -> GuardedView:
         with self._lock:
             self._users += 1
         return self
@@ -116,7 +116,7 @@ class FilesystemView:
 
 def build_spec(
     policy: Policy,
-    view: FilesystemView,
+    view: GuardedView,
     *,
     overlays: tuple[Overlay, ...],
     wiring: Wiring | None,
