@@ -54,7 +54,7 @@ def listed(server, what="/v2/sandboxes", name="default"):
 
 
 def call(server, operation, name="default", **fields):
-    answer = server.request("POST", f"/kidglove/v1/{operation}", name, content=json.dumps(fields) + "\n")
+    answer = server.request("POST", f"/kidglove/v2/{operation}", name, content=json.dumps(fields) + "\n")
     return json.loads(answer.content.partition(b"\n")[0])
 
 
@@ -225,17 +225,24 @@ def test_what_cannot_work_says_so(remote, url, monkeypatch):
 
 def test_the_server_does_not_rely_on_the_client(remote, sdk):
     own, snapshot = remote._handle.id, remote.snapshot()
-    handle = call(sdk, "start", sandbox=own, script="sleep 60")["handle"]
+    ref = call(sdk, "start", sandbox=own, script="sleep 60")["ref"]
     for operation in ("start", "output", "kill", "read", "reset", "snapshot", "renew_sandbox", "end_sandbox"):
-        assert call(sdk, operation, "rival", sandbox=own, handle=handle, script="true")["error"] == "ended"
+        assert call(sdk, operation, "rival", sandbox=own, ref=ref, script="true")["error"] == "ended"
     assert call(sdk, "create", "rival", snapshot=snapshot.id)["error"] == "ended"
     assert "not found" in call(sdk, "create", "rival", template="online")["message"]
-    assert call(sdk, "read", sandbox=own, handle=handle)["error"] == "ended"
+    assert call(sdk, "read", sandbox=own, ref=ref)["error"] == "ended"
     for fields in ({"argv": []}, {"argv": "ls"}, {"script": "true", "timeout": []}, {"script": "\0"}):
         assert call(sdk, "start", sandbox=own, **fields)["error"] == "value"
     assert call(sdk, "create", constraints={"limits": {"disk": "1P"}})["error"] == "policy"
     made = call(sdk, "create", constraints={"filesystem": {"read": [str(sdk.folder)]}})["sandbox"]
     assert call(sdk, "read_file", sandbox=made, path=str(sdk.config))["error"] == "os"
+
+
+def test_a_client_of_another_version_gets_no_sandbox(url, sdk, monkeypatch):
+    monkeypatch.setattr("kidglove.sandbox.rpc.over_http.PREFIX", "/kidglove/v1/")
+    with pytest.raises(SandboxError, match="same version"):
+        Sandbox(server=url)
+    assert listed(sdk) == []
 
 
 def test_the_bash_tool_works_on_a_server(url):
@@ -282,7 +289,7 @@ def test_no_call_gets_past_the_templates_rules_or_timeout(own_server):
         def ending_of(**fields):
             answer = call(server, "start", sandbox=made, **fields)
             while "ending" not in answer:
-                answer = {"handle": answer["handle"]} | call(server, "output", sandbox=made, handle=answer["handle"])
+                answer = {"ref": answer["ref"]} | call(server, "output", sandbox=made, ref=answer["ref"])
             return answer["ending"]
 
         for claim in ({}, {"is_program": True}, {"is_own_shell": True}):
@@ -297,7 +304,7 @@ def test_no_call_gets_past_the_templates_rules_or_timeout(own_server):
 
 def test_every_call_is_kept_to_its_tenant_and_refuses_wrong_types(remote, sdk):
     own = remote._handle.id
-    wrong = dict.fromkeys(("handle", "argv", "path", "capacity", "port", "address", "reason", "spared", "action"), 0.5)
+    wrong = dict.fromkeys(("ref", "argv", "path", "capacity", "port", "address", "reason", "spared", "action"), 0.5)
     for operation in CALLS:
         assert call(sdk, operation, "rival", sandbox=own)["error"] == "ended"
         if operation not in ("describe", "usage", "display_settings", "unlock", "log_takeover"):

@@ -6,7 +6,7 @@ import warnings
 import weakref
 
 from kidglove.sandbox import validation
-from kidglove.sandbox.local.handle import LocalHandle, checked_policy
+from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.validation import LAST_PORT
 
 TYPE_CHECKING = False
@@ -62,7 +62,7 @@ class Sandbox:
 
             if keep_home or approver:
                 ServedHandle.refuse("keep_home" if keep_home else "an approver")
-            handle = ServedHandle.open(server, workspace, policy and checked_policy(policy), snapshot)
+            handle = ServedHandle.open(server, workspace, policy, snapshot)
         self._adopt(handle)
 
     def _adopt(self, handle: Handle) -> None:

@@ -18,6 +18,7 @@ from kidglove.policy.layers import UNTRUSTED, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
 from kidglove.policy.network import Rule
 from kidglove.sandbox import validation
+from kidglove.sandbox.local.handle import checked_policy
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
 from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport
@@ -55,8 +56,8 @@ class ServedHandle(RemoteHandle):
             raise TypeError(f"server must be a URL, not {type(server).__name__}")
         if workspace is not None and snapshot is not None:
             raise ValueError("on a server a snapshot brings its own workspace: give one or the other")
-        if policy:
-            constraints_of(policy)  # before anything is copied
+        if policy is not None:
+            constraints_of(checked_policy(policy))  # before anything is copied
         transport = HttpTransport(server)
         files = None if workspace is None else _masked_copy(workspace, policy or Policy())
         handle = cls(transport, policy, snapshot)

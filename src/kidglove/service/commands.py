@@ -61,7 +61,7 @@ class Listener:
 class Started:
     """It waits for its slowest listener. With none, its output is dropped."""
 
-    handle: int
+    ref: int
     pid: int
     command: Command
     was_killed: bool = False  # though its last output may still be on its way

@@ -105,7 +105,7 @@ class HostedSandboxes:
         try:
             return await on_thread(hosted.handle.close)
         finally:
-            hosted.release_all()
+            hosted.opened.release_all()
 
     async def narrow(self, sandbox: str, narrowing: Narrowing) -> None:
         async with self._in(sandbox) as hosted:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError
-from kidglove.sandbox.rpc.dispatcher import TooMuchOpen
 from kidglove.sandbox.rpc.messages import Ended
+from kidglove.sandbox.rpc.opened import TooMuchOpen
 from kidglove.service.runner import Gone, NoSuchUser
 from kidglove.service.stored_snapshots import StoreError
 from kidglove.service.telemetry import log

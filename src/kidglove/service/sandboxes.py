@@ -112,21 +112,21 @@ class Run:
     async def call(self, operation: str, data: bytes = b"", /, **fields: object) -> Answer:
         return Answer(*await self.runner.call(self.id, operation, fields, data))
 
-    async def read(self, handle: int) -> bytes:
+    async def read(self, ref: int) -> bytes:
         """From a file, a watch or a connection. Empty at the end."""
-        while handle not in self._read_to_end:
-            answer = await self.call("read", handle=handle)
+        while ref not in self._read_to_end:
+            answer = await self.call("read", ref=ref)
             if answer.flag("is_over"):
-                self._read_to_end.add(handle)
+                self._read_to_end.add(ref)
             if answer.data:
                 return answer.data
         return b""
 
-    async def release(self, handle: int) -> None:
+    async def release(self, ref: int) -> None:
         """It never fails."""
-        self._read_to_end.discard(handle)
+        self._read_to_end.discard(ref)
         with suppress(KidgloveError):
-            await self.call("release", handle=handle)
+            await self.call("release", ref=ref)
 
     async def act(self, action: str, path: str, user: str | None, *, depth: int = 1, to: str = "") -> list[Entry]:
         answer = await self.call("act", action=action, path=path, user=user, depth=depth, destination=to)
@@ -147,7 +147,7 @@ class Run:
         )
         if self.managed.run is not self:
             raise not_running()
-        self.commands.append(started := Started(first.get("handle", int), first.get("pid", int), command))
+        self.commands.append(started := Started(first.get("ref", int), first.get("pid", int), command))
         self.spawn(self._follow(started, first))
         return started, started.listen()
 
@@ -163,7 +163,7 @@ class Run:
         self.commands.clear()
 
     async def _follow(self, started: Started, first: Answer) -> None:
-        last = await started.follow(first, lambda: self.call("output", handle=started.handle))
+        last = await started.follow(first, lambda: self.call("output", ref=started.ref))
         try:
             await self.confirm()
         except Problem:
@@ -177,8 +177,8 @@ class Run:
 class Watcher:
     """If a client polls it, its changes wait here until they are fetched."""
 
-    def __init__(self, run: Run, handle: int, folder: str, *, wants_entries: bool) -> None:
-        self.handle = handle
+    def __init__(self, run: Run, ref: int, folder: str, *, wants_entries: bool) -> None:
+        self.ref = ref
         self.folder = folder
         self.wants_entries = wants_entries
         self._run, self._reader = run, EntryReader()
@@ -188,7 +188,7 @@ class Watcher:
 
     async def changes(self) -> list[Entry]:
         """Wait for at least one."""
-        while data := await self._run.read(self.handle):
+        while data := await self._run.read(self.ref):
             if entries := self._reader.feed(data):
                 return entries
         raise KidgloveError("the watch has ended")
@@ -202,7 +202,7 @@ class Watcher:
             self._failure = Problem(500, "too many changes were not fetched, so later ones are lost: watch again")
         except Exception as error:
             self._failure = explained(error)
-        await self._run.release(self.handle)
+        await self._run.release(self.ref)
 
     def take(self) -> list[Entry]:
         if self._failure and not self._waiting:

@@ -28,6 +28,7 @@ from kidglove.sandbox.named.tickets import Ticket, Tickets
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.dispatcher import Dispatcher
 from kidglove.sandbox.rpc.messages import PIECE, Call, Message, Reply, failure, listed, unpacked
+from kidglove.sandbox.rpc.opened import OpenCommand
 from kidglove.sandbox.rpc.over_socket import HEADER, frame, read_frame
 from kidglove.sandbox.threads import on_thread, wait_for_event
 
@@ -89,7 +90,7 @@ class Daemon:
         first.cancel()
 
     def facts(self) -> Message:
-        running = sum(client.running_commands for client in self._clients)
+        running = sum(client.opened.count(OpenCommand) for client in self._clients)
         return {
             "version": VERSION,
             "digest": self._policy_digest,
@@ -177,9 +178,9 @@ class _Client(Dispatcher):
                     task.add_done_callback(self._replying.discard)
         finally:
             self._has_gone = True
-            if self.running_commands:
+            if self.opened.count(OpenCommand):
                 self._daemon.note_use()
-            self.release_all()
+            self.opened.release_all()
             while self._answers:
                 self._answers.popitem()[1].set_result(None)
 

@@ -7,7 +7,7 @@ import os
 import posixpath
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -18,10 +18,11 @@ from kidglove.sandbox import validation
 from kidglove.sandbox.handle import Handle, Invocation, Shell, Traits, Tunnel
 from kidglove.sandbox.process import Job
 from kidglove.sandbox.results import OwnShell, Pty, Result
-from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport, access_fields, malformed
+from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport, access_fields, malformed, new_ref
 
 _KINDS = {"stdout": protocol.STDOUT, "stderr": protocol.STDERR}
 _KILLED_BY_RESET = 137
+_MOST_SILENCES = 6  # of LONGEST_WAIT each. A command can stop the process that serves a transfer.
 
 
 class RemoteHandle(Handle):
@@ -35,7 +36,7 @@ class RemoteHandle(Handle):
         self.resets = 0
         self.is_closed = False
         self._takeover_reason: str | None = None
-        self._listeners: list[Any] = []
+        self._closers: list[Callable[[], None]] = []  # of its published ports
 
     def take_description(self, description: Answer) -> None:
         """It is what `Dispatcher.description` gave."""
@@ -51,18 +52,18 @@ class RemoteHandle(Handle):
             raise Ended("the sandbox is closed")
         return self.transport.call(operation, data, sandbox=self.id, **fields)
 
-    def release(self, handle: int) -> None:
+    def release(self, ref: int) -> None:
         with suppress(SandboxError):  # It ends with the sandbox at the latest.
-            self.call("release", handle=handle)
+            self.call("release", ref=ref)
 
     @contextmanager
     def opening(self) -> Iterator[int]:
-        """A handle for something new, which is released if the caller fails or is interrupted."""
-        handle = new_handle()
+        """A ref for something new, which is released if the caller fails or is interrupted."""
+        ref = new_ref()
         try:
-            yield handle
+            yield ref
         except BaseException:
-            self.release(handle)
+            self.release(ref)
             raise
 
     def absolute(self, path: validation.Path, what: str) -> str:
@@ -75,8 +76,8 @@ class RemoteHandle(Handle):
 
     def mark_closed(self) -> None:
         self.is_closed = True
-        while self._listeners:
-            self._listeners.pop().close()
+        while self._closers:
+            self._closers.pop()()
 
     @property
     def workspace(self) -> str:
@@ -106,29 +107,33 @@ class RemoteHandle(Handle):
         return _RemoteShell(self, capacity)
 
     def read_file(self, path: validation.Path, user: str | int | None = None, most: int | None = None) -> bytes:
-        with self._opening_file(path) as (handle, whole):
-            answer = self.call("read_file", handle=handle, path=whole, user=_user(user))
-            content, is_over = bytearray(answer.data), answer.optional("handle", int) is None
+        with self._opening_file(path) as (ref, whole):
+            answer = self.call("read_file", ref=ref, path=whole, user=_user(user))
+            content, is_over = bytearray(answer.data), answer.optional("ref", int) is None
+            silences = 0
             while len(content) <= (most or validation.MOST_READ):
                 if is_over:
                     return bytes(content)
-                answer = self.call("read", handle=handle)
+                answer = self.call("read", ref=ref)
+                silences = 0 if answer.data else silences + 1
+                if silences > _MOST_SILENCES:
+                    raise SandboxError(f"the transfer of {os.fspath(path)!r} was cut off: it stalled")
                 content += answer.data
                 is_over = answer.flag("is_over")
             raise OSError(errno.EFBIG, "over 1 GiB: stream it with start(['cat', path])")
 
     def write_file(self, path: validation.Path, content: bytes, user: str | int | None = None) -> None:
-        with self._opening_file(path) as (handle, whole):
+        with self._opening_file(path) as (ref, whole):
             more = len(content) > PIECE
-            self.call("write_file", content[:PIECE], handle=handle, path=whole, user=_user(user), more=more)
+            self.call("write_file", content[:PIECE], ref=ref, path=whole, user=_user(user), more=more)
             if more:
-                self.write(handle, content[PIECE:])
-                self.call("finish", handle=handle)
-                self.release(handle)
+                self.write(ref, content[PIECE:])
+                self.call("finish", ref=ref)
+                self.release(ref)
 
-    def write(self, handle: int, content: bytes) -> None:
+    def write(self, ref: int, content: bytes) -> None:
         for start in range(0, len(content), PIECE):
-            self.call("write", content[start : start + PIECE], handle=handle)
+            self.call("write", content[start : start + PIECE], ref=ref)
 
     def publish(self, port: int, host_port: int) -> int:
         """The listener is on this machine's loopback. Nothing is opened at the far end but a connection inside."""
@@ -145,7 +150,7 @@ class RemoteHandle(Handle):
         except OSError:
             pass  # Nothing listens there yet.
         forwarder = PortForwarder(host_port, lambda: _RemoteTunnel(self, "dial_port", port=port))
-        self._listeners.append(forwarder)
+        self._closers.append(forwarder.close)
         return forwarder.port
 
     def start_program(self, argv: Sequence[str], env: Mapping[str, str]) -> Job | Result:
@@ -194,8 +199,8 @@ class RemoteHandle(Handle):
     def _opening_file(self, path: validation.Path) -> Iterator[tuple[int, str]]:
         whole = self.absolute(path, "the path")
         try:
-            with self.opening() as handle:
-                yield handle, whole
+            with self.opening() as ref:
+                yield ref, whole
         except OSError as error:
             error.filename = os.fspath(path)
             raise
@@ -226,11 +231,11 @@ class RemoteInvocation(Invocation):
             **{name: bool(options.get(name)) for name in ("merge_stderr", "setup")},
         }
         resets = sandbox.resets
-        with sandbox.opening() as handle:
-            first = sandbox.call("start", b"" if is_fed else given or b"", handle=handle, **self._what, **fields)
+        with sandbox.opening() as ref:
+            first = sandbox.call("start", b"" if is_fed else given or b"", ref=ref, **self._what, **fields)
             if first.optional("number", int) is None:
                 return Answer(first.get("ending", dict)).result()
-            self._job = _RemoteJob(sandbox, handle, first, resets)
+            self._job = _RemoteJob(sandbox, ref, first, resets)
         if is_fed:  # on a thread, so that neither side waits for the other to read
             threading.Thread(target=self._job.feed, args=(given,), name="kidglove-input", daemon=True).start()
         return self._job
@@ -240,8 +245,8 @@ class RemoteInvocation(Invocation):
 
 
 class _RemoteJob(Job):
-    def __init__(self, sandbox: RemoteHandle, handle: int, first: Answer, resets: int) -> None:
-        self._sandbox, self._handle, self._resets = sandbox, handle, resets
+    def __init__(self, sandbox: RemoteHandle, ref: int, first: Answer, resets: int) -> None:
+        self._sandbox, self._ref, self._resets = sandbox, ref, resets
         self._first: Answer | None = first
         self.number, self.pid = first.get("number", int), first.get("pid", int)
         self.output_limit = sandbox.traits.output_limit
@@ -254,7 +259,7 @@ class _RemoteJob(Job):
     def receive(self) -> list[tuple[int, bytes]]:
         answer, self._first = self._first, None
         try:
-            answer = answer or self._sandbox.call("output", handle=self._handle)
+            answer = answer or self._sandbox.call("output", ref=self._ref)
         except Ended:
             if self._resets == self._sandbox.resets:
                 raise
@@ -267,17 +272,17 @@ class _RemoteJob(Job):
 
     def write(self, content: bytes) -> None:
         try:
-            self._sandbox.write(self._handle, content)
+            self._sandbox.write(self._ref, content)
         except Ended:
             raise BrokenPipeError("the command has ended") from None
 
     def end_input(self) -> None:
         with suppress(Ended, BrokenPipeError):
-            self._sandbox.call("finish", handle=self._handle)
+            self._sandbox.call("finish", ref=self._ref)
 
     def control(self, op: str, **fields: object) -> bool:
         try:
-            return self._sandbox.call(op, handle=self._handle, **fields).flag("is_done")
+            return self._sandbox.call(op, ref=self._ref, **fields).flag("is_done")
         except (Ended, NodeLostError):
             return False
 
@@ -286,7 +291,7 @@ class _RemoteJob(Job):
         return self._outcome._replace(stdout_bytes=stdout, stderr_bytes=stderr, limit=limit)
 
     def abandon(self) -> None:
-        self._sandbox.release(self._handle)
+        self._sandbox.release(self._ref)
 
     def feed(self, content: bytes) -> None:
         try:
@@ -303,7 +308,7 @@ class _RemoteShell(Shell):
 
     def __init__(self, sandbox: RemoteHandle, capacity: int) -> None:
         self._sandbox, self._capacity = sandbox, capacity
-        self._handle: int | None = None
+        self._ref: int | None = None
         self._is_closed = False
 
     def run(
@@ -313,13 +318,13 @@ class _RemoteShell(Shell):
         self._check_open()
         fields = {"timeout": seconds, "most": most, "access": None if access is None else access_fields(access)}
         try:
-            answer = self._sandbox.call("shell_run", script, handle=self._handle or self._open(), **fields)
+            answer = self._sandbox.call("shell_run", script, ref=self._ref or self._open(), **fields)
             if answer.flag("is_unknown"):
-                answer = self._sandbox.call("shell_run", script, handle=self._open(), **fields)
+                answer = self._sandbox.call("shell_run", script, ref=self._open(), **fields)
             while (ending := answer.table("ending")) is None:
                 if interruption.is_set():  # perhaps before the far end had the command
                     self.wake()
-                answer = self._sandbox.call("shell_result", handle=self._handle)
+                answer = self._sandbox.call("shell_result", ref=self._ref)
         except KeyboardInterrupt:
             self.wake()
             raise
@@ -334,41 +339,41 @@ class _RemoteShell(Shell):
 
     def close(self) -> None:
         self._is_closed = True
-        if self._handle:
-            self._sandbox.release(self._handle)
+        if self._ref:
+            self._sandbox.release(self._ref)
 
     def _open(self) -> int:
         sandbox = self._sandbox
         self._check_open()
-        with sandbox.opening() as self._handle:
+        with sandbox.opening() as self._ref:
             fields = {"capacity": self._capacity, "cwd": sandbox.workspace, "env": sandbox.variables}
-            sandbox.call("open_shell", handle=self._handle, **fields)
+            sandbox.call("open_shell", ref=self._ref, **fields)
             self._check_open()
-            return self._handle
+            return self._ref
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise SandboxError("the bash tool is closed")
 
     def _tell(self, operation: str) -> None:
-        if self._handle:
+        if self._ref:
             with suppress(Ended, NodeLostError):
-                self._sandbox.call(operation, handle=self._handle)
+                self._sandbox.call(operation, ref=self._ref)
 
 
 class _RemoteTunnel(Tunnel):
     def __init__(self, sandbox: RemoteHandle, operation: str, **fields: object) -> None:
         self._sandbox = sandbox
-        with sandbox.opening() as self._handle:
-            sandbox.call(operation, handle=self._handle, **fields)
+        with sandbox.opening() as self._ref:
+            sandbox.call(operation, ref=self._ref, **fields)
 
     def send(self, data: bytes) -> None:
         with _as_lost_connection():
-            self._sandbox.write(self._handle, data)
+            self._sandbox.write(self._ref, data)
 
     def receive(self, seconds: float) -> bytes:
         with _as_lost_connection():
-            answer = self._sandbox.call("read", handle=self._handle, seconds=max(float(seconds), 0.0))
+            answer = self._sandbox.call("read", ref=self._ref, seconds=max(float(seconds), 0.0))
         if answer.flag("is_over") and not answer.data:
             raise ConnectionError("the connection was closed")
         return answer.data
@@ -377,11 +382,7 @@ class _RemoteTunnel(Tunnel):
         self.close()
 
     def close(self) -> None:
-        self._sandbox.release(self._handle)
-
-
-def new_handle() -> int:
-    return 1 + int.from_bytes(os.urandom(6))
+        self._sandbox.release(self._ref)
 
 
 def output_in(answer: Answer) -> list[tuple[str, bytes]]:

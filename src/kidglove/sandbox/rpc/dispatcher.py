@@ -9,11 +9,11 @@ import errno
 import os
 import posixpath
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from kidglove.approval.questions import Access
 from kidglove.core import protocol
@@ -25,8 +25,8 @@ from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local.invocation import LocalInvocation
 from kidglove.sandbox.local.streams import Stream
 from kidglove.sandbox.results import OwnShell, Pty
-from kidglove.sandbox.rpc.messages import LONGEST_WAIT, PIECE, Call, Ended, Message, Reply, failure
-from kidglove.sandbox.rpc.opened import OpenCommand, OpenShell
+from kidglove.sandbox.rpc.messages import LONGEST_WAIT, PIECE, Call, Message, Reply, failure
+from kidglove.sandbox.rpc.opened import OpenCommand, OpenShell, OpenTable, TooMuchOpen
 from kidglove.sandbox.threads import on_thread, setter
 from kidglove.text import printable
 from kidglove.workspace.disk import usage as disk_usage
@@ -34,19 +34,11 @@ from kidglove.workspace.disk import usage as disk_usage
 MOST_OPEN = 512  # of a client that is not trusted, as are the next two
 MOST_SHELLS = 16
 MOST_SHELL_OUTPUT = 4 << 20
-_MOST_REMEMBERED = 256  # commands that have ended, and whose background processes `kill` still reaches
 _QUICK = 0.02  # A command that ends within this takes one call.
 _USAGE_TIMEOUT = 10.0
 _LONGEST_REASON = 500
 _ACTIONS = ("stat", "list", "make_folder", "move", "remove")
 _DONE: Reply = {}, b""
-
-Opened = OpenCommand | OpenShell | Stream
-T = TypeVar("T", bound=Opened)
-
-
-class TooMuchOpen(SandboxError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -70,10 +62,7 @@ class Dispatcher:
     def __init__(self, handle: LocalHandle, *, is_trusted: bool) -> None:
         self.handle = handle
         self._is_trusted = is_trusted
-        self._opened: dict[int, Opened] = {}
-        self._opening: set[int] = set()  # One that is released meanwhile is closed as soon as it is open.
-        self._under_way = 0
-        self._remembered: dict[int, OpenCommand] = {}  # oldest first
+        self.opened = OpenTable(None if is_trusted else MOST_OPEN)
 
     async def perform(self, operation: str, fields: Message, data: bytes = b"") -> Reply:
         if operation not in CALLS:
@@ -86,16 +75,6 @@ class Dispatcher:
             return await self.perform(operation, fields, data)
         except Exception as error:
             return failure(error), b""
-
-    def release_all(self) -> None:
-        """The client has gone. Its commands are killed."""
-        self._opening.clear()
-        while self._opened:
-            self._opened.popitem()[1].close()
-
-    @property
-    def running_commands(self) -> int:
-        return sum(isinstance(each, OpenCommand) for each in self._opened.values())
 
     def description(self) -> Message:
         handle, traits = self.handle, self.handle.traits
@@ -147,31 +126,24 @@ class Dispatcher:
                 started = invocation.start(announce=True, **options)
             return OpenCommand(started, invocation, news, announce, has_input=has_input)
 
-        handle, command = await self._add(call, launch)
-        try:
-            fields, data = await self._fetch(handle, command, _QUICK if call.flag("awaits_end") else 0, to_the_end=True)
-        except BaseException:
-            self._release(handle)
-            raise
+        ref, command = await self.opened.add(call, launch)
+        with self.opened.released_on_failure(ref):
+            fields, data = await self._fetch(ref, command, _QUICK if call.flag("awaits_end") else 0, to_the_end=True)
         job = command.job
-        return fields | {"handle": handle, "number": job and job.number, "pid": job.pid if job else 0}, data
+        return fields | {"ref": ref, "number": job and job.number, "pid": job.pid if job else 0}, data
 
     async def _output(self, call: Call) -> Reply:
-        return await self._fetch(call.get("handle", int), self._get(call, OpenCommand), LONGEST_WAIT)
+        return await self._fetch(call.get("ref", int), self.opened.get(call, OpenCommand), LONGEST_WAIT)
 
-    async def _fetch(self, handle: int, command: OpenCommand, seconds: float, *, to_the_end: bool = False) -> Reply:
+    async def _fetch(self, ref: int, command: OpenCommand, seconds: float, *, to_the_end: bool = False) -> Reply:
         try:
             return await command.fetch(seconds, to_the_end=to_the_end)
         finally:
-            if command.is_over and handle in self._opened:
-                del self._opened[handle]
-                if command.job and command.job.left_processes:
-                    self._remembered[handle] = command
-                if len(self._remembered) > _MOST_REMEMBERED:
-                    del self._remembered[next(iter(self._remembered))]
+            if command.is_over:
+                self.opened.retire(ref, command)
 
     async def _control_job(self, call: Call, op: str, **fields: object) -> Reply:
-        command = self._remembered.get(call.get("handle", int)) or self._get(call, OpenCommand)
+        command = self.opened.command_to_control(call)
         return {"is_done": await command.control(op, **fields)}, b""
 
     async def _kill(self, call: Call) -> Reply:
@@ -201,16 +173,15 @@ class Dispatcher:
         who, capacity = await self.identity(None), _positive(call, "capacity")
         if not self._is_trusted:
             capacity = min(capacity, MOST_SHELL_OUTPUT)
-            if sum(isinstance(each, OpenShell) for each in self._opened.values()) >= MOST_SHELLS:
+            if self.opened.count(OpenShell) >= MOST_SHELLS:
                 raise TooMuchOpen(f"a sandbox can have {MOST_SHELLS} bash tools open: close one")
         folder, env = who.resolve(call.get("cwd", str)), who.variables | call.texts("env")
         shell = OpenShell(self.handle.open_shell(capacity, folder=folder, env=env, user=who.user))
-        self._opened[handle := self._free_handle(call)] = shell
-        return {"handle": handle}, b""
+        return {"ref": self.opened.put(call, shell)}, b""
 
     async def _shell_run(self, call: Call) -> Reply:
-        shell, seconds = self._opened.get(call.get("handle", int)), self._timeout(call)
-        if not isinstance(shell, OpenShell):
+        shell, seconds = self.opened.find(call, OpenShell), self._timeout(call)
+        if shell is None:
             return {"is_unknown": True}, b""  # Unlike a failure, this tells the client that nothing has run.
         if seconds is None:
             raise ValueError("a shell's command needs a timeout")
@@ -218,55 +189,55 @@ class Dispatcher:
         return await shell.fetch(_QUICK)
 
     async def _shell_result(self, call: Call) -> Reply:
-        return await self._get(call, OpenShell).fetch(LONGEST_WAIT)
+        return await self.opened.get(call, OpenShell).fetch(LONGEST_WAIT)
 
     async def _shell_interrupt(self, call: Call) -> Reply:
-        self._get(call, OpenShell).interrupt()
+        self.opened.get(call, OpenShell).interrupt()
         return _DONE
 
     async def _shell_restart(self, call: Call) -> Reply:
-        await self._get(call, OpenShell).restart()
+        await self.opened.get(call, OpenShell).restart()
         return _DONE
 
     # Files and connections
 
     async def _read_file(self, call: Call) -> Reply:
-        """The reply has a handle if there may be more."""
+        """The reply has a ref if there may be more."""
         content = bytearray()
-        handle, stream, _ = await self._open_path(call, "read")
-        async with self._released_on_failure(handle):
+        ref, stream, _ = await self._open_path(call, "read")
+        with self.opened.released_on_failure(ref):
             while not stream.is_done and len(content) < PIECE and (data := await stream.read(LONGEST_WAIT)):
                 content += data
         if stream.is_done:
-            self._release(handle)
-        return {"handle": None if stream.is_done else handle}, bytes(content)
+            self.opened.release(ref)
+        return {"ref": None if stream.is_done else ref}, bytes(content)
 
     async def _write_file(self, call: Call) -> Reply:
         """With `more`, it stays open for `write` and `finish`."""
-        handle, stream, path = await self._open_path(call, "write", labels=call.texts("labels"))
-        async with self._released_on_failure(handle):
+        ref, stream, path = await self._open_path(call, "write", labels=call.texts("labels"))
+        with self.opened.released_on_failure(ref):
             await stream.write(call.data)
             if not call.flag("more"):
                 await stream.finish()
-                self._release(handle)
-        return {"handle": handle, "path": path}, b""
+                self.opened.release(ref)
+        return {"ref": ref, "path": path}, b""
 
     async def _watch(self, call: Call) -> Reply:
-        handle, _, path = await self._open_path(call, "watch", recursive=call.flag("recursive"))
-        return {"handle": handle, "path": path}, b""
+        ref, _, path = await self._open_path(call, "watch", recursive=call.flag("recursive"))
+        return {"ref": ref, "path": path}, b""
 
     async def _act(self, call: Call) -> Reply:
         if (action := call.get("action", str)) not in _ACTIONS:
             raise ValueError(f"an action is one of {', '.join(_ACTIONS)}")
         who, depth = await self.identity(call.optional("user", str)), min(max(call.get("depth", int), 1), 1 << 30)
         paths = {name: who.resolve(call.get(name, str)) for name in ("path", "destination")}
-        handle, stream = await self._add(
+        ref, stream = await self.opened.add(
             call, partial(Stream, self.handle.runtime, action, who.user, depth=depth, **paths)
         )
         try:
             return {}, await stream.read_entries()
         finally:
-            self._release(handle)
+            self.opened.release(ref)
 
     async def _dial_port(self, call: Call) -> Reply:
         runtime, port = self.handle.runtime, call.get("port", int)
@@ -277,7 +248,7 @@ class Dispatcher:
         if any(each.kind == LISTENER and each.number == port for each in runtime.egress.wiring.listeners):
             # A visitor would be led out again, with the sandbox's network rules and credentials.
             raise OSError(errno.EACCES, f"port {port} leads out of the sandbox")
-        return {"handle": (await self._open(call, partial(Stream, runtime, "dial", None, port=port)))[0]}, b""
+        return {"ref": (await self._open(call, partial(Stream, runtime, "dial", None, port=port)))[0]}, b""
 
     async def _dial_socket(self, call: Call) -> Reply:
         runtime, who, address = self.handle.runtime, await self.identity(None), call.get("address", str)
@@ -289,14 +260,14 @@ class Dispatcher:
             with runtime.takeover:
                 return Stream(runtime, "dial", who.user, address=address)
 
-        return {"handle": (await self._open(call, dial))[0]}, b""
+        return {"ref": (await self._open(call, dial))[0]}, b""
 
     async def _read(self, call: Call) -> Reply:
-        stream, seconds = self._get(call, Stream), call.optional("seconds", float)
-        async with self._released_on_failure(handle := call.get("handle", int)):
+        stream, seconds = self.opened.get(call, Stream), call.optional("seconds", float)
+        with self.opened.released_on_failure(ref := call.get("ref", int)):
             data = await stream.read(seconds if seconds is not None and seconds < LONGEST_WAIT else LONGEST_WAIT)
         if stream.is_done:
-            self._release(handle)
+            self.opened.release(ref)
         return {"is_over": stream.is_done}, data
 
     async def _write(self, call: Call) -> Reply:
@@ -307,10 +278,10 @@ class Dispatcher:
         await self._writable(call).finish()
         return _DONE
 
-    async def _release_call(self, call: Call) -> Reply:
-        if isinstance(shell := self._opened.get(handle := call.get("handle", int)), OpenShell):
+    async def _release(self, call: Call) -> Reply:
+        if shell := self.opened.find(call, OpenShell):
             await shell.end()
-        self._release(handle)
+        self.opened.release(call.get("ref", int))
         return _DONE
 
     # A desktop
@@ -366,34 +337,11 @@ class Dispatcher:
             raise PolicyError("a server grants no access beyond its template: choose another template")
         return access
 
-    def _free_handle(self, call: Call) -> int:
-        """The client may choose it, so that it can release what it was interrupted in opening."""
-        handle = call.optional("handle", int) or int.from_bytes(os.urandom(6))
-        if handle in self._opened or handle in self._opening or handle in self._remembered:
-            raise ValueError("that handle is in use")
-        if len(self._opened) + self._under_way >= MOST_OPEN and not self._is_trusted:
-            raise TooMuchOpen(f"a sandbox can have {MOST_OPEN} commands, files, watches and connections open")
-        return handle
-
-    async def _add(self, call: Call, make: Callable[[], T]) -> tuple[int, T]:
-        self._opening.add(handle := self._free_handle(call))
-        self._under_way += 1
-        try:
-            opened = await on_thread(make, lambda late: late.close())
-            if handle not in self._opening:
-                opened.close()
-                raise Ended("it was given up while it was being opened")
-        finally:
-            self._opening.discard(handle)
-            self._under_way -= 1
-        self._opened[handle] = opened
-        return handle, opened
-
     async def _open(self, call: Call, make: Callable[[], Stream]) -> tuple[int, Stream]:
-        handle, stream = await self._add(call, make)
-        async with self._released_on_failure(handle):
+        ref, stream = await self.opened.add(call, make)
+        with self.opened.released_on_failure(ref):
             await stream.await_start()
-        return handle, stream
+        return ref, stream
 
     async def _open_path(self, call: Call, action: str, **fields: object) -> tuple[int, Stream, str]:
         who = await self.identity(call.optional("user", str))
@@ -402,27 +350,8 @@ class Dispatcher:
             call, partial(Stream, self.handle.runtime, action, who.user, path=path, **fields)
         ), path
 
-    def _get(self, call: Call, kind: type[T]) -> T:
-        if not isinstance(found := self._opened.get(call.get("handle", int)), kind):
-            raise Ended("the command or transfer has ended, or its sandbox was paused or reset")
-        return found
-
     def _writable(self, call: Call) -> OpenCommand | Stream:
-        found = self._opened.get(call.get("handle", int))
-        return found if isinstance(found, OpenCommand) else self._get(call, Stream)
-
-    def _release(self, handle: int) -> None:
-        self._opening.discard(handle)
-        if opened := self._opened.pop(handle, None):
-            opened.close()
-
-    @asynccontextmanager
-    async def _released_on_failure(self, handle: int) -> AsyncIterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._release(handle)
-            raise
+        return self.opened.find(call, OpenCommand) or self.opened.get(call, Stream)
 
 
 def _size(call: Call) -> tuple[int, int]:
@@ -436,7 +365,7 @@ def _positive(call: Call, name: str) -> int:
 
 
 CALLS: dict[str, Callable[[Dispatcher, Call], Awaitable[Reply]]] = {
-    # A command. `start` and `output` reply with output so far, and with the ending, which releases the handle.
+    # A command. `start` and `output` reply with output so far, and with the ending, which releases the ref.
     "start": Dispatcher._start,
     "output": Dispatcher._output,
     "kill": Dispatcher._kill,
@@ -461,7 +390,7 @@ CALLS: dict[str, Callable[[Dispatcher, Call], Awaitable[Reply]]] = {
     # A stream or a command's input. Anything can be released, more than once.
     "write": Dispatcher._write,
     "finish": Dispatcher._finish,
-    "release": Dispatcher._release_call,
+    "release": Dispatcher._release,
     # A desktop
     "display_settings": Dispatcher._display_settings,
     "lock": Dispatcher._lock,

@@ -115,6 +115,10 @@ class Answer(_Received):
         return Result(status, b"", b"", duration, self.optional("limit", str), self.denials())
 
 
+def new_ref() -> int:
+    return 1 + int.from_bytes(os.urandom(6))
+
+
 def access_fields(access: Access) -> Message:
     if not isinstance(access, Access):
         raise TypeError(f"access must be an Access, not {type(access).__name__}")

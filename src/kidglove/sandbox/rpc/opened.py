@@ -1,4 +1,4 @@
-"""What a client has open at the far end from one call to the next, beside streams: commands and shells.
+"""What a client has open at the far end from one call to the next: commands, shells and streams.
 
 A client fetches output by asking for it, so one that stops asking only makes its command wait.
 """
@@ -6,19 +6,26 @@ A client fetches output by asking for it, so one that stops asking only makes it
 import asyncio
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from kidglove.approval.questions import Access
-from kidglove.errors import KidgloveError
+from kidglove.errors import KidgloveError, SandboxError
 from kidglove.sandbox.handle import Shell
 from kidglove.sandbox.local.invocation import LocalInvocation
 from kidglove.sandbox.local.job import LocalJob
+from kidglove.sandbox.local.streams import Stream
 from kidglove.sandbox.process import Process
 from kidglove.sandbox.results import Result
-from kidglove.sandbox.rpc.messages import PIECE, Ended, Message, Reply, access_fields, ending
+from kidglove.sandbox.rpc.messages import PIECE, Call, Ended, Message, Reply, access_fields, ending, new_ref
 from kidglove.sandbox.threads import on_thread, start_thread, wait_for_event
+
+_MOST_REMEMBERED = 256  # commands that have ended, and whose background processes `kill` still reaches
+
+
+class TooMuchOpen(SandboxError):
+    pass
 
 
 class OpenCommand:
@@ -139,3 +146,87 @@ class OpenShell:
         if self._running and not self._running.done():
             self.interrupt()
             await asyncio.wait([self._running])
+
+
+Opened = OpenCommand | OpenShell | Stream
+T = TypeVar("T", bound=Opened)
+
+
+class OpenTable:
+    """One client's, by ref. The client may choose a ref, so that it can release what it was interrupted in opening."""
+
+    def __init__(self, most: int | None) -> None:
+        self._most = most
+        self._opened: dict[int, Opened] = {}
+        self._opening: set[int] = set()  # One that is released meanwhile is closed as soon as it is open.
+        self._under_way = 0  # which counts those too
+        self._remembered: dict[int, OpenCommand] = {}  # oldest first
+
+    def count(self, kind: type[Opened]) -> int:
+        return sum(isinstance(each, kind) for each in self._opened.values())
+
+    def put(self, call: Call, opened: Opened) -> int:
+        self._opened[ref := self._free_ref(call)] = opened
+        return ref
+
+    async def add(self, call: Call, make: Callable[[], T]) -> tuple[int, T]:
+        """`make` runs on a thread."""
+        self._opening.add(ref := self._free_ref(call))
+        self._under_way += 1
+        try:
+            opened = await on_thread(make, lambda late: late.close())
+            if ref not in self._opening:
+                opened.close()
+                raise Ended("it was given up while it was being opened")
+        finally:
+            self._opening.discard(ref)
+            self._under_way -= 1
+        self._opened[ref] = opened
+        return ref, opened
+
+    def find(self, call: Call, kind: type[T]) -> T | None:
+        found = self._opened.get(call.get("ref", int))
+        return found if isinstance(found, kind) else None
+
+    def get(self, call: Call, kind: type[T]) -> T:
+        if (found := self.find(call, kind)) is None:
+            raise Ended("the command or transfer has ended, or its sandbox was paused or reset")
+        return found
+
+    def command_to_control(self, call: Call) -> OpenCommand:
+        return self._remembered.get(call.get("ref", int)) or self.get(call, OpenCommand)
+
+    def retire(self, ref: int, command: OpenCommand) -> None:
+        """Its client has been told of its end."""
+        if self._opened.get(ref) is command:
+            del self._opened[ref]
+            if command.job and command.job.left_processes:
+                self._remembered[ref] = command
+            if len(self._remembered) > _MOST_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+
+    def release(self, ref: int) -> None:
+        self._opening.discard(ref)
+        if opened := self._opened.pop(ref, None):
+            opened.close()
+
+    def release_all(self) -> None:
+        """Commands that are still running are killed."""
+        for ref in [*self._opening, *self._opened]:
+            self.release(ref)
+
+    @contextmanager
+    def released_on_failure(self, ref: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.release(ref)
+            raise
+
+    def _free_ref(self, call: Call) -> int:
+        ref = call.optional("ref", int) or new_ref()
+        if ref in self._opened or ref in self._opening or ref in self._remembered:
+            raise ValueError("that ref is in use")
+        if self._most and len(self._opened) + self._under_way >= self._most:
+            raise TooMuchOpen(f"a sandbox can have {self._most} commands, files, watches and connections open")
+        return ref

@@ -12,7 +12,8 @@ from kidglove.host import http
 from kidglove.sandbox.rpc.messages import Message, Reply, Transport, malformed, packed, unpacked
 from kidglove.text import printable
 
-PREFIX = "/kidglove/v1/"
+# A new version for any change: a server that ignored a field could give a wider sandbox than was asked for.
+PREFIX = "/kidglove/v2/"
 KEY_VARIABLE = "KIDGLOVE_API_KEY"
 LARGEST_ANSWER = 64 << 20
 _TIMEOUT = 900  # A large snapshot takes minutes.

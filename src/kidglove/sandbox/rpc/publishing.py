@@ -1,5 +1,6 @@
 """Publishing a remote sandbox's port: a listener on this machine's loopback, whose connections are tunnelled."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -23,12 +24,15 @@ class PortForwarder:
             raise SandboxError(f"cannot publish on 127.0.0.1:{host_port} ({reason}): choose another port") from None
         self.port: int = self._listener.getsockname()[1]
         self._dial = dial
+        self._pid = os.getpid()
         self._room = threading.Semaphore(_MOST_CONNECTIONS)
         self._closed = threading.Event()
         _in_background(self._accept)
 
     def close(self) -> None:
         """Open connections end with the sandbox."""
+        if os.getpid() != self._pid:  # A forked child would shut its parent's listener.
+            return
         self._closed.set()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which wakes the thread that accepts

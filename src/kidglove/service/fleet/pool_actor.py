@@ -83,7 +83,7 @@ class PoolActor(NodeActor):
         try:
             return listed(await on_thread(sandbox.handle.close))
         finally:
-            sandbox.release_all()
+            sandbox.opened.release_all()
 
     async def _adopt(self, name: str, making: Awaitable[LocalHandle]) -> Message:
         self._awaited.add(name)

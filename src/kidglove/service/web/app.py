@@ -26,8 +26,10 @@ from kidglove.service.web.connect import Endpoint
 
 
 async def _unsupported(_: Service, request: Request) -> Response:
-    hint = ": the operator defines templates in the server's configuration" * ("templates" in request.scope["path"])
-    raise unsupported(f"{request.method} {request.scope['path'][:200]}{hint}")
+    path = request.scope["path"]
+    hint = ": the operator defines templates in the server's configuration" * ("templates" in path)
+    hint += ": use the same version of kidglove as the server" * path.startswith("/kidglove/")
+    raise unsupported(f"{request.method} {path[:200]}{hint}")
 
 
 _ROUTES = (

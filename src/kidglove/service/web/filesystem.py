@@ -71,7 +71,7 @@ async def _list(call: Call, asked: Fields) -> Message:
 async def _begin_watch(call: Call, asked: Fields) -> Watcher:
     wants_entries, recursive = bool(asked.truth("includeEntry")), bool(asked.truth("recursive"))
     opened = await call.run.call("watch", path=asked.text("path") or "", user=call.user, recursive=recursive)
-    return Watcher(call.run, opened.get("handle", int), opened.get("path", str), wants_entries=wants_entries)
+    return Watcher(call.run, opened.get("ref", int), opened.get("path", str), wants_entries=wants_entries)
 
 
 def _event(watcher: Watcher, change: Entry) -> Message:
@@ -92,14 +92,14 @@ async def _watch(call: Call, asked: Fields) -> Stream:
                 for change in changes or ():
                     yield {"filesystem": _event(watcher, change)}
 
-    return events(), lambda: run.release(watcher.handle)
+    return events(), lambda: run.release(watcher.ref)
 
 
 async def _create_watcher(call: Call, asked: Fields) -> Message:
     run, name = call.run, secrets.token_hex(8)
     watcher = await _begin_watch(call, asked)
     if len(run.watchers) >= MOST_WATCHERS:
-        await run.release(watcher.handle)
+        await run.release(watcher.ref)
         raise Problem(429, f"a sandbox can have {MOST_WATCHERS} watchers: stop one")
     run.watchers[name] = watcher
     run.spawn(watcher.collect())
@@ -114,7 +114,7 @@ async def _watcher_events(call: Call, asked: Fields) -> Message:
 async def _remove_watcher(call: Call, asked: Fields) -> Message:
     watcher = _named(call, asked)
     del call.run.watchers[asked.required("watcherId")]
-    await call.run.release(watcher.handle)
+    await call.run.release(watcher.ref)
     return {}
 
 

@@ -15,8 +15,9 @@ from starlette.responses import Response
 
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError, SandboxError
 from kidglove.policy.model import Policy
-from kidglove.sandbox.rpc.dispatcher import CALLS, TooMuchOpen
+from kidglove.sandbox.rpc.dispatcher import CALLS
 from kidglove.sandbox.rpc.messages import Answer, Call, Ended, Message, Reply, failure, listed, packed
+from kidglove.sandbox.rpc.opened import TooMuchOpen
 from kidglove.sandbox.rpc.over_http import PREFIX
 from kidglove.sandbox.served import FOLDER, SERVERS_LIMITS
 from kidglove.service import network_rules

@@ -19,6 +19,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.frames import EXTERNAL_CLOSE_CODES
 
+from kidglove.sandbox.rpc.messages import Ended
 from kidglove.service.problems import Problem
 from kidglove.service.sandboxes import Run
 from kidglove.service.service import Service
@@ -43,7 +44,7 @@ async def forward(service: Service, scope: Scope, receive: Receive, send: Send, 
         with run.port_connection():
             try:
                 forwarding = _Forwarding(
-                    run, (await run.call("dial_port", port=port)).get("handle", int), request, port, service
+                    run, (await run.call("dial_port", port=port)).get("ref", int), request, port, service
                 )
             except ConnectionRefusedError:
                 raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
@@ -60,12 +61,12 @@ async def forward(service: Service, scope: Scope, receive: Receive, send: Send, 
             await failure(problem)(scope, receive, send)
     finally:
         if forwarding:
-            await run.release(forwarding.handle)
+            await run.release(forwarding.ref)
 
 
 class _Forwarding:
-    def __init__(self, run: Run, handle: int, request: HTTPConnection, port: int, service: Service) -> None:
-        self.handle = handle
+    def __init__(self, run: Run, ref: int, request: HTTPConnection, port: int, service: Service) -> None:
+        self.ref = ref
         self.has_answered = False
         self._run = run
         scope, mask = request.scope, run.managed.record.host_mask
@@ -81,7 +82,7 @@ class _Forwarding:
             headers.append((b"transfer-encoding", b"chunked"))
 
         async def ask() -> None:
-            with suppress(BrokenPipeError):  # It may answer without reading all.
+            with suppress(BrokenPipeError, Ended):  # It may answer without reading all.
                 await self._write(inner.send(h11.Request(method=request.method, target=self._target, headers=headers)))
                 async for data in request.stream():
                     await self._write(inner.send(h11.Data(data)))
@@ -91,7 +92,7 @@ class _Forwarding:
         async def answer() -> None:
             while not isinstance(event := inner.next_event(), h11.EndOfMessage):
                 if event is h11.NEED_DATA:
-                    inner.receive_data(await self._run.read(self.handle))
+                    inner.receive_data(await self._run.read(self.ref))
                 elif isinstance(event, h11.Response):
                     if event.status_code > 599:
                         raise EOFError
@@ -119,7 +120,7 @@ class _Forwarding:
 
         async def outward() -> None:
             with suppress(Exception):
-                while data := await self._run.read(self.handle):
+                while data := await self._run.read(self.ref):
                     await loop.sock_sendall(far, data)
             with suppress(OSError):
                 far.shutdown(socket.SHUT_RDWR)
@@ -153,7 +154,7 @@ class _Forwarding:
 
     async def _write(self, data: bytes | None) -> None:
         if data:
-            await self._run.call("write", data, handle=self.handle)
+            await self._run.call("write", data, ref=self.ref)
 
 
 async def _messages_in(outer: WebSocket, inner: ClientConnection) -> None:

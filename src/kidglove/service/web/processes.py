@@ -112,7 +112,7 @@ async def _update(call: Call, asked: Fields) -> Message:
     started = _selected(call, asked)
     if asked.has("pty"):
         rows, columns = _size(asked)
-        await call.run.call("resize", handle=started.handle, rows=rows, columns=columns)
+        await call.run.call("resize", ref=started.ref, rows=rows, columns=columns)
     return {}
 
 
@@ -136,7 +136,7 @@ async def _type(call: Call, started: Started, given: Fields) -> None:
     kind = "pty" if started.command.terminal else "stdin"
     if not given.has(kind) and given.values:
         raise Problem(400, f"process {started.pid} takes its input as {kind}")
-    await call.run.call("write", given.data(kind), handle=started.handle)
+    await call.run.call("write", given.data(kind), ref=started.ref)
 
 
 async def _close_stdin(call: Call, asked: Fields) -> Message:
@@ -144,7 +144,7 @@ async def _close_stdin(call: Call, asked: Fields) -> Message:
     if started.command.terminal:
         raise Problem(400, "a terminal's input cannot be closed: send Ctrl-D")
     with suppress(BrokenPipeError, Ended):  # It has just ended.
-        await call.run.call("finish", handle=started.handle)
+        await call.run.call("finish", ref=started.ref)
     return {}
 
 
@@ -154,7 +154,7 @@ async def _send_signal(call: Call, asked: Fields) -> Message:
     if number is None:
         raise Problem(400, f"signal must be {' or '.join(_SIGNALS)}")
     with suppress(BrokenPipeError, Ended):
-        await call.run.call("kill" if number == signal.SIGKILL else "signal", handle=started.handle, signal=int(number))
+        await call.run.call("kill" if number == signal.SIGKILL else "signal", ref=started.ref, signal=int(number))
     if number == signal.SIGKILL:
         started.was_killed = True
     return {}

@@ -43,38 +43,38 @@ Piece = str | bytes | None  # the name of a file that begins, some of its conten
 async def _download(service: Service, request: Request) -> Response:
     run = await _admitted(service, request, "read")
     first = await run.call("read_file", path=_needed(_query(request, "path")), user=_user(request))
-    handle = first.optional("handle", int)
-    if handle is None:
+    ref = first.optional("ref", int)
+    if ref is None:
         return Response(first.data, headers=_DOWNLOAD_HEADERS)
 
     async def content() -> AsyncGenerator[bytes, None]:
         yield first.data
-        while data := await run.read(handle):
+        while data := await run.read(ref):
             yield data
 
-    return Streamed(content(), lambda: run.release(handle), _DOWNLOAD_HEADERS)
+    return Streamed(content(), lambda: run.release(ref), _DOWNLOAD_HEADERS)
 
 
 async def _upload(service: Service, request: Request) -> Response:
     run = await _admitted(service, request, "write")
     path, user, labels = _query(request, "path"), _user(request), _labels(request)
     written: list[dict[str, Any]] = []
-    handle = 0
+    ref = 0
     try:
         async for piece in _pieces(request):
             if isinstance(piece, str):
                 if len(written) >= (1 if path else _MOST_FILES):
                     raise Problem(400, f"one request can write {_MOST_FILES:,} files, or one if it names a path")
                 opened = await run.call("write_file", path=_needed(path or piece), user=user, labels=labels, more=True)
-                handle, whole = opened.get("handle", int), opened.get("path", str)
+                ref, whole = opened.get("ref", int), opened.get("path", str)
                 written.append({"name": posixpath.basename(whole), "type": "file", "path": whole, "metadata": labels})
             elif piece is None:
-                await run.call("finish", handle=handle)
-                await run.release(handle)
+                await run.call("finish", ref=ref)
+                await run.release(ref)
             else:
-                await run.call("write", piece, handle=handle)
+                await run.call("write", piece, ref=ref)
     finally:
-        await run.release(handle)
+        await run.release(ref)
     await run.confirm()
     return JSONResponse(written)
 
