@@ -29,7 +29,7 @@ from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.dispatcher import Dispatcher
 from kidglove.sandbox.rpc.messages import PIECE, Call, Message, Reply, failure, listed, unpacked
 from kidglove.sandbox.rpc.opened import OpenCommand
-from kidglove.sandbox.rpc.over_socket import HEADER, frame, read_frame
+from kidglove.sandbox.rpc.over_socket import HEADER, head, read_frame, sizes_in
 from kidglove.sandbox.threads import on_thread, wait_for_event
 
 _LONGEST_NAP = 2.0  # between looks at whether the name's files are still there
@@ -45,11 +45,12 @@ def main(name: str) -> NoReturn:
     claim, starter = Claim(name, starting.LOCK), socket.socket(fileno=starting.STARTER)
     try:
         # Only the process that spawned us has the other end of this socket. No later call is ever unpickled.
-        request, policy = unpacked(read_frame(starter))
+        line, policy = read_frame(starter)
+        request = unpacked(line)[0]
         daemon = Daemon(claim, request["workspace"], pickle.loads(policy), request["digest"])
     except Exception as error:
         claim.give_up()
-        starter.sendall(frame(failure(error)))
+        starter.sendall(head(failure(error)))
     else:
         asyncio.new_event_loop().run_until_complete(daemon.serve(starter, socket.socket(fileno=starting.LISTENER)))
     os._exit(0)
@@ -160,6 +161,7 @@ class _Client(Dispatcher):
     def __init__(self, daemon: Daemon, writer: asyncio.StreamWriter) -> None:
         super().__init__(daemon.handle, is_trusted=True)
         self._daemon, self._writer = daemon, writer
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * PIECE)
         self._loop = asyncio.get_running_loop()
         self._replying: set[asyncio.Task[None]] = set()
         self._answers: dict[int, Future[object]] = {}  # that are awaited, by the id of the call that asked
@@ -167,10 +169,10 @@ class _Client(Dispatcher):
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
         try:
-            self._writer.write(frame(self.description() | self._daemon.facts()))
+            self._writer.write(head(self.description() | self._daemon.facts()))
             while True:
-                size = int.from_bytes(await reader.readexactly(HEADER), "little")
-                fields, data = unpacked(await reader.readexactly(size))
+                line, data = [await reader.readexactly(size) for size in sizes_in(await reader.readexactly(HEADER))]
+                fields = unpacked(line)[0]
                 if fields["operation"] == "answer":
                     self._answers.pop(fields["id"]).set_result(fields["answer"])
                 else:
@@ -208,7 +210,8 @@ class _Client(Dispatcher):
         reply, data = await self.answer(fields["operation"], fields, data)
         self._daemon.note_use()
         if not self._has_gone:
-            self._writer.write(frame(reply | {"id": fields["id"]}, data))
+            self._writer.write(head(reply | {"id": fields["id"]}, data))
+            self._writer.write(data)
 
     def _ask_client(self, number: int, question: Question) -> Answer | bool | None:
         awaited: Future[object] = Future()
@@ -218,7 +221,7 @@ class _Client(Dispatcher):
                 awaited.set_result(None)
             else:
                 self._answers[number] = awaited
-                self._writer.write(frame({"id": number, "question": question._asdict()}))
+                self._writer.write(head({"id": number, "question": question._asdict()}))
 
         self._loop.call_soon_threadsafe(put)
         answer = awaited.result()

@@ -89,13 +89,13 @@ class NamedHandle(RemoteHandle):
 def _greeting(name: str, stream: socket.socket, timeout: float | None) -> Answer:
     stream.settimeout(timeout)
     try:
-        message = read_frame(stream)
+        line = read_frame(stream)[0]
     except TimeoutError:
         pid = registry.peer_of(stream)[0]
         raise SandboxError(f"{name} does not answer: it is still starting, or process {pid} is stopped") from None
     stream.settimeout(None)
     try:
-        greeting = Answer(*unpacked(message))
+        greeting = Answer(*unpacked(line))
     except SandboxError:
         greeting = Answer({})
     if greeting.checked().fields.get("version") != VERSION:

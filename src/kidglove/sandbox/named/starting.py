@@ -16,7 +16,7 @@ from kidglove.policy.units import parse_duration
 from kidglove.record import Record
 from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.named.registry import Claim
-from kidglove.sandbox.rpc.over_socket import frame
+from kidglove.sandbox.rpc.over_socket import head
 from kidglove.text import printable
 
 DEFAULT_IDLE = 30 * 60.0
@@ -74,7 +74,8 @@ def _start_daemon(claim: Claim, workspace: str, policy: Policy, digest: str) -> 
     os.close(claim.lock)
     try:
         request = {"workspace": os.path.abspath(workspace), "digest": digest}
-        ours.sendall(frame(request, pickle.dumps(policy)), socket.MSG_NOSIGNAL)
+        pickled = pickle.dumps(policy)
+        ours.sendall(head(request, pickled) + pickled, socket.MSG_NOSIGNAL)
         return NamedHandle(claim.name, ours)
     except (EOFError, ConnectionError):
         raise SandboxError(f"the daemon of {claim.name} ended as it started: run `kidglove doctor`") from None

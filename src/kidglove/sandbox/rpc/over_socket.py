@@ -1,7 +1,8 @@
 """Calls over a Unix socket, between two of the user's own processes.
 
-A frame is a length, in 8 bytes, and a `packed` message. Each call has an `id`, which its reply repeats, so many can be
-under way on one connection. Before the reply may come questions, each of which takes a call `answer`.
+A frame is two lengths, of 4 bytes each, and then a line of JSON and the data. Each call has an `id`, which its reply
+repeats, so many can be under way on one connection. Before the reply may come questions, each of which takes a call
+`answer`.
 """
 
 import itertools
@@ -17,14 +18,20 @@ from kidglove.sandbox.rpc.messages import Ended, Message, Reply, Transport, pack
 HEADER = 8
 
 
-def frame(fields: Message, data: bytes = b"") -> bytes:
-    body = packed(fields, data)
-    return len(body).to_bytes(HEADER, "little") + body
+def head(fields: Message, data: bytes = b"") -> bytes:
+    """What is sent before the data, which is kept apart so that it need not be copied."""
+    line = packed(fields)
+    return len(line).to_bytes(4, "little") + len(data).to_bytes(4, "little") + line
 
 
-def read_frame(stream: socket.socket) -> bytes:
-    """Raises EOFError once the other end has gone."""
-    return _exactly(stream, int.from_bytes(_exactly(stream, HEADER), "little"))
+def sizes_in(header: bytes) -> tuple[int, int]:
+    return int.from_bytes(header[:4], "little"), int.from_bytes(header[4:], "little")
+
+
+def read_frame(stream: socket.socket) -> tuple[bytes, bytes]:
+    """The line of JSON, and the data. Raises EOFError once the other end has gone."""
+    line, data = (_exactly(stream, size) for size in sizes_in(_exactly(stream, HEADER)))
+    return line, data
 
 
 class SocketTransport(Transport):
@@ -68,16 +75,17 @@ class SocketTransport(Transport):
     def _send(self, fields: Message, data: bytes = b"") -> None:
         try:
             with self._sending:
-                self._stream.sendall(frame(fields, data), socket.MSG_NOSIGNAL)
+                self._stream.sendall(head(fields, data) + data, socket.MSG_NOSIGNAL)
         except OSError:
             pass  # The receiver will find it closed.
 
     def _receive(self) -> None:
         try:
             while True:
-                reply = unpacked(read_frame(self._stream))
-                if replies := self._awaited.get(reply[0]["id"]):
-                    replies.put(reply)
+                line, data = read_frame(self._stream)
+                fields = unpacked(line)[0]
+                if replies := self._awaited.get(fields["id"]):
+                    replies.put((fields, data))
         except (EOFError, OSError, SandboxError):
             pass
         finally:
