@@ -38,7 +38,7 @@ OPERATION(watchdog) {
 
 // -1 if no line begins with the key.
 static int64_t value_after(const char *text, const char *key) {
-    for (const char *line = text; line; line = strchr(line, '\n'), line += !!line)
+    for (const char *line = text; *line; line += strcspn(line, "\n"), line += !!*line)
         if (starts_with(line, key)) return strtoll(line + strlen(key), NULL, 10);
     return -1;
 }
@@ -58,7 +58,7 @@ static int64_t own_memory(const struct process *process) {
     for (size_t index = 0; index < COUNT(sources); index++) {
         char *text = read_proc(process->pid, sources[index][0]);
         int64_t anonymous = value_after(text, sources[index][1]), shared = value_after(text, sources[index][2]);
-        if (anonymous >= 0 && shared >= 0) return 1024 * (anonymous + shared);
+        if (anonymous >= 0 && shared >= 0) return 1024 * ((uint64_t)anonymous + shared);
     }
     return process->resident;
 }

@@ -3,6 +3,10 @@
 
 #include <grp.h>
 
+#ifdef __APPLE__
+#define vfork fork // It is deprecated there, and does the same.
+#endif
+
 enum { NOT_EXECUTABLE = 126, NOT_FOUND = 127 };
 
 struct reader confinement;
