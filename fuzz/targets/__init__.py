@@ -1,6 +1,6 @@
-"""Each target is a function that takes bytes and asserts a property, with inputs to start from. None needs atheris."""
+"""Each target in Python is a function that takes bytes and asserts a property, with inputs to start from."""
 
-from targets import archives, guest, network, shell
+from targets import archives, network, protocol, shell
 
 TARGETS = {
     "shell": (shell.check, shell.SEEDS),
@@ -8,9 +8,9 @@ TARGETS = {
     "tls": (network.check_tls, network.TLS_SEEDS),
     "dns": (network.check_dns, network.DNS_SEEDS),
     "hosts": (network.check_host, network.HOST_SEEDS),
-    "frames": (guest.check_frames, guest.FRAME_SEEDS),
-    "entries": (guest.check_entries, guest.ENTRY_SEEDS),
-    "mux": (guest.check_mux, guest.MUX_SEEDS),
+    "frames": (protocol.check_frames, protocol.FRAME_SEEDS),
+    "entries": (protocol.check_entries, protocol.ENTRY_SEEDS),
+    "records": (protocol.check_records, protocol.RECORD_SEEDS),
     "tar": (archives.check_tar, archives.TAR_SEEDS),
     "image": (archives.check_image, archives.IMAGE_SEEDS),
     "snapshot": (archives.check_snapshot, archives.SNAPSHOT_SEEDS),
