@@ -6,16 +6,24 @@ KERNEL_TESTS ?= tests/conformance
 CORE = src/kidglove/core/kidglove-core
 C_SOURCES = $(wildcard src/kidglove/core/c/*)
 BUILD_CORE = $(VENV)/bin/python build_core.py -Werror
+INSTALL = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: core cross demo test test-slow test-kernel test-layers test-sanitizers fuzz soak lint bench peers
+.PHONY: core cross wheel demo test test-slow test-kernel test-layers test-sanitizers fuzz soak lint bench peers
 
 core: $(CORE)
 
 $(CORE): $(C_SOURCES) build_core.py | $(VENV)/installed
+	$(BUILD_CORE) --requirements | xargs -r $(INSTALL)
 	$(BUILD_CORE)
+
+# With Zig, whose C library makes a far smaller program than the system's. The sdist comes along.
+wheel: $(VENV)/installed
+	$(INSTALL) 'build>=1,<2'
+	KIDGLOVE_CC=zig $(VENV)/bin/python -m build
 
 # These are compiled, and never run.
 cross: $(VENV)/installed
+	KIDGLOVE_CC=zig $(BUILD_CORE) --requirements | xargs $(INSTALL)
 	for target in aarch64-linux-musl aarch64-macos x86_64-macos; do \
 		$(BUILD_CORE) --target $$target --output build/cross/$$target || exit; done
 
@@ -35,8 +43,11 @@ test-layers: $(VENV)/installed $(CORE)
 	KIDGLOVE_TEST_ALL=1 PYTHONPATH=tests $(VENV)/bin/python -m pytest -q -p defences.switch_off -rxs \
 		tests/conformance tests/defences tests/backends/test_native.py tests/network/test_routes.py
 
+test-sanitizers: $(VENV)/installed
+	$(VENV)/bin/python tests/core/sanitizers.py $(SANITIZER_TESTS)
+
 fuzz: $(VENV)/installed $(CORE)
-	$(VENV)/bin/python -m pip install --quiet --upgrade --target build/atheris 'atheris>=3,<4'
+	$(INSTALL) --upgrade --target build/atheris 'atheris>=3,<4'
 	PYTHONPATH=build/atheris $(VENV)/bin/python fuzz/run.py $(FUZZ)
 
 soak: $(VENV)/installed $(CORE)
@@ -53,7 +64,7 @@ bench: $(VENV)/installed $(CORE)
 	env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/python benchmarks/run.py
 
 # As a user would install it: from a wheel, compiled, without the development tools.
-.venv-demo/installed: pyproject.toml $(C_SOURCES) $(shell find src -name '*.py')
+.venv-demo/installed: pyproject.toml build_core.py $(C_SOURCES) $(shell find src -name '*.py')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/python -m pip install --quiet .
 	touch $@
@@ -61,9 +72,9 @@ bench: $(VENV)/installed $(CORE)
 # uv is far quicker, but does not read pip's settings, such as a mirror.
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -c requirements-dev.txt uv
+	$(INSTALL) -c requirements-dev.txt uv
 	$(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python -r requirements-dev.txt -e . \
-		|| $(VENV)/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+		|| $(INSTALL) -r requirements-dev.txt -e .
 	touch $@
 
 # The agents that the tests run, and the rivals of `make bench`.

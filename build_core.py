@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent / "src/kidglove/core"
@@ -28,11 +29,14 @@ FLAGS = (
     "-Wshadow",
 )
 # It must run in any image, and macOS has no static programs.
-STATIC = ("-fPIE", "-static-pie", "-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "-s")
+SMALL = ("-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections", "-s")
+STATIC = ("-fPIE", "-static-pie", *SMALL)
+STATIC_IN_ZIG = ("-fPIE", "-static", "-pie", *SMALL)
 _PROBE = """#include <sys/random.h>
 #include <sys/syscall.h>
 int main(void) { return !SYS_statx; }
 """
+_FIX = "Set KIDGLOVE_CC to another C compiler, or to `zig` for one that the build installs itself"
 
 
 def host_target() -> str:
@@ -57,16 +61,29 @@ def system_compiler() -> tuple[str, ...] | None:
     return ("cc",)
 
 
+def requirements() -> list[str]:
+    return [] if system_compiler() else [ZIG]
+
+
 def build(
     output: Path = PROGRAM, *, target: str | None = None, flags: tuple[str, ...] = (), static: bool = True
 ) -> None:
+    """A failure ends the process with a message, which an installer shows without a traceback."""
     compiler = None if target else system_compiler()
+    if not compiler and not find_spec("ziglang"):
+        sys.exit(f"kidglove's core needs a C compiler that can link a static program, or `pip install '{ZIG}'`")
+    name, linking = (compiler[0], STATIC) if compiler else ("Zig", STATIC_IN_ZIG)
     target = target or host_target()
     compiler = compiler or (sys.executable, "-m", "ziglang", "cc", "-target", target)
-    linking = STATIC if static and "linux" in target else ()
+    linking = linking if static and "linux" in target else ()
     output.parent.mkdir(parents=True, exist_ok=True)
     draft = output.with_name(f"{output.name}.{os.getpid()}")  # The old one may be running.
-    subprocess.run([*compiler, *FLAGS, *linking, *sorted(PACKAGE.glob("c/*.c")), *flags, "-o", draft], check=True)
+    try:
+        subprocess.run([*compiler, *FLAGS, *linking, *sorted(PACKAGE.glob("c/*.c")), *flags, "-o", draft], check=True)
+    except OSError as error:
+        sys.exit(f"kidglove's core was not built: cannot run {name}: {error.strerror}. {_FIX}")
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"kidglove's core was not built: {name} ended with status {error.returncode}. {_FIX}")
     draft.chmod(0o755)
     draft.replace(output)
 
@@ -84,12 +101,18 @@ def get_build_hook() -> type:
 
     class Hook(BuildHookInterface):
         def dependencies(self) -> list[str]:
-            return [] if system_compiler() else [ZIG]
+            return requirements()
 
-        def initialize(self, _version: str, build_data: dict) -> None:
-            build()
+        def initialize(self, version: str, build_data: dict) -> None:
+            if version == "editable":
+                build()
+                return
+            # Not in the source tree, which may be read-only, or hold a developer's own build.
+            self.folder = tempfile.TemporaryDirectory()
+            program = Path(self.folder.name, PROGRAM.name)
+            build(program)
             build_data.update(pure_python=False, tag=wheel_tag())
-            build_data["artifacts"].append("/src/kidglove/core/kidglove-core")
+            build_data["force_include"][str(program)] = f"kidglove/core/{PROGRAM.name}"
 
     return Hook
 
@@ -101,8 +124,9 @@ if __name__ == "__main__":
     parser.add_argument("--output", type=Path, default=PROGRAM)
     parser.add_argument("--target", help="one of Zig's, such as aarch64-linux-musl")
     parser.add_argument("--dynamic", action="store_true", help="link the C library dynamically, as sanitizers need")
+    parser.add_argument("--requirements", action="store_true", help="only name the packages that this host needs")
     options, further = parser.parse_known_args()
-    try:
+    if options.requirements:
+        print(*requirements())
+    else:
         build(options.output, target=options.target, flags=tuple(further), static=not options.dynamic)
-    except subprocess.CalledProcessError as error:
-        sys.exit(error.returncode)

@@ -1,9 +1,11 @@
 """kidglove as a user installs it: with no extra, in an environment of its own, away from the checkout."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -11,15 +13,17 @@ import pytest
 from support import on_host, write
 
 CHECKOUT = Path(__file__).parents[1]
-BUILT_FROM = ("pyproject.toml", "README.md", "LICENSE", ".gitignore")
+BUILT_FROM = ("pyproject.toml", "build_core.py", "README.md", "LICENSE", ".gitignore")
 # Taken before a test replaces the home, since uv's cache and the index's address are found from it.
-ENVIRONMENT = dict(os.environ)
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "KIDGLOVE_CC"}
+PROGRAM = "kidglove/core/kidglove-core"
 
 
-def uv(*arguments, cwd):
-    argv = [sys.executable, "-m", "uv", "--quiet", "--system-certs", *map(str, arguments)]
-    done = subprocess.run(argv, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def uv(*arguments, cwd, status=0, **variables):
+    argv = [sys.executable, "-m", "uv", "--system-certs", *map(str, arguments)]
+    done = subprocess.run(argv, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +31,7 @@ def clone(tmp_path_factory):
     """With an sdist in dist/, and a wheel that is built from that."""
     folder = tmp_path_factory.mktemp("clone")
     shutil.copytree(CHECKOUT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / "src" / PROGRAM).write_text("left by an earlier build")
     for name in BUILT_FROM:
         shutil.copy(CHECKOUT / name, folder)
     on_host("git init -q && git add . && git -c user.name=Dev -c user.email=dev@example.test commit -qm all", folder)
@@ -34,16 +39,27 @@ def clone(tmp_path_factory):
     return folder
 
 
-def install(source, folder):
+def install(source, folder, **variables):
     """Returns the folder of its programs."""
     uv("venv", "--python", sys.executable, "venv", cwd=folder)
-    uv("pip", "install", "--python", "venv", "--constraint", CHECKOUT / "requirements-dev.txt", source, cwd=folder)
+    pins = CHECKOUT / "requirements-dev.txt"
+    uv("pip", "install", "--python", "venv", "--constraint", pins, source, cwd=folder, **variables)
     return folder / "venv" / "bin"
 
 
 @pytest.fixture(scope="module")
-def from_the_wheel(clone, tmp_path_factory):
-    return install(next(clone.glob("dist/*.whl")), tmp_path_factory.mktemp("wheel"))
+def without_compiler(tmp_path_factory):
+    """A PATH that has only git and what its scripts need."""
+    folder = tmp_path_factory.mktemp("programs")
+    for name in ("git", "basename", "sed", "uname"):
+        (folder / name).symlink_to(shutil.which(name))
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def from_the_wheel(clone, without_compiler, tmp_path_factory):
+    wheel = next(clone.glob("dist/*.whl"))
+    return install(wheel, tmp_path_factory.mktemp("wheel"), PATH=without_compiler, KIDGLOVE_CC="/bin/false")
 
 
 def shell(script, programs, cwd):
@@ -59,14 +75,66 @@ def test_the_wheel_holds_every_file_of_the_package(clone):
             if each.filename.startswith("kidglove/")
         }
     files = [path for path in (clone / "src").rglob("*") if path.is_file()]
-    assert packed == {str(path.relative_to(clone / "src")): os.access(path, os.X_OK) for path in files}
+    assert packed == {str(path.relative_to(clone / "src")): os.access(path, os.X_OK) for path in files} | {
+        PROGRAM: True
+    }
     assert "kidglove/training/pinning.c" in packed
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_the_wheel_carries_a_static_program_and_names_its_platform(clone, from_the_wheel):
+    machine = platform.machine()
+    [wheel] = clone.glob("dist/*.whl")
+    assert wheel.name.endswith(f"-py3-none-manylinux_2_17_{machine}.musllinux_1_1_{machine}.whl")
+    [program] = from_the_wheel.parent.glob(f"lib/*/site-packages/{PROGRAM}")
+    headers = on_host(f"readelf --program-headers {program.name}", program.parent)
+    assert "LOAD" in headers and "INTERP" not in headers
+    assert os.access(program, os.X_OK)
+
+
+def test_the_sdist_carries_the_sources_and_no_program(clone):
+    with tarfile.open(next(clone.glob("dist/*.tar.gz"))) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    sources = {str(path.relative_to(clone)) for path in clone.glob("src/kidglove/core/c/*")}
+    assert {"build_core.py", "src/kidglove/core/c/core.h", *sources} <= packed
+    assert f"src/{PROGRAM}" not in packed
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("/bin/false", "ended with status 1"), ("absent", "cannot run absent")]
+)
+def test_a_build_that_fails_names_the_cause_and_the_fix(clone, tmp_path, compiler, cause):
+    said = uv("build", "--wheel", "--python", sys.executable, "-o", tmp_path, cwd=clone, status=1, KIDGLOVE_CC=compiler)
+    said = " ".join(said.split())
+    assert cause in said and "Set KIDGLOVE_CC" in said and "Traceback" not in said
+
+
+def own_source(kind, clone, folder):
+    """A copy, since uv would reuse the wheel that it has built from the same place."""
+    copy = shutil.copytree(clone, folder / "copy")
+    return {"folder": copy, "sdist": next(copy.glob("dist/*.tar.gz")), "git": f"git+{copy.as_uri()}"}[kind]
+
+
+@pytest.fixture(scope="module")
+def zig_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("zig")
+
+
+@pytest.mark.timeout(600)  # Zig is downloaded, and builds its C library.
+@pytest.mark.parametrize("source", ["folder", "sdist", "git"])
+def test_an_install_works_without_a_compiler(source, clone, without_compiler, zig_cache, project, outside, tmp_path):
+    caches = {"ZIG_GLOBAL_CACHE_DIR": str(zig_cache), "ZIG_LOCAL_CACHE_DIR": str(zig_cache)}
+    programs = install(own_source(source, clone, tmp_path), tmp_path, PATH=without_compiler, **caches)
+    assert any(zig_cache.iterdir())
+    assert_contains(programs, project, outside)
+
+
+@pytest.mark.parametrize("source", ["wheel", "folder", "sdist", "git"])
 def test_an_installed_kidglove_contains_a_command(source, clone, from_the_wheel, project, outside, tmp_path):
-    places = {"sdist": next(clone.glob("dist/*.tar.gz")), "git": f"git+{clone.as_uri()}"}
-    programs = install(places[source], tmp_path) if source in places else from_the_wheel
+    programs = from_the_wheel if source == "wheel" else install(own_source(source, clone, tmp_path), tmp_path)
+    assert_contains(programs, project, outside)
+
+
+def assert_contains(programs, project, outside):
     script = "echo new > made; echo harm > ../outside/f"
     done = shell(f"kidglove run -c '{script}'", programs, project)
     assert done.returncode == 1, done.stderr
