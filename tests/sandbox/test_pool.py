@@ -27,7 +27,7 @@ def _native(home):
     require("native")
 
 
-def guests():
+def inits():
     """This process's living ones: its grandchildren that lead a PID namespace."""
     parents, leaders = {}, []
     for entry in Path("/proc").glob("[0-9]*"):
@@ -113,15 +113,15 @@ def test_a_peak_is_remembered_for_a_while():
 
 @pytest.mark.parametrize("is_claimed_at_once", [True, False])
 def test_dead_members_are_replaced_and_never_handed_out(is_claimed_at_once):
-    others = guests()
+    others = inits()
     with Pool(size=3) as pool:
         eventually(lambda: pool.ready == 3)
-        victims = guests() - others
-        for guest in victims:
-            os.kill(guest, signal.SIGKILL)
-        eventually(lambda: not guests() & victims)
+        victims = inits() - others
+        for init in victims:
+            os.kill(init, signal.SIGKILL)
+        eventually(lambda: not inits() & victims)
         if not is_claimed_at_once:
-            eventually(lambda: len(guests() - others) == 3)
+            eventually(lambda: len(inits() - others) == 3)
         assert [output(pool, "echo alive") for _ in range(4)] == ["alive\n"] * 4
 
 
@@ -171,11 +171,11 @@ def test_no_old_sandbox_is_handed_out_after_an_update():
     ],
 )
 def test_a_bad_template_fails_in_the_constructor(arguments, error, words):
-    before = guests()
+    before = inits()
     with pytest.raises(error, match=words) as raised:
         Pool(**arguments)
     assert "\033" not in str(raised.value)
-    assert guests() <= before
+    assert inits() <= before
 
 
 def test_a_lasting_failure_reaches_callers_and_the_pool_recovers(outside):
@@ -279,7 +279,7 @@ def test_a_pool_leaves_nothing_behind(project, home, is_closed):
             each for top in launch.cgroups().values() for each in Path(top.path).glob(f"kidglove-{os.getpid()}-*")
         ]
         kept = [*home.glob(".local/state/kidglove/run/*"), *snapshots.Store().identities(), *Snapshot.list()]
-        return len(os.listdir("/proc/self/fd")), threading.active_count(), len(groups), len(guests()), len(kept)
+        return len(os.listdir("/proc/self/fd")), threading.active_count(), len(groups), len(inits()), len(kept)
 
     with Sandbox(project, review=True) as box:  # starts what a process keeps for all its sandboxes
         box.snapshot()

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from training.task_folders import task_folder
 
 from kidglove import Task, TaskError
-from kidglove.training import checking, dockerfile, files, grading, recipe
+from kidglove.training import checking, dockerfile, grading, recipe, task_files
 from kidglove.training.dockerfile import Instruction
 
-CONTEXT = files.from_mapping({"a.txt": "a", "b.txt": "b", "src/x.py": "x", "src/deep/y.py": "y"}, "files")
+CONTEXT = task_files.from_mapping({"a.txt": "a", "b.txt": "b", "src/x.py": "x", "src/deep/y.py": "y"}, "files")
 # Model-written, with the keys that Harbor 0.26 and Terminal-Bench 2 use.
 FULL = """schema_version = "1.4"
 artifacts = ["/app/out", { source = "/app/out/log", destination = "log" }, "/app/answer"]

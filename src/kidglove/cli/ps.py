@@ -8,7 +8,7 @@ from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.tables import print_table
 from kidglove.policy.units import format_duration
-from kidglove.sandbox.named import registry
+from kidglove.sandbox.named import directory
 from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.text import printable
 
@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     if options.server is not None:
         return _list_served(options)
-    found = list(filter(None, map(_describe, registry.names())))
+    found = list(filter(None, map(_describe, directory.names())))
     if options.json:
         print(json.dumps(found))
         return 0
@@ -58,7 +58,7 @@ def _describe(name: str) -> dict[str, Any] | None:
         if box := NamedHandle.find(name, _TIMEOUT):
             box.close()
             return {"name": name} | {field: box.facts[field] for field in _FIELDS}
-        if stale := registry.Claim.take(name):
+        if stale := directory.Claim.take(name):
             stale.give_up()
     except KidgloveError as error:
         say(str(error))

@@ -92,7 +92,7 @@ def main(options: Namespace) -> int:
 
 def _run_named(options: Namespace) -> int:
     from kidglove.cli.exec import run_in
-    from kidglove.sandbox.named.registry import check_name
+    from kidglove.sandbox.named.directory import check_name
     from kidglove.sandbox.named.starting import ensure, parse_idle
 
     name, idle, command = check_name(options.name), parse_idle(options.idle), chosen_command(options)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kidglove.errors import TaskError
 from kidglove.policy.paths import is_within
 from kidglove.policy.spelling import excerpt
-from kidglove.training.files import Files
 from kidglove.training.recipe import Recipe, Variables
+from kidglove.training.task_files import Files
 
 TESTS, SOLUTION, VERDICTS = "/tests", "/solution", "/logs/verifier"
 TEST_SCRIPT, SOLUTION_SCRIPT = "test.sh", "solve.sh"

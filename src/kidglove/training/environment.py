@@ -21,10 +21,10 @@ from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
 from kidglove.training import episode, grading, pinning
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
 from kidglove.training.episode import Difference, Event, Step
-from kidglove.training.files import START, as_tar, within
 from kidglove.training.grading import Grade
 from kidglove.training.stage import Stage, last_lines, resolved, stages_of
 from kidglove.training.task import Task
+from kidglove.training.task_files import START, as_tar, within
 from kidglove.training.tracking import FileState, Tracker
 
 _TIMEOUT = 20.0

@@ -27,7 +27,7 @@ from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.layers.walk import FOLDER, OPAQUE
 from kidglove.text import printable
-from kidglove.training import files, outputs
+from kidglove.training import outputs, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.stage import Stage, last_lines
 
@@ -82,14 +82,14 @@ def _scratch() -> Iterator[str]:
         session.release()
 
 
-def _lay_tests(tests: files.Files, layer: str) -> None:
+def _lay_tests(tests: task_files.Files, layer: str) -> None:
     """An opaque folder hides whatever the agent left under that name."""
     for path, mode in {"": 0o755, "/logs": 0o755, VERDICTS: 0o755, **({TESTS: 0o755} if tests else {})}.items():
         os.mkdir(layer + path)
         os.chmod(layer + path, mode)
         if path in (VERDICTS, TESTS):
             os.setxattr(layer + path, OPAQUE, b"y")
-    files.write(tests, layer + TESTS)
+    task_files.write(tests, layer + TESTS)
 
 
 def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, folder: str) -> Iterator[outputs.Output]:

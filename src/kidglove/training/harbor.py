@@ -15,7 +15,7 @@ from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.toml import parse_toml, text_of
 from kidglove.policy.units import parse_size
 from kidglove.storage.images.model import HOST
-from kidglove.training import dockerfile, files
+from kidglove.training import dockerfile, task_files
 from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs
 from kidglove.training.dockerfile import Instruction
 from kidglove.training.recipe import Recipe, Variables, from_dockerfile
@@ -129,9 +129,9 @@ class _Folder:
         except ValueError as problem:
             raise TaskError(f"{name}: {problem}") from None
 
-    def files(self, name: str, ignored: str = "") -> files.Files:
+    def files(self, name: str, ignored: str = "") -> task_files.Files:
         path = self.place(name)
-        return files.read_folder(path, dockerfile.ignoring(ignored)) if path else ()
+        return task_files.read_folder(path, dockerfile.ignoring(ignored)) if path else ()
 
 
 def read(path: str) -> tuple[str | None, Definition, list[str]]:
@@ -184,9 +184,9 @@ def read(path: str) -> tuple[str | None, Definition, list[str]]:
     return name, definition, notes
 
 
-def _with_script(found: files.Files, folder: str, name: str) -> files.Files:
+def _with_script(found: task_files.Files, folder: str, name: str) -> task_files.Files:
     try:
-        return files.with_script(found, name)
+        return task_files.with_script(found, name)
     except TaskError as problem:
         raise TaskError(f"in {folder}/, {problem}") from None
 

@@ -13,7 +13,7 @@ import tempfile
 from kidglove.errors import KidgloveError
 from kidglove.policy.spelling import excerpt
 from kidglove.sandbox.sandbox import Sandbox
-from kidglove.training.files import START
+from kidglove.training.task_files import START
 
 _PLACE = "/var/lib/kidglove/pinning.so"
 _CLOCK = START + 30 * 60  # Later than the files of all but the longest episodes, or `make` and `tar` would warn.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kidglove.policy.spelling import excerpt
 from kidglove.training.dockerfile import WITHOUT_EFFECT, Instruction, matches
-from kidglove.training.files import Files
+from kidglove.training.task_files import Files
 
 Variables = tuple[tuple[str, str], ...]
 

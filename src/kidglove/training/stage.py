@@ -26,8 +26,8 @@ from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.text import printable
 from kidglove.training.definition import Definition, Role, digest
 from kidglove.training.dockerfile import Instruction
-from kidglove.training.files import START, Files, as_tar
 from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
+from kidglove.training.task_files import START, Files, as_tar
 from kidglove.training.tracking import Tracker
 
 _VERSION = 1  # of what a cached setup holds

@@ -14,8 +14,8 @@ from kidglove.text import printable
 from kidglove.training import harbor
 from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs, digest
 from kidglove.training.dockerfile import Instruction
-from kidglove.training.files import Files, from_mapping, with_script
 from kidglove.training.recipe import Recipe
+from kidglove.training.task_files import Files, from_mapping, with_script
 
 Contents = Mapping[str, str | bytes]
 

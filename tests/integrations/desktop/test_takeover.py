@@ -98,7 +98,7 @@ def test_takeover_refuses_the_agent_and_ends_what_it_left_running(sandbox, deskt
     screen.hand_back()
     listed = box.run(["ps", "-eo", "state=,comm="]).stdout.splitlines()
     running = {line[2:] for line in listed if not line.startswith("Z")}
-    assert {name for name in running if not name.startswith("python")} == {"Xvfb", "openbox", "ps"}
+    assert running == {"kidglove-core", "Xvfb", "openbox", "ps"}
     assert shell.run("ls").stdout.split() == ["shots", "typed"]
 
 

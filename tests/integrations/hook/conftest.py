@@ -1,7 +1,7 @@
 import pytest
 from support import require
 
-from kidglove.sandbox.named import registry
+from kidglove.sandbox.named import directory
 from kidglove.sandbox.named.handle import NamedHandle
 
 
@@ -10,7 +10,7 @@ def conversations(home):
     """Ends the sandboxes that a hook has started."""
     require("native")
     yield
-    for name in registry.names():
+    for name in directory.names():
         if box := NamedHandle.find(name):
             box.stop()
             box.close()

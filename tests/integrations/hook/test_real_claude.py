@@ -27,7 +27,7 @@ def converse(project, tmp_path):
         done = subprocess.run(
             [*OWN_NETWORK, sys.executable, HERE / "drive_claude.py"],
             input=json.dumps({"argv": argv, "calls": calls}),
-            env=env | {"PYTHONPATH": str(HERE.parent), "CLAUDE_CODE_TMPDIR": str(tmp_path), "LANG": "C.UTF-8"},
+            env=env | {"PYTHONPATH": str(HERE.parents[1]), "CLAUDE_CODE_TMPDIR": str(tmp_path), "LANG": "C.UTF-8"},
             cwd=project,
             capture_output=True,
             text=True,

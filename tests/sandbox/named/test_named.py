@@ -16,7 +16,7 @@ from support import IS_ROOT, KIDGLOVE, eventually, kidglove, processes_with, req
 
 from kidglove import BashTool, SandboxError
 from kidglove.approval.questions import Answer
-from kidglove.sandbox.named import registry
+from kidglove.sandbox.named import directory
 from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.sandbox import sandbox_for
 
@@ -27,7 +27,7 @@ EXEC = shlex.join([*KIDGLOVE, "exec", "dev"])
 def _ended_afterwards(home):
     require("native")
     yield
-    for name in registry.names():
+    for name in directory.names():
         if box := NamedHandle.find(name):
             box.stop()
             box.close()
@@ -78,7 +78,7 @@ def test_a_sandbox_outlives_its_command_until_it_is_killed(cli, project, outside
     assert cli("ps").stdout.splitlines()[1].split()[:3] == ["dev", "workspace-write", "0"]
 
     assert_refused(cli("kill", "absent", "dev"), "no sandbox named absent")
-    assert not processes_with(marker) and os.listdir(registry.folder()) == []
+    assert not processes_with(marker) and os.listdir(directory.folder()) == []
     assert_refused(cli("exec", "dev", "--", "true"), "no sandbox named dev")
 
 
@@ -156,7 +156,7 @@ def test_a_name_is_never_reused_with_another_workspace_or_policy(dev, cli, proje
 def test_an_idle_sandbox_expires_but_not_under_a_command(cli):
     done = cli("run", "--name", "dev", "--idle", "200ms", "-c", "sleep 0.6; echo finished")
     assert (done.returncode, done.stdout) == (0, "finished\n")
-    eventually(lambda: not registry.names())
+    eventually(lambda: not directory.names())
 
 
 def test_a_killed_holder_takes_its_sandbox_along_and_leaves_the_name_free(dev, cli):
@@ -164,10 +164,10 @@ def test_a_killed_holder_takes_its_sandbox_along_and_leaves_the_name_free(dev, c
     cli("run", "--name", "dev", "-c", f"sleep {marker} >/dev/null 2>&1 &")
     os.kill(listed(cli)[0]["pid"], signal.SIGKILL)
     eventually(lambda: not processes_with(marker))
-    assert registry.names() == ["dev"]
+    assert directory.names() == ["dev"]
     dev()
     os.kill(listed(cli)[0]["pid"], signal.SIGKILL)
-    eventually(lambda: listed(cli) == [] and os.listdir(registry.folder()) == [])
+    eventually(lambda: listed(cli) == [] and os.listdir(directory.folder()) == [])
 
 
 def test_the_daemon_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cli, project, home, monkeypatch):
@@ -182,7 +182,7 @@ def test_the_daemon_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cl
 @pytest.mark.parametrize("backend", ["native", "landlock"])
 def test_no_sandbox_reaches_a_holder(dev, sandbox, backend, project, home):
     dev()
-    script = f"import os, socket; os.chdir({registry.folder()!r}); socket.socket(socket.AF_UNIX).connect('dev.sock')"
+    script = f"import os, socket; os.chdir({directory.folder()!r}); socket.socket(socket.AF_UNIX).connect('dev.sock')"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
     box = sandbox(project, filesystem={"read": [str(home)]} if backend == "native" else {})
     assert "Error" in box.run(["python3", "-c", script]).stderr
@@ -192,14 +192,14 @@ def test_another_user_is_hung_up_on(dev):
     if not IS_ROOT:
         pytest.skip("only root can become another user")
     dev()
-    os.chmod(f"{registry.folder()}/dev.sock", 0o777)
-    os.chmod(registry.folder(), 0o711)
+    os.chmod(f"{directory.folder()}/dev.sock", 0o777)
+    os.chmod(directory.folder(), 0o711)
     script = (
         "import os, socket, sys; os.setuid(int(sys.argv[1])); s = socket.socket(socket.AF_UNIX);"
         "s.connect('dev.sock'); print(len(s.recv(1)))"
     )
     heard = [
-        subprocess.check_output([sys.executable, "-c", script, user], cwd=registry.folder()) for user in ("0", "65534")
+        subprocess.check_output([sys.executable, "-c", script, user], cwd=directory.folder()) for user in ("0", "65534")
     ]
     assert heard == [b"1\n", b"0\n"]
 
@@ -275,7 +275,7 @@ def test_setup_runs_only_in_a_new_sandbox(cli):
 )
 def test_mistakes_are_explained_and_leave_nothing_behind(cli, arguments, words):
     assert_refused(cli(*shlex.split(arguments)), words)
-    assert os.listdir(registry.folder()) == []
+    assert os.listdir(directory.folder()) == []
 
 
 def test_each_way_of_running_loads_only_its_own_parts(dev, project):

@@ -22,8 +22,8 @@ from kidglove.policy.model import Policy
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local.invocation import LocalInvocation
 from kidglove.sandbox.named import path_checks, starting
+from kidglove.sandbox.named.directory import Claim, peer_of
 from kidglove.sandbox.named.handle import VERSION
-from kidglove.sandbox.named.registry import Claim, peer_of
 from kidglove.sandbox.named.tickets import Ticket, Tickets
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.dispatcher import Dispatcher

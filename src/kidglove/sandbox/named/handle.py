@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.sandbox.named import registry
+from kidglove.sandbox.named import directory
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
 from kidglove.sandbox.rpc.messages import Answer, unpacked
@@ -34,7 +34,7 @@ class NamedHandle(RemoteHandle):
 
     @classmethod
     def find(cls, name: str, timeout: float | None = None) -> NamedHandle | None:
-        stream = registry.connect(name)
+        stream = directory.connect(name)
         try:
             return None if stream is None else cls(name, stream, timeout)
         except EOFError:
@@ -44,7 +44,7 @@ class NamedHandle(RemoteHandle):
     def open(cls, name: str, timeout: float | None = None) -> NamedHandle:
         if handle := cls.find(name, timeout):
             return handle
-        if stale := registry.Claim.take(name):
+        if stale := directory.Claim.take(name):
             stale.give_up()
         raise KidgloveError(
             f"no sandbox named {name} is running: see `kidglove ps`, or start it with `kidglove run --name {name}`"
@@ -91,7 +91,7 @@ def _greeting(name: str, stream: socket.socket, timeout: float | None) -> Answer
     try:
         line = read_frame(stream)[0]
     except TimeoutError:
-        pid = registry.peer_of(stream)[0]
+        pid = directory.peer_of(stream)[0]
         raise SandboxError(f"{name} does not answer: it is still starting, or process {pid} is stopped") from None
     stream.settimeout(None)
     try:
@@ -99,5 +99,5 @@ def _greeting(name: str, stream: socket.socket, timeout: float | None) -> Answer
     except SandboxError:
         greeting = Answer({})
     if greeting.checked().fields.get("version") != VERSION:
-        raise SandboxError(f"another version of kidglove started {name}: end process {registry.peer_of(stream)[0]}")
+        raise SandboxError(f"another version of kidglove started {name}: end process {directory.peer_of(stream)[0]}")
     return greeting

@@ -14,8 +14,8 @@ from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.policy.model import Policy
 from kidglove.policy.units import parse_duration
 from kidglove.record import Record
+from kidglove.sandbox.named.directory import Claim
 from kidglove.sandbox.named.handle import NamedHandle
-from kidglove.sandbox.named.registry import Claim
 from kidglove.sandbox.rpc.over_socket import head
 from kidglove.text import printable
 
