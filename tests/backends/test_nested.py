@@ -11,6 +11,7 @@ from support import IS_ROOT, eventually, processes_with, write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import native, nested
+from kidglove.core.monitor import PROGRAM
 from kidglove.core.plan import INIT
 from kidglove.host import system
 
@@ -36,7 +37,8 @@ def test_an_image_cannot_put_code_into_init(sandbox, host_image):  # noqa: F811
     assert "/planted.so" in box.run("true").stderr
     started = box.run([INIT]).stderr
     assert "a part of kidglove" in started and "/planted.so" not in started
-    assert "Read-only" in box.run(f"touch {INIT}").stderr
+    assert "cannot create" in box.run(f"cp -f /bin/true {INIT} || cp /bin/true {INIT}").stderr
+    assert box.read_file(INIT) == Path(PROGRAM).read_bytes()
 
 
 def test_the_runtime_sees_no_more_of_the_host_than_the_sandbox(sandbox, project, outside):

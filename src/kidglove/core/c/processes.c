@@ -132,11 +132,12 @@ static bool is_chosen(struct process *process, const struct choice *choice) {
     struct process *above = process->above;
     if (choice->kind == EVERY_PROCESS) return true;
     if (choice->kind == ALL_BUT) return !is_spared(process, choice->spared);
-    bool is_first = choice->first && (process->pid == choice->first || process->session == choice->first ||
-                                      process->group == choice->group);
-    process->is_of_command =
-        is_first || (above && above->is_of_command) ||
-        (uint64_t)soft_limit(process->pid, marking_limit) == (uint64_t)first_mark + choice->command;
+    // A group counts only for those without a mark, since its id is given out again once the command has left it.
+    int64_t mark = soft_limit(process->pid, marking_limit);
+    bool is_by_descent = process->pid == choice->first || process->session == choice->first ||
+                         (process->group == choice->group && mark < first_mark);
+    process->is_of_command = (choice->first && is_by_descent) || (above && above->is_of_command) ||
+                             (uint64_t)mark == (uint64_t)first_mark + choice->command;
     if (choice->kind == OF_COMMAND || !process->is_of_command) return process->is_of_command;
     // What a persistent shell has started for one call, without the shell or its earlier jobs. A command may have set
     // that limit for its own reasons, so a child of the shell with no mark is not spared.
