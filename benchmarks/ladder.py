@@ -24,7 +24,7 @@ def _bundle(folder, argv):
     """The least that runs the host's programs."""
     for name in ("usr", "proc", "dev"):
         (folder / "root" / name).mkdir(parents=True)
-    for path, target in system.survey().links:
+    for path, target in system.describe().links:
         with suppress(OSError):
             (folder / f"root{path}").symlink_to(target)
     configuration = {
@@ -58,7 +58,7 @@ def _bare_runtime(scratch, name, *flags):
 @contextmanager
 def _bare_docker():
     docker = Docker()
-    [image] = docker.root("", system.survey().links)
+    [image] = docker.root("", system.describe().links)
     run = [*docker.client(), "run", "--rm", "--pull=never", "--network=none", "--volume=/usr:/usr:ro"]
     lasting = subprocess.run([*run, "--detach", image, *WAIT], check=True, capture_output=True, text=True).stdout
     try:

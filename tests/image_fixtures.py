@@ -13,7 +13,7 @@ import pytest
 from storage.images.image_files import busybox, program
 from support import missing
 
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.storage.images import image_store as stored_images
 from kidglove.storage.images import layout
 from kidglove.storage.images.importing import import_archive

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import kidglove
 from kidglove.cli.arguments import COMMANDS, parser_of
-from kidglove.policy.schema import SCHEMA
+from kidglove.policy.keys import SCHEMA
 from kidglove.record import Record
 
 ONLY_RETURNED = ("AsyncProcess", "Process", "Snapshot")  # Their constructors are not public.

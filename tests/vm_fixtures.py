@@ -10,7 +10,7 @@ from support import kidglove, missing
 
 from kidglove.backends.microvm import kernel_store
 from kidglove.backends.microvm.backend import MicroVM
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 RUNS_ALL = bool(os.environ.get("KIDGLOVE_TEST_ALL"))
 # An emulated VM needs a second or two for each test. So of the tests that every back end takes, an ordinary run gives

@@ -10,7 +10,7 @@ import pytest
 from support import eventually
 
 from kidglove import Access, Answer, AsyncSandbox, Policy, PolicyError, Question
-from kidglove.approval import saved
+from kidglove.approval import grants
 from kidglove.host import audit
 
 MODES = ("read-only", "workspace-write", "danger-full-access")
@@ -165,7 +165,7 @@ def test_a_command_cancelled_during_its_question_never_runs(project):
 
 
 def test_saved_answers_of_version_1_open_and_damaged_ones_are_named(sandbox, project, outside):
-    path = Path(saved._path(str(project)))
+    path = Path(grants._path(str(project)))
     lists = f'"commands": [], "read": ["{outside}"], "write": ["/gone"], "hosts": ["a.test"], "git": ["commit"]'
     path.write_text(f'{{"version": 1, "workspace": "/w", {lists}}}')
     assert sandbox(project, approval="on-request").run(f"cat {outside}/f").stdout == "keep"

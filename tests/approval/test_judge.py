@@ -8,7 +8,7 @@ import pytest
 from support import kidglove
 
 from kidglove import Policy
-from kidglove.approval import saved
+from kidglove.approval import grants
 from kidglove.approval.judge import judge
 
 RULES = {"deny": ["git push --force *", "rm -rf *", "sudo *"], "ask": ["git push *"], "allow": ["pytest *", "git *"]}
@@ -210,7 +210,7 @@ def test_check_explains_without_running(project):
     answer = json.loads(check("--json", "-c", "touch made"))
     assert set(answer) == {"decision", "reason"} and answer["decision"] == "ask"
     assert check("--", "rm", "a.txt").startswith("deny: `rm a.txt` matches the deny rule `rm *`")
-    saved.add(str(project), saved.Saved(commands=("touch made",)))
+    grants.save(str(project), grants.Saved(commands=("touch made",)))
     assert check("-c", "touch made").startswith("allow")
     assert (project / "a.txt").exists() and not (project / "made").exists()
     nothing = kidglove("check", cwd=project)

@@ -12,7 +12,7 @@ from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import features, registry
 from kidglove.backends.gvisor import Gvisor
 from kidglove.backends.microvm.backend import MicroVM
-from kidglove.host import devices
+from kidglove.host import shares
 
 PAGE = Path(__file__).parents[2] / "docs/backends.md"
 KEYS = {
@@ -110,14 +110,14 @@ def test_some_devices_are_never_granted(sandbox, path, why):
 
 
 def test_a_disk_is_known_by_its_class_where_its_number_varies(tmp_path, monkeypatch):
-    assert devices.find(("/dev/null",))
+    assert shares.find_devices(("/dev/null",))
     (tmp_path / "1:3").mkdir()
     (tmp_path / "1:3/subsystem").symlink_to("../../class/nvme")
-    monkeypatch.setattr(devices, "_CLASSES", str(tmp_path))
-    monkeypatch.setattr(devices, "_HARMLESS_MEMORY", ())
-    monkeypatch.setattr(devices, "_NEVER", {})
+    monkeypatch.setattr(shares, "_CLASSES", str(tmp_path))
+    monkeypatch.setattr(shares, "_HARMLESS_MEMORY", ())
+    monkeypatch.setattr(shares, "_NEVER", {})
     with pytest.raises(PolicyError, match="a raw disk"):
-        devices.find(("/dev/null",))
+        shares.find_devices(("/dev/null",))
 
 
 def test_doctor_lists_every_rung(project):

@@ -138,7 +138,7 @@ def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_vie
         shared.chmod(0o755)
         for name in ("app/.env", "hidden", "tool"):
             write(shared / name, "TOKEN=canary\n")
-        host = system.survey()
+        host = system.describe()
         monkeypatch.setattr(system, "survey", lambda: host._replace(folders=(*host.folders, str(shared))))
         monkeypatch.setattr(system, "FOLDERS", (*system.FOLDERS, str(shared)))
         monkeypatch.setattr(nested, "_NOT_IN_JAIL", ("/etc",))

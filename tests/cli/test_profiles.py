@@ -9,9 +9,8 @@ from model_apis import DONE, AnthropicApi, OpenAiApi, peer
 from support import kidglove, on_host, require, write
 
 from kidglove import Policy, PolicyError
-from kidglove.host.agents import locate
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
+from kidglove.host.toolchains import locate_agent
+from kidglove.network.traffic_rules import Refusal, Rules
 from kidglove.policy import profiles
 
 KEY = "sk-real-0123456789abcdef"
@@ -162,8 +161,8 @@ def test_a_link_planted_in_the_workspace_earns_no_grant(project, outside, monkey
     program.chmod(0o755)
     (project / "claude").symlink_to(program)
     monkeypatch.setenv("PATH", str(project))
-    assert str(program) in locate("claude", exposed=[])[1]
-    assert locate("claude", exposed=[str(project)]) == (None, [])
+    assert str(program) in locate_agent("claude", sandbox_writable=[])[1]
+    assert locate_agent("claude", sandbox_writable=[str(project)]) == (None, [])
 
 
 def applied(name, policy=None, **environment):

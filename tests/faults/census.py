@@ -8,7 +8,7 @@ from pathlib import Path
 from support import eventually
 
 from kidglove.backends import launch
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 
 def family_tree():

@@ -24,7 +24,7 @@ from kidglove.core.linux import numbers
 from kidglove.core.linux.settings import write_setting
 from kidglove.core.linux.syscall import syscall
 from kidglove.sandbox.garbage import collect_garbage
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
 from kidglove.storage.images import image_store, importing, layout
 
@@ -126,10 +126,10 @@ def applying(disk, scene):
         expect(contents(scene.work), end)
 
     def apply():
-        actions.apply(str(scene.work), None)
+        change_actions.apply(str(scene.work), None)
 
     def undo():
-        actions.undo(str(scene.work))
+        change_actions.undo(str(scene.work))
 
     move(apply, original, changed)
     move(undo, changed, original)

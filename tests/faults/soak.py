@@ -17,7 +17,7 @@ from faults.workload import SECRET, Scene, finish, unique
 from network.servers import Server, Site
 
 from kidglove import AsyncSandbox, BashTool, Pool, Sandbox, Snapshot
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.storage.layers import privileged
 
 _HANG = 120  # seconds for one piece of work

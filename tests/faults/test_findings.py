@@ -13,7 +13,7 @@ from support import write
 
 from kidglove import KidgloveError, Sandbox, SandboxError
 from kidglove.host import sessions, system
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.images.importing import import_archive
 
 
@@ -55,8 +55,8 @@ def test_a_session_that_cannot_be_locked_is_not_tried_for_ever():
 @pytest.mark.timeout(20)
 def test_a_review_that_finds_the_disk_full_leaves_no_lock_to_wait_for(project):
     with failing("mkdir", errno.ENOSPC, lambda path: path.endswith("/changes")), pytest.raises(OSError):
-        Shelf.of(str(project)).__enter__()
-    with Shelf.of(str(project)) as shelf:
+        ChangeStore.of(str(project)).__enter__()
+    with ChangeStore.of(str(project)) as shelf:
         assert shelf.ids() == []
 
 

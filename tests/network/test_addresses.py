@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kidglove.network.addresses import classify
+from kidglove.network.address_kinds import classify
 
 KINDS = {
     "public": "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1",

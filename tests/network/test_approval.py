@@ -9,7 +9,7 @@ from support import eventually
 
 from kidglove import PolicyError
 from kidglove.network.egress import Egress
-from kidglove.policy.network import Rule
+from kidglove.policy.hosts import Rule
 from kidglove.sandbox.local import runtime
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kidglove.network.injection import Secret, inject
-from kidglove.network.refusal import Refusal
 from kidglove.network.scrub import scrub
+from kidglove.network.traffic_rules import Refusal
 
 REAL, FAKE, OTHER = b"real-0123456789abcdef", b"placeholder-0123456789", b"other-0123456789abcdef"
 SECRET = Secret("API", REAL, FAKE)

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
+from kidglove.network.traffic_rules import Refusal, Rules
 from kidglove.policy.model import Policy
 
 PUBLIC, METADATA = "8.8.8.8", "169.254.169.254"

@@ -3,9 +3,9 @@ import os
 import pytest
 
 from kidglove.errors import PolicyError
-from kidglove.policy.files import find_project_file
+from kidglove.policy.discovery import find_project_file
 from kidglove.policy.model import Pattern, Policy
-from kidglove.policy.template import starter
+from kidglove.policy.starter_file import starter
 
 SAMPLE = 'sandbox = "read-only"\n[env]\nset = { Name = "é" }\npass = ["a_B"]\n'
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import kidglove
 from kidglove.errors import PolicyError
+from kidglove.policy.keys import SCHEMA
 from kidglove.policy.model import Env, Filesystem, Limits, Pattern, Policy, default_limits
-from kidglove.policy.schema import SCHEMA
 
 FULL = "danger-full-access"
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kidglove.errors import PolicyError
+from kidglove.policy.hosts import direct_routes, may_inspect
 from kidglove.policy.model import Credential, Network, Policy, Rule
-from kidglove.policy.network import direct_routes, may_inspect
 
 FULL = Policy(sandbox="danger-full-access")
 

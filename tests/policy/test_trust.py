@@ -1,8 +1,8 @@
 import pytest
 
 from kidglove.errors import PolicyError
+from kidglove.policy.keys import SCHEMA
 from kidglove.policy.model import Policy
-from kidglove.policy.schema import SCHEMA
 from kidglove.policy.trust import revoke, trust
 
 WIDENING = {

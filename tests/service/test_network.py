@@ -9,8 +9,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from kidglove import KidgloveError, Policy
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
+from kidglove.network.traffic_rules import Refusal, Rules
 from kidglove.service.network_rules import narrowing_of, service_deny_rules
 from kidglove.service.records import SandboxRecord
 

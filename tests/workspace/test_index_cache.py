@@ -6,7 +6,7 @@ import time
 import pytest
 from support import on_host, write
 
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import eventually, on_host, require, write
 
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.workspace import recovery
 
 # As stored by version 1. Later versions must go on reading it.
@@ -30,7 +30,7 @@ def leave_journal(text):
     return write(Path(state_folder("run")) / "0badf00d/journal.json", text)
 
 
-def test_what_a_killed_owner_missed_is_swept_at_the_next_start(sandbox, project):
+def test_what_a_killed_client_missed_is_swept_at_the_next_start(sandbox, project):
     require("native")
     write(project / ".mcp.json", "{}")
     with subprocess.Popen([sys.executable, "-c", CLIENT], cwd=project) as client:

@@ -13,7 +13,7 @@ from typing import Any
 
 from kidglove.approval.questions import Answer, Question
 from kidglove.errors import KidgloveError
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 TIMEOUT = 300.0  # seconds, after which no answer means no
 _LONGEST_MESSAGE = 128 << 20

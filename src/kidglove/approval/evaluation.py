@@ -13,8 +13,7 @@ from kidglove.approval.read_only import is_read_only
 from kidglove.approval.shell import variables
 from kidglove.approval.shell.script import GAP
 from kidglove.policy.model import Policy
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.policy.paths import is_within, real_home
 from kidglove.text import printable, shell_word
 
 _SHOWN = 200  # characters of a command in a reason

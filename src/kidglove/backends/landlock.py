@@ -11,8 +11,7 @@ from kidglove.core.linux import landlock
 from kidglove.core.plan import Plan
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import config_folder, state_folder
+from kidglove.policy.paths import config_folder, is_within, state_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -108,7 +107,7 @@ def _rules(spec: Spec) -> tuple[tuple[str, int], ...]:
         *((path, landlock.CONNECT) for path in spec.sockets),
     ]
     secrets = {os.path.realpath(path) for path in secrets}
-    for folder in (*system.survey().folders, *(share.source for share in spec.shares if not share.writable)):
+    for folder in (*system.describe().folders, *(share.source for share in spec.shares if not share.writable)):
         rules += _readable_except(folder, secrets)
     return tuple((os.path.realpath(path), rights) for path, rights in rules)
 

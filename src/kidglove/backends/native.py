@@ -14,8 +14,7 @@ from kidglove.core.monitor import PlanError
 from kidglove.core.plan import HOST, IDMAP_STEP, MASK, OVERLAY_STEP, SHIFTED_IDS, Plan, ProtectiveMount
 from kidglove.errors import SandboxError
 from kidglove.host import system
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home, state_folder
+from kidglove.policy.paths import is_within, real_home, state_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     assert limits.memory and limits.disk
     is_root = os.geteuid() == 0
     budget = enforcement.budget(limits, launch.cgroups(), spec.largest_file, own_user=True)
-    mounts = plan_mounts(spec, system.survey())
+    mounts = plan_mounts(spec, system.describe())
     protective_mounts = spec.protective_mounts
     in_image = has_image(spec)
     if is_root and not shift and not in_image:

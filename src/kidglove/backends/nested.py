@@ -33,8 +33,7 @@ from kidglove.core.plan import (
 )
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import is_within, state_folder
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -99,7 +98,7 @@ class Nested(native.Native):
 
 
 def jail_for(spec: Spec, exchange: str | None) -> tuple[Mount, ...]:
-    host = system.survey()
+    host = system.describe()
     return (
         *(Mount(HOST, each, each) for each in host.folders if not any(is_within(each, top) for top in _NOT_IN_JAIL)),
         *(Mount(HOST, each, os.path.realpath(each)) for each in _SETTINGS_IN_JAIL if os.path.exists(each)),

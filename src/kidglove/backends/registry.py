@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.policy.layers import FULL_ACCESS, ISOLATIONS
+from kidglove.policy.layering import FULL_ACCESS, ISOLATIONS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from kidglove.backends import enforcement, features, launch
 from kidglove.backends.base import Backend, Layout
 from kidglove.core.plan import Plan
 from kidglove.errors import PolicyError
-from kidglove.policy.places import real_home
+from kidglove.policy.paths import real_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

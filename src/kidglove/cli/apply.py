@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.storage.changes import actions, change_store
+from kidglove.storage.changes import change_actions, change_store
 
 _EXAMPLES = """Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID.
 
@@ -23,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     paths = list(options.words)
     id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
-    done = actions.apply_and_report(chosen_workspace(options.workspace), id, paths)
+    done = change_actions.apply_and_report(chosen_workspace(options.workspace), id, paths)
     for line in done.left_out:
         say(f"left out {line}")
     if done.count:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
 from kidglove import KidgloveError, Question
-from kidglove.approval import approval_socket, grants, saved
+from kidglove.approval import approval_socket, grants
 from kidglove.cli import say
 from kidglove.cli.dialogue import converse
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
@@ -29,9 +29,13 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     if options.forget:
-        say("forgot the saved answers" if saved.forget(chosen_workspace(options.workspace)) else "nothing was saved")
+        say(
+            "forgot the saved answers"
+            if grants.forget_saved(chosen_workspace(options.workspace))
+            else "nothing was saved"
+        )
     elif options.saved:
-        answers = saved.load(chosen_workspace(options.workspace))
+        answers = grants.load_saved(chosen_workspace(options.workspace))
         for entry in (*answers.commands, *grants.as_flags(answers)):
             print(printable(entry))
     elif not os.isatty(0):

@@ -6,7 +6,7 @@ import json
 from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 
 from kidglove import KidgloveError
-from kidglove.approval import saved
+from kidglove.approval import grants
 from kidglove.approval.judge import judge
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 
@@ -30,7 +30,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     command = _command(options)
     workspace, policy = workspace_and_policy(options)
-    verdict = judge(command, policy, workspace=workspace, remembered=saved.load(workspace).commands)
+    verdict = judge(command, policy, workspace=workspace, remembered=grants.load_saved(workspace).commands)
     if options.json:
         print(json.dumps({"decision": verdict.decision, "reason": verdict.reason}))
     else:

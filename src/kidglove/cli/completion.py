@@ -8,7 +8,7 @@ import sys
 from kidglove.backends.registry import LISTED
 from kidglove.cli import arguments
 from kidglove.policy import profiles
-from kidglove.policy.layers import APPROVALS, GIT_MODES, MODES
+from kidglove.policy.layering import APPROVALS, GIT_MODES, MODES
 
 _BASH = """_kidglove() {
     local IFS=$'\\n'

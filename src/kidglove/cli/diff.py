@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.storage.changes import actions, display
+from kidglove.storage.changes import change_actions, display
 
 _EXAMPLES = """When piped, the output is a patch that `git apply` takes.
 
@@ -24,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     is_patch = not options.stat and not os.isatty(1)
-    found = actions.difference(chosen_workspace(options.workspace), options.id, binary=is_patch)
+    found = change_actions.difference(chosen_workspace(options.workspace), options.id, binary=is_patch)
     out = sys.stdout.buffer
     if is_patch:
         out.writelines(part for _, part, _ in found.sections)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,5 +14,5 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    say(f"discarded {actions.discard(chosen_workspace(options.workspace), options.id)}")
+    say(f"discarded {change_actions.discard(chosen_workspace(options.workspace), options.id)}")
     return 0

@@ -14,9 +14,8 @@ from kidglove.backends.base import Backend
 from kidglove.backends.landlock import shortcomings
 from kidglove.core.linux import landlock
 from kidglove.integrations.desktop import needs
-from kidglove.policy.layers import DEFAULT_BACKEND
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import state_folder
+from kidglove.policy.layering import DEFAULT_BACKEND
+from kidglove.policy.paths import is_within, state_folder
 from kidglove.text import printable
 
 # Writing in the workspace must work, and reaching the file beside it must not.

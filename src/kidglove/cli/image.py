@@ -98,8 +98,8 @@ def _list(options: Namespace) -> int:
 
 
 def _remove(options: Namespace) -> int:
-    from kidglove.storage.images import removal
+    from kidglove.storage.images import image_store
 
     for ref in options.refs:
-        removal.remove(ref)
+        image_store.remove(ref)
     return 0

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.host.environment import ALLOWED
+from kidglove.host.command_environment import ALLOWED
 from kidglove.integrations.importers.conversion import TOOLS, convert
 from kidglove.integrations.importers.draft import Site
 

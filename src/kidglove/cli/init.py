@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from kidglove import KidgloveError
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.policy.files import FILE_NAME
-from kidglove.policy.template import starter
+from kidglove.policy.discovery import FILE_NAME
+from kidglove.policy.starter_file import starter
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -15,8 +15,7 @@ from kidglove.cli import say
 from kidglove.cli.audit_records import Entry, Reader
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host import audit
-from kidglove.policy.spelling import excerpt
-from kidglove.text import printable, shell_word
+from kidglove.text import excerpt, printable, shell_word
 
 _POLL = 0.2
 _ENVELOPE = ("version", "time", "sandbox", "event")

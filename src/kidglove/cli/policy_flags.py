@@ -48,28 +48,34 @@ def workspace_and_policy(options: Namespace) -> tuple[str, Policy]:
 
 
 def _with_profiles(policy: Policy, names: list[str], workspace: str) -> Policy:
-    from kidglove.host.agents import locate
+    from kidglove.host.toolchains import locate_agent
     from kidglove.policy import profiles
 
     for profile in dict.fromkeys(map(profiles.named, names)):
-        folder, files = locate(profile.name, exposed=[workspace, *policy.filesystem.write])
+        folder, files = locate_agent(profile.name, sandbox_writable=[workspace, *policy.filesystem.write])
         policy = profiles.apply(profile, policy, os.environ, folder, files)
     return policy
 
 
 def policy_of_flags(options: Namespace) -> Policy:
     variables = [entry.partition("=") for entry in options.env or ()]
-    return Policy(
-        sandbox=options.sandbox,
-        approval=options.ask_for_approval,
-        backend=options.backend,
-        image=options.image,
-        devices=options.device,
-        env={
+    keys = {
+        "sandbox": options.sandbox,
+        "approval": options.ask_for_approval,
+        "backend": options.backend,
+        "image": options.image,
+        "devices": options.device,
+        "env": {
             "pass": [name for name, equals, _ in variables if not equals],
             "set": {name: value for name, equals, value in variables if equals},
         },
-        filesystem={key: getattr(options, key) for key in ("read", "write", "hide", "git")},
-        network={"allow": options.allow_host},
-        limits={key: getattr(options, key) for key in ("memory", "cpus", "pids", "disk", "timeout")},
-    )
+        "filesystem": {key: getattr(options, key) for key in ("read", "write", "hide", "git")},
+        "network": {"allow": options.allow_host},
+        "limits": {key: getattr(options, key) for key in ("memory", "cpus", "pids", "disk", "timeout")},
+    }
+    return Policy(**{key: value for key, value in keys.items() if _is_given(value)})
+
+
+def _is_given(value: object) -> bool:
+    """With no keys at all, `Policy` does not load its readers."""
+    return any(map(_is_given, value.values())) if isinstance(value, dict) else value not in (None, [])

@@ -6,8 +6,7 @@ import os
 
 from kidglove.errors import KidgloveError
 from kidglove.host import shares, system
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.policy.paths import is_within, real_home
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,15 +12,12 @@ import re
 from kidglove import Policy, PolicyError
 from kidglove.cli.audit_records import Entry
 from kidglove.host import system
-from kidglove.network import addresses
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
-from kidglove.policy.hosts import bracketed, is_address, is_loopback, split_authority
-from kidglove.policy.layers import FULL_ACCESS, READ_ONLY
-from kidglove.policy.network import Network, Rule
-from kidglove.policy.paths import is_within, normalise
+from kidglove.network import address_kinds
+from kidglove.network.traffic_rules import Refusal, Rules
+from kidglove.policy.hosts import Network, Rule, bracketed, is_address, is_loopback, split_authority
+from kidglove.policy.layering import FULL_ACCESS, READ_ONLY
+from kidglove.policy.paths import config_folder, is_within, normalise, real_home, state_folder
 from kidglove.policy.patterns import Pattern
-from kidglove.policy.places import config_folder, real_home, state_folder
 from kidglove.record import Record
 from kidglove.text import shell_word
 from kidglove.workspace import secrets
@@ -94,8 +91,8 @@ def _host_warning(host: str) -> str | None:
     if is_loopback(host):
         return "this is a service on your own machine"
     if is_address(host):
-        kind = addresses.classify(host)
-        return None if kind == addresses.PUBLIC else f"this is a {kind} address"
+        kind = address_kinds.classify(host)
+        return None if kind == address_kinds.PUBLIC else f"this is a {kind} address"
     return "this name is of a private network" if "." not in host or host.endswith(_LOCAL_DOMAINS) else None
 
 

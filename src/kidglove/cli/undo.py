@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -14,6 +14,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    id = actions.undo(chosen_workspace(options.workspace), options.id)
+    id = change_actions.undo(chosen_workspace(options.workspace), options.id)
     say(f"reverted the last apply of {id}, which is pending again")
     return 0

@@ -7,7 +7,7 @@ import os
 import time
 
 from kidglove.host.sessions import label_for
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 VERSION = 1
 GENERATIONS = 4

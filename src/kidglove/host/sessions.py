@@ -8,8 +8,8 @@ import os
 from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
 from collections.abc import Iterator
 
-from kidglove.host.links import SHORTAGES
-from kidglove.policy.places import state_folder
+from kidglove.host.untrusted_paths import SHORTAGES
+from kidglove.policy.paths import state_folder
 
 _DEEPEST_ENTERED = 5  # as deep as an overlay's own folders go
 

@@ -8,9 +8,8 @@ import stat
 import sys
 
 from kidglove.core.linux.settings import read_setting
-from kidglove.host.links import MOST_BYTES_READ, read_regular
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.host.untrusted_paths import MOST_BYTES_READ, read_regular
+from kidglove.policy.paths import is_within, real_home
 from kidglove.record import Record
 
 _LINUX_FOLDERS = (
@@ -54,7 +53,7 @@ class System(Record):
 _described: dict[tuple[int, int], System] = {}
 
 
-def survey() -> System:
+def describe() -> System:
     account = os.geteuid(), os.getegid()
     if account not in _described:
         present = [path for path in FOLDERS if os.path.isdir(path)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Refusal
 from kidglove.network.wiring import PROXY
 from kidglove.policy.hosts import LOOPBACK, authority, normalise_host, split_authority
 from kidglove.record import Record

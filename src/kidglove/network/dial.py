@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from kidglove.core.linux.routes import family_of
-from kidglove.network.addresses import classify
+from kidglove.network.address_kinds import classify
 from kidglove.network.byte_streams import TIMEOUT, Plain, Stream, Tls, read_message
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.parent import Parent

@@ -14,7 +14,7 @@ from kidglove.core.posix import IS_LINUX, NO_SIGNAL, socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.network import wiring
 from kidglove.network.wiring import LONGEST_MESSAGE, NO, YES, ProxySettings
-from kidglove.policy.network import may_inspect
+from kidglove.policy.hosts import may_inspect
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from kidglove.host.audit import Log
     from kidglove.network.injection import Secret
     from kidglove.network.parent import Parents
+    from kidglove.policy.hosts import Narrowing, Rule
     from kidglove.policy.model import Policy
-    from kidglove.policy.network import Narrowing, Rule
 
 _TIMEOUT = 60.0
 _HOST_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")

@@ -10,7 +10,7 @@ import h11
 
 from kidglove.network.byte_streams import Stream
 from kidglove.network.destination import Destination, is_proxy
-from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Refusal
 from kidglove.network.wiring import ROUTES
 from kidglove.policy.hosts import SCHEME_PORTS, authority
 

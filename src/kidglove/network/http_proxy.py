@@ -14,9 +14,8 @@ from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.http_messages import MAX_HEAD, BadRequest, Peer
 from kidglove.network.injection import inject
 from kidglove.network.policy_check import Connection
-from kidglove.network.refusal import Refusal
 from kidglove.network.scrub import Decompressor, FrameScrubber, Scrubber, forms, scrub
-from kidglove.network.traffic_rules import Admission
+from kidglove.network.traffic_rules import Admission, Refusal
 from kidglove.policy.hosts import is_loopback
 
 _KEEP_ALIVE = 120.0

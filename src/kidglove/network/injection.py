@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import unquote_to_bytes
 
 from kidglove.errors import PolicyError
-from kidglove.host.links import follow, read_regular, trusted_search_path
-from kidglove.network.refusal import Refusal
+from kidglove.host.untrusted_paths import follow, read_regular, trusted_search_path
 from kidglove.network.scrub import forms, scrub
-from kidglove.policy.network import Credential
+from kidglove.network.traffic_rules import Refusal
+from kidglove.policy.hosts import Credential
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
 from kidglove.text import decode_file, printable

@@ -12,9 +12,8 @@ from kidglove.network.byte_streams import TIMEOUT, Stream, Tls, Tunnel, drain, r
 from kidglove.network.destination import Destination, Malformed, Unreachable, is_proxy
 from kidglove.network.http_proxy import HttpSession
 from kidglove.network.policy_check import Connection, PolicyCheck
-from kidglove.network.refusal import Refusal
 from kidglove.network.resolver import Resolver
-from kidglove.network.traffic_rules import Admission
+from kidglove.network.traffic_rules import Admission, Refusal
 from kidglove.policy.hosts import is_address
 
 _SOCKS5 = b"\x05"

@@ -13,10 +13,9 @@ from kidglove.network.byte_streams import Stream
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.dial import Dialer, is_own
 from kidglove.network.injection import Secret
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Admission, Rules
+from kidglove.network.traffic_rules import Admission, Refusal, Rules
 from kidglove.network.wiring import LONGEST_MESSAGE, YES, ProxySettings
-from kidglove.policy.network import WEB_PORTS, Rule, may_inspect
+from kidglove.policy.hosts import WEB_PORTS, Rule, may_inspect
 from kidglove.policy.units import format_size
 
 _REMEMBERED_REFUSALS = 50

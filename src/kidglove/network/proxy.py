@@ -27,7 +27,7 @@ from kidglove.network.policy_check import Connection, PendingApprovals, PolicyCh
 from kidglove.network.resolver import Resolver
 from kidglove.network.sandbox_sockets import Inside
 from kidglove.network.wiring import PROXY, RESOLVER, ProxySettings, loopback_listeners
-from kidglove.policy.network import Narrowing, Rule
+from kidglove.policy.hosts import Narrowing, Rule
 
 _RESOLVER_THREADS = 128
 _MOST_FILES_ON_MACOS = 10240

@@ -18,10 +18,9 @@ from kidglove.core.plan import LISTENER, Port
 from kidglove.network.byte_streams import Tasks
 from kidglove.network.destination import Destination, Malformed
 from kidglove.network.policy_check import PolicyCheck
-from kidglove.network.refusal import Refusal
+from kidglove.network.traffic_rules import Refusal
 from kidglove.network.wiring import NAME_POOL
-from kidglove.policy.hosts import is_address
-from kidglove.policy.network import Rule
+from kidglove.policy.hosts import Rule, is_address
 from kidglove.record import Record
 
 _POOL = ipaddress.ip_interface(NAME_POOL)

@@ -9,16 +9,38 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 
-from kidglove.network import addresses
-from kidglove.network.refusal import Refusal
+from kidglove.network import address_kinds
 from kidglove.network.request_paths import RequestPath
-from kidglove.policy.hosts import LOOPBACK, authority, bracketed, is_address, is_loopback, normalise_host
-from kidglove.policy.network import WEB_PORTS, Credential, Narrowing, Network, Rule
-from kidglove.policy.spelling import excerpt
+from kidglove.policy.hosts import (
+    LOOPBACK,
+    WEB_PORTS,
+    Credential,
+    Narrowing,
+    Network,
+    Rule,
+    authority,
+    bracketed,
+    is_address,
+    is_loopback,
+    normalise_host,
+)
 from kidglove.record import Record
-from kidglove.text import shell_word
+from kidglove.text import excerpt, shell_word
 
 _NO_FIX_FOR_METADATA = "none is advised: this address hands out the machine's cloud credentials"
+
+
+class Refusal(Exception):
+    """The texts are shown to the sandbox and logged, so they hold no secret and no query string.
+
+    `grant` is the entry of `network.allow` that would lift the refusal, where it is sensible to propose one.
+    """
+
+    def __init__(self, reason: str, fix: str, *, grant: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.fix = fix
+        self.grant = grant
 
 
 class Admission(Record):
@@ -90,11 +112,11 @@ class Rules:
                 if not judged_by_request:
                     raise _denied(subject, rule)
         self._check_narrowing(subject, port, host, address)
-        kind = addresses.classify(address)
-        if (kind == addresses.PUBLIC and not is_own) or self._names_address(host, port, address):
+        kind = address_kinds.classify(address)
+        if (kind == address_kinds.PUBLIC and not is_own) or self._names_address(host, port, address):
             return
-        what = "one of this machine's own addresses" if kind == addresses.PUBLIC else f"a {kind} address"
-        fix = _NO_FIX_FOR_METADATA if kind == addresses.METADATA else f'add "{address}" to network.private'
+        what = "one of this machine's own addresses" if kind == address_kinds.PUBLIC else f"a {kind} address"
+        fix = _NO_FIX_FOR_METADATA if kind == address_kinds.METADATA else f'add "{address}" to network.private'
         raise Refusal(f"{subject} is {what} that the policy does not name", fix)
 
     def pinned(self, host: str) -> str | None:
@@ -149,18 +171,18 @@ class Rules:
         if _granting(self._network.setup, host, port):
             return Refusal(f"{place} is in network.setup, which counts only during the setup phase", fix)
         kind = _kind(host)
-        if kind == addresses.PUBLIC or is_loopback(host):
+        if kind == address_kinds.PUBLIC or is_loopback(host):
             return Refusal(f"{place} is not in network.allow", fix, grant=entry)
-        if kind == addresses.METADATA:
+        if kind == address_kinds.METADATA:
             fix = _NO_FIX_FOR_METADATA
         return Refusal(f"{place} is a {kind} address that network.allow does not name", fix)
 
     def _names_address(self, host: str, port: int, address: str) -> bool:
         if self.pinned(host) == address or (host in LOOPBACK and address in LOOPBACK):
             return True
-        if host == address and _kind(host) != addresses.PUBLIC:
+        if host == address and _kind(host) != address_kinds.PUBLIC:
             return True  # `admit` has required a rule that names it
-        if any(addresses.singles_out(cidr, address) for cidr in self._network.private):
+        if any(address_kinds.singles_out(cidr, address) for cidr in self._network.private):
             return True
         # Under another name, an address rule's methods and paths would not be applied.
         rules = self._counting(address, port)
@@ -170,23 +192,23 @@ class Rules:
 def _kind(host: str) -> str:
     """A name counts as public until it is resolved."""
     if host in LOOPBACK:
-        return addresses.LOOPBACK
-    return addresses.classify(host) if is_address(host) else addresses.PUBLIC
+        return address_kinds.LOOPBACK
+    return address_kinds.classify(host) if is_address(host) else address_kinds.PUBLIC
 
 
 def _singles_out(rule: Rule, host: str) -> bool:
     if "/" in rule.host:
-        return addresses.singles_out(rule.host, "127.0.0.1" if host in LOOPBACK else host)
+        return address_kinds.singles_out(rule.host, "127.0.0.1" if host in LOOPBACK else host)
     return rule.names_addresses() and rule.has_host(host)
 
 
 def _granting(rules: Sequence[Rule], host: str, port: int) -> list[Rule]:
     matching = [rule for rule in rules if port in rule.ports and rule.has_host(host)]
-    return matching if _kind(host) == addresses.PUBLIC else [rule for rule in matching if _singles_out(rule, host)]
+    return matching if _kind(host) == address_kinds.PUBLIC else [rule for rule in matching if _singles_out(rule, host)]
 
 
 def _denying(rules: Sequence[Rule], host: str, port: int) -> list[Rule]:
-    hosts = [host, *(addresses.embedded(host) if is_address(host) else ())]
+    hosts = [host, *(address_kinds.embedded(host) if is_address(host) else ())]
     return [rule for rule in rules if rule.has_port(port) and any(map(rule.has_host, hosts))]
 
 

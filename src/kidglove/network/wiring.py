@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 
 from kidglove.core.plan import DATAGRAMS, HOST_NAME, LISTENER, Port, Wiring
-from kidglove.host.links import read_regular
-from kidglove.policy.hosts import is_loopback
-from kidglove.policy.network import Network, direct_routes
+from kidglove.host.untrusted_paths import read_regular
+from kidglove.policy.hosts import Network, direct_routes, is_loopback
 from kidglove.record import Record
 
 TYPE_CHECKING = False
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from kidglove.host.audit import Log
     from kidglove.network.injection import Secret
     from kidglove.network.parent import Parents
-    from kidglove.policy.network import Credential, Narrowing, Rule
+    from kidglove.policy.hosts import Credential, Narrowing, Rule
 
 PROXY = Port(LISTENER, "127.0.0.1", 29128)  # HTTP and SOCKS5. Few servers want this port, and it is never ephemeral.
 RESOLVER = Port(DATAGRAMS, "127.0.0.1", 53)

@@ -5,11 +5,22 @@ from __future__ import annotations
 import os
 
 from kidglove.errors import PolicyError
-from kidglove.policy import files
-from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, Layer, overlay
-from kidglove.policy.network import Credential, Network, Rule
+from kidglove.policy import discovery
+from kidglove.policy.hosts import Credential, Network, Rule
+from kidglove.policy.layering import (
+    DEFAULT_APPROVAL,
+    DEFAULT_BACKEND,
+    DEFAULT_MODE,
+    Commands,
+    Env,
+    Filesystem,
+    Layer,
+    Limits,
+    McpServer,
+    default_limits,
+    overlay,
+)
 from kidglove.policy.patterns import Pattern
-from kidglove.policy.sections import Commands, Env, Filesystem, Limits, McpServer, default_limits
 from kidglove.record import Record
 from kidglove.text import printable
 
@@ -34,7 +45,7 @@ class Policy(Record):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:
         """Read one file. It is the caller's own choice, so it needs no trust."""
-        return cls._of(files.chosen_layer(os.fspath(path)))
+        return cls._of(discovery.chosen_layer(os.fspath(path)))
 
     @classmethod
     def discover(cls, workspace: str | os.PathLike[str], *, file: str | os.PathLike[str] | None = None) -> Policy:
@@ -116,7 +127,7 @@ class Policy(Record):
 
 def _read_keys(keys: dict[str, object]) -> Layer:
     """A run with no policy file and no flags never loads the readers."""
-    from kidglove.policy.schema import read_layer
+    from kidglove.policy.keys import read_layer
     from kidglove.policy.values import Origin
 
     return read_layer(keys, Origin())
@@ -124,16 +135,16 @@ def _read_keys(keys: dict[str, object]) -> Layer:
 
 def _discover(workspace: str, chosen_file: str | None) -> Layer:
     """The defaults, then the user's file, then the project's."""
-    base = files.user_layer()
+    base = discovery.user_layer()
     if chosen_file is not None:
-        return _over_user_file(base, files.chosen_layer(chosen_file), chosen_file)
-    path = files.find_project_file(workspace)
-    if path is None or path == files.location_of(files.user_file()):
+        return _over_user_file(base, discovery.chosen_layer(chosen_file), chosen_file)
+    path = discovery.find_project_file(workspace)
+    if path is None or path == discovery.location_of(discovery.user_file()):
         return base
 
     from kidglove.policy.trust import require_trust
 
-    project = files.read_project_file(path)
+    project = discovery.read_project_file(path)
     require_trust(project, base)
     return _over_user_file(base, project.layer, path)
 
@@ -142,4 +153,4 @@ def _over_user_file(base: Layer, layer: Layer, path: str) -> Layer:
     try:
         return overlay(base, layer)
     except PolicyError as conflict:
-        raise PolicyError(printable(f"{files.user_file()} and {path}: {conflict}")) from None
+        raise PolicyError(printable(f"{discovery.user_file()} and {path}: {conflict}")) from None

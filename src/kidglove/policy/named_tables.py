@@ -6,13 +6,12 @@ No message here shows a value, a command or a variable: any of them may hold a s
 from __future__ import annotations
 
 from kidglove.policy import values
-from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_authority
-from kidglove.policy.network import WEB_PORTS, Credential, Rule
+from kidglove.policy.hosts import SCHEME_PORTS, WEB_PORTS, Credential, Rule, authority, is_loopback, split_authority
+from kidglove.policy.layering import LONGEST_TOOL_NAME, McpServer, check_distinct
 from kidglove.policy.network_values import host_rule, is_preset
 from kidglove.policy.paths import absolute
-from kidglove.policy.sections import LONGEST_TOOL_NAME, McpServer, check_distinct
-from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.values import Origin
+from kidglove.text import excerpt, fold
 
 _SOURCES = ("from_env", "from_file", "from_command")
 _PUNCTUATION_IN_TOKENS = "!#$%&'*+-.^_`|~"

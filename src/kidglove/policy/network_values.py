@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from kidglove.policy import values
-from kidglove.policy.hosts import is_address, normalise_host, parse_port
-from kidglove.policy.network import WEB_PORTS, Rule
-from kidglove.policy.spelling import excerpt, fold
+from kidglove.policy.hosts import WEB_PORTS, Rule, is_address, normalise_host, parse_port
 from kidglove.policy.units import parse_size
 from kidglove.policy.values import Origin
+from kidglove.text import excerpt, fold
 
 
 def grants(value: object, origin: Origin) -> tuple[Rule, ...]:

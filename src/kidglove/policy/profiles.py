@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from kidglove.errors import PolicyError
 from kidglove.policy.hosts import SCHEME_PORTS, authority, is_loopback, split_authority
-from kidglove.policy.layers import FULL_ACCESS
+from kidglove.policy.layering import FULL_ACCESS
 from kidglove.policy.model import Policy
-from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.record import Record
+from kidglove.text import excerpt, fold, nearest
 
 # Scripts that run inside, and start each agent with the settings that it takes only as arguments.
 _LAUNCHERS = os.path.join(os.path.dirname(os.path.realpath(__file__)), "launchers")

@@ -3,8 +3,7 @@
 import re
 import tomllib
 
-from kidglove.policy.spelling import excerpt
-from kidglove.text import decode_file
+from kidglove.text import decode_file, excerpt
 
 # tomllib needs memory quadratic in the parts of a dotted key: one long line could exhaust the host's.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")

@@ -11,11 +11,22 @@ import os
 from typing import TypeVar
 
 from kidglove.errors import PolicyError
-from kidglove.policy.files import ProjectFile, find_project_file, location_of, read_project_file, user_layer
-from kidglove.policy.layers import DEFAULT_APPROVAL, DEFAULT_BACKEND, DEFAULT_MODE, MODES, NEVER, UNTRUSTED, Layer
-from kidglove.policy.network import Credential, Network
-from kidglove.policy.places import state_folder, write_atomically
-from kidglove.policy.sections import Env, Filesystem, Limits, McpServer
+from kidglove.policy.discovery import ProjectFile, find_project_file, location_of, read_project_file, user_layer
+from kidglove.policy.hosts import Credential, Network
+from kidglove.policy.layering import (
+    DEFAULT_APPROVAL,
+    DEFAULT_BACKEND,
+    DEFAULT_MODE,
+    MODES,
+    NEVER,
+    UNTRUSTED,
+    Env,
+    Filesystem,
+    Layer,
+    Limits,
+    McpServer,
+)
+from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.policy.units import format_duration, format_size
 from kidglove.text import printable, shell_word
 

@@ -6,8 +6,8 @@ import os
 
 from kidglove.policy.paths import absolute
 from kidglove.policy.patterns import Pattern, has_wildcards
-from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.record import Record
+from kidglove.text import excerpt, fold, nearest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.layers import Layer
+from kidglove.policy.layering import Filesystem, Layer
 from kidglove.policy.model import Policy
-from kidglove.policy.sections import Filesystem
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox
-from kidglove.storage.images import image_store, layout, steps
+from kidglove.storage.images import image_store, layout
 from kidglove.storage.images.staging import StagingArea
 
 
@@ -31,9 +30,9 @@ def build(
         tell("the policy's credentials and variables are left out of a build, so that none can reach the image")
     image = image_store.obtain(base, progress=True)
     for number, command in enumerate(commands, 1):
-        step, key = f"step {number} of {len(commands)}", steps.step_key(image, command)
+        step, key = f"step {number} of {len(commands)}", image_store.step_key(image, command)
         with StagingArea() as staging, staging.alone(f"step-{key}"):
-            if known := steps.cached(key):
+            if known := image_store.cached_step(key):
                 tell(f"{step} is cached: {command}")
                 image = known
                 continue
@@ -46,7 +45,7 @@ def build(
                 result = process.wait()
                 if result.exit_code or result.limit:
                     raise StepFailed(f"{step} failed with status {result.exit_code}, so {name} was not made", result)
-                image = steps.keep(staging, image, key, box.snapshot())
+                image = image_store.keep_step(staging, image, key, box.snapshot())
     layout.set_name(name, image.id)
     return image.id
 

@@ -9,10 +9,10 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     """Remove what killed clients left, and caches. Returns counts by kind, and what the sweep had to report."""
     from kidglove.backends import launch
     from kidglove.host.sessions import abandoned
-    from kidglove.policy.places import state_folder
+    from kidglove.policy.paths import state_folder
     from kidglove.sandbox.local.denials import for_quarantined
-    from kidglove.storage.changes import actions
-    from kidglove.storage.images import removal
+    from kidglove.storage.changes import change_actions
+    from kidglove.storage.images import image_store
     from kidglove.storage.layers import privileged, snapshots
     from kidglove.workspace import recovery
 
@@ -27,6 +27,6 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
         except FileNotFoundError:
             pass
     counts = {"abandoned sandboxes": sessions, **launch.collect_garbage(), "cached scans": len(indexes)}
-    counts |= {"snapshots": snapshots.collect(), "reviews": actions.collect()}
-    counts["image layers"] = removal.collect(snapshots.images_in_use())
+    counts |= {"snapshots": snapshots.collect(), "reviews": change_actions.collect()}
+    counts["image layers"] = image_store.collect(snapshots.images_in_use())
     return counts, [str(for_quarantined(each)) for each in moved]

@@ -12,11 +12,10 @@ from typing import Any, NoReturn, cast
 
 from kidglove.core.posix import IS_LINUX
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import environment
-from kidglove.policy.hosts import authority
-from kidglove.policy.layers import UNTRUSTED, WORKSPACE_WRITE
+from kidglove.host import command_environment
+from kidglove.policy.hosts import Rule, authority
+from kidglove.policy.layering import UNTRUSTED, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
-from kidglove.policy.network import Rule
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.handle import checked_policy
 from kidglove.sandbox.results import Denial
@@ -44,7 +43,7 @@ class ServedHandle(RemoteHandle):
         self._origin = snapshot  # what `reset` goes back to
         self._has_snapshots = made.flag("has_snapshots")
         if policy:
-            self.variables, self.timeout = environment.chosen(policy.env), policy.limits.timeout
+            self.variables, self.timeout = command_environment.chosen(policy.env), policy.limits.timeout
         self.take_description(made)
         self._lease = Lease(transport, "sandbox", made)
 

@@ -9,9 +9,9 @@ from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
 from kidglove.storage.layers import snapshots
 from kidglove.text import printable
+from kidglove.workspace.filesystem_view import view_of
 from kidglove.workspace.repos import Repository
 from kidglove.workspace.scan import Scan
-from kidglove.workspace.view import view_of
 
 _TRIES = 3
 

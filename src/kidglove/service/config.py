@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kidglove.errors import KidgloveError, PolicyError
+from kidglove.policy.keys import read_layer
 from kidglove.policy.model import Policy
-from kidglove.policy.schema import read_layer
-from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.policy.toml import parse_toml
 from kidglove.policy.units import parse_duration
 from kidglove.policy.values import Origin
+from kidglove.text import excerpt, fold, nearest
 
 BASE = "base"
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")

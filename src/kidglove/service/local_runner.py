@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.policy.network import Narrowing
+from kidglove.policy.hosts import Narrowing
 from kidglove.sandbox.garbage import collect_garbage
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.results import Denial

@@ -7,13 +7,12 @@ from functools import partial
 from ipaddress import ip_address, ip_network
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.hosts import LOOPBACK, authority, is_address
+from kidglove.policy.hosts import LOOPBACK, WEB_PORTS, Narrowing, Rule, authority, is_address
 from kidglove.policy.model import Policy
-from kidglove.policy.network import WEB_PORTS, Narrowing, Rule
 from kidglove.policy.network_values import host_rule
-from kidglove.policy.spelling import excerpt
 from kidglove.service.problems import Problem
 from kidglove.service.records import SandboxRecord
+from kidglove.text import excerpt
 
 _EVERYTHING = Rule("*", ())
 _ALL_TRAFFIC = ("0.0.0.0/0", "::/0")

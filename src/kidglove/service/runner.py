@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.network import Narrowing, Rule
+from kidglove.policy.hosts import Narrowing, Rule
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.messages import Message, Reply
 from kidglove.service.stored_snapshots import StoredSnapshots

@@ -19,7 +19,7 @@ import uvicorn
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.hosts import authority
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.service.config import Config, Template
 from kidglove.service.database import Database
 from kidglove.service.local_runner import LocalRunner

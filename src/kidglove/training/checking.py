@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kidglove.errors import TaskError
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 from kidglove.training.environment import Environment
 from kidglove.training.grading import Grade
 from kidglove.training.task import Task

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kidglove.errors import TaskError
 from kidglove.policy.paths import is_within
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 from kidglove.training.recipe import Recipe, Variables
 from kidglove.training.task_files import Files
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from kidglove.errors import TaskError
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 
 TAKEN = ("FROM", "RUN", "COPY", "WORKDIR", "ENV", "ARG", "USER")
 WITHOUT_EFFECT = ("CMD", "EXPOSE", "LABEL", "MAINTAINER")  # on a task, in Harbor too

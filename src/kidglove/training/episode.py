@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.places import write_atomically
-from kidglove.policy.spelling import excerpt
+from kidglove.policy.paths import write_atomically
 from kidglove.record import Record
-from kidglove.text import printable
+from kidglove.text import excerpt, printable
 
 FORMAT, VERSION = "kidglove-episode", 1
 Event = dict[str, Any]

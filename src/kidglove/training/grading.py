@@ -17,16 +17,15 @@ from kidglove.core.linux import mounts
 from kidglove.errors import SandboxError, TaskError
 from kidglove.host.sessions import Session
 from kidglove.policy.paths import is_within
-from kidglove.policy.spelling import excerpt
 from kidglove.record import Record
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.state import WORKSPACE
 from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of, sandbox_for
-from kidglove.storage.images.model import part_name
+from kidglove.storage.images.layout import part_name
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.layers.walk import FOLDER, OPAQUE
-from kidglove.text import printable
+from kidglove.text import excerpt, printable
 from kidglove.training import outputs, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.stage import Stage, last_lines

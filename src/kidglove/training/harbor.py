@@ -11,10 +11,10 @@ from typing import Any
 
 from kidglove.errors import TaskError
 from kidglove.policy.paths import is_within
-from kidglove.policy.spelling import excerpt, fold
 from kidglove.policy.toml import parse_toml, text_of
 from kidglove.policy.units import parse_size
-from kidglove.storage.images.model import HOST
+from kidglove.storage.images.layout import HOST
+from kidglove.text import excerpt, fold
 from kidglove.training import dockerfile, task_files
 from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs
 from kidglove.training.dockerfile import Instruction

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from kidglove.core.linux import privileges
 from kidglove.errors import KidgloveError
 from kidglove.policy.model import Policy
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 from kidglove.training.definition import digest
 from kidglove.training.environment import Environment, Options
 from kidglove.training.task import Task

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from kidglove.storage.layers import copying, making
+from kidglove.storage.layers import copying
 from kidglove.storage.layers.walk import FOLDER, OPAQUE, walk
 
 
@@ -73,7 +73,7 @@ def _make_way(output: Output, above: list[os.stat_result | None]) -> str:
 def _on_folder(place: str, owner: tuple[int, int], mode: int) -> None:
     folder = os.open(place, FOLDER)
     try:
-        making.describe(folder, owner, mode, {})
+        copying.describe(folder, owner, mode, {})
     finally:
         os.close(folder)
 
@@ -86,12 +86,12 @@ def _place(found: list[str], hides_baseline: bool, destination: str) -> None:
     folder = os.open(os.path.dirname(destination), FOLDER)
     try:
         if kind != stat.S_IFDIR:  # It was deleted, or is a link that could lead the grader to its own answers.
-            making.make_whiteout(folder, os.path.basename(destination))
+            copying.make_whiteout(folder, os.path.basename(destination))
             return
     finally:
         os.close(folder)
     os.makedirs(destination, exist_ok=True)
-    copying.merge(found, destination, copying.Manner(link_files=True))
+    copying.merge(found, destination, copying.CopyOptions(link_files=True))
     if hides_baseline:
         os.setxattr(destination, OPAQUE, b"y")
     _drop_traps(destination)
@@ -106,6 +106,6 @@ def _drop_traps(top: str) -> None:
                 target = entry.target().split("/") if entry.kind == stat.S_IFLNK else ["."]
                 if not target[0] or ".." in target or entry.kind == stat.S_IFIFO:
                     os.unlink(entry.name, dir_fd=entry.parent)
-                    making.make_whiteout(entry.parent, entry.name)
+                    copying.make_whiteout(entry.parent, entry.name)
     finally:
         os.close(folder)

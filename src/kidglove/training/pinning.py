@@ -11,8 +11,8 @@ import subprocess
 import tempfile
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.spelling import excerpt
 from kidglove.sandbox.sandbox import Sandbox
+from kidglove.text import excerpt
 from kidglove.training.task_files import START
 
 _PLACE = "/var/lib/kidglove/pinning.so"

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 from kidglove.training.dockerfile import WITHOUT_EFFECT, Instruction, matches
 from kidglove.training.task_files import Files
 

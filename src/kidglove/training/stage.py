@@ -9,21 +9,19 @@ import re
 import time
 
 from kidglove.errors import PolicyError, TaskError
-from kidglove.host import environment
+from kidglove.host import command_environment
 from kidglove.policy.model import Env, Network, Policy, default_limits
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import state_folder
-from kidglove.policy.spelling import excerpt
+from kidglove.policy.paths import is_within, state_folder
 from kidglove.sandbox import validation
 from kidglove.sandbox.build import for_step
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, runtime_of
 from kidglove.storage.images import image_store
-from kidglove.storage.images.model import Image
+from kidglove.storage.images.layout import Image
 from kidglove.storage.images.staging import StagingArea
 from kidglove.storage.layers.snapshot_store import Store
 from kidglove.storage.layers.snapshots import Snapshot
-from kidglove.text import printable
+from kidglove.text import excerpt, printable
 from kidglove.training.definition import Definition, Role, digest
 from kidglove.training.dockerfile import Instruction
 from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
@@ -51,7 +49,7 @@ class Stage:
 
     def __init__(self, role: Role, policy: Policy, task_folder: str | None, image: Image) -> None:
         _check_unseen(task_folder, image, policy)
-        path = environment.for_image(Env(), ())["PATH"]
+        path = command_environment.for_image(Env(), ())["PATH"]
         of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
         actions, setting = plan(role.recipe, of_image)
         self.role = role
@@ -71,7 +69,7 @@ class Stage:
         """Give a sandbox that has just started the same variables as on any other host."""
         seeded = {"KIDGLOVE_SEED": str(seed), "PYTHONHASHSEED": str(seed % 2**32), "PERL_HASH_SEED": f"{seed:x}"}
         stated = self._variables | seeded | resolved(self.role.variables, box)
-        _replace_variables(box, stated | environment.chosen(self.policy.env))
+        _replace_variables(box, stated | command_environment.chosen(self.policy.env))
 
 
 def stages_of(task: Definition, policy: Policy, folder: str | None) -> tuple[Stage, Stage]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from kidglove.errors import TaskError
 from kidglove.sandbox import validation
-from kidglove.storage.images.model import HOST
+from kidglove.storage.images.layout import HOST
 from kidglove.text import printable
 from kidglove.training import harbor
 from kidglove.training.definition import SOLUTION_SCRIPT, TEST_SCRIPT, Definition, Role, checked_outputs, digest

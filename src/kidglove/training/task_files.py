@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from kidglove.errors import TaskError
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 
 START = 1_735_689_600  # 2025-01-01 00:00 UTC: the time of every file that a task brings
 MOST_BYTES = 1 << 30

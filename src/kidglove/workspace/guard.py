@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Instance
     from kidglove.core.plan import ProtectiveMount
     from kidglove.host.sessions import Session
-    from kidglove.workspace.findings import Quarantined
+    from kidglove.workspace.file_rules import Quarantined
     from kidglove.workspace.scan import Scan
 
 _SHORTEST_POLL = 0.05  # where folders cannot be watched
@@ -36,7 +36,7 @@ class Guard:
 
     def __init__(self, scan: Scan, session: Session, *, is_written: bool = True) -> None:
         self._is_written = is_written
-        self.survey = scan
+        self.scan = scan
         self._journal = recovery.Journal(session)
         self._lock = threading.RLock()
         self._instances: dict[Instance, Callable[[str], None]] = {}
@@ -64,8 +64,8 @@ class Guard:
             if self._failure:
                 raise SandboxError(self._failure)
             self._instances[instance] = on_failure
-            if protective_mounts != self.survey.protective_mounts:
-                instance.protect(self.survey.protective_mounts)
+            if protective_mounts != self.scan.protective_mounts:
+                instance.protect(self.scan.protective_mounts)
             if self._wake < 0:
                 self._wake, self._waker = pipe_without_waits()
                 threading.Thread(target=self._run, name="kidglove-guard", daemon=True).start()
@@ -90,7 +90,7 @@ class Guard:
             self._left_processes |= self._lingering if others_alive is None else others_alive
             if not self._commands:
                 self._lingering = self._left_processes
-            return self.survey.take_quarantined()
+            return self.scan.take_quarantined()
 
     def close(self) -> list[Quarantined]:
         """Call once no process of the sandbox is left."""
@@ -104,12 +104,12 @@ class Guard:
                     self._settle()
             finally:
                 self._closed = True
-                self.survey.close()
+                self.scan.close()
                 self._watch.close()
                 if self._wake >= 0:
                     os.write(self._waker, b".")
                     os.close(self._waker)
-            return self.survey.take_quarantined()
+            return self.scan.take_quarantined()
 
     @property
     def _sandbox_active(self) -> bool:
@@ -117,9 +117,9 @@ class Guard:
 
     def _settle(self) -> None:
         # The versions of the sandbox's own files must be noted, so that a later change shows as the host's.
-        self._catch_up(thorough=True, force=self.survey.masks.has_seen_sandbox_files)
+        self._catch_up(thorough=True, force=self.scan.masks.has_seen_sandbox_files)
         if self._commands == 1 and self._is_written:
-            self.survey.locks.quarantined += self.survey.vet_new_repositories()
+            self.scan.locks.quarantined += self.scan.vet_new_repositories()
 
     def _catch_up(self, *, thorough: bool, force: bool = False) -> None:
         changed = self._watch.catch_up(every_entry=not self._sandbox_active)
@@ -129,7 +129,7 @@ class Guard:
             self._take()
 
     def _take(self) -> None:
-        scan = self.survey
+        scan = self.scan
         for _ in range(3):
             began_ns = time.time_ns()
             scan.take(sandbox_active=self._sandbox_active)

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from kidglove.host.links import read_regular
+from kidglove.host.untrusted_paths import read_regular
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator
 
 from kidglove.core.linux.stamps import UNSETTLED, change_stamps, settled_stamp
 from kidglove.errors import PolicyError
-from kidglove.host.links import read_regular
 from kidglove.host.sessions import name_for
-from kidglove.policy.places import state_folder, write_atomically
+from kidglove.host.untrusted_paths import read_regular
+from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.text import printable
 from kidglove.version import __version__
 from kidglove.workspace import host_files, secrets
-from kidglove.workspace.rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
+from kidglove.workspace.file_rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
 
 MOST_FOLDERS = 300_000
 _LONGEST_PATH = 3500

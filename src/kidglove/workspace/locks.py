@@ -7,13 +7,12 @@ import stat
 import time
 from collections.abc import Callable
 
-from kidglove.host.links import follow
+from kidglove.host.untrusted_paths import follow
 from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
 from kidglove.workspace import host_files
-from kidglove.workspace.findings import Quarantined, Restriction
+from kidglove.workspace.file_rules import EXECUTED, GIT, GIT_HEAD, Quarantined, Restriction, Rules
 from kidglove.workspace.repos import Repository, is_git_folder
-from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, Rules
 
 RUNS_ON_HOST = "programs on the host run what it says"
 RUNS_IN_GIT = "it can make git run code on the host"

@@ -7,11 +7,10 @@ import os
 import stat
 from collections.abc import Callable
 
-from kidglove.host.links import follow
+from kidglove.host.untrusted_paths import follow
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, secrets
-from kidglove.workspace.findings import Restriction
-from kidglove.workspace.rules import SOCKET, UNLISTABLE, Rules
+from kidglove.workspace.file_rules import SOCKET, UNLISTABLE, Restriction, Rules
 from kidglove.workspace.secrets import Disguise
 
 GIT_CONFIG = "git config"

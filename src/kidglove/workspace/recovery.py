@@ -6,10 +6,9 @@ import os
 
 from kidglove.host import sessions
 from kidglove.host.shares import Share
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import is_within, write_atomically
 from kidglove.policy.patterns import Pattern
-from kidglove.policy.places import write_atomically
-from kidglove.workspace.rules import Rules
+from kidglove.workspace.file_rules import Rules
 from kidglove.workspace.scan import Scan
 
 TYPE_CHECKING = False
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Any
 
-    from kidglove.workspace.findings import Quarantined
+    from kidglove.workspace.file_rules import Quarantined
 
 _VERSION = 1
 _FILE = "journal.json"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
-from kidglove.host import gitconfig, gituser
-from kidglove.host.links import follow
+from kidglove.host import gitconfig
+from kidglove.host.untrusted_paths import follow
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
 from kidglove.workspace import host_files
@@ -47,7 +47,7 @@ class Repository(Record):
         included, hooks = self._references()
         hooks.append(f"{self.common}/hooks")
         if global_hooks_path:
-            hooks.append(gituser.expand(global_hooks_path, self.worktree))
+            hooks.append(gitconfig.expand(global_hooks_path, self.worktree))
         real_folders = [follow(folder)[0] for folder in hooks]
         listed = [follow(folder)[0] for folder in hooks if not self._is_planted(folder)]
         scripts = [f"{folder}/{name}" for folder in listed for name in host_files.names_in(folder)]
@@ -67,9 +67,9 @@ class Repository(Record):
             config = pending.pop()
             for key, value in () if self._is_planted(config) else settings_in(follow(config)[0]):
                 if key == "core.hookspath" and value:
-                    hooks.append(gituser.expand(value, self.worktree))
-                elif gituser.is_include(key):
-                    included.append(gituser.expand(value, os.path.dirname(config)))
+                    hooks.append(gitconfig.expand(value, self.worktree))
+                elif gitconfig.is_include(key):
+                    included.append(gitconfig.expand(value, os.path.dirname(config)))
                     pending.append(included[-1])
         return included, hooks
 

@@ -9,16 +9,26 @@ from collections.abc import Iterator, Sequence
 from kidglove.core.plan import LOCK, MASK, PIN, UNLOCK, ProtectiveMount
 from kidglove.errors import PolicyError
 from kidglove.host import system
-from kidglove.host.links import follow
 from kidglove.host.shares import Share, share_holding
+from kidglove.host.untrusted_paths import follow
 from kidglove.policy.paths import is_within
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, repos, secrets
-from kidglove.workspace.findings import Quarantined, Restriction
+from kidglove.workspace.file_rules import (
+    EXECUTED,
+    GIT,
+    GIT_HEAD,
+    HIDDEN,
+    SOCKET,
+    SUSPECT,
+    UNLISTABLE,
+    Quarantined,
+    Restriction,
+    Rules,
+)
 from kidglove.workspace.index import Index
 from kidglove.workspace.locks import Locks
 from kidglove.workspace.masks import GIT_CONFIG, Masks
-from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
 
 _CLOCK_TICK_NS = 20_000_000  # file times lag the clock by up to this
 _LOCKABLE = (GIT, GIT_HEAD, EXECUTED)

@@ -7,10 +7,10 @@ import stat
 from collections.abc import Callable
 
 from kidglove.host import gitconfig
-from kidglove.host.links import MOST_BYTES_READ, follow
+from kidglove.host.untrusted_paths import MOST_BYTES_READ, follow
 from kidglove.text import shell_word
 from kidglove.workspace import host_files, repos
-from kidglove.workspace.findings import Quarantined, Restriction
+from kidglove.workspace.file_rules import Quarantined, Restriction
 from kidglove.workspace.locks import RUNS_IN_GIT
 
 

@@ -12,8 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from kidglove.workspace.file_rules import Rules
     from kidglove.workspace.index import Index
-    from kidglove.workspace.rules import Rules
 
 # A key that is known only by its content is still empty when it is created.
 _ARRIVALS = inotify.CREATED | inotify.MOVED_HERE | inotify.WRITTEN

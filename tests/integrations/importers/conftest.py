@@ -4,7 +4,7 @@ import pytest
 from support import write
 
 from kidglove import Policy
-from kidglove.host.environment import ALLOWED
+from kidglove.host.command_environment import ALLOWED
 from kidglove.integrations.importers.conversion import convert
 from kidglove.integrations.importers.draft import Site
 

@@ -11,8 +11,8 @@ from support import missing, on_host, write
 
 from kidglove import KidgloveError
 from kidglove.host.sessions import remove_tree
-from kidglove.storage.changes import actions, gc
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes import change_actions, gc
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.pending import Pending
 
 EVERY_KIND = r"""echo more >> a; chmod 755 b; rm blob; mkdir blob; echo x > blob/x; rm -r docs; ln -s src docs
@@ -21,12 +21,12 @@ printf '\0\377' > $'odd \n\e[2J\377"\\'"""
 
 
 def pending_paths(work):
-    return [path for path, _, _ in actions.difference(work, None, binary=False).sections]
+    return [path for path, _, _ in change_actions.difference(work, None, binary=False).sections]
 
 
 def assert_nothing_pending(work):
     with pytest.raises(KidgloveError, match="no change is pending"):
-        actions.patch(work, None)
+        change_actions.patch(work, None)
 
 
 @pytest.mark.parametrize("script", [EVERY_KIND, "rm -rf ./*"], ids=["every kind", "rm -rf"])
@@ -35,15 +35,15 @@ def test_apply_then_undo_then_apply(work, overlay, picture, script):
     on_host(script, direct)
     original = picture(work, times=True)
     assert overlay(work, script) > 0
-    patch = actions.patch(work, None)
+    patch = change_actions.patch(work, None)
     for _ in range(2):
         assert picture(work, times=True) == original
-        assert actions.patch(work, None) == patch
-        assert actions.apply(work, None) == []
+        assert change_actions.patch(work, None) == patch
+        assert change_actions.apply(work, None) == []
         assert picture(work) == picture(direct)
         assert_nothing_pending(work)
-        actions.undo(work)
-    actions.discard(work, None)
+        change_actions.undo(work)
+    change_actions.discard(work, None)
     assert picture(work, times=True) == original
     assert_nothing_pending(work)
 
@@ -56,9 +56,9 @@ def test_state_may_be_on_another_filesystem(work, overlay, picture, monkeypatch)
         monkeypatch.setenv("XDG_STATE_HOME", state)
         original = picture(work, times=True)
         overlay(work, "echo new > a; rm -r src")
-        actions.apply(work, None)
+        change_actions.apply(work, None)
         assert (work / "a").read_text() == "new\n" and not (work / "src").exists()
-        actions.undo(work)
+        change_actions.undo(work)
         assert picture(work, times=True) == original
     finally:
         remove_tree(state)
@@ -70,7 +70,7 @@ def test_what_was_only_copied_up_is_no_change_and_hides_no_later_edit(work, over
     assert overlay(work, "touch a; echo x > src/x") == 1
     on_host("echo host > a; chmod 700 src", work)
     overlay(work, "grep -q host a")
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert on_host("cat a src/x; stat -c %a src", work) == "host\nx\n700\n"
 
 
@@ -78,23 +78,23 @@ def test_chosen_paths_are_applied_and_the_rest_stays_pending(work, overlay, pict
     original = picture(work, times=True)
     overlay(work, "echo 1 > a; rm -r src; mkdir -p n/m; echo 2 > n/m/x; echo 3 > n/y")
     everything = pending_paths(work)
-    actions.apply(work, None, ["n/m/x", str(work / "src/deep") + "/"])
+    change_actions.apply(work, None, ["n/m/x", str(work / "src/deep") + "/"])
     assert on_host("cat a n/m/x; ls n src", work) == "one\n2\nn:\nm\n\nsrc:\nc\n"
     assert pending_paths(work) == ["a", "n/y", "src/c"]
-    actions.apply(work, None)
-    actions.undo(work)
-    actions.undo(work)
+    change_actions.apply(work, None)
+    change_actions.undo(work)
+    change_actions.undo(work)
     assert picture(work, times=True) == original
     assert pending_paths(work) == everything
 
 
 def test_undo_keeps_what_a_later_run_wrote(work, overlay):
     overlay(work, "echo 1 > a; echo 1 > b")
-    actions.apply(work, None, ["a"])
+    change_actions.apply(work, None, ["a"])
     overlay(work, "echo 2 >> a")
-    actions.undo(work)
+    change_actions.undo(work)
     assert (work / "a").read_text() == "one\n"
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert (work / "a").read_text() == "1\n2\n"
 
 
@@ -102,7 +102,7 @@ def test_undo_keeps_what_a_later_run_wrote(work, overlay):
 def test_a_path_without_a_change_is_refused(work, overlay, path):
     overlay(work, "echo 1 > a")
     with pytest.raises(KidgloveError, match="diff --stat"):
-        actions.apply(work, None, ["a", path])
+        change_actions.apply(work, None, ["a", path])
     assert (work / "a").read_text() == "one\n"
 
 
@@ -128,9 +128,9 @@ def test_apply_refuses_where_the_host_changed(work, overlay, picture, when, sand
         overlay(work, "true")
     before = picture(work.parent, times=True)
     with pytest.raises(KidgloveError, match=named):
-        actions.apply(work, None)
+        change_actions.apply(work, None)
     assert picture(work.parent, times=True) == before
-    actions.apply(work, None, ["0"])
+    change_actions.apply(work, None, ["0"])
     assert (work / "0").exists()
 
 
@@ -138,18 +138,18 @@ def test_unrelated_work_on_the_host_is_no_conflict(work, overlay):
     on_host("ln src/c src/twin", work)
     overlay(work, "echo s > a; echo s > new; echo s > docs/s; rm -r src", meanwhile="echo h > h; echo h > docs/e")
     on_host("cp -p a copy; mv copy a", work)
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert on_host("cat a new h docs/*", work) == "s\ns\nh\nh\ns\n"
 
 
 @pytest.mark.parametrize("host_does", ["echo h > a", "chmod 600 a", "rm a", "echo h > b", "touch n/h", "rm -r docs"])
 def test_undo_refuses_where_the_host_changed(work, overlay, picture, host_does):
     overlay(work, "echo s > a; rm b docs/e; mkdir n")
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     on_host(host_does, work)
     before = picture(work, times=True)
     with pytest.raises(KidgloveError, match="nothing was undone"):
-        actions.undo(work)
+        change_actions.undo(work)
     assert picture(work, times=True) == before
 
 
@@ -157,10 +157,10 @@ def test_links_are_replaced_and_never_followed(work, outside, overlay, picture):
     on_host(f"ln -s {outside} folder; ln -s {outside}/f file", work)
     before = picture(outside, times=True)
     overlay(work, f"rm folder file; mkdir folder; echo s | tee file folder/f; rm -r docs; ln -s {outside} docs")
-    assert b"keep" not in actions.patch(work, None)
-    actions.apply(work, None)
+    assert b"keep" not in change_actions.patch(work, None)
+    change_actions.apply(work, None)
     assert on_host("cat file folder/f", work) == "s\ns\n"
-    actions.undo(work)
+    change_actions.undo(work)
     assert picture(outside, times=True) == before
 
 
@@ -170,22 +170,22 @@ def test_closed_modes_and_sparse_files_survive(work, overlay, picture):
     overlay(work, "mkdir -p n/m; echo s > n/m/f; chmod 0 n/m/f n/m n a; echo s > docs/e; truncate -s 1T huge")
     assert "n/m/f" in pending_paths(work)
     with pytest.raises(KidgloveError, match="too large for a patch"):
-        actions.patch(work, None)
-    actions.apply(work, None)
+        change_actions.patch(work, None)
+    change_actions.apply(work, None)
     assert on_host("stat -c %a n a docs; stat -c %s huge; cat docs/e", work) == f"0\n0\n555\n{1 << 40}\ns\n"
-    actions.undo(work)
+    change_actions.undo(work)
     assert picture(work, times=True) == original
-    actions.discard(work, None)
-    assert actions.collect() == 0 and not os.path.exists(Shelf.of(work).folder)
+    change_actions.discard(work, None)
+    assert change_actions.collect() == 0 and not os.path.exists(ChangeStore.of(work).folder)
 
 
 def test_a_very_deep_tree_is_left_out_below_the_limit(work, overlay):
     overlay(work, "python3 -c \"import os\nfor _ in range(1100): os.mkdir('dddddddddd'); os.chdir('dddddddddd')\"")
-    (line,) = actions.apply(work, None)
+    (line,) = change_actions.apply(work, None)
     assert "longer than 3,500" in line and (work / ("dddddddddd/" * 300)).is_dir()
-    actions.undo(work)
-    actions.discard(work, None)
-    assert not (work / "dddddddddd").exists() and not os.path.exists(Shelf.of(work).folder)
+    change_actions.undo(work)
+    change_actions.discard(work, None)
+    assert not (work / "dddddddddd").exists() and not os.path.exists(ChangeStore.of(work).folder)
 
 
 def test_only_the_changed_folders_are_listed(work, overlay, monkeypatch):
@@ -193,7 +193,7 @@ def test_only_the_changed_folders_are_listed(work, overlay, monkeypatch):
     listed, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda at: listed.append(os.stat(at).st_ino) or listdir(at))
     untouched, deleted = {(work / path).stat().st_ino for path in ("", "src", "src/deep")}, (work / "docs").stat()
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert deleted.st_ino in listed and untouched.isdisjoint(listed)
 
 
@@ -202,13 +202,13 @@ def test_a_change_in_use_is_busy_but_can_be_seen(work, overlay):
     pending = Pending.open(str(work))
     for attempt in (
         lambda: Pending.open(str(work)),
-        lambda: actions.apply(work, None),
-        lambda: actions.discard(work, None),
+        lambda: change_actions.apply(work, None),
+        lambda: change_actions.discard(work, None),
     ):
         with pytest.raises(KidgloveError, match="in use"):
             attempt()
-    assert b"+s" in actions.patch(work, pending.id)
-    assert actions.collect() == 0
+    assert b"+s" in change_actions.patch(work, pending.id)
+    assert change_actions.collect() == 0
     other = Pending.open(str(work), fresh=True)
     assert other.id != pending.id
     assert (other.end(), pending.end(), pending.end()) == (0, 1, 1)
@@ -218,18 +218,18 @@ def test_what_is_kept_for_undo_is_bounded(work, overlay, monkeypatch):
     monkeypatch.setattr(gc, "MOST_APPLIES", 2)
     overlay(work, "touch 1 2 3")
     for name in "123":
-        actions.apply(work, None, [name])
-    assert len(os.listdir(Shelf.of(work).applies)) == 2
+        change_actions.apply(work, None, [name])
+    assert len(os.listdir(ChangeStore.of(work).applies)) == 2
     monkeypatch.setattr(gc, "MOST_BYTES", 0)
-    assert actions.collect() == 1
+    assert change_actions.collect() == 1
     monkeypatch.setattr(gc, "LONGEST_KEPT_NS", 0)
-    assert actions.collect() == 1
+    assert change_actions.collect() == 1
     with pytest.raises(KidgloveError, match="no apply to undo"):
-        actions.undo(work)
+        change_actions.undo(work)
 
 
 def test_version_1_is_read_and_a_later_one_is_refused(work):
-    store = Path(Shelf.of(work).folder)
+    store = Path(ChangeStore.of(work).folder)
     terms = f"""{{"version": 1, "workspace": {json.dumps(str(work))}, "since_ns": 4000000000000000000, "hide": [],
         "protected_names": [".envrc"], "protect": [["/", "**/x"]], "covered": [], "granted": []}}"""
     change = write(store / "changes/0123abcd/change.json", terms)
@@ -241,12 +241,12 @@ def test_version_1_is_read_and_a_later_one_is_refused(work):
         f"""{{"version": 1, "terms": {terms}, "folder_times": {{"": [1, 2]}}, "steps": [["old", {{"mode": 41471,
         "content": "a", "times": [3, 4], "owner": null, "attributes": {{}}}}, null]]}}""",
     )
-    assert actions.undo(work) == "0123abcd"
+    assert change_actions.undo(work) == "0123abcd"
     assert os.readlink(work / "old") == "a"
-    assert actions.apply(work, "0123ABCD") == ["x: it is protected"]
+    assert change_actions.apply(work, "0123ABCD") == ["x: it is protected"]
     assert (work / "new").read_text() == "s" and not (work / "old").exists()
     for content, message in (('{"version": 2}', "newer kidglove"), ("{", "damaged")):
         change.write_text(content)
         with pytest.raises(KidgloveError, match=message):
-            actions.apply(work, None)
-    actions.discard(work, None)
+            change_actions.apply(work, None)
+    change_actions.discard(work, None)

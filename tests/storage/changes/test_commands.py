@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import KIDGLOVE, kidglove, on_host, require, unsandboxed, write
 
 from kidglove import Sandbox
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
 
 
@@ -73,7 +73,7 @@ def test_the_terminal_gets_colour_and_no_escapes_of_the_sandbox(work, overlay):
 def test_a_change_is_chosen_by_id_and_mistakes_are_explained(work, overlay):
     assert "kidglove run --review" in kidglove("diff", cwd=work).stderr
     overlay(work, "echo first | tee a b .envrc")
-    first = actions.difference(work, None, binary=False).id
+    first = change_actions.difference(work, None, binary=False).id
     overlay(work, "echo second > a", fresh=True)
     assert "+second" in succeed("diff", cwd=work).stdout
     refused = kidglove("discard", "00000000", cwd=work)
@@ -92,7 +92,7 @@ def test_git_applies_any_edit_of_text(tmp_path, old, new):
     write(folder / "f", b"".join(old))
     pending = Pending.open(str(folder))
     write(Path(pending.folder, "upper/f"), b"".join(new))
-    git_apply(actions.patch(folder, None), folder)
+    git_apply(change_actions.patch(folder, None), folder)
     pending.end()
     assert (folder / "f").read_bytes() == b"".join(new)
 
@@ -133,11 +133,11 @@ def test_random_operations_give_the_same_tree_as_doing_them_directly(work, pictu
             box.run(["bash", "-c", script])
     assert picture(reviewed, times=True) == original
     if picture(direct) != picture(reviewed):
-        patch = actions.patch(reviewed, None)
+        patch = change_actions.patch(reviewed, None)
         git_apply(patch, patched)
         assert as_git_sees(picture(patched)) == as_git_sees(picture(direct))
-        assert actions.apply(reviewed, None) == []
+        assert change_actions.apply(reviewed, None) == []
         assert picture(reviewed) == picture(direct)
-        actions.undo(reviewed)
+        change_actions.undo(reviewed)
         assert picture(reviewed, times=True) == original
-        assert actions.patch(reviewed, None) == patch
+        assert change_actions.patch(reviewed, None) == patch

@@ -8,7 +8,7 @@ import pytest
 from support import on_host
 
 from kidglove import KidgloveError
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
 
 SCRIPT = "echo s >> a; rm -r docs; ln -s a docs; rm blob; mkdir blob; echo s > blob/x; chmod 700 src"
@@ -43,15 +43,15 @@ def is_killed_at(step, action):
 def test_a_kill_at_any_step_is_finished_or_rolled_back(work, overlay, picture, action):
     original = picture(work, times=True)
     overlay(work, SCRIPT)
-    patch = actions.patch(work, None)
-    actions.apply(work, None)
+    patch = change_actions.patch(work, None)
+    change_actions.apply(work, None)
     applied = picture(work)
-    actions.undo(work)
+    change_actions.undo(work)
     outcomes, was_half_done = set(), False
     for step in itertools.count():
         if action == "undo":
-            actions.apply(work, None)
-        if not is_killed_at(step, lambda: getattr(actions, action)(work, None)):
+            change_actions.apply(work, None)
+        if not is_killed_at(step, lambda: getattr(change_actions, action)(work, None)):
             break
         was_half_done |= picture(work) != applied and picture(work, times=True) != original
         is_killed_at(step // 2, lambda: Pending.open(str(work)).end())  # The recovery is killed too.
@@ -59,22 +59,22 @@ def test_a_kill_at_any_step_is_finished_or_rolled_back(work, overlay, picture, a
         outcomes.add(is_applied)
         if is_applied:
             assert picture(work) == applied, step
-            actions.undo(work)
+            change_actions.undo(work)
         assert picture(work, times=True) == original, step
-        assert actions.patch(work, None) == patch, step
+        assert change_actions.patch(work, None) == patch, step
     assert outcomes == {True, False} and was_half_done
 
 
 def test_an_edit_made_after_the_kill_is_not_rolled_back(work, overlay):
     overlay(work, "echo s > a; echo s > b")
     for step in itertools.count():
-        assert is_killed_at(step, lambda: actions.apply(work, None))
+        assert is_killed_at(step, lambda: change_actions.apply(work, None))
         if (work / "a").read_text() == "s\n":
             break
-        actions.patch(work, None)
+        change_actions.patch(work, None)
     on_host("echo mine > a", work)
     with pytest.raises(KidgloveError, match="a: changed"):
-        actions.apply(work, None)
+        change_actions.apply(work, None)
     assert on_host("cat a b", work) == "mine\ntwo\n"
 
 
@@ -87,5 +87,5 @@ def test_a_full_disk_rolls_back(work, overlay, picture, monkeypatch):
 
     monkeypatch.setattr(os, "symlink", full)
     with pytest.raises(KidgloveError, match=r"nothing was applied.*No space"):
-        actions.apply(work, None)
+        change_actions.apply(work, None)
     assert picture(work, times=True) == original

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import on_host, write
 
-from kidglove.storage.changes import actions
+from kidglove.storage.changes import change_actions
 
 SECRET = "hunter2-of-the-host"
 SOCKET = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).bind('sock')\""
@@ -51,29 +51,33 @@ def test_it_is_neither_applied_nor_shown(work, overlay, picture, script, path):
         filesystem={"hide": ["*.private"], "protect": ["Makefile", "tools/run"]},
     )
     overlay(work, "true")  # A later run with a laxer policy lifts nothing.
-    assert actions.patch(work, None) == b""
-    assert [line.partition(": ")[0] for line in actions.apply(work, None)] == [path]
+    assert change_actions.patch(work, None) == b""
+    assert [line.partition(": ")[0] for line in change_actions.apply(work, None)] == [path]
     assert picture(work) == before
 
 
 def test_deleting_a_folder_spares_the_secret_in_it(work, overlay):
     write(work / "src/deep/.env", f"KEY={SECRET}\n")
     overlay(work, "rm -r src; echo s > src")
-    assert SECRET.encode() not in actions.patch(work, None)
-    assert [line.partition(": ")[0] for line in actions.apply(work, None)] == ["src", "src/deep", "src/deep/.env"]
+    assert SECRET.encode() not in change_actions.patch(work, None)
+    assert [line.partition(": ")[0] for line in change_actions.apply(work, None)] == [
+        "src",
+        "src/deep",
+        "src/deep/.env",
+    ]
     assert on_host("find src -type f", work) == "src/deep/.env\n"
 
 
 def test_a_new_bare_repository_comes_without_hooks_or_config(work, overlay):
     overlay(work, "git init -q --bare new")
-    assert len(actions.apply(work, None)) == 2
+    assert len(change_actions.apply(work, None)) == 2
     assert {"HEAD", "hooks", "config"} & set(os.listdir(work / "new")) == {"HEAD"}
 
 
 def test_set_id_bits_are_dropped(work, overlay):
     on_host("chmod 4755 b; chmod 2755 docs", work)
     overlay(work, "cp a new; chmod 6755 new; chmod 4644 a; echo s >> b; chmod 4755 b; chmod g+s src; mkdir docs/sub")
-    assert [line.partition(": ")[0] for line in actions.apply(work, None)] == ["a", "b", "new", "src"]
+    assert [line.partition(": ")[0] for line in change_actions.apply(work, None)] == ["a", "b", "new", "src"]
     assert on_host("stat -c %a a b new src docs docs/sub", work).split() == ["644", "755", "755", "755", "2755", "2755"]
     assert overlay(work, "true") == 0
 
@@ -84,5 +88,5 @@ def test_grants_templates_and_packages_are_applied(work, overlay):
     grant = {"write": [str(work / ".vscode/settings.json")]}
     script = f"mkdir -p node_modules/p; echo A=1 | tee {made} .vscode/tasks.json"
     overlay(work, script, masked_or_locked=[".vscode"], filesystem=grant)
-    assert actions.apply(work, None) == [".vscode: it is protected"]
+    assert change_actions.apply(work, None) == [".vscode: it is protected"]
     assert on_host(f"cat {made}; ls .vscode", work) == "A=1\n" * 4 + "settings.json\n"

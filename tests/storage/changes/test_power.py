@@ -7,15 +7,15 @@ import pytest
 from support import kidglove
 
 from kidglove import KidgloveError
-from kidglove.storage.changes import actions, flushing
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes import change_actions, flushing
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.pending import Pending
 
 
 @pytest.fixture
 def restart(work):
     def restart():
-        for change in Path(Shelf.of(work).changes).iterdir():
+        for change in Path(ChangeStore.of(work).changes).iterdir():
             if (mark := change / "unflushed").is_symlink():
                 mark.unlink()
                 mark.symlink_to("an earlier boot")
@@ -47,13 +47,13 @@ def in_order(events, *endings):
 def test_a_change_that_was_not_flushed_is_refused_after_a_restart(work, overlay, restart):
     overlay(work, "echo s > a", killed=True)
     restart()
-    actions.collect()
-    for refused in (lambda: actions.apply(work, None), lambda: Pending.open(str(work))):
+    change_actions.collect()
+    for refused in (lambda: change_actions.apply(work, None), lambda: Pending.open(str(work))):
         with pytest.raises(KidgloveError, match=r"machine went down.*kidglove discard"):
             refused()
     shown = kidglove("diff", cwd=work)
     assert "+s" in shown.stdout and "may be incomplete" in shown.stderr
-    actions.discard(work, None)
+    change_actions.discard(work, None)
     assert (work / "a").read_text() == "one\n"
 
 
@@ -61,7 +61,7 @@ def test_a_run_that_wrote_nothing_is_in_nobodys_way(work, overlay, restart):
     overlay(work, "true", killed=True)
     restart()
     overlay(work, "echo s > a")
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert (work / "a").read_text() == "s\n"
 
 
@@ -69,9 +69,9 @@ def test_a_run_that_wrote_nothing_is_in_nobodys_way(work, overlay, restart):
 def test_a_flushed_change_survives_a_restart(work, overlay, restart, killed):
     overlay(work, "echo s | tee a b", killed=killed)
     if killed:
-        actions.apply(work, None, ["b"])
+        change_actions.apply(work, None, ["b"])
     restart()
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert (work / "a").read_text() == "s\n"
 
 
@@ -84,8 +84,8 @@ def test_a_run_is_flushed_before_its_mark_goes(work, overlay, events, script, fl
 def test_one_copy_of_each_file_is_always_on_disk(work, overlay, events):
     overlay(work, "echo s > a")
     events.clear()
-    actions.apply(work, None)
+    change_actions.apply(work, None)
     assert in_order(events, ".preparing/0", ".applying", "/applies", "renamed to a", "wörk/a", ".applied", "removed a")
     events.clear()
-    actions.undo(work)
+    change_actions.undo(work)
     assert in_order(events, ".undoing", "/applies", "upper/a", "renamed to a", "wörk/a", ".dropped")

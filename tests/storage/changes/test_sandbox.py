@@ -8,8 +8,8 @@ import pytest
 from support import on_host, require, write
 
 from kidglove import AsyncSandbox, KidgloveError, PolicyError, Sandbox, Snapshot
-from kidglove.storage.changes import actions, adopting
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes import adopting, change_actions
+from kidglove.storage.changes.change_store import ChangeStore
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def test_diff_leaves_no_trace_and_apply_can_be_undone(work, picture):
         run(box, "echo later > lib/c")
         patch = box.diff()
         assert b"+new" in patch and b"+later" in patch and b"envrc" not in patch
-        assert picture(work, times=True) == original and not os.path.exists(Shelf.of(work).folder)
+        assert picture(work, times=True) == original and not os.path.exists(ChangeStore.of(work).folder)
         assert box.apply() == [".envrc: it is protected"]
         with pytest.raises(KidgloveError, match="closed"):
             box.diff()
@@ -50,9 +50,9 @@ def test_diff_leaves_no_trace_and_apply_can_be_undone(work, picture):
         "later",
         "d",
     ]
-    actions.undo(work)
+    change_actions.undo(work)
     assert picture(work, times=True) == original
-    assert actions.patch(work, None) == patch
+    assert change_actions.patch(work, None) == patch
 
 
 def test_other_paths_and_other_changes_stay_pending(work, overlay):
@@ -66,9 +66,9 @@ def test_other_paths_and_other_changes_stay_pending(work, overlay):
 
     asyncio.run(main())
     assert on_host("cat a b", work) == "s\ntwo\n"
-    assert b"-two" in actions.patch(work, None)
-    actions.discard(work, None)
-    assert b"+earlier" in actions.patch(work, None)
+    assert b"-two" in change_actions.patch(work, None)
+    change_actions.discard(work, None)
+    assert b"+earlier" in change_actions.patch(work, None)
 
 
 @pytest.mark.parametrize(("host_does", "named"), [("echo mine > a", "a: changed"), ("rm a", "a: vanished")])
@@ -89,7 +89,7 @@ def test_a_host_edit_since_the_first_sandbox_is_a_conflict(work, picture, start,
             with pytest.raises(KidgloveError, match=named):
                 box.apply()
     assert picture(work) == edited
-    assert b"+again" in actions.patch(work, None)
+    assert b"+again" in change_actions.patch(work, None)
 
 
 def test_a_host_edit_that_the_sandbox_saw_is_no_conflict(work):
@@ -111,7 +111,7 @@ def test_an_imported_snapshot_replaces_no_file_unasked(work, tmp_path):
     imported = Snapshot.load(tmp_path / "file")
     with Sandbox(tmp_path / "copy", snapshot=imported) as box, pytest.raises(KidgloveError, match="a: changed"):
         box.apply()
-    actions.apply(tmp_path / "copy", None, ["new"])
+    change_actions.apply(tmp_path / "copy", None, ["new"])
     assert on_host("cat a new", tmp_path / "copy") == "mines\n"
 
 
@@ -130,6 +130,6 @@ def test_a_mistake_leaves_the_sandbox_open_and_nothing_pending(work, monkeypatch
         with monkeypatch.context() as patched, pytest.raises(KidgloveError, match="No space"):
             patched.setattr(adopting, "flatten", half)
             box.apply()
-        assert not os.path.exists(Shelf.of(work).folder)
+        assert not os.path.exists(ChangeStore.of(work).folder)
         box.apply()
     assert (work / "a").read_text() == "s\n"

@@ -14,7 +14,7 @@ from storage.images.image_files import Made, digest, zipped, zstd
 from support import write
 
 from kidglove import KidgloveError
-from kidglove.storage.images import logins, manifests, reference, registry, unpacking
+from kidglove.storage.images import manifests, reference, registry, unpacking
 
 DIGEST = digest(b"")
 
@@ -119,12 +119,13 @@ def test_logins_are_read_as_docker_saves_them(home):
     }
     write(home / ".docker/config.json", "\ufeff" + json.dumps({"auths": auths}, indent=1).replace("\n", "\r\n"))
     found = [
-        logins.basic_authorization(name) for name in ("docker.io", "example.test:5000", "example.test", "helper.test")
+        reference.basic_authorization(name)
+        for name in ("docker.io", "example.test:5000", "example.test", "helper.test")
     ]
     assert found == ["Basic YTpi", "Basic Yzpk", "", ""]
     write(home / ".docker/config.json", '{"auths": {"docker.io": {"auth": "hunter2"')
     with pytest.raises(KidgloveError, match="not a valid Docker configuration") as refusal:
-        logins.basic_authorization("docker.io")
+        reference.basic_authorization("docker.io")
     assert "hunter2" not in str(refusal.value)
 
 

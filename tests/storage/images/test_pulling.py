@@ -13,7 +13,7 @@ from storage.images.registries import BASIC, LOGIN, REMOTE, tunnel
 from support import KIDGLOVE, eventually, kidglove, write
 
 from kidglove import KidgloveError
-from kidglove.storage.images import image_store, layout, removal
+from kidglove.storage.images import image_store, layout
 
 BASE = tar(entry("etc/"), entry("etc/base", b"base"))
 LARGE = random.Random(1).randbytes(300_000)
@@ -240,7 +240,7 @@ def test_a_killed_pull_resumes_and_trusts_nothing(stalling, app, damaged):
 def test_two_pulls_and_a_collection_at_once(stalling, app):
     both = [stalling.start(), stalling.start()]
     eventually(lambda: len(ranges_asked(stalling, app.id)) == 2)
-    assert removal.collect(set()) == 0
+    assert image_store.collect(set()) == 0
     stalling.go_on.set()
     assert [process.stdout.read().decode() for process in both] == [f"{app.id}\n"] * 2
     assert ranges_asked(stalling, app.last) == [None]

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from support import missing
 
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Source, take
 

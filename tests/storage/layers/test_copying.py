@@ -12,7 +12,7 @@ from support import IS_ROOT, write
 
 from kidglove import KidgloveError, Snapshot
 from kidglove.storage.layers import privileged
-from kidglove.storage.layers.drafts import LONGEST_CHAIN, how_many_to_merge
+from kidglove.storage.layers.snapshot_store import LONGEST_CHAIN, how_many_to_merge
 from kidglove.storage.layers.snapshots import flatten, import_folder
 from kidglove.storage.layers.walk import walk
 

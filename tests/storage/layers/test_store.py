@@ -12,7 +12,7 @@ import pytest
 from support import eventually, kidglove, write
 
 from kidglove import KidgloveError, Snapshot
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.storage.layers.snapshots import collect, images_in_use, take
 
 TAKE = """

@@ -9,7 +9,7 @@ from kidglove.backends import oci
 from kidglove.backends.nested import Nested, installed
 from kidglove.core.operations import hear_renames
 from kidglove.core.plan import HOST, Mount, Runtime
-from kidglove.policy.spelling import nearest
+from kidglove.text import nearest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 
 
 def folder() -> str:

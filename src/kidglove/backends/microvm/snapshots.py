@@ -20,7 +20,7 @@ from kidglove.backends.microvm.machine import TIMEOUT, MachineError, Shape, sock
 from kidglove.backends.microvm.qemu import Qemu
 from kidglove.core import monitor
 from kidglove.errors import SandboxError
-from kidglove.policy.places import write_atomically
+from kidglove.policy.paths import write_atomically
 from kidglove.text import printable
 
 _MOST_KEPT = 8

@@ -77,4 +77,4 @@ class _Confined(launch.Portable):
 
 
 def _surroundings(proxy_port: int) -> profile.Surroundings:
-    return profile.Surroundings(readable=(*system.survey().folders, monitor.PROGRAM), proxy_port=proxy_port)
+    return profile.Surroundings(readable=(*system.describe().folders, monitor.PROGRAM), proxy_port=proxy_port)

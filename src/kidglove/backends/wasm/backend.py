@@ -18,8 +18,7 @@ from kidglove.core.monitor import Monitor
 from kidglove.core.protocol import LIMITS
 from kidglove.core.wire import record as op
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import config_folder, state_folder
+from kidglove.policy.paths import config_folder, is_within, state_folder
 from kidglove.text import printable
 
 TYPE_CHECKING = False

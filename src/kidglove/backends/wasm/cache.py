@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from _blake2 import blake2b
 
-from kidglove.policy.places import state_folder, write_atomically
+from kidglove.policy.paths import state_folder, write_atomically
 
 _FORMAT = "1"
 _MOST_BYTES = 1 << 30

@@ -8,7 +8,7 @@ import wasmtime
 from wasmtime import component
 
 from kidglove.backends.wasm import cache
-from kidglove.policy.places import write_atomically
+from kidglove.policy.paths import write_atomically
 
 _STACK = 2 << 20  # CPython's parser recurses deeply
 

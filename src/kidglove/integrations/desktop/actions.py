@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kidglove.integrations.desktop import keys
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 
 LONGEST_TEXT = 20_000
 LONGEST_WAIT = 300

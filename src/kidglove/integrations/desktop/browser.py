@@ -6,8 +6,8 @@ import json
 
 from kidglove.integrations.desktop.programs import Program
 from kidglove.network import wiring
-from kidglove.policy.spelling import excerpt
 from kidglove.sandbox.handle import Handle
+from kidglove.text import excerpt
 
 _HOME = "/tmp/.kidglove-browser"
 _LONGEST_ADDRESS = 1 << 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 
 SHIFT, CAPS_LOCK = 0xFFE1, 0xFFE5
 _TAB, _RETURN = 0xFF09, 0xFF0D

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from kidglove.host import sessions
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.sandbox.sandbox import Sandbox, runtime_of
 
 _FILE = "desktop-view-1"

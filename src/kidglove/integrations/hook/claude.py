@@ -6,13 +6,13 @@ import os
 import shlex
 import sys
 
-from kidglove.approval import saved
+from kidglove.approval import grants
 from kidglove.core.helpers import PACKAGE_PARENT
 from kidglove.errors import KidgloveError
 from kidglove.host.sessions import name_for
 from kidglove.integrations.hook import file_tools
 from kidglove.integrations.hook.event import ALLOW, ASK, DENY, Decision, Event, read_event
-from kidglove.policy.layers import FULL_ACCESS, NEVER
+from kidglove.policy.layering import FULL_ACCESS, NEVER
 from kidglove.policy.model import Policy
 from kidglove.sandbox.named.handle import NamedHandle
 from kidglove.sandbox.named.starting import ensure
@@ -45,7 +45,7 @@ def decide(event: Event, workspace: str, policy: Policy, idle: float | None) -> 
     if event.tool == "WebFetch":
         from kidglove.integrations.hook.web_fetch import judge_fetch
 
-        hosts = () if policy.approval == NEVER else saved.load(workspace).hosts
+        hosts = () if policy.approval == NEVER else grants.load_saved(workspace).hosts
         decision = judge_fetch(event.text("url"), policy, hosts)
     elif event.tool == "PowerShell" or (event.tool == "Monitor" and event.input.get("ws") is not None):
         decision = Decision(DENY, "this call would run outside the sandbox: use a Bash command")
@@ -65,7 +65,7 @@ def _judge_command(event: Event, box: NamedHandle, policy: Policy) -> Decision:
     # As in Claude Code's own shell, a subagent or a background command leaves the folder as it was.
     folder = event.cwd if event.is_subagent else box.call("folder", base=event.cwd).get("folder", str)
     keeps_folder = event.tool == "Bash" and not (event.is_subagent or event.input.get("run_in_background"))
-    remembered = saved.load(box.workspace).commands
+    remembered = grants.load_saved(box.workspace).commands
     verdict = judge(command, policy, workspace=box.workspace, cwd=folder, remembered=remembered)
     if verdict.decision not in (ALLOW, ASK):
         return Decision(DENY, f"the command was not run: {verdict.reason}", verdict.fix)

@@ -6,10 +6,9 @@ import os
 import unicodedata
 
 from kidglove.errors import KidgloveError
-from kidglove.host.links import follow
+from kidglove.host.untrusted_paths import follow
 from kidglove.integrations.hook.event import DENY, Decision, Event
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.policy.paths import is_within, real_home
 from kidglove.sandbox.named.handle import NamedHandle
 
 # Each tool's argument, and its use as `named/path_checks.py` has it.

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from kidglove.integrations.hook.event import ALLOW, ASK, DENY, Decision
-from kidglove.network.refusal import Refusal
-from kidglove.network.traffic_rules import Rules
+from kidglove.network.traffic_rules import Refusal, Rules
 from kidglove.policy.hosts import split_authority
-from kidglove.policy.layers import FULL_ACCESS, NEVER
+from kidglove.policy.layering import FULL_ACCESS, NEVER
 from kidglove.policy.model import Policy, Rule
 
 # Only what JavaScript's parser cannot read differently: no user name, backslash, space or escape in the host.

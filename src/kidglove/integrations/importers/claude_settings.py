@@ -18,9 +18,9 @@ from kidglove.integrations.importers.translation import (
     granted_host,
     path_denials,
 )
-from kidglove.policy.layers import READ_ONLY, WORKSPACE_WRITE
+from kidglove.policy.layering import READ_ONLY, WORKSPACE_WRITE
+from kidglove.policy.paths import real_home
 from kidglove.policy.patterns import name_matches
-from kidglove.policy.places import real_home
 
 _MODES = ("default", "acceptEdits", "plan", "auto", "dontAsk", "bypassPermissions")
 _RULE = re.compile(r"([\w*.-]+)\s*(?:\((.*)\))?", re.DOTALL)

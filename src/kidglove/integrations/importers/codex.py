@@ -14,7 +14,7 @@ from kidglove.integrations.importers.translation import (
     grant_path,
     path_denials,
 )
-from kidglove.policy.layers import APPROVALS, FULL_ACCESS, MODES, ON_REQUEST, READ_ONLY, UNTRUSTED, WORKSPACE_WRITE
+from kidglove.policy.layering import APPROVALS, FULL_ACCESS, MODES, ON_REQUEST, READ_ONLY, UNTRUSTED, WORKSPACE_WRITE
 from kidglove.policy.paths import absolute, is_within
 from kidglove.policy.patterns import has_wildcards
 

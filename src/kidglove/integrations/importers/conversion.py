@@ -10,8 +10,8 @@ from kidglove.integrations.importers.codex_rules import evaluate
 from kidglove.integrations.importers.draft import Draft, Site, render
 from kidglove.integrations.importers.source_file import Table, parse_json, read_file, top_table
 from kidglove.integrations.importers.translation import ask_in_place_of_hook, drop_futile_grants
-from kidglove.policy.files import MAX_FILE_BYTES
-from kidglove.policy.layers import FULL_ACCESS, WORKSPACE_WRITE
+from kidglove.policy.discovery import MAX_FILE_BYTES
+from kidglove.policy.layering import FULL_ACCESS, WORKSPACE_WRITE
 from kidglove.policy.model import Policy
 from kidglove.policy.toml import parse_toml, text_of
 from kidglove.record import Record

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from kidglove.integrations.importers.source_file import names_secret
-from kidglove.policy.layers import READ_ONLY
+from kidglove.policy.layering import READ_ONLY
 from kidglove.record import Record
 from kidglove.text import printable
 

@@ -6,10 +6,10 @@ import json
 import re
 from collections.abc import Iterator, Set
 
-from kidglove.policy.files import read_bounded
-from kidglove.policy.spelling import excerpt, fold
+from kidglove.policy.discovery import read_bounded
 from kidglove.policy.toml import text_of
 from kidglove.policy.values import MAX_ENTRIES, kind_of, string
+from kidglove.text import excerpt, fold
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"

@@ -12,7 +12,7 @@ from kidglove.integrations.importers.translation import (
     holds_project,
     path_denials,
 )
-from kidglove.policy.layers import WORKSPACE_WRITE
+from kidglove.policy.layering import WORKSPACE_WRITE
 
 # What srt never lets a command change, less the names that kidglove always protects.
 _ALWAYS_PROTECTED = (

@@ -11,10 +11,9 @@ from ipaddress import ip_network
 from kidglove.errors import PolicyError
 from kidglove.integrations.importers.draft import ALLOW, Draft
 from kidglove.integrations.importers.source_file import secret_start
-from kidglove.policy.hosts import authority, bracketed
-from kidglove.policy.layers import READ_ONLY
+from kidglove.policy.hosts import WEB_PORTS, authority, bracketed
+from kidglove.policy.layering import READ_ONLY
 from kidglove.policy.model import Policy
-from kidglove.policy.network import WEB_PORTS
 from kidglove.policy.network_values import host_rule
 from kidglove.policy.paths import absolute, is_within
 from kidglove.policy.patterns import Pattern, has_wildcards

@@ -8,9 +8,9 @@ from mcp import types
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from kidglove.integrations.mcp.text_files import MOST_LINES, Unfit
-from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE
+from kidglove.policy.layering import FULL_ACCESS, NEVER, ON_FAILURE
 from kidglove.policy.model import Policy
-from kidglove.policy.spelling import excerpt
+from kidglove.text import excerpt
 
 _PATH = "Absolute, or relative to the workspace (not to the shell's current folder)."
 _MOST_PROBLEMS = 5

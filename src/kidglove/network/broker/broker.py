@@ -17,8 +17,8 @@ from kidglove.host.audit import Log
 from kidglove.network.broker import server_launch
 from kidglove.network.broker.server_launch import BrokerSettings, url_path
 from kidglove.network.egress import process_command
+from kidglove.policy.layering import McpServer, check_distinct
 from kidglove.policy.model import Policy
-from kidglove.policy.sections import McpServer, check_distinct
 
 _ADDRESS = "127.0.0.1"
 _PORTS_TRIED = 20

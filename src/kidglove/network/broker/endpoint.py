@@ -28,7 +28,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from kidglove.host.audit import Log
 from kidglove.network.broker.server_launch import BrokerSettings, url_path
 from kidglove.network.broker.upstream import Upstream
-from kidglove.policy.sections import LONGEST_TOOL_NAME, McpServer
+from kidglove.policy.layering import LONGEST_TOOL_NAME, McpServer
 from kidglove.version import __version__
 
 MOST_REQUEST_BYTES = 4 << 20

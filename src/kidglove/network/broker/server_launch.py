@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from kidglove.errors import PolicyError
 from kidglove.host.audit import Log
-from kidglove.host.links import leads_into, trusted_search_path
-from kidglove.policy.places import real_home
-from kidglove.policy.sections import McpServer
+from kidglove.host.untrusted_paths import leads_into, trusted_search_path
+from kidglove.policy.layering import McpServer
+from kidglove.policy.paths import real_home
 from kidglove.record import Record
 from kidglove.text import printable
 

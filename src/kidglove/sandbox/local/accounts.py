@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import environment
+from kidglove.host import command_environment
 from kidglove.policy.model import Policy
 from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.context import MountContext
 from kidglove.sandbox.local.origin import Origin
-from kidglove.storage.images.model import Image
+from kidglove.storage.images.layout import Image
 from kidglove.storage.layers.ids import why_one_user
 from kidglove.text import printable
 
@@ -38,7 +38,7 @@ class Account(Record):
 
     def variables(self, policy: Policy, image: Image | None, *, is_default: bool) -> dict[str, str]:
         """What the policy states wins. So does what the image states, for its own user."""
-        stated = environment.chosen(policy.env)
+        stated = command_environment.chosen(policy.env)
         if is_default and image:
             stated |= image.env
         own = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}

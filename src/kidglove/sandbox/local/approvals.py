@@ -7,8 +7,8 @@ import shlex
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from kidglove.approval import grants, saved
-from kidglove.approval.asking import NOBODY, Asker
+from kidglove.approval import grants
+from kidglove.approval.grants import Saved
 from kidglove.approval.judge import Verdict, judge
 from kidglove.approval.questions import (
     ACCESS,
@@ -16,16 +16,17 @@ from kidglove.approval.questions import (
     COMMAND,
     CONNECTION,
     NO,
+    NOBODY,
     ONCE,
     SANDBOX,
     UNSANDBOXED,
     Access,
+    Asker,
     Question,
 )
-from kidglove.approval.saved import Saved
 from kidglove.backends.base import Backend
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
+from kidglove.policy.layering import FULL_ACCESS, NEVER, ON_FAILURE, READ_ONLY, UNTRUSTED
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
 from kidglove.sandbox.local.context import MountContext, TemporaryGrant
@@ -44,7 +45,7 @@ class Approvals:
         self._runtime = runtime
         self._asker = Asker(approver, runtime.audit.answer)
         self.can_ask = approver is not None and runtime.policy.approval != NEVER
-        self._saved = saved.load(runtime.origin.folder)
+        self._saved = grants.load_saved(runtime.origin.folder)
         self._commands = set(self._saved.commands)
         self._hosts: set[str] = set()
         self._choices = (ONCE, SANDBOX, ALWAYS, NO) if runtime.origin.folder else (ONCE, SANDBOX, NO)
@@ -78,7 +79,7 @@ class Approvals:
 
     def forget_grants(self) -> None:
         self._hosts.clear()
-        self._saved = saved.load(self._runtime.origin.folder)
+        self._saved = grants.load_saved(self._runtime.origin.folder)
 
     def offer(self, denials: list[Denial], had: Access | None) -> Access | None:
         runtime = self._runtime
@@ -181,7 +182,7 @@ class Approvals:
         self._hosts.update(wanted.hosts)
         self._commands.update(wanted.commands)
         if choice == ALWAYS and self._runtime.origin.folder:
-            saved.add(self._runtime.origin.folder, wanted)
+            grants.save(self._runtime.origin.folder, wanted)
 
     def _context_for(self, wanted: Saved) -> MountContext | None:
         if not (wanted.read or wanted.write or wanted.git):

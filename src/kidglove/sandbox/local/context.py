@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
-from kidglove.host import environment
+from kidglove.host import command_environment
 from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from kidglove.sandbox.local.guarded_view import GuardedView
     from kidglove.sandbox.local.state import State
     from kidglove.sandbox.results import Denial
-    from kidglove.storage.images.model import Image
+    from kidglove.storage.images.layout import Image
 
 _CONTROL_TIMEOUT = 60.0
 
@@ -113,7 +113,9 @@ class MountContext:
             memory_folders=state.memory_folders(backend.memory_kind()) if has_memory else (None, None),
             beside=beside,
         )
-        variables = _variables(spec, image, egress) if backend.isolates else environment.inherited(self.policy.env)
+        variables = (
+            _variables(spec, image, egress) if backend.isolates else command_environment.inherited(self.policy.env)
+        )
         self.explainer = denials.Explainer(spec, view.scan, has_own_root=backend.can_protect, in_image=bool(image))
         self.instance = backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
         self.environment = _encoded(tuple(self.instance.adjust_variables(variables).items())).copy()
@@ -244,9 +246,9 @@ def _subordinate_ids() -> int | None:
 def _variables(spec: Spec, image: Image | None, egress: Egress | None) -> dict[str, str]:
     layout, env = spec.layout, spec.policy.env
     variables = (
-        environment.for_image(env, image.env)
+        command_environment.for_image(env, image.env)
         if image
-        else environment.allowlisted(env, home=layout.home, temp=layout.temp)
+        else command_environment.allowlisted(env, home=layout.home, temp=layout.temp)
     )
     if "gitconfig" in dict(spec.settings):
         variables.setdefault("GIT_CONFIG_SYSTEM", f"{layout.settings}/gitconfig")

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 
 from kidglove.host import system
-from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
-from kidglove.policy.paths import holds_credentials, is_within, nearest_existing
-from kidglove.policy.places import real_home
+from kidglove.host.untrusted_paths import follow
+from kidglove.policy.paths import holds_credentials, is_within, nearest_existing, real_home
 from kidglove.sandbox.local.symptoms import (
     BUSY,
     FORBIDDEN,
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
     from kidglove.backends.base import Spec
     from kidglove.sandbox.local.symptoms import Symptom
-    from kidglove.workspace.findings import Quarantined, Restriction
+    from kidglove.workspace.file_rules import Quarantined, Restriction
     from kidglove.workspace.scan import Scan
 
 

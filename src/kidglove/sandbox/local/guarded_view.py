@@ -7,13 +7,13 @@ import threading
 from kidglove.backends.base import Spec
 from kidglove.core.plan import Wiring
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import devices, gituser, sessions
+from kidglove.host import gitconfig, sessions, shares
 from kidglove.host.shares import Share
 from kidglove.text import printable
 from kidglove.workspace import recovery
+from kidglove.workspace.filesystem_view import view_of
 from kidglove.workspace.guard import Guard
 from kidglove.workspace.scan import Scan
-from kidglove.workspace.view import view_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kidglove.core.plan import Overlay
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.origin import Origin
-    from kidglove.workspace.findings import Quarantined
+    from kidglove.workspace.file_rules import Quarantined
 
 TRUST_BUNDLE = "certificates.pem"
 
@@ -84,8 +84,8 @@ class GuardedView:
                 layout = layout._replace(workspace=origin.image.workdir, workspace_is_in_image=True)
         self.layout, self.shares = layout, visible.shares
         self.links, self.sockets = visible.grants.links, visible.grants.sockets
-        self.devices = devices.find(policy.devices)
-        self.settings = gituser.sandbox_files(dict(visible.git_settings), layout.settings)
+        self.devices = shares.find_devices(policy.devices)
+        self.settings = gitconfig.sandbox_files(dict(visible.git_settings), layout.settings)
 
     def share(self) -> GuardedView:
         with self._lock:

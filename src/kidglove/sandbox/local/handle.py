@@ -6,7 +6,7 @@ import os
 
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.policy.layers import FULL_ACCESS, NEVER, ON_FAILURE
+from kidglove.policy.layering import FULL_ACCESS, NEVER, ON_FAILURE
 from kidglove.policy.model import Policy
 from kidglove.sandbox import validation
 from kidglove.sandbox.handle import Handle, Traits
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from kidglove.approval.questions import Access, Approver
     from kidglove.backends.base import Backend
-    from kidglove.policy.network import Narrowing
+    from kidglove.policy.hosts import Narrowing
     from kidglove.sandbox.handle import Tunnel
     from kidglove.sandbox.local.approvals import Approvals
     from kidglove.sandbox.local.origin import Origin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove.policy.layers import NEVER
+from kidglove.policy.layering import NEVER
 from kidglove.sandbox import validation
 from kidglove.sandbox.handle import Invocation
 from kidglove.sandbox.local.job import Execution, LocalJob, next_number

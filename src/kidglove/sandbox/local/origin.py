@@ -12,11 +12,11 @@ from kidglove.text import printable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend
+    from kidglove.policy.hosts import Narrowing
     from kidglove.policy.model import Policy
-    from kidglove.policy.network import Narrowing
     from kidglove.sandbox.validation import Path
     from kidglove.storage.changes.pending import Pending
-    from kidglove.storage.images.model import Image
+    from kidglove.storage.images.layout import Image
     from kidglove.storage.layers.snapshots import Snapshot
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kidglove.errors import PolicyError
 from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.local.state import WORKSPACE
-from kidglove.storage.changes import actions, adopting, constraints
+from kidglove.storage.changes import adopting, change_actions, constraints
 
 if TYPE_CHECKING:
     from kidglove.sandbox.validation import Path
@@ -22,14 +22,14 @@ def diff(runtime: Runtime) -> bytes:
 
 def apply(runtime: Runtime, paths: Sequence[Path]) -> list[str]:
     workspace = _reviewed(runtime)
-    chosen = actions.within(workspace, [paths] if isinstance(paths, str | os.PathLike) else paths)
+    chosen = change_actions.within(workspace, [paths] if isinstance(paths, str | os.PathLike) else paths)
     snapshot, state = runtime.snapshot(None), runtime.state
     stages = [(snapshot, state.began_ns)]
     if state.start and state.start._layers(WORKSPACE):
         stages.insert(0, (state.start, state.start._since_ns))
     change = adopting.keep(stages, _constraints(runtime, workspace))
     runtime.close()  # Changing a folder beneath a mounted layer is undefined.
-    return actions.apply(workspace, change, [path or "." for path in chosen]) if change else []
+    return change_actions.apply(workspace, change, [path or "." for path in chosen]) if change else []
 
 
 def _reviewed(runtime: Runtime) -> str:

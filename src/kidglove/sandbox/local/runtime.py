@@ -8,7 +8,7 @@ import threading
 
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import environment, sessions
+from kidglove.host import command_environment, sessions
 from kidglove.network.egress import Egress
 from kidglove.sandbox.local.audit_log import AuditLog
 from kidglove.sandbox.local.context import MountContext, TakeoverLock
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance
     from kidglove.network.broker.broker import Broker
     from kidglove.network.injection import Secret
+    from kidglove.policy.hosts import Narrowing
     from kidglove.policy.model import Policy
-    from kidglove.policy.network import Narrowing
     from kidglove.sandbox.local.accounts import Account
     from kidglove.sandbox.local.origin import Origin
     from kidglove.storage.layers.snapshots import Snapshot
@@ -124,7 +124,7 @@ class Runtime:
 
             self.broker = Broker(policy.mcp, self.audit.log, view.exposed)
             context.policy = policy.merge(self.broker.policy_layer())
-        self.audit.conceal_variables(environment.chosen(context.policy.env).values())
+        self.audit.conceal_variables(command_environment.chosen(context.policy.env).values())
         if origin.pending:
             self._is_reviewing = True
             origin.pending.begin(self.policy, self.protected_paths())

@@ -13,7 +13,7 @@ from kidglove.backends.base import Backend
 from kidglove.errors import SandboxError
 from kidglove.host.sessions import name_for
 from kidglove.policy.model import Policy
-from kidglove.policy.places import state_folder, write_atomically
+from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.sandbox.local.job import LocalJob
 from kidglove.sandbox.local.origin import Origin
 from kidglove.sandbox.local.runtime import Runtime

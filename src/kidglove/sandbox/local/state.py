@@ -42,7 +42,7 @@ class State:
         if origin.review:
             bases[WORKSPACE] = (), origin.folder
         if origin.image:
-            from kidglove.storage.images.model import part_name
+            from kidglove.storage.images.layout import part_name
 
             for each in origin.image.mounts:
                 self._targets[part_name(each.target)] = each.target
@@ -96,9 +96,9 @@ class State:
         if part == WORKSPACE and (origin.pending or self.start._workspace != origin.folder):
             return  # The snapshot's owner means nothing to this folder.
         if _owner(layers[0]) != _owner(upper):
-            from kidglove.storage.layers import making, privileged
+            from kidglove.storage.layers import copying, privileged
 
-            privileged.call(making.copy_owner, layers[0], upper)
+            privileged.call(copying.copy_owner, layers[0], upper)
 
     def memory_folders(self, kind: str) -> tuple[str, str | None]:
         """For a back end with checkpoints: where it is to save memory, and any saved memory that it can restore."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.text import shell_word
 
 _LONGEST_NAME = 64

@@ -10,17 +10,16 @@ from contextlib import nullcontext
 
 from kidglove.errors import SandboxError
 from kidglove.host import system
-from kidglove.host.links import follow
 from kidglove.host.shares import share_holding
-from kidglove.policy.layers import READ_ONLY
+from kidglove.host.untrusted_paths import follow
+from kidglove.policy.layering import READ_ONLY
 from kidglove.policy.paths import is_within, nearest_existing
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.results import Denial
 from kidglove.text import shell_word
-from kidglove.workspace.findings import Restriction
+from kidglove.workspace.file_rules import EXECUTED, GIT, GIT_HEAD, Restriction
 from kidglove.workspace.locks import RUNS_IN_GIT, RUNS_ON_HOST
 from kidglove.workspace.repos import is_git_folder
-from kidglove.workspace.rules import EXECUTED, GIT, GIT_HEAD
 from kidglove.workspace.scan import Scan
 
 READ, WRITE = "read", "write"

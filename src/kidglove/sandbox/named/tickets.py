@@ -9,7 +9,7 @@ import os
 import threading
 
 from kidglove.errors import SandboxError
-from kidglove.policy.layers import FULL_ACCESS
+from kidglove.policy.layering import FULL_ACCESS
 from kidglove.record import Record
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.text import printable, shell_word

@@ -11,8 +11,8 @@ from typing import Any
 
 from kidglove.backends.registry import backend_for
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError
+from kidglove.policy.hosts import Narrowing
 from kidglove.policy.model import Policy
-from kidglove.policy.network import Narrowing
 from kidglove.sandbox.local_pool import MOST_SANDBOXES, Sizing
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.messages import Message, Reply
@@ -27,7 +27,7 @@ from kidglove.service.problems import Problem
 from kidglove.service.runner import Gone, Launch, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
 from kidglove.service.telemetry import log
-from kidglove.storage.images.model import HOST
+from kidglove.storage.images.layout import HOST
 from kidglove.storage.layers import snapshots
 
 _TIME_FOR_THE_FIRST_NODE = 900

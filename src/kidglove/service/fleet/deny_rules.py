@@ -9,11 +9,10 @@ import ray
 
 from kidglove.backends.registry import backend_for
 from kidglove.errors import PolicyError
-from kidglove.host import environment, system
+from kidglove.host import command_environment, system
 from kidglove.policy.hosts import bracketed
 from kidglove.policy.model import Policy
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import real_home
+from kidglove.policy.paths import is_within, real_home
 from kidglove.service.fleet import cluster
 from kidglove.text import printable
 
@@ -44,7 +43,7 @@ def private_paths() -> list[str]:
 def check(policy: Policy, private: Collection[str]) -> None:
     if policy.filesystem.write:
         raise PolicyError("on a cluster nothing is written to a node's own files: remove filesystem.write")
-    if passed := [name for name in environment.chosen(policy.env._replace(set=())) if name.startswith("RAY_")]:
+    if passed := [name for name in command_environment.chosen(policy.env._replace(set=())) if name.startswith("RAY_")]:
         raise PolicyError(f"env.pass would give a sandbox Ray's {printable(passed[0])}: name fewer variables")
     for path in map(os.path.realpath, private):
         for folder in map(os.path.realpath, policy.filesystem.read):

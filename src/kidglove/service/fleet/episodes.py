@@ -22,7 +22,7 @@ from kidglove.service.fleet import cluster, image_transfer
 from kidglove.service.fleet.deny_rules import kept_from_ray
 from kidglove.service.fleet.requirements import Requirements, Unfit, Uploads, nodes_to_prefer, refusal
 from kidglove.storage.images import image_store
-from kidglove.storage.images.model import HOST
+from kidglove.storage.images.layout import HOST
 from kidglove.training.definition import Role
 from kidglove.training.jobs import Job, Outcome, blank_outcome, run_job
 

@@ -11,11 +11,11 @@ from typing import NamedTuple, cast
 
 from kidglove.service.fleet import object_store
 from kidglove.storage.images import host_image, image_store, layout
-from kidglove.storage.images.owners import ownership
+from kidglove.storage.images.layout import ownership
 from kidglove.storage.images.staging import StagingArea
 from kidglove.storage.layers import archive
-from kidglove.storage.layers.drafts import Draft
 from kidglove.storage.layers.manifest import Manifest
+from kidglove.storage.layers.snapshot_store import Draft
 
 
 class Wanted(NamedTuple):
@@ -50,7 +50,7 @@ def why_unfit(image: Wanted) -> str | None:
 
 def is_here(image_id: str) -> bool:
     """If so, it stays for as long as this process lives."""
-    return layout.hold(image_id) is not None
+    return layout.acquire(image_id) is not None
 
 
 def pack(image: Wanted) -> PackedImage:

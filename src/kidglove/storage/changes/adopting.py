@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import actions, change_store, flushing, gc
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes import change_actions, change_store, flushing, gc
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.layers.snapshots import Snapshot, flatten
 from kidglove.text import printable
 
@@ -22,7 +22,7 @@ def patch(snapshot: Snapshot, constraints: dict[str, Any]) -> bytes:
     """No command ever takes this for a pending change."""
     with _draft(constraints) as (store, draft):
         _fill(store, draft, snapshot, constraints)
-        return actions.compare(store, draft, binary=True).patch
+        return change_actions.compare(store, draft, binary=True).patch
 
 
 def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str | None:
@@ -45,10 +45,10 @@ def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str
 
 
 @contextmanager
-def _draft(constraints: dict[str, Any]) -> Iterator[tuple[Shelf, str]]:
+def _draft(constraints: dict[str, Any]) -> Iterator[tuple[ChangeStore, str]]:
     """Its name is no id, so what a kill leaves of it is swept away."""
     try:
-        with Shelf.of(constraints["workspace"]) as store:
+        with ChangeStore.of(constraints["workspace"]) as store:
             gc.recover(store)
             try:
                 yield store, f"{change_store.new_id()}.draft"
@@ -58,7 +58,7 @@ def _draft(constraints: dict[str, Any]) -> Iterator[tuple[Shelf, str]]:
         raise KidgloveError(f"the sandbox's changes could not be read: {printable(str(error))}") from None
 
 
-def _fill(store: Shelf, draft: str, snapshot: Snapshot, constraints: dict[str, Any]) -> None:
+def _fill(store: ChangeStore, draft: str, snapshot: Snapshot, constraints: dict[str, Any]) -> None:
     upper = f"{store.change(draft)}/upper"
     if os.path.exists(upper):
         change_store.drop(upper)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
 from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.compare import SET_ID, Comparison, Pair, left_out
 from kidglove.storage.changes.file_nodes import Node
 from kidglove.storage.changes.journal import APPLIED, APPLYING, DONE, Journal, Step
@@ -19,7 +19,7 @@ from kidglove.text import printable
 _MOST_LISTED = 20
 
 
-def apply(store: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
+def apply(store: ChangeStore, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
     """How many paths were applied, and what was left out. Recovering the store then finishes it, or rolls it back."""
     baseline.settle(store.change(id))
     with Comparison(store.change(id)) as comparison:
@@ -41,7 +41,7 @@ def apply(store: Shelf, id: str, paths: Sequence[str]) -> tuple[int, list[str]]:
     return len(pairs), left_out(chosen)
 
 
-def finish(store: Shelf, journal: Journal) -> None:
+def finish(store: ChangeStore, journal: Journal) -> None:
     """Take what was applied out of the change."""
     folder = store.change(journal.id)
     if os.path.exists(folder):

@@ -10,7 +10,7 @@ from kidglove.policy.patterns import Pattern
 from kidglove.record import Record
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join
 from kidglove.workspace import secrets
-from kidglove.workspace.rules import EXECUTED, GIT, HIDDEN, SUSPECT, Rules
+from kidglove.workspace.file_rules import EXECUTED, GIT, HIDDEN, SUSPECT, Rules
 
 LONGEST_PATH = 3500  # as far as a workspace is searched for secrets
 _RUN_BY_GIT = ("hooks", "config", "config.worktree", "commondir", "modules", "worktrees")

@@ -10,14 +10,14 @@ from typing import Any
 
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
-from kidglove.policy.places import state_folder, write_atomically
+from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.text import printable
 
 VERSION = 1
 _ID_LENGTH = 8
 
 
-class Shelf:
+class ChangeStore:
     """One workspace's changes and applies. Entering it waits for whoever else is in it."""
 
     def __init__(self, workspace: str, folder: str) -> None:
@@ -28,11 +28,11 @@ class Shelf:
         self.locks: list[int] = []
 
     @classmethod
-    def of(cls, workspace: str) -> Shelf:
+    def of(cls, workspace: str) -> ChangeStore:
         workspace = os.path.realpath(workspace)
         return cls(workspace, f"{state_folder('review')}/{sessions.label_for(workspace)}")
 
-    def __enter__(self) -> Shelf:
+    def __enter__(self) -> ChangeStore:
         while not self.locks:
             os.makedirs(self.folder, 0o700, exist_ok=True)
             try:
@@ -87,7 +87,7 @@ class Shelf:
         folder = self.workspace
         while folder != (folder := os.path.dirname(folder)):
             try:
-                if Shelf.of(folder).ids():
+                if ChangeStore.of(folder).ids():
                     return folder
             except FileNotFoundError:
                 continue

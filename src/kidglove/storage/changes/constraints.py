@@ -7,8 +7,8 @@ from collections.abc import Collection
 from typing import Any
 
 from kidglove.policy.model import Policy
-from kidglove.workspace.rules import PROTECTED
-from kidglove.workspace.view import view_of
+from kidglove.workspace.file_rules import PROTECTED
+from kidglove.workspace.filesystem_view import view_of
 
 
 def initial(workspace: str) -> dict[str, Any]:

@@ -8,14 +8,14 @@ import time
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
 from kidglove.storage.changes import change_store, flushing, host_rights
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 
 MOST_APPLIES = 10
 MOST_BYTES = 1 << 30  # for all but the latest apply
 LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 
 
-def recover(store: Shelf) -> None:
+def recover(store: ChangeStore) -> None:
     """Finish or roll back what was interrupted. No sandbox can have that change, as each comes through here."""
     if any(not name.endswith((".done", ".kept")) for name in os.listdir(store.applies)):
         try:
@@ -27,7 +27,7 @@ def recover(store: Shelf) -> None:
             ) from None
 
 
-def conclude(store: Shelf) -> None:
+def conclude(store: ChangeStore) -> None:
     from kidglove.storage.changes import applying, journal, reverting
 
     for each in journal.journals(store.applies):
@@ -42,7 +42,7 @@ def conclude(store: Shelf) -> None:
     _remove_dropped(store.applies)
 
 
-def settle(store: Shelf, id: str, *, keep_empty: bool = False) -> int:
+def settle(store: ChangeStore, id: str, *, keep_empty: bool = False) -> int:
     """Count the paths that differ in a change that the caller has claimed."""
     count = host_rights.call(_settle, store, id)
     if not count and not keep_empty:
@@ -52,7 +52,7 @@ def settle(store: Shelf, id: str, *, keep_empty: bool = False) -> int:
     return count
 
 
-def require_whole(store: Shelf, id: str) -> None:
+def require_whole(store: ChangeStore, id: str) -> None:
     if flushing.is_cut_off(store.change(id)):
         raise KidgloveError(
             f"the machine went down before the pending change {id} was saved, so its files may be incomplete: "
@@ -61,7 +61,7 @@ def require_whole(store: Shelf, id: str) -> None:
     flushing.secure(store.change(id))  # what a killed run left
 
 
-def _settle(store: Shelf, id: str) -> int:
+def _settle(store: ChangeStore, id: str) -> int:
     names = os.listdir(f"{store.change(id)}/upper")
     if not names and not os.path.exists(f"{store.change(id)}/baseline.json"):
         return 0
@@ -72,12 +72,12 @@ def _settle(store: Shelf, id: str) -> int:
     return baseline.settle(store.change(id))
 
 
-def discard(store: Shelf, id: str) -> None:
+def discard(store: ChangeStore, id: str) -> None:
     change_store.drop(store.change(id))
     sweep(store)
 
 
-def trim(store: Shelf) -> int:
+def trim(store: ChangeStore) -> int:
     """Forget the applies that are too many, too large or too old, and count them."""
     from kidglove.storage.changes import journal
 
@@ -93,11 +93,11 @@ def trim(store: Shelf) -> int:
     return count
 
 
-def sweep(store: Shelf) -> None:
+def sweep(store: ChangeStore) -> None:
     host_rights.call(_sweep, store)
 
 
-def _sweep(store: Shelf) -> None:
+def _sweep(store: ChangeStore) -> None:
     """Whatever has no change.json was cut short while it was being made or dropped."""
     for name in os.listdir(store.changes):
         folder = store.change(name)

@@ -7,13 +7,13 @@ from collections.abc import Collection
 
 from kidglove.policy.model import Policy
 from kidglove.storage.changes import change_store, constraints, flushing, gc
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 
 
 class Pending:
     """`folder`/upper is the overlay's upper layer. The change is locked from `open` to `end`."""
 
-    def __init__(self, store: Shelf, id: str, lock: int) -> None:
+    def __init__(self, store: ChangeStore, id: str, lock: int) -> None:
         self.id = id
         self.folder = store.change(id)
         self._store = store
@@ -23,7 +23,7 @@ class Pending:
     @classmethod
     def open(cls, workspace: str, *, fresh: bool = False) -> Pending:
         """The folder's latest pending change, or a new one."""
-        with Shelf.of(workspace) as store:
+        with ChangeStore.of(workspace) as store:
             gc.recover(store)
             ids = [] if fresh else store.ids()
             id = ids[-1] if ids else change_store.new_id()

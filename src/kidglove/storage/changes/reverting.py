@@ -11,12 +11,12 @@ from itertools import takewhile
 from kidglove.errors import KidgloveError
 from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
 from kidglove.storage.changes.applying import listed
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.journal import KEPT, UNDOING, Journal, Step
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join, parent_of
 
 
-def begin_undo(store: Shelf, journal: Journal) -> None:
+def begin_undo(store: ChangeStore, journal: Journal) -> None:
     """Recovering the store then carries it out."""
     with Tree(store.workspace) as host:
         paths = {step.path for step in journal.steps}
@@ -29,7 +29,7 @@ def begin_undo(store: Shelf, journal: Journal) -> None:
     journal.advance(UNDOING)
 
 
-def finish_undo(store: Shelf, journal: Journal) -> None:
+def finish_undo(store: ChangeStore, journal: Journal) -> None:
     folder = store.change(journal.id)
     if not os.path.exists(f"{folder}/change.json"):
         store.create(journal.id, journal.constraints)
@@ -44,7 +44,7 @@ def finish_undo(store: Shelf, journal: Journal) -> None:
     roll_back(store, journal)
 
 
-def roll_back(store: Shelf, journal: Journal) -> None:
+def roll_back(store: ChangeStore, journal: Journal) -> None:
     """A path that is as neither side of its step says was edited since the interruption, and is left alone."""
     with Tree(store.workspace) as host, Tree(journal.folder) as copies:
         for draft in dict.fromkeys(journal.draft_for(step.path) for step in journal.steps):

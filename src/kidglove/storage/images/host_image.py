@@ -7,9 +7,9 @@ import stat
 import time
 
 from kidglove.host.sessions import name_for
-from kidglove.policy.places import config_folder, real_home, state_folder
+from kidglove.policy.paths import config_folder, real_home, state_folder
 from kidglove.storage.images import layout
-from kidglove.storage.images.model import HOST
+from kidglove.storage.images.layout import HOST
 
 PACKAGE_DATABASES = (
     "/var/lib/dpkg/status",
@@ -71,7 +71,7 @@ def make(*, progress: bool, instead_of: str | None) -> layout.Stored:
 
     with Progress(progress) as display, StagingArea() as staging, staging.alone(HOST):
         current, now = layout.named(HOST), stamp()
-        stored = layout.hold(current) if current and current != instead_of else None  # another process was quicker
+        stored = layout.acquire(current) if current and current != instead_of else None  # another process was quicker
         if stored is None or is_outdated(stored):
             display.say("copying the host's settings and package lists")
             draft = staging.draft()

@@ -19,15 +19,19 @@ import os
 
 from kidglove.errors import KidgloveError
 from kidglove.host.sessions import name_for
-from kidglove.policy.places import state_folder, write_atomically
+from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.record import Record
-from kidglove.storage.images.model import Image, Mounted
-from kidglove.storage.images.owners import ownership
+from kidglove.storage.layers.ids import why_one_user
 
 VERSION = 1
 DESCRIPTION = "image.json"
 
 _in_use: dict[str, int] = {}
+
+HOST = "host"  # the name of the image that is made of the host's own system folders
+
+SEVERAL_IDS = "several-ids"  # the archive's own owners: as they are for root, or as the user's subordinate ids
+ONE_ID = "one-id"  # all are the user's
 
 
 class Stored(Record):
@@ -82,7 +86,7 @@ def _read(path: str, image_id: str) -> Stored | None:
         return None
 
 
-def hold(image_id: str) -> Stored | None:
+def acquire(image_id: str) -> Stored | None:
     """Keep it from being removed, until this process ends."""
     path = f"{folder('images')}/{image_id}/{DESCRIPTION}"
     try:
@@ -142,3 +146,34 @@ def _read_name(file_name: str) -> tuple[str, str] | None:
         return None
     # Taken for absent, a name of the user's own would be fetched from a registry, where it is someone else's.
     raise KidgloveError(f"{path} is damaged: delete it, and pull or build that image again")
+
+
+# An image, as a back end needs it.
+
+
+class Mounted(Record):
+    """An overlay at `target`, over a folder of the host if one is given."""
+
+    target: str
+    layers: tuple[str, ...]  # folders in the state folder, topmost first, in overlayfs's `userxattr` form
+    host_folder: str | None = None
+
+
+class Image(Record):
+    id: str
+    mounts: tuple[Mounted, ...]  # the first has the target "/"
+    env: tuple[tuple[str, str], ...] = ()
+    user: str = ""  # as in an OCI configuration: empty, USER or USER:GROUP, by name or number
+    workdir: str = ""
+
+
+def part_name(target: str) -> str:
+    """What the layer at this target is called, in an image and in a snapshot: "root", "root-usr"."""
+    return "root" + target.rstrip("/").replace("/", "-")
+
+
+# Whose an image's files are on disk. Images unpacked in one way are never used in the other.
+
+
+def ownership() -> str:
+    return ONE_ID if why_one_user() else SEVERAL_IDS

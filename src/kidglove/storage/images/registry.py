@@ -17,9 +17,9 @@ from urllib.parse import urlencode, urljoin
 from kidglove.errors import KidgloveError
 from kidglove.host.http import Client, Interrupted, NotTls, Origin, Proxy, Response
 from kidglove.network.parent import Parents
-from kidglove.storage.images import logins, manifests
+from kidglove.storage.images import manifests
 from kidglove.storage.images.manifests import Blob
-from kidglove.storage.images.reference import DOCKER_HUB, Reference, is_digest
+from kidglove.storage.images.reference import DOCKER_HUB, Reference, basic_authorization, is_digest, settings_file
 from kidglove.text import printable
 
 _PAUSES = (0.1, 1.0, 3.0)  # between tries that bring nothing
@@ -135,7 +135,7 @@ class Repository:
         raise KidgloveError(f"{printable(first.host)} redirected more than {_MOST_REDIRECTS} times")
 
     def _meet(self, challenge: str) -> str:
-        login = logins.basic_authorization(self._reference.registry)
+        login = basic_authorization(self._reference.registry)
         if not challenge.lower().startswith("bearer "):
             return login
         asked = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
@@ -159,7 +159,7 @@ class Repository:
         if status in (401, 403):
             return KidgloveError(
                 f"{registry} refused access to {name}: check the name, or put a login for it under `auths` in "
-                f"{printable(logins.settings_file())}"
+                f"{printable(settings_file())}"
             )
         if status == 404:
             return KidgloveError(f"{registry} does not have {name}, or a part of it: check the name and the tag")

@@ -16,9 +16,8 @@ from kidglove.errors import KidgloveError
 from kidglove.host.system import is_special
 from kidglove.policy.paths import is_within
 from kidglove.storage.images import layout
-from kidglove.storage.images.layout import Stored
+from kidglove.storage.images.layout import ONE_ID, Stored, ownership
 from kidglove.storage.images.manifests import Configuration
-from kidglove.storage.images.owners import ONE_ID, ownership
 from kidglove.storage.layers import copying, privileged
 from kidglove.storage.layers.snapshots import images_in_use
 from kidglove.storage.layers.walk import FOLDER, closed_after, entries_of
@@ -66,7 +65,7 @@ class StagingArea:
     def assemble(self, configuration: Configuration, provide: Callable[[int], None]) -> Stored:
         """`provide` is asked to unpack each layer that is missing, by its position."""
         with self.alone(configuration.id):
-            if stored := layout.hold(configuration.id):
+            if stored := layout.acquire(configuration.id):
                 return stored
             for position, digest in enumerate(configuration.layers):
                 with self.alone(f"layer-{digest}"):
@@ -91,7 +90,7 @@ class StagingArea:
             os.rename(place, self.draft())
         with locked(f"{draft}/{layout.DESCRIPTION}", fcntl.LOCK_SH):  # It has no name yet, and would be collected.
             os.rename(draft, place)
-            stored = layout.hold(description.id)
+            stored = layout.acquire(description.id)
         if stored is None:
             raise KidgloveError(f"{place} was removed as soon as it was made: try again")
         return stored
@@ -217,7 +216,7 @@ def _add_file(tree: str, path: str, name: str, content: bytes) -> None:
 
 def _flatten(layers: list[str], tree: str, is_lowest: bool) -> None:
     if layers:
-        copying.merge(layers, tree, copying.Manner(link_files=True))
+        copying.merge(layers, tree, copying.CopyOptions(link_files=True))
     if is_lowest:  # Nothing is left for a whiteout to hide.
         with entries_of(tree) as entries:
             for entry in entries:

@@ -11,8 +11,17 @@ from collections.abc import Sequence
 from kidglove.errors import KidgloveError
 from kidglove.host.sessions import remove_tree
 from kidglove.record import Record
-from kidglove.storage.layers import making
-from kidglove.storage.layers.walk import FOLDER, Cursor, Entry, closed_after, extents, opened_layers, walk
+from kidglove.storage.layers.walk import (
+    FOLDER,
+    OPAQUE,
+    ORIGIN,
+    Cursor,
+    Entry,
+    closed_after,
+    extents,
+    opened_layers,
+    walk,
+)
 from kidglove.text import printable
 
 _FICLONE = 0x40049409
@@ -20,7 +29,7 @@ _CHUNK = 1 << 20
 _IDS = 65536
 
 
-class Manner(Record):
+class CopyOptions(Record):
     owner_shift: int = 0
     keep_owners: bool = True
     cross_mounts: bool = True
@@ -31,14 +40,14 @@ class Manner(Record):
     only: tuple[tuple[str, ...], ...] = ((),)  # each is a way down, by names: what is on it or beyond its end
 
 
-def copy(source: int, destination: str, manner: Manner) -> tuple[int, int]:
+def copy(source: int, destination: str, options: CopyOptions) -> tuple[int, int]:
     """Fill an empty folder. Returns the number of entries, and the bytes of data."""
-    return _Copy(manner).run([source], destination)
+    return _Copy(options).run([source], destination)
 
 
-def merge(layers: Sequence[str], destination: str, manner: Manner) -> tuple[int, int]:
+def merge(layers: Sequence[str], destination: str, options: CopyOptions) -> tuple[int, int]:
     with opened_layers(layers) as opened:
-        return _Copy(manner).run(opened, destination)
+        return _Copy(options).run(opened, destination)
 
 
 class _Replacements:
@@ -60,14 +69,14 @@ _NONE = _Replacements()
 
 
 class _Copy:
-    def __init__(self, manner: Manner) -> None:
-        self._manner = manner
+    def __init__(self, options: CopyOptions) -> None:
+        self._options = options
         self._entries = self._size = 0
         # A file with several names gets one more in a folder at the top, from which the others are linked.
         self._links = f".links-{os.urandom(8).hex()}"
         self._linked: set[str] = set()
         self._open: list[tuple[Entry, dict[str, bytes], _Replacements]] = []
-        self._longest_way = max(map(len, manner.only))
+        self._longest_way = max(map(len, options.only))
 
     def run(self, layers: list[int], destination: str) -> tuple[int, int]:
         self._destination = destination
@@ -77,7 +86,7 @@ class _Copy:
         except OSError:
             os.close(self._top)
             raise
-        steps = walk(layers, cross_mounts=self._manner.cross_mounts)
+        steps = walk(layers, cross_mounts=self._options.cross_mounts)
         name = ""
         try:
             for entry in steps:
@@ -100,7 +109,7 @@ class _Copy:
 
     def _start(self, top: Entry) -> None:
         replacements = _Replacements()
-        for path, content in self._manner.replaced:
+        for path, content in self._options.replaced:
             replacements.add(path, content)
         self._open.append((top, top.attributes(), replacements))
 
@@ -121,10 +130,10 @@ class _Copy:
             self._cursor.down(entry.name)
             self._open.append((entry, attributes, replacement))
         elif entry.whiteout:
-            making.make_whiteout(folder, entry.name)
+            make_whiteout(folder, entry.name)
         elif entry.kind in (stat.S_IFCHR, stat.S_IFBLK):
             return
-        elif self._manner.link_files and self._link(entry.parent, entry.name, entry.name):
+        elif self._options.link_files and self._link(entry.parent, entry.name, entry.name):
             self._size += min(entry.status.st_size, entry.status.st_blocks * 512)
         elif entry.status.st_nlink > 1:
             self._make_once(entry)
@@ -134,7 +143,7 @@ class _Copy:
 
     def _is_wanted(self, entry: Entry) -> bool:
         names = (*(folder.name for folder, _, _ in self._open[1 : self._longest_way + 1]), entry.name)
-        return any(names[: len(way)] == way[: len(names)] for way in self._manner.only)
+        return any(names[: len(way)] == way[: len(names)] for way in self._options.only)
 
     def _finish_folder(self) -> None:
         entry, attributes, replacements = self._open[-1]
@@ -142,9 +151,9 @@ class _Copy:
         if top and self._linked:
             remove_tree(f"{self._destination}/{self._links}")
         if entry.opaque:
-            making.make_opaque(folder)
-        making.describe(folder, self._owner(entry), entry.status.st_mode, attributes)
-        is_emptied = self._manner.drop_emptied and replacements.beneath and not entry.opaque and not os.listdir(folder)
+            make_opaque(folder)
+        describe(folder, self._owner(entry), entry.status.st_mode, attributes)
+        is_emptied = self._options.drop_emptied and replacements.beneath and not entry.opaque and not os.listdir(folder)
         os.utime(folder, ns=_times(entry))
         self._open.pop()
         if not top:
@@ -177,18 +186,18 @@ class _Copy:
     def _make(self, entry: Entry) -> None:
         folder = self._cursor.folder
         if entry.kind == stat.S_IFREG:
-            with closed_after(making.create_file(folder, entry.name)) as file:
+            with closed_after(create_file(folder, entry.name)) as file:
                 self._size += _copy_data(entry, file)
                 if entry.came_from_beneath():
-                    making.give_origin(file)  # By this, `apply` notices that the host's file has vanished.
-                making.describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
+                    give_origin(file)  # By this, `apply` notices that the host's file has vanished.
+                describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
                 os.utime(file, ns=_times(entry))
             return
         if entry.kind == stat.S_IFLNK:
             os.symlink(entry.target(), entry.name, dir_fd=folder)
         else:
             os.mknod(entry.name, entry.kind | 0o600, dir_fd=folder)
-        making.describe_special(folder, entry.name, self._owner(entry), entry.status.st_mode, _times(entry))
+        describe_special(folder, entry.name, self._owner(entry), entry.status.st_mode, _times(entry))
 
     def _stand_in(self, entry: Entry, content: bytes) -> None:
         """A masked folder becomes an empty one. Attributes stay behind with the content."""
@@ -197,19 +206,19 @@ class _Copy:
             os.mkdir(entry.name, 0o700, dir_fd=folder)
             made, content = os.open(entry.name, FOLDER, dir_fd=folder), b""
         else:
-            made = making.create_file(folder, entry.name)
+            made = create_file(folder, entry.name)
         try:
-            making.write_at(made, content, 0)
-            making.describe(made, self._owner(entry), 0o644 if entry.kind == stat.S_IFLNK else entry.status.st_mode, {})
+            write_at(made, content, 0)
+            describe(made, self._owner(entry), 0o644 if entry.kind == stat.S_IFLNK else entry.status.st_mode, {})
             os.utime(made, ns=_times(entry))
         finally:
             os.close(made)
         self._size += len(content)
 
     def _owner(self, entry: Entry) -> tuple[int, int]:
-        if not self._manner.keep_owners:
+        if not self._options.keep_owners:
             return 0, 0
-        shift = self._manner.owner_shift
+        shift = self._options.owner_shift
         user, group = (n - shift if shift <= n < shift + _IDS else n for n in entry.status[4:6])
         return user, group
 
@@ -240,5 +249,64 @@ def _copy_range(source: int, target: int, offset: int, end: int) -> None:
     except (OSError, AttributeError):
         pass  # Not between these file systems, or not in this build of Python. A real fault shows again below.
     while offset < end and (data := os.pread(source, min(_CHUNK, end - offset), offset)):
-        making.write_at(target, data, offset)
+        write_at(target, data, offset)
         offset += len(data)
+
+
+# Making one entry of a layer, in a folder that nobody else can change.
+
+
+def create_file(folder: int, name: str) -> int:
+    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+
+
+def write_at(file: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(file, data[done:], offset + done)
+
+
+def make_whiteout(folder: int, name: str) -> None:
+    os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
+    # Overlayfs lists the whiteouts of a folder that exists in one layer only, unless that folder has an origin.
+    give_origin(folder)
+
+
+def give_origin(opened: int) -> None:
+    """An empty one means "unknown", and points nowhere."""
+    os.setxattr(opened, ORIGIN, b"")
+
+
+def make_opaque(folder: int) -> None:
+    os.setxattr(folder, OPAQUE, b"y")
+
+
+def describe(opened: int, owner: tuple[int, int], mode: int, attributes: dict[str, bytes]) -> None:
+    """For a file or folder. The owner comes first, because changing it clears setuid bits."""
+    for name, value in attributes.items():
+        os.setxattr(opened, name, value)
+    _give(owner, opened)
+    os.chmod(opened, stat.S_IMODE(mode))
+
+
+def describe_special(folder: int, name: str, owner: tuple[int, int], mode: int, times: tuple[int, int]) -> None:
+    """For a symlink, FIFO or socket, none of which can be opened."""
+    _give(owner, name, folder)
+    if not stat.S_ISLNK(mode):
+        os.chmod(name, stat.S_IMODE(mode), dir_fd=folder)
+    os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+
+
+def copy_owner(model: str, folder: str) -> None:
+    status = os.stat(model)
+    _give((status.st_uid, status.st_gid), folder)
+
+
+def _give(owner: tuple[int, int], what: int | str, folder: int | None = None) -> None:
+    if os.geteuid() != 0:
+        return
+    try:
+        os.chown(what, *owner, dir_fd=folder, follow_symlinks=folder is None)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # An id that this user was not lent: the file stays the user's own.
+            raise

@@ -9,7 +9,7 @@ from _blake2 import blake2b
 
 from kidglove.core.linux.syscall import checked, libc
 from kidglove.errors import KidgloveError
-from kidglove.policy.places import write_atomically
+from kidglove.policy.paths import write_atomically
 from kidglove.record import Record
 from kidglove.storage.layers.walk import FOLDER, Entry, closed_after, entries_of, extents
 from kidglove.text import printable

@@ -7,10 +7,9 @@ import os
 import time
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import state_folder
 from kidglove.record import Record
 from kidglove.storage.layers import copying, privileged
-from kidglove.storage.layers.drafts import Draft
 from kidglove.storage.layers.manifest import (
     Layer,
     Manifest,
@@ -20,7 +19,7 @@ from kidglove.storage.layers.manifest import (
     is_id,
     write_checksums,
 )
-from kidglove.storage.layers.snapshot_store import SnapshotReference, Store, name_taken, reaper
+from kidglove.storage.layers.snapshot_store import Draft, SnapshotReference, Store, name_taken, reaper
 from kidglove.text import printable
 
 
@@ -35,8 +34,10 @@ class Source(Record):
     def copy(self, tree: str, only: tuple[tuple[str, ...], ...] = ((),)) -> tuple[int, int]:
         """As `copying.copy`."""
         left_out = tuple((path, None) for path in self.leave_out)
-        manner = copying.Manner(self.owner_shift, cross_mounts=False, replaced=left_out, drop_emptied=True, only=only)
-        return privileged.call(copying.copy, tree, manner, descriptors=[self.descriptor])
+        options = copying.CopyOptions(
+            self.owner_shift, cross_mounts=False, replaced=left_out, drop_emptied=True, only=only
+        )
+        return privileged.call(copying.copy, tree, options, descriptors=[self.descriptor])
 
 
 class Snapshot:
@@ -188,7 +189,7 @@ def import_folder(folder: str, masks: dict[str, bytes | None], *, keep_owners: b
     for path, content in (*masks.items(), (state_folder(), None)):
         above, name = os.path.split(os.path.normpath(os.path.join(folder, path)))
         replaced.append((os.path.relpath(os.path.join(os.path.realpath(above), name), folder), content))
-    manner = copying.Manner(keep_owners=keep_owners and os.geteuid() == 0, replaced=tuple(replaced))
+    options = copying.CopyOptions(keep_owners=keep_owners and os.geteuid() == 0, replaced=tuple(replaced))
     try:
         source = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     except OSError as error:
@@ -196,7 +197,7 @@ def import_folder(folder: str, masks: dict[str, bytes | None], *, keep_owners: b
     try:
         with Draft(Store()) as draft:
             layer, tree = draft.new_layer()
-            counts = privileged.call(copying.copy, tree, manner, descriptors=[source])
+            counts = privileged.call(copying.copy, tree, options, descriptors=[source])
             return _published(draft, Manifest(time.time(), None, False, None, {"workspace": (Layer(layer, *counts),)}))
     finally:
         os.close(source)
@@ -205,7 +206,7 @@ def import_folder(folder: str, masks: dict[str, bytes | None], *, keep_owners: b
 def flatten(snapshot: Snapshot, part: str, destination: str) -> None:
     """Fill an empty folder with one layer, whiteouts included, that shares no file with the store."""
     if layers := snapshot._layers(part):
-        privileged.call(copying.merge, layers, os.path.abspath(destination), copying.Manner())
+        privileged.call(copying.merge, layers, os.path.abspath(destination), copying.CopyOptions())
 
 
 def remove_named(name_or_id: str) -> None:

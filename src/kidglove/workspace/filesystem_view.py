@@ -7,16 +7,15 @@ from collections.abc import Iterator
 
 from kidglove.core.linux.stamps import change_stamps, settled_stamp
 from kidglove.errors import PolicyError
-from kidglove.host import gituser, shares, system, toolchains
+from kidglove.host import gitconfig, shares, system, toolchains
 from kidglove.host.shares import Grants, Share, share_holding
 from kidglove.policy.model import Policy
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import config_folder, is_within, real_home, state_folder
 from kidglove.policy.patterns import Pattern
-from kidglove.policy.places import config_folder, real_home, state_folder
 from kidglove.record import Record
 from kidglove.text import printable
 from kidglove.workspace import host_files, repos, secrets
-from kidglove.workspace.rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
+from kidglove.workspace.file_rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
 
 _MOST_FOLDERS_FOR_A_PATTERN = 100_000
 
@@ -54,7 +53,7 @@ def view_of(
             " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
         )
     git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
-    git_settings = gituser.settings(git_folder)
+    git_settings = gitconfig.user_settings(git_folder)
     rules = _rules(workspace, policy, grants, git_settings.get("core.hookspath"))
     for share in grants.shares:
         if pattern := rules.hides(share.source):
@@ -70,7 +69,7 @@ def view_of(
             visible += (Share(outside, outside, writable=rules.git_commit),)
 
     scanned = tuple(share.source for share in grants.shares if can_protect and os.path.isdir(share.source))
-    tops = [share.source for share in visible] + list(system.survey().folders)
+    tops = [share.source for share in visible] + list(system.describe().folders)
     fixed = [(path, SUSPECT) for path in find_tool_secrets(tools)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]

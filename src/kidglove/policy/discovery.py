@@ -6,9 +6,8 @@ import os
 import stat
 
 from kidglove.errors import PolicyError
-from kidglove.policy.layers import Layer
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import config_folder, real_home
+from kidglove.policy.layering import Layer
+from kidglove.policy.paths import config_folder, is_within, real_home
 from kidglove.record import Record
 from kidglove.text import printable
 
@@ -106,7 +105,7 @@ def _read(path: str, regular_only: bool) -> bytes:
 
 
 def _parse(content: bytes, file: str, folder: str | None, pattern_anchor: str | None) -> Layer:
-    from kidglove.policy.schema import read_layer
+    from kidglove.policy.keys import read_layer
     from kidglove.policy.toml import parse_toml
     from kidglove.policy.values import Origin
 

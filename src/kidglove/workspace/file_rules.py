@@ -1,4 +1,4 @@
-"""Which names and paths matter. Pure."""
+"""Which names and paths matter, and what a look at the shared folders yields. Pure."""
 
 from __future__ import annotations
 
@@ -84,3 +84,17 @@ class Rules(Record):
 
 def _any_matches(patterns: tuple[Pattern, ...], folder: str, name: str) -> bool:
     return any(pattern.matches_name(name) and pattern.matches(f"{folder}/{name}") for pattern in patterns)
+
+
+class Restriction(Record):
+    """Why a path is masked or locked, and how the user can lift that."""
+
+    reason: str
+    fix: str
+    content: bytes | None = None  # for a mask: what is shown instead, if anything
+
+
+class Quarantined(Record):
+    path: str
+    moved_to: str
+    restriction: Restriction

@@ -1,12 +1,16 @@
-"""One source's say in a policy, and how a later source is laid over an earlier one."""
+"""The tables of a policy, once checked, and how a later source's are laid over an earlier one's.
+
+None always means "not stated".
+"""
 
 from __future__ import annotations
 
+import os
 import sys
 
 from kidglove.errors import PolicyError
-from kidglove.policy.network import Credential, Network
-from kidglove.policy.sections import Commands, Env, Filesystem, Limits, McpServer
+from kidglove.policy.hosts import Credential, Network
+from kidglove.policy.patterns import Pattern, name_matches
 from kidglove.record import Record
 
 TYPE_CHECKING = False
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
 
     Item = TypeVar("Item")
 
+LONGEST_TOOL_NAME = 128  # the protocol's own limit
+
 READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS = "read-only", "workspace-write", "danger-full-access"
 MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
 UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
@@ -22,6 +28,81 @@ ISOLATIONS = ("shared-kernel", "own-kernel")  # from weakest to strongest
 GIT_MODES = ("read-only", "commit")
 DEFAULT_MODE, DEFAULT_APPROVAL = WORKSPACE_WRITE, NEVER
 DEFAULT_BACKEND = "seatbelt" if sys.platform == "darwin" else "native"
+
+
+class Env(Record):
+    passed: tuple[str, ...] = ()  # names of the caller's variables, in which `*` is a wildcard
+    set: tuple[tuple[str, str], ...] = ()
+
+    def __repr__(self) -> str:
+        # Values may be secrets, and reprs end up in logs.
+        names = ", ".join(f"{name!r}: ..." for name, _ in self.set)
+        return f"Env(passed={self.passed!r}, set={{{names}}})"
+
+
+class Filesystem(Record):
+    read: tuple[str, ...] = ()  # absolute and normalised, with symlinks unresolved
+    write: tuple[str, ...] = ()
+    hide: tuple[Pattern, ...] = ()
+    protect: tuple[Pattern, ...] = ()
+    unprotect: tuple[str, ...] = ()  # names to drop from the built-in protected list
+    git: str | None = None
+
+
+class Commands(Record):
+    deny: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+
+
+class Limits(Record):
+    memory: int | None = None  # bytes
+    cpus: float | None = None
+    pids: int | None = None
+    disk: int | None = None  # bytes
+    timeout: float | None = None  # seconds
+    output: int | None = None  # bytes captured
+    fuel: int | None = None  # WebAssembly instructions for each command, roughly
+
+    def or_defaults(self) -> Limits:
+        return self._over(default_limits())
+
+    def _over(self, earlier: Limits) -> Limits:
+        stated = {name: value for name, value in self._asdict().items() if value is not None}
+        return earlier._replace(**stated)
+
+
+def default_limits() -> Limits:
+    """Enough for ordinary work, and little enough that a runaway leaves the host usable."""
+    physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Limits(memory=physical_memory // 2, pids=4096, disk=16 << 30, output=64 << 20)
+
+
+class McpServer(Record):
+    """A server that runs outside the sandbox."""
+
+    name: str  # in lower case
+    command: tuple[str, ...]
+    env: tuple[str, ...]  # the names of the host's variables that it gets
+    tools: tuple[str, ...]  # names, in which * stands for any text
+
+    @property
+    def variable(self) -> str:
+        """Inside the sandbox, this holds its URL."""
+        return f"KIDGLOVE_MCP_{self.name.upper().replace('-', '_')}"
+
+    def offers(self, tool: str) -> bool:
+        return len(tool) <= LONGEST_TOOL_NAME and any(name_matches(pattern, tool) for pattern in self.tools)
+
+    def __repr__(self) -> str:
+        return f"McpServer(name={self.name!r}, tools={self.tools!r}, ...)"
+
+
+def check_distinct(found: tuple[McpServer, ...]) -> None:
+    variables = [server.variable for server in found]
+    for server in found:
+        if variables.count(server.variable) > 1:
+            raise ValueError(f"two servers would share the variable {server.variable}: rename one")
 
 
 class Layer(Record):

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kidglove.errors import KidgloveError
-from kidglove.policy.paths import is_within
-from kidglove.policy.places import state_folder
+from kidglove.policy.paths import is_within, state_folder
 from kidglove.record import Record
 from kidglove.storage.changes import applying, change_store, flushing, gc, host_rights, journal, patches, reverting
-from kidglove.storage.changes.change_store import Shelf
+from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.text import printable
 
 
@@ -40,7 +39,7 @@ def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
         return compare(store, store.find(id), binary=binary)
 
 
-def compare(store: Shelf, id: str, *, binary: bool) -> Difference:
+def compare(store: ChangeStore, id: str, *, binary: bool) -> Difference:
     sections, left_out = host_rights.call(_sections, store, id, binary)
     return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(store.change(id)))
 
@@ -86,7 +85,7 @@ def discard(workspace: str, id: str | None) -> str:
 
 def undo(workspace: str, id: str | None = None) -> str:
     """Revert the last apply, of this change or of any, and make it pending again. Returns the change's id."""
-    with Shelf.of(workspace) as store:
+    with ChangeStore.of(workspace) as store:
         wanted = [each for each in journal.journals(store.applies) if id is None or each.id == id.lower()]
         gc.recover(store)
         if wanted and wanted[-1].state not in (journal.DONE, journal.KEPT, journal.APPLIED):
@@ -111,7 +110,7 @@ def collect() -> int:
     """Remove old applies, empty changes, and the changes of folders long gone. Returns how many."""
     count, top = 0, state_folder("review")
     for name in os.listdir(top):
-        with Shelf("", f"{top}/{name}") as store:
+        with ChangeStore("", f"{top}/{name}") as store:
             try:
                 count += _collect(store)
             except (KidgloveError, OSError):
@@ -119,7 +118,7 @@ def collect() -> int:
     return count
 
 
-def _collect(store: Shelf) -> int:
+def _collect(store: ChangeStore) -> int:
     count = 0
     for id in store.ids():
         path = f"{store.change(id)}/change.json"
@@ -138,8 +137,8 @@ def _collect(store: Shelf) -> int:
 
 
 @contextmanager
-def _store(workspace: str) -> Iterator[Shelf]:
-    with Shelf.of(workspace) as store:
+def _store(workspace: str) -> Iterator[ChangeStore]:
+    with ChangeStore.of(workspace) as store:
         gc.recover(store)
         yield store
 
@@ -157,14 +156,14 @@ def _relative(path: str, workspace: str) -> str:
     raise KidgloveError(f"'{printable(path)}' is not a path in {printable(workspace)}: see `kidglove diff --stat`")
 
 
-def _sections(store: Shelf, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
+def _sections(store: ChangeStore, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
     return patches.sections(store.change(id), binary=binary)
 
 
-def _apply(store: Shelf, id: str, paths: list[str]) -> tuple[int, list[str]]:
+def _apply(store: ChangeStore, id: str, paths: list[str]) -> tuple[int, list[str]]:
     gc.conclude(store)  # an attempt that lacked the rights
     return applying.apply(store, id, paths)
 
 
-def _begin_undo(store: Shelf, folder: str) -> None:
+def _begin_undo(store: ChangeStore, folder: str) -> None:
     reverting.begin_undo(store, journal.Journal(folder).load())

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from kidglove.errors import PolicyError
 from kidglove.policy import named_tables, network_values, values
-from kidglove.policy.layers import APPROVALS, GIT_MODES, ISOLATIONS, MODES, Layer, conflict_in
-from kidglove.policy.network import Network
+from kidglove.policy.hosts import Network
+from kidglove.policy.layering import (
+    APPROVALS,
+    GIT_MODES,
+    ISOLATIONS,
+    MODES,
+    Commands,
+    Env,
+    Filesystem,
+    Layer,
+    Limits,
+    conflict_in,
+)
 from kidglove.policy.paths import current_folder
-from kidglove.policy.sections import Commands, Env, Filesystem, Limits
-from kidglove.policy.spelling import excerpt, fold, nearest
 from kidglove.policy.units import parse_duration, parse_size
 from kidglove.policy.values import Origin, bounded, choice, list_of
-from kidglove.text import printable
+from kidglove.text import excerpt, fold, nearest, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

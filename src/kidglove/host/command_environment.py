@@ -6,8 +6,8 @@ import os
 
 from kidglove.host import system
 from kidglove.policy.model import Env
+from kidglove.policy.paths import real_home
 from kidglove.policy.patterns import name_matches
-from kidglove.policy.places import real_home
 
 ALLOWED = frozenset(
     (
