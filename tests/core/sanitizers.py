@@ -4,19 +4,21 @@ Arguments go to pytest, in place of the usual choice. Any report fails the run, 
 """
 
 import os
+import re
 import shutil
 import struct
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 TESTS = (
     *("tests/conformance", "tests/service/test_files.py", "tests/core"),
-    # A VM's first process has no C library to load, and gVisor is slow to map the sanitizer's address space.
-    *("-k", "not microvm and not gvisor and not abi4"),
+    # A VM's first process has no C library to load. gVisor is slow, and adds only the saving of memory.
+    *("-k", "not microvm and not abi4 and (not gvisor or test_snapshots)"),
     *("-n", "3", "--dist", "worksteal"),
 )
 FLAGS = (
@@ -26,14 +28,26 @@ FLAGS = (
 )
 HEADER = struct.Struct("=QQ")  # how many programs have started, and how many bytes they have reported
 ROOM = 1 << 20
+PROGRAM = "kidglove/core/kidglove-core"
 
 
 def build(folder, reports):
     ignored = shutil.ignore_patterns("kidglove-core*")
     core = shutil.copytree(CHECKOUT / "src/kidglove", folder / "kidglove", ignore=ignored) / "core"
-    argv = [sys.executable, CHECKOUT / "build_core.py", "--dynamic", "--output", core / "kidglove-core", *FLAGS]
+    argv = [sys.executable, CHECKOUT / "build_core.py", "--dynamic", "--output", folder / PROGRAM, *FLAGS]
     argv += [f"-I{core}/c", f'-DREPORTS="{reports}"', HERE / "sanitizer_reports.c"]
     return subprocess.run(argv, env=os.environ | {"KIDGLOVE_CC": "gcc"}).returncode == 0
+
+
+def with_lines(report, program):
+    """The core's processes cannot read their own program, so its addresses are looked up here."""
+
+    @cache
+    def line_at(address):
+        argv = ["addr2line", "--functions", "--pretty-print", "--basenames", "-e", program, address]
+        return subprocess.run(argv, capture_output=True, text=True).stdout.strip()
+
+    return re.sub(r"\(\S*(?:kidglove-core|/init)\+(0x\w+)\)", lambda found: line_at(found[1]), report)
 
 
 def main():
@@ -49,9 +63,10 @@ def main():
         argv = [sys.executable, "-m", "pytest", "-q", *(sys.argv[1:] or TESTS)]
         status = subprocess.run(argv, cwd=CHECKOUT, env=os.environ | {"PYTHONPATH": path}).returncode
         content = reports.read_bytes()
-    starts, used = HEADER.unpack_from(content)
-    if used:
-        return f"{content[HEADER.size :][:used].decode(errors='replace')}\nFAILED: the sanitizers reported the above"
+        starts, used = HEADER.unpack_from(content)
+        if used:
+            report = content[HEADER.size :][:used].decode(errors="replace")
+            return f"{with_lines(report, folder / PROGRAM)}\nFAILED: the sanitizers reported the above"
     if not starts:
         return "FAILED: no test ran the sanitized core"
     print(f"no report from {starts} runs of the sanitized core")
