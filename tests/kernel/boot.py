@@ -23,7 +23,15 @@ CACHE = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or CHECKOUT / "build" / "test
 USERS = os.environ.get("KERNEL_USERS", "root user").split()
 PYTHON = "/usr/bin/python3"
 PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "mke2fs": "e2fsprogs", "busybox": "busybox-static"}
-LIBRARIES = ("cryptography", "h11", "hypothesis", "idna", "pytest", "pytest-timeout")
+LIBRARIES = (
+    "backports.zstd; python_version < '3.14'",
+    "cryptography",
+    "h11",
+    "hypothesis",
+    "idna",
+    "pytest",
+    "pytest-timeout",
+)
 # The cloud flavour, which the microvm back end uses, has no 9p.
 PACKAGE = "linux-image-amd64"
 MODULES = ("virtio_mmio", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p", "overlay")
