@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from faults import soak
-from support import write
+from support import attempted, write
 
 from kidglove import KidgloveError, Sandbox, SandboxError
 from kidglove.host import sessions, system
@@ -34,7 +34,7 @@ def failing(call, code, wanted=lambda path: True):
 
 def test_a_key_that_cannot_be_opened_for_want_of_descriptors_is_not_left_unmasked(sandbox, project):
     write(project / "deploy_key", "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "canary" * 20 + "\n")
-    assert "canary" not in sandbox(project).run("cat deploy_key").stdout
+    assert attempted(sandbox(project), "cat deploy_key").stdout == ""
     with failing("open", errno.EMFILE, lambda path: path.endswith("deploy_key")), pytest.raises(SandboxError):
         Sandbox(project)
 
@@ -61,19 +61,19 @@ def test_a_review_that_finds_the_disk_full_leaves_no_lock_to_wait_for(project):
 
 
 @pytest.mark.parametrize(
-    "records",
+    ("records", "cause"),
     [
-        {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"},
-        {"GNU.sparse.map": "x"},
-        {"size": "-2048"},
-        {"size": "9" * 30},
+        ({"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}, "a header that makes no sense"),
+        ({"GNU.sparse.map": "x"}, "sparse files in an old form"),
+        ({"size": "-2048"}, "an impossible size"),
+        ({"size": "9" * 30}, "an impossible size"),
     ],
     ids=["no map of holes", "no number", "negative size", "vast size"],
 )
-def test_an_image_archive_with_a_senseless_header_is_refused_in_words(records):
+def test_an_image_archive_with_a_senseless_header_is_refused_in_words(records, cause):
     member = tarfile.TarInfo("f")
     member.pax_headers = records
-    with pytest.raises(KidgloveError, match="no tar archive"):
+    with pytest.raises(KidgloveError, match=cause):
         import_archive("app:latest", io.BytesIO(member.tobuf() + bytes(1024)), progress=False)
 
 

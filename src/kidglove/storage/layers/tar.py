@@ -111,7 +111,9 @@ class Reader:
         kind = tarfile.REGTYPE if info.isreg() else info.type
         if kind not in tarfile.SUPPORTED_TYPES:
             raise ValueError
-        size = _number(extras.get(b"size", info.size)) if kind == tarfile.REGTYPE else 0
+        size = int(extras.get(b"size", info.size)) if kind == tarfile.REGTYPE else 0
+        if not 0 <= size <= _LARGEST_NUMBER:
+            raise malformed("has a member of an impossible size")
         extents: tuple[tuple[int, int], ...] = ((0, size),)
         if sparse:
             stored, size = size, _number(extras[b"GNU.sparse.realsize"])
