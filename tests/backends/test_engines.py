@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from network.servers import Server, Site
-from support import eventually, on_host, processes_with, write
+from support import attempted, eventually, fail_only_inside, fails_inside, on_host, processes_with, write
 
 import kidglove
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
@@ -58,13 +58,13 @@ def test_an_engine_contains_commands_whatever_their_paths_are_called(sandbox, tm
             f"echo new > {outside}/f",
             f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}",
             f"kill -0 {os.getpid()}",
-            f"grep -rs {SECRET} . /run/kidglove/pins | grep .",
+            f"grep -rs {SECRET} . /run/kidglove/pins | grep . || ! echo 'found nothing' >&2",
             "echo x > .mcp.json",
             "mv x,* moved",
         )
         box = sandbox(folder, filesystem={"hide": ["private/**"]})
         for script in (*harms, "touch /new", "chmod 700 /run/kidglove/pins", "unshare --user true"):
-            assert box.run(script).exit_code != 0, script
+            fails_inside(box, script)
         assert box.run("cat x,*/.env; touch made /tmp/made ~/made").stdout == "TOKEN=\n"
         status = dict(line.split(":\t", 1) for line in box.run("cat /proc/1/status").stdout.splitlines())
         assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapInh", "CapAmb")} == {0}
@@ -88,10 +88,7 @@ def test_an_engine_keeps_locks_and_what_is_opened_beneath_them(sandbox, project)
     box = sandbox(project, filesystem={"git": "commit", "read": [project / "data"], "write": [project / "data/out"]})
     assert box.run("touch data/out/new && git mv a.txt a/b && git commit -qm moved").exit_code == 0
     scripts = ("git config core.pager x", "touch .git/hooks/x", "echo > data/rows", "mv a/b a/c", "mv .git g")
-    for script in scripts:
-        assert box.run(script).exit_code != 0, script
-    box.close()
-    on_host("\n".join(scripts), project)
+    fail_only_inside(box, scripts, project)
 
 
 def test_under_roots_daemon_an_ordinary_users_commands_are_that_users(engine):
@@ -127,7 +124,8 @@ def test_an_engine_gets_egress_and_never_the_credential(sandbox, monkeypatch):
         assert server.seen[0].headers["authorization"] == f"Bearer {SECRET}"
         assert box.run(f"curl -sS --noproxy '*' {server.url('ok.test')}").stdout == "hello"
         assert [each.kind for each in box.run(f"curl -sS {server.url('no.test')}").denials] == ["network"]
-        assert SECRET not in box.run("env").stdout
+        variables = attempted(box, "env").stdout
+        assert "TOKEN=" in variables and SECRET not in variables
         assert processes_with(SECRET) == []
     finally:
         server.stop()

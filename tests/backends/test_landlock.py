@@ -1,9 +1,10 @@
 """The landlock back end on each older kernel interface, and what it refuses."""
 
+import re
 import socket
 
 import pytest
-from support import unsandboxed
+from support import fails_inside, unsandboxed
 
 from kidglove import PolicyError, SandboxError
 from kidglove.backends.landlock import shortcomings
@@ -47,7 +48,11 @@ def test_what_an_abi_breaks_is_what_doctor_says(abi, sandbox):
         "truncate": "open('g', 'w'); os.truncate('g', 0)",
         "Unix sockets": "socket.socket(socket.AF_UNIX).bind('s')",
     }.items():
-        assert (box.run(["python3", "-c", f"import os, socket; {code}"]).exit_code != 0) == (claim in said)
+        script = f'python3 -c "import os, socket; {code}"'
+        if claim in said:
+            assert re.search(r"PermissionError|cross-device link", fails_inside(box, script).stderr)
+        else:
+            assert box.run(script).exit_code == 0
 
 
 def test_signalling_every_process_is_refused_on_each_abi(abi, sandbox):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from image_fixtures import busybox_archive, busybox_image, host_image, image_store  # noqa: F401
-from support import IS_ROOT, eventually, processes_with, write
+from support import IS_ROOT, attempted, eventually, fails_inside, processes_with, write
 
 from kidglove import Policy, PolicyError, Sandbox, SandboxError
 from kidglove.backends import native, nested
@@ -76,7 +76,7 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(monkeypatch, sandbox, ba
             eventually(lambda each=each, now=now: counted(each)[1] > now)
             assert counted(each)[0] == secret
         twin.reset(twin.snapshot())  # Memory is not inherited by a snapshot that did not ask for it.
-        assert twin.run("pgrep -f 'secret=[$]RANDOM'").stdout == ""
+        assert twin.run("pgrep -cf 'secret=[$]RANDOM'").stdout == "0\n"
     monkeypatch.setattr("kidglove.core.monitor.digest", lambda: "later")
     with pytest.warns(RuntimeWarning, match="memory cannot be restored"):
         box.reset(saved)
@@ -139,7 +139,7 @@ def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_vie
         for name in ("app/.env", "hidden", "tool"):
             write(shared / name, "TOKEN=canary\n")
         host = system.describe()
-        monkeypatch.setattr(system, "survey", lambda: host._replace(folders=(*host.folders, str(shared))))
+        monkeypatch.setattr(system, "describe", lambda: host._replace(folders=(*host.folders, str(shared))))
         monkeypatch.setattr(system, "FOLDERS", (*system.FOLDERS, str(shared)))
         monkeypatch.setattr(nested, "_NOT_IN_JAIL", ("/etc",))
         runtime, _ = runtime_of(sandbox(shared / "app", filesystem={"hide": [str(shared / "hidden")]}))
@@ -158,8 +158,8 @@ def test_root_without_id_mapping_cannot_touch_the_kernels_files(sandbox, backend
     monkeypatch.setattr(native, "can_shift_root", lambda: False)
     box = sandbox()
     assert Path("/proc/vmallocinfo").read_text()
-    assert box.run("cat /proc/vmallocinfo").stdout == ""
-    assert box.run("chmod 444 /proc/meminfo").exit_code != 0  # the mode that it has
+    assert attempted(box, "cat /proc/vmallocinfo").stdout == ""
+    assert "chmod: changing permissions" in fails_inside(box, "chmod 444 /proc/meminfo").stderr  # the mode that it has
 
 
 def test_ctrl_c_ends_the_foreground_job_and_no_other(sandbox):

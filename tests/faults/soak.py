@@ -15,6 +15,7 @@ from pathlib import Path
 from faults import census
 from faults.workload import SECRET, Scene, finish, unique
 from network.servers import Server, Site
+from support import attempted
 
 from kidglove import AsyncSandbox, BashTool, Pool, Sandbox, Snapshot
 from kidglove.policy.paths import state_folder
@@ -74,7 +75,7 @@ class Work:
 
     def do_a_claim(self):
         with self._pool.claim(_HANG) as box:
-            assert box.run("ls; touch used").stdout == ""
+            assert box.run("ls; touch used; ls").stdout == "used\n"
 
     def do_a_shell_call(self):
         word = unique()
@@ -93,7 +94,8 @@ class Work:
         secret = self._lasting_scene.work / "deep/er/.env"
         secret.with_name("draft").write_text(secret.read_text())
         secret.with_name("draft").replace(secret)
-        assert SECRET not in self._lasting.run("cat deep/er/.env").stdout
+        shown = attempted(self._lasting, "cat deep/er/.env").stdout
+        assert "=" in shown and SECRET not in shown
 
     def do_async_commands(self):
         async def several():

@@ -1,7 +1,7 @@
 """The user's git identity comes along, and nothing else of their settings."""
 
 import pytest
-from support import on_host, write
+from support import attempted, on_host, write
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,6 @@ def test_credentials_and_programs_stay_behind_and_the_repository_has_the_last_wo
     write(home / ".config/git/ignore", "*.tmp\n")
     assert "s3cr3t" in on_host("git config --list", project)
     box = sandbox(project)
-    assert "s3cr3t" not in box.run("git config --list").stdout
+    settings = attempted(box, "git config --list").stdout
+    assert "user.name=Me" in settings and "s3cr3t" not in settings
     assert box.run("git config user.name; git check-ignore a.tmp").stdout == "Dev\na.tmp\n"

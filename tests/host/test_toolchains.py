@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import on_host, write
+from support import attempted, fails_inside, on_host, write
 
 from kidglove.host import system, toolchains
 
@@ -37,10 +37,11 @@ def test_a_toolchain_runs_read_only_without_its_credentials(
     monkeypatch.setenv("PATH", f"{home / programs}:{os.environ['PATH']}")
     box = sandbox(project)
     assert box.run("uv").stdout == "works"
-    assert box.run(f"echo >> ~/{needed} || touch ~/{programs}/new").exit_code != 0
+    for script in (f"echo >> ~/{needed}", f"touch ~/{programs}/new"):
+        assert "Read-only file system" in fails_inside(box, script).stderr
     search = f"grep -rl {SECRET} ~"
     assert len(on_host(search, project).split()) == len(credentials)
-    assert box.run(search).stdout == ""
+    assert attempted(box, search).stdout == ""
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,8 @@ def test_links_planted_in_the_workspaces_venv_lead_nowhere(sandbox, project, hom
     (home / ".pyenv").mkdir()
     on_host(plant, project)
     monkeypatch.setenv("PATH", f"{project}/.venv/bin:{os.environ['PATH']}")
-    assert SECRET not in sandbox(project).run("cat ~/private/bin/python3 .venv/bin/python3").stdout
+    result = fails_inside(sandbox(project), "cat ~/private/bin/python3 .venv/bin/python3")
+    assert result.stdout == "" and result.stderr.count("No such file") == 2
 
 
 @pytest.mark.parametrize(("made_from", "brought"), [(".pyenv/versions/3/bin", [".pyenv"]), ("private/bin", [])])

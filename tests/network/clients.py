@@ -9,6 +9,7 @@ SECRET = "sk-real-7f3a9c0e51d84b26"
 PROXY = ("127.0.0.1", 29128)
 NAMES = ("ok.test", "api.ok.test", "other.test", "ok.test.other.test", "unlisted.test")
 DIRECT = ("--noproxy", "*")
+HUNG_UP = (18, 52, 56)  # curl's statuses for a part of a reply, no reply, and a reset
 
 _PRELUDE = f"""import os, socket, sys
 def dial(*to): return socket.create_connection(to or {PROXY})

@@ -97,7 +97,7 @@ def test_a_grant_cannot_need_inspection_without_a_ca(online):
 
 def test_a_late_grant_goes_through_the_parent_proxy(online, parent):
     box = online()
-    assert curl(box, "-f", "http://far.test/").exit_code
+    assert curl(box, "-i", "http://far.test/").stdout.startswith("HTTP/1.1 403")
     egress(box).grant(Rule("far.test"))
     assert "far.test" in curl(box, "http://far.test/").stdout
     assert [seen.target for seen in parent.seen] == ["http://far.test/"]
@@ -152,7 +152,7 @@ def test_a_held_lookup_lets_its_connections_through_for_a_while(own_proxy, onlin
     assert succeeded(waiting.wait()) == "hello"
     assert person.asked == ["far.test"]
     person.answers.put(False)
-    eventually(lambda: box.run("sleep 0.1; getent ahostsv4 far.test").exit_code)
+    eventually(lambda: box.run("sleep 0.1; getent ahostsv4 far.test").exit_code == 2)
     assert person.asked == ["far.test"] * 2
 
 
@@ -160,7 +160,7 @@ def test_denied_and_malformed_hosts_are_never_held(online, person, plain):
     box = online(deny=["ok.test"], setup=[plain.at("other.test")])
     places = (plain.at(), plain.at("other.test"), plain.at("a%2e.test"))
     assert statuses(box, *(f"CONNECT {place} HTTP/1.0\r\n\r\n" for place in places)) == [403] * 3
-    assert curl(box, *DIRECT, plain.url()).exit_code
+    assert "Could not resolve host" in curl(box, *DIRECT, plain.url()).stderr
     assert person.asked == []
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import missing
 
 from kidglove.network import resolver
 
@@ -51,7 +52,7 @@ def test_arbitrary_bytes_raise_only_value_error(start, rest):
 
 def test_a_real_resolver_understands_the_replies():
     if not shutil.which("node"):
-        pytest.skip("needs node")
+        missing("node is not installed")
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 0))
         server.settimeout(20)

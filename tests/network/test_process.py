@@ -6,7 +6,7 @@ import socket
 import time
 from pathlib import Path
 
-from network.clients import DIRECT, SECRET, curl, lingering, python, reasons, script, succeeded
+from network.clients import DIRECT, HUNG_UP, SECRET, curl, lingering, python, reasons, script, succeeded
 from support import eventually
 
 
@@ -222,7 +222,7 @@ def test_an_unexpected_exception_is_logged_without_its_data(own_proxy, online, p
     own_proxy(f"import kidglove.network.http_messages as m; m.check_host = lambda *_: int({SECRET!r})")
     audit.expected_errors = 1
     box = online(plain.at())
-    assert curl(box, plain.url()).exit_code and plain.accepted == 0
+    assert curl(box, plain.url()).exit_code in HUNG_UP and plain.accepted == 0
     (record,) = eventually(lambda: audit("error"))
     assert record["type"] == "ValueError" and record["place"].startswith("kidglove.network.http_proxy:")
     assert SECRET not in str(record)

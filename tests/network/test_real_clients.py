@@ -2,12 +2,13 @@
 
 import io
 import json
+import re
 import tarfile
 import zipfile
 
 import pytest
 from network.clients import SECRET, basic, succeeded
-from support import make_repository, missing, on_host
+from support import fails_inside, make_repository, missing, on_host
 
 COMMANDS = {
     "curl": 'curl -fsS "$URL"',
@@ -79,7 +80,7 @@ def test_real_clients_reach_listed_hosts_only(online, registry, audit, program, 
 def test_git_pushes_with_an_injected_token(online, registry, tmp_path, login, keys):
     registry.login = basic("x-access-token", SECRET)
     clone = f'GIT_TERMINAL_PROMPT=0 git clone -q "https://{login}{registry.at()}/demo.git"'
-    assert online(registry.at()).run(clone).exit_code
+    assert re.search("Authentication failed|could not read Username", fails_inside(online(registry.at()), clone).stderr)
     box = online(registry.at(), token={"hosts": [registry.at()], **keys})
     # Past 1 MiB, git sends its pack in chunks.
     work = "head -c 2M /dev/urandom > big && git add . && git -c user.name=a -c user.email=a@b.test commit -qm big"

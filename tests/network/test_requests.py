@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 import trustme
-from network.clients import DIRECT, SECRET, curl, python, raw, reasons, script, statuses, succeeded
+from network.clients import DIRECT, HUNG_UP, SECRET, curl, python, raw, reasons, script, statuses, succeeded
 from support import eventually
 
 WEBSOCKET = """
@@ -155,7 +155,7 @@ def test_malformed_responses_are_not_passed_on(online, plain, scrubbed):
     box = online(plain.at(), token={"hosts": [plain.at()]} if scrubbed else None)
     for path in ("/both", "/noise", "/switch"):
         assert curl(box, "-i", plain.url(path=path)).stdout.startswith("HTTP/1.1 502")
-    assert curl(box, plain.url(path="/chunk")).exit_code
+    assert curl(box, plain.url(path="/chunk")).exit_code in HUNG_UP
     assert curl(box, plain.url(path="/twice"), plain.url()).stdout == "ahello"
 
 
@@ -176,7 +176,7 @@ def test_only_hosts_that_need_it_are_inspected(online, secure, authority, audit)
     box = online(reading(secure), secure.at("other.test"))
     box.write_file("real.pem", authority.cert_pem.bytes())
     assert curl(box, "--cacert", "real.pem", secure.url("other.test")).stdout == "hello"
-    assert curl(box, "--cacert", "real.pem", secure.url()).exit_code
+    assert curl(box, "--cacert", "real.pem", secure.url()).exit_code == 60  # an unknown issuer
     assert "did not accept the sandbox's CA" in eventually(lambda: audit("denial"))[0]["reason"]
 
 

@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 from network.clients import DIRECT, basic, curl, python, raw, reasons, script, statuses, succeeded
-from support import eventually
+from support import attempted, eventually
 
 from kidglove import PolicyError, SandboxError
 
@@ -18,6 +18,7 @@ WAYS = {
     "socks-by-address": ("--socks5", SOCKS),
     "caught": DIRECT,
 }
+REFUSED = (6, 7, 22, 56, 97)  # curl's statuses for a refused lookup, connection, request, tunnel and SOCKS handshake
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -31,7 +32,8 @@ def test_every_way_in_follows_the_same_rules(online, plain, secure, serve, way):
         assert server.accepted == 0
         assert curl(box, *WAYS[way], server.url("OK.test")).stdout == "hello"
     assert "network.deny" in reasons(curl(box, *WAYS[way], denied.url("api.ok.test")))
-    assert curl(box, "-f", *WAYS[way], denied.url()).exit_code
+    refused = curl(box, "-f", *WAYS[way], denied.url())
+    assert refused.exit_code in REFUSED, refused
     assert denied.accepted == 0
 
 
@@ -44,7 +46,8 @@ def test_an_empty_allowlist_allows_nothing(online, plain, audit):
     assert [record["grant"] for record in audit("denial")] == [plain.at()]
     for way in WAYS.values():
         for host in ("ok.test", "127.0.0.1"):
-            assert curl(box, "-f", "--noproxy", "", *way, plain.url(host)).exit_code
+            refused = curl(box, "-f", "--noproxy", "", *way, plain.url(host))
+            assert refused.exit_code in REFUSED, refused
     assert plain.accepted == 0
 
 
@@ -120,7 +123,7 @@ def test_an_allowed_loopback_port_works_beside_the_sandboxs_own_servers(online, 
     has_ipv6 = not box.run(script("socket.socket(socket.AF_INET6).bind(('::1', 0))")).exit_code
     for host in ("127.0.0.1", "localhost", *["[::1]"] * has_ipv6):
         assert succeeded(curl(box, "--noproxy", "*", plain.url(host))) == "hello"
-    assert curl(box, unlisted.url("127.0.0.1")).exit_code and unlisted.accepted == 0
+    assert curl(box, unlisted.url("127.0.0.1")).exit_code == 7 and unlisted.accepted == 0
 
 
 def test_either_loopback_address_reaches_a_server_on_the_other(online, plain):
@@ -216,11 +219,11 @@ def test_a_parent_proxy_carries_allowed_names_unresolved(online, parent, secure,
     box = online(rule, secure.at())
     assert curl(box, "https://far.test/").stdout == curl(box, *DIRECT, "https://far.test/").stdout == "hello"
     assert curl(box, secure.url()).stdout == "hello"  # pinned, so not through the parent
-    assert curl(box, "https://farther.test/").exit_code
+    assert "not in network.allow" in reasons(curl(box, "https://farther.test/"))
     assert [seen.target for seen in parent.seen] == ["far.test:443"] * 2
     assert not any("proxy-authorization" in seen.headers for seen in secure.seen)
     parent.login = "changed"
-    assert curl(box, "-f", "https://far.test/").exit_code
+    assert "502" in curl(box, "-f", "https://far.test/").stderr
     assert "parent proxy answered 407" in audit("unreachable")[0]["reason"]
 
 
@@ -230,7 +233,8 @@ def test_a_parents_password_stays_outside(online, parent, monkeypatch):
     for way in ((), DIRECT):
         assert '"proxy-authorization": "Basic concealed"' in curl(box, *way, "http://far.test/").stdout
     assert parent.seen[0].headers["proxy-authorization"] == basic("dev", "hunter2-hunter2")
-    assert "hunter2" not in box.run("env").stdout
+    variables = attempted(box, "env").stdout
+    assert "http_proxy=" in variables and "hunter2" not in variables
 
 
 def test_a_parent_may_speak_tls(online, parent, serve, authority, monkeypatch):

@@ -34,7 +34,7 @@ def bash_tool_works(box):
 
         call = {"type": "tool_use", "id": "t", "name": "bash", "input": {"restart": True, "command": "echo ${A-gone}"}}
         assert tool.call(call)["content"].endswith("gone")
-        assert box.run(f"grep -q sleep /proc/{job}/cmdline").exit_code != 0
+        assert box.run(f"grep -q sleep /proc/{job}/cmdline").exit_code in (1, 2)  # a zombie, or gone
         box.reset()
         assert tool.run("echo again").stdout == "again\n"
     with pytest.raises(SandboxError, match="closed"):
@@ -82,7 +82,7 @@ def desktop_works(box):
         eventually(lambda: box.read_file("typed") == b"from afar\n")
 
         screen.take_over()
-        assert terminal.wait(60).exit_code != 0
+        assert terminal.wait(60).exit_code == 137
         assert "a person has control" in box.run("true").denials[0].reason
         for refused in (screen.screenshot, lambda: box.read_file("typed"), box.reset):
             with pytest.raises(SandboxError, match="a person has control"):

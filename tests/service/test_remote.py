@@ -317,7 +317,7 @@ def test_what_a_command_left_running_is_killed_with_it(remote):
     with remote.start("sleep 600 >/dev/null 2>&1 & echo $!") as process:
         left = process.wait().stdout.strip()
         assert remote.run(f"grep -q . /proc/{left}/cmdline").exit_code == 0
-    assert remote.run(f"grep -q . /proc/{left}/cmdline").exit_code != 0
+    assert remote.run(f"grep -q . /proc/{left}/cmdline").exit_code in (1, 2)  # a zombie, or gone
 
 
 def test_async_and_cancelling(url):

@@ -46,12 +46,12 @@ def test_hosts_of_the_setup_are_closed_to_the_agent_and_the_grader(started, tmp_
         network = {"resolve": {"ok.test": "127.0.0.1"}, "private": ["127.0.0.1/32"]}
         task = Task("", setup=fetch, tests=scoring(fetch))
         environment = started(task, Policy(network=network | {"setup": [server.at()]}))
-        assert (environment.step(fetch).exit_code != 0, environment.grade().reward) == (True, 0)
+        assert (environment.step(fetch).exit_code, environment.grade().reward) == (22, 0)
 
         allowing = Policy(network=network | {"allow": [server.at()]})
         settings = {"task.toml": '[agent]\nnetwork_mode = "no-network"', "tests/test.sh": scoring(fetch)}
         environment = started(task_folder(tmp_path, settings), allowing)
-        assert (environment.step(fetch).exit_code != 0, environment.grade().reward) == (True, 1)
+        assert (environment.step(fetch).exit_code, environment.grade().reward) == (22, 1)
     finally:
         server.stop()
 

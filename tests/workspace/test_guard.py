@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support import make_repository, write
+from support import attempted, make_repository, write
 
 from kidglove.workspace.scan import Scan
 
@@ -23,4 +23,5 @@ def test_the_start_surveys_again_only_if_something_changed_meanwhile(sandbox, pr
     monkeypatch.setattr(Scan, "take", counted)
     box = sandbox(project)
     assert (len(takes) > 1) == disturbed
-    assert "s3cr3t" not in box.run("cat nested/.npmrc").stdout
+    shown = attempted(box, "cat nested/.npmrc")
+    assert shown.exit_code == 0 and "s3cr3t" not in shown.stdout and ("fund=false" in shown.stdout) != disturbed

@@ -4,7 +4,7 @@ import os
 import time
 
 import pytest
-from support import on_host, write
+from support import fails_inside, on_host, write
 
 from kidglove.policy.paths import state_folder
 
@@ -36,4 +36,5 @@ def test_a_change_between_runs_is_noticed(sandbox, cached, change, path):
 
 
 def test_a_new_pattern_applies_to_a_cached_workspace(sandbox, cached):
-    assert sandbox(cached, filesystem={"hide": ["**/plain"]}).run("cat d5/sub/plain").exit_code != 0
+    box = sandbox(cached, filesystem={"hide": ["**/plain"]})
+    assert "Permission denied" in fails_inside(box, "cat d5/sub/plain").stderr

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import missing
 
 from kidglove.host.gitconfig import parse
 from kidglove.workspace import secrets
@@ -48,7 +49,7 @@ def test_names_worth_a_look():
 @pytest.fixture(scope="module")
 def generated(tmp_path_factory):
     if not (shutil.which("openssl") and shutil.which("ssh-keygen")):
-        pytest.skip("needs openssl and ssh-keygen")
+        missing("openssl or ssh-keygen is not installed")
     folder = tmp_path_factory.mktemp("keys")
     script = """
         ssh-keygen -q -t ed25519 -N '' -f private-ssh; mv private-ssh.pub public-ssh

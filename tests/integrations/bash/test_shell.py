@@ -8,7 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, processes_with
+from support import eventually, missing, processes_with
 
 from kidglove import BashTool, SandboxError
 
@@ -161,7 +161,7 @@ def test_awkward_commands_neither_hang_nor_confuse_it(bash):
 
 def test_an_editor_gives_up_by_itself(bash):
     if not shutil.which("vim"):
-        pytest.skip("vim is not installed")
+        missing("vim is not installed")
     result = bash.run("vim --not-a-term a.txt", timeout=20)
     assert (result.exit_code, result.limit) == (1, None)
 

@@ -11,7 +11,7 @@ import trustme
 from anthropic.types.beta import BetaToolUseBlock
 from integrations.desktop.tools import BUTTON, FIELD, RED, TERMINAL, find, middle_of, picture, submitted
 from openai.types.responses import ResponseComputerToolCall
-from support import eventually
+from support import attempted, eventually
 
 from kidglove import Desktop, KidgloveError, Policy, PolicyError, Pool, Sandbox, SandboxError
 from kidglove.integrations.desktop import needs
@@ -129,7 +129,7 @@ def test_the_mouse_scaling_zoom_and_the_older_tool(installed, tmp_path):
             with pytest.raises(ValueError, match="acknowledge=True"):
                 screen.call(call)
             assert screen.call(call, acknowledge=True)["acknowledged_safety_checks"] == [{"id": "s"}]
-        assert box.run("pgrep -l 'Xvfb|openbox'").stdout == ""
+        assert box.run("pgrep -c 'Xvfb|openbox'").stdout == "0\n"
         with pytest.raises(SandboxError, match="closed"):
             screen.screenshot()
     page = (tmp_path / "run.html").read_text()
@@ -173,7 +173,9 @@ def test_the_hosts_display_is_out_of_reach(sandbox, desktop, monkeypatch):
             assert subprocess.check_output(look, shell=True).split() == [b"1280", b"1024"]
             box = sandbox()
             desktop(box)
-            assert box.run(look).stdout.split() == (["800", "600"] if number == 1 else [])
+            seen = attempted(box, look)
+            assert seen.stdout.split() == (["800", "600"] if number == 1 else [])
+            assert number == 1 or "unable to open display" in seen.stderr
         finally:
             server.terminate()
     with pytest.raises(PolicyError, match="a network of its own"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -66,8 +67,11 @@ def test_commands_are_denied_asked_about_or_allowed(decide, project):
 def test_writing_the_wrapper_skips_neither_rules_nor_sandbox(decide, bash, project, mode):
     policy = RULES | {"sandbox": mode}
     wrapper = decide("Bash", policy, command="true")[2]["command"].partition(" --ticket")[0]
-    for forged in (f"{wrapper} -c 'touch b'", f"{wrapper} --ticket {'0' * 32} -c 'touch b'"):
-        assert bash(forged, policy).returncode != 0
+    for ticket, refusal in {"": "denied running touch b", f" --ticket {'0' * 32}": "used up"}.items():
+        done = bash(f"{wrapper}{ticket} -c 'touch b'", policy)
+        # A confined command finds no kidglove or, where that is installed in a system folder, no named sandbox.
+        expected = refusal if mode == "danger-full-access" else "it is outside the sandbox|no sandbox named"
+        assert done.returncode != 0 and re.search(expected, done.stderr), done
     assert not (project / "b").exists()
 
 

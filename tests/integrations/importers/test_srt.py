@@ -1,5 +1,5 @@
 import pytest
-from support import require, unsandboxed, write
+from support import attempted, require, unsandboxed, write
 
 from kidglove import Policy, PolicyError, Sandbox
 
@@ -24,7 +24,8 @@ def test_imported_denials_hold_in_a_sandbox_wherever_the_policy_is_saved(importe
     result = imported("srt", files(denyRead=["secrets"], allowWrite=[".", "../outside"], denyWrite=["Makefile"]))
     script = f"cat secrets/a; echo x > Makefile; echo y > new; echo z > {outside}/f"
     with Sandbox(project, result.policy) as box:
-        assert box.run(script).stdout == ""
+        result = attempted(box, script)
+        assert result.stdout == "" and "cat: secrets/a" in result.stderr and "Makefile: Read-only" in result.stderr
     assert [path.read_text() for path in (project / "Makefile", project / "new", outside / "f")] == [
         "kept",
         "y\n",

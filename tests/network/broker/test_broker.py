@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import IS_ROOT, eventually, processes_with, require
+from support import IS_ROOT, attempted, eventually, processes_with, require
 
 from kidglove import Policy, PolicyError
 from kidglove.host import audit
@@ -117,7 +117,8 @@ def test_an_agent_inside_reaches_only_listed_tools_and_never_the_key(sandbox, pr
         assert (settings["cwd"], settings["env"]["PATH"]) == ("/", "/usr/bin:/bin")
         assert "OTHER_SECRET" not in settings["env"]
         assert b"0123456789" not in base64.b64decode(settings["login"])
-    assert "0123456789" not in result.stdout + box.run("env").stdout
+    variables = attempted(box, "env").stdout
+    assert "PATH=" in variables and "0123456789" not in result.stdout + variables
     assert (outside / "key-used").read_text() == KEY
     assert not (outside / "deleted").exists()
 

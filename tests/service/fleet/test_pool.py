@@ -14,7 +14,7 @@ from image_fixtures import imported
 from service import remote_tools
 from service.fleet.driving import joined, kept, node_named, node_of, one_on_each, reservations
 from service.fleet.lab import ADDRESSES, CLUSTER
-from support import eventually, processes_with, unsandboxed, write
+from support import attempted, eventually, processes_with, unsandboxed, write
 
 from kidglove import AsyncPool, KidgloveError, NodeLostError, Policy, PolicyError, Pool, Sandbox, SandboxError
 from kidglove.storage.images import image_store
@@ -172,7 +172,7 @@ def ray_is_out_of_reach(token):
         ]
         for attempt in attempts:
             assert unsandboxed(attempt, "/").returncode == 0, attempt
-            assert box.run(attempt).exit_code != 0, attempt
+            assert attempted(box, attempt).exit_code in (1, 2), attempt  # Some fail in silence, as `grep -q` does.
     with Sandbox(policy=Policy(network={"allow": RAY_PORTS})) as unshielded:  # The policy alone would let it through.
         assert [unshielded.run(attempt).exit_code for attempt in attempts[-4:-2]] == [0, 0]
 

@@ -5,7 +5,7 @@ import stat
 import pytest
 from image_fixtures import imported
 from storage.images.image_files import Made, busybox, entry, link, oci_archive, tar
-from support import IS_ROOT, kidglove, unsandboxed, write
+from support import IS_ROOT, attempted, fails_inside, kidglove, unsandboxed, write
 
 from kidglove import AsyncSandbox, Policy, PolicyError, Sandbox, SandboxError
 from kidglove.storage.layers.ids import why_one_user
@@ -30,7 +30,7 @@ def configured(tmp_path):
 
 
 def test_an_image_needs_neither_python_nor_bash(box):
-    assert box.run("command -v python3 || command -v bash").exit_code
+    assert box.run("command -v python3 || command -v bash || echo neither").stdout == "neither\n"
     assert box.run("echo $((6 * 7)) | cat; pwd").stdout == "42\n/workspace\n"
     assert box.run(f"true {'x' * 200_000}; echo long").stdout == "long\n"
     assert box.run("cat /sys/devices/system/cpu/online").exit_code == 0
@@ -41,7 +41,7 @@ def test_an_image_needs_neither_python_nor_bash(box):
 def test_changes_to_an_image_are_thrown_away(box, sandbox, busybox_image):
     assert box.run("echo x > /new && rm /bin/yes && echo x >> /etc/group && mv /home /moved").exit_code == 0
     unchanged = "test ! -e /new -a -e /bin/yes -a -d /home && ! grep -x x /etc/group"
-    assert box.run(unchanged).exit_code
+    assert box.run(unchanged).exit_code == 1
     assert sandbox(image=busybox_image).run(unchanged).exit_code == 0
     box.reset()
     assert box.run(unchanged).exit_code == 0
@@ -83,7 +83,7 @@ def test_workdir_is_the_workspace_unless_there_is_another(sandbox, configured, p
     with box.fork() as twin:
         assert (twin.workspace, twin.run("pwd; cat main added").stdout) == ("/app", "/app\ncode!")
     assert sandbox(project, image=image).run("pwd").stdout == f"{project}\n"
-    assert sandbox(image=image, sandbox="read-only").run("touch x").exit_code
+    assert "Read-only file system" in fails_inside(sandbox(image=image, sandbox="read-only"), "touch x").stderr
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,8 @@ def test_file_modes_hold_between_users(box):
     box.write_file("/root/answer", "42")
     assert box.run("cat /root/answer /home/app/notes").stdout == "42mine"
     assert box.run("cat /root/answer /home/app/notes", user="app").stdout == "mine"
-    assert box.run("cat /home/app/notes || touch /bin/x || chown 7 /home/app || su -c true", user=7).exit_code
+    for script in ("cat /home/app/notes", "touch /bin/x", "chown 7 /home/app", "su -c true"):
+        fails_inside(box, script, user=7)
     assert box.read_file("/home/app/notes", user=1000) == b"mine"
     with pytest.raises(PermissionError):
         box.read_file("/root/answer", user="app")
@@ -203,9 +204,9 @@ def test_root_inside_is_nobody_outside(sandbox, busybox_image, project):
     box = sandbox(project, image=busybox_image)
     assert min(map(int, box.run("cat /proc/self/uid_map /proc/self/gid_map").stdout.split()[1::3])) > 65535
     for script in ("true >> /proc/sys/kernel/core_pattern", "mknod /tmp/null c 1 3", "mount -t tmpfs x /var"):
-        assert box.run(script).exit_code, script
+        fails_inside(box, script)
     script = "echo > {0}; chown 0:42 {0}; chmod u+s {0}; chmod g+xs {0}"
     unsandboxed(script.format("control"), project)
-    box.run(script.format("tried"))
+    attempted(box, script.format("tried"))
     bits = [(project / name).stat().st_mode & (stat.S_ISUID | stat.S_ISGID) for name in ("control", "tried")]
     assert bits == [0o6000, 0]

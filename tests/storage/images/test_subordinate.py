@@ -25,7 +25,7 @@ with Sandbox(policy=Policy(image="more")) as box:
         print(twin.run("stat -c %U . /home/bob/f /tmp/f /home/app/notes").stdout)
         twin.read_file("/home/bob/f", user="app")
     box.reset()
-    assert box.run("test -e /home/bob/f").exit_code
+    assert box.run("test -e /home/bob/f").exit_code == 1
 with Sandbox(".", Policy(image="base")) as box:
     box.run("touch roots apps; chown app apps")
 """
