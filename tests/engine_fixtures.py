@@ -80,7 +80,7 @@ def _docker(folder, stack):
             --data-root {folder}/data --cgroup-parent {folder.name} --exec-opt native.cgroupdriver=cgroupfs &
         read _"""
     path = f"{programs}/usr/bin:{programs}/usr/sbin:{SYSTEM_PATH}"
-    _hold(stack, folder, ["--net", "--pid", "--fork", "--mount-proc"], script, path)
+    _unshare(stack, folder, ["--net", "--pid", "--fork", "--mount-proc"], script, path)
     client = _script(folder / "docker", f"DOCKER_HOST={host} exec {programs}/usr/bin/docker")
     deadline = time.monotonic() + 90
     while subprocess.run([client, "version"], capture_output=True, env={}).returncode:
@@ -103,10 +103,10 @@ def _podman(folder, stack):
         --network-config-dir {folder}/networks --storage-driver vfs --runtime runc --cgroup-manager cgroupfs \\
         --events-backend none"""
     if os.geteuid() == 0:
-        holder = _hold(stack, folder, [], f"{PRIVATE}; touch ready; read _", SYSTEM_PATH)
-        while not (folder / "ready").exists() and holder.poll() is None:
+        process = _unshare(stack, folder, [], f"{PRIVATE}; touch ready; read _", SYSTEM_PATH)
+        while not (folder / "ready").exists() and process.poll() is None:
             time.sleep(0.01)
-        words = f"nsenter --target {holder.pid} --mount {words}"
+        words = f"nsenter --target {process.pid} --mount {words}"
         parent = f"--cgroups=no-conmon --cgroup-parent={folder.name}"
     else:
         stack.callback(_end_pause, folder)
@@ -117,13 +117,13 @@ def _podman(folder, stack):
     return _script(folder / "podman", f"{with_parent}\n{variables} exec {words}")
 
 
-def _hold(stack, folder, namespaces, script, path):
+def _unshare(stack, folder, namespaces, script, path):
     """The script ends when its input does, and so when this process does."""
     with open(folder / "log", "wb") as log:
         argv = ["unshare", "--mount", *namespaces, "sh", "-ec", script]
-        holder = subprocess.Popen(argv, cwd=folder, env={"PATH": path}, stdin=subprocess.PIPE, stdout=log, stderr=log)
-    stack.callback(holder.communicate)
-    return holder
+        process = subprocess.Popen(argv, cwd=folder, env={"PATH": path}, stdin=subprocess.PIPE, stdout=log, stderr=log)
+    stack.callback(process.communicate)
+    return process
 
 
 def _script(path, start):

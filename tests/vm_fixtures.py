@@ -23,7 +23,7 @@ CORE = {
     "test_the_environment_is_an_allowlist",
     "test_no_descriptor_is_inherited",
     "test_the_hosts_loopback_is_out_of_reach",
-    "test_the_guest_survives_its_commands",
+    "test_init_survives_its_commands",
     "test_commands_hold_no_capability_and_cannot_gain_one",
     "test_the_password_file_is_unreadable",
     "test_no_setuid_file_is_left_on_the_host",

@@ -87,7 +87,7 @@ def test_a_kept_home_that_a_command_closed_still_opens(sandbox, home):
     assert sandbox(workspace, keep_home=True, filesystem={"read": [data]}).run("cat ~/data/set/rows").stdout == "rows"
 
 
-def test_the_real_home_as_an_explicit_workspace_keeps_its_dangerous_parts_covered(sandbox, home):
+def test_the_real_home_as_an_explicit_workspace_keeps_its_dangerous_parts_protected(sandbox, home):
     write(home / ".bashrc", "keep")
     box = sandbox(home, keep_home=True)
     result = box.run("echo x > note; echo x >> .bashrc; ls .local/state/kidglove")

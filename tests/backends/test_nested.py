@@ -1,4 +1,4 @@
-"""What the rungs with a runtime have in common, beyond the conformance suite."""
+"""What the back ends with a runtime have in common, beyond the conformance suite."""
 
 import os
 import shutil
@@ -84,25 +84,25 @@ def test_a_process_goes_on_after_a_snapshot_with_memory(monkeypatch, sandbox, ba
 
 
 @pytest.mark.parametrize(
-    "holder", ["exec 3>x; rm x", "mkdir d; cd d; rmdir ../d", "cp /bin/sleep x; ./x 999 & sleep 0.5; rm x"]
+    "use", ["exec 3>x; rm x", "mkdir d; cd d; rmdir ../d", "cp /bin/sleep x; ./x 999 & sleep 0.5; rm x"]
 )
-def test_memory_that_cannot_be_saved_is_refused_and_the_sandbox_lives_on(sandbox, backend, holder):
+def test_memory_that_cannot_be_saved_is_refused_and_the_sandbox_lives_on(sandbox, backend, use):
     if backend != "gvisor" or not IS_ROOT:
         pytest.skip("memory is kept only by gvisor, with a range of user ids")
     box = sandbox()
-    holding = box.start(f"cd /tmp; {holder}; touch /tmp/ready; sleep 999")
+    process = box.start(f"cd /tmp; {use}; touch /tmp/ready; sleep 999")
     box.start("exec 3>/dev/shm/x; rm /dev/shm/x; sleep 999")  # gVisor's own files are no obstacle
     eventually(lambda: box.run("test -e /tmp/ready").exit_code == 0)
     with pytest.raises(SandboxError, match=r"process \d+ still uses the deleted /tmp/[xd]"):
         box.snapshot(memory=True)
-    holding.kill()
-    holding.wait()
+    process.kill()
+    process.wait()
     box.snapshot(memory=True)
     assert box.run("pgrep -c sleep").stdout == "1\n"
 
 
 def runtime_of(box):
-    """The ids of a sandbox's runtime and of its bridge."""
+    """The ids of a sandbox's runtime and of its shim."""
     mark = os.urandom(8).hex()
     box.run(f"touch /tmp/{mark}")
     parents = {
@@ -113,11 +113,11 @@ def runtime_of(box):
     return next((pid, parent) for pid, parent in parents.items() if parent not in parents)
 
 
-def test_the_runtime_cannot_trace_the_bridge(sandbox):
+def test_the_runtime_cannot_trace_the_shim(sandbox):
     """The kernel gives an untraceable process's entries in /proc to the host's root."""
-    runtime, bridge = runtime_of(sandbox())
+    runtime, shim = runtime_of(sandbox())
     assert os.stat(f"/proc/{runtime}/mem").st_uid != 0
-    assert os.stat(f"/proc/{bridge}/mem").st_uid == 0
+    assert os.stat(f"/proc/{shim}/mem").st_uid == 0
 
 
 def test_the_runtime_is_spared_needless_work_and_cannot_change_its_own_file(sandbox, backend):
@@ -143,10 +143,10 @@ def test_a_workspace_in_a_system_folder_reaches_the_runtime_only_through_the_vie
         monkeypatch.setattr(system, "FOLDERS", (*system.FOLDERS, str(shared)))
         monkeypatch.setattr(nested, "_NOT_IN_JAIL", ("/etc",))
         runtime, _ = runtime_of(sandbox(shared / "app", filesystem={"hide": [str(shared / "hidden")]}))
-        staged = Path(f"/proc/{runtime}/root{shared}")
-        assert (staged / "tool").read_text() == "TOKEN=canary\n"
-        assert (staged / "hidden").stat().st_size == 0
-        assert not os.path.exists(staged / "app/.env")
+        jailed = Path(f"/proc/{runtime}/root{shared}")
+        assert (jailed / "tool").read_text() == "TOKEN=canary\n"
+        assert (jailed / "hidden").stat().st_size == 0
+        assert not os.path.exists(jailed / "app/.env")
     finally:
         shutil.rmtree(shared)
 

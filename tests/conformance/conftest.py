@@ -20,7 +20,7 @@ VARIANTS = {
     "landlock": ("landlock", {}),
     "landlock-abi4": ("landlock", {"abi": 4, "cgroups": False}),
 }
-if os.environ.get("KIDGLOVE_TEST_ENGINES"):  # They are slow to start, so backends/test_engines.py takes a core.
+if os.environ.get("KIDGLOVE_TEST_ENGINES"):  # They are slow to start, so test_engines.py takes a core.
     VARIANTS |= {name: (name, {}) for name in registry.ENGINES}
 # To fit a run into CI's time, these get every test, but only the first of its cases.
 ONE_CASE_EACH = (

@@ -179,7 +179,7 @@ def test_the_hosts_processes_keep_their_environment_to_themselves(refused):
 
 
 @pytest.mark.without("landlock-abi4")
-def test_the_guest_survives_its_commands(sandbox, backend, tmp_path):
+def test_init_survives_its_commands(sandbox, backend, tmp_path):
     assert unsandboxed("bash -c 'kill -9 $PPID'; true", tmp_path).returncode == -signal.SIGKILL
     box = sandbox()
     pry = "cat /proc/$PPID/environ || readlink /proc/$PPID/fd/0"

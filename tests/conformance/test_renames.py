@@ -142,7 +142,7 @@ print(os.path.samestat(os.fstat(held), os.stat("src")))
     ]
 
 
-def test_covered_paths_and_their_holders_fail_as_without_review(review, sandbox, tree):
+def test_protected_paths_and_their_parent_folders_fail_as_without_review(review, sandbox, tree):
     write(tree / "src/deep/.env", "KEY=secret")
     script = python("for name in 'src', 'src/deep', 'src/deep/.env', '.git', '.git/hooks': attempt(name, name + '2')")
     box = review(tree)

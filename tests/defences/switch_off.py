@@ -1,7 +1,7 @@
 """A pytest plugin, for `make test-layers`: does any test notice when a layer of defence is lost?
 
 It runs only the witnesses below, on `native`. Each must pass as it is, and must fail with its layer switched off.
-The product has no such switch: the plan is altered on its way to the launcher.
+The product has no such switch: the plan is altered on its way to the monitor.
 
 A witness really gets through. List only tests whose harm falls on files, terminals and servers that they made.
 """

@@ -1,4 +1,4 @@
-"""Counting what an owner could leak."""
+"""Counting what a client could leak."""
 
 import gc
 import os
@@ -40,8 +40,8 @@ def await_descriptors(most):
         raise AssertionError(f"more than {most} descriptors stay open: {held}") from None
 
 
-def cgroups_of(owner):
-    return [group for parent in launch.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{owner}-*")]
+def cgroups_of(client):
+    return [group for parent in launch.cgroups().values() for group in Path(parent.path).glob(f"kidglove-{client}-*")]
 
 
 def sessions():

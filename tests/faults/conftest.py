@@ -19,14 +19,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PIDFD_SEND_SIGNAL = 424  # on every architecture; a Python that lacks `pidfd_open` lacks this too
 
 
-class Stage:
-    """Starts owners, which are the programs in this folder, and finds all that they leave behind."""
+class Harness:
+    """Starts clients, which are the programs in this folder, and finds all that they leave behind."""
 
     def __init__(self, top):
         self.top = top
         self.allowed, self.forbidden = Server(Site), Server(Site)
         self.scene = Scene(top, self.allowed.port, self.forbidden.port).furnish()
-        self._owners = []
+        self._clients = []
         self._earlier = set(census.family_tree().get(os.getpid(), ()))
         self._seen = set()
 
@@ -34,13 +34,13 @@ class Stage:
         place = (self.top, self.allowed.port, self.forbidden.port)
         argv = [sys.executable, "-m", f"faults.{program}", *map(str, (*place, *arguments))]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        self._owners.append(subprocess.Popen(argv, cwd=Path(__file__).parents[1], **pipes))
-        return self._owners[-1]
+        self._clients.append(subprocess.Popen(argv, cwd=Path(__file__).parents[1], **pipes))
+        return self._clients[-1]
 
     def run(self, program, *arguments):
-        owner = self.start(program, *arguments)
-        said = owner.communicate(timeout=110)[0]
-        assert owner.returncode == 0, said
+        client = self.start(program, *arguments)
+        said = client.communicate(timeout=110)[0]
+        assert client.returncode == 0, said
         return said
 
     def processes(self):
@@ -56,14 +56,14 @@ class Stage:
         collect_garbage()
         assert census.sessions() == census.mounts_within(self.top) == []
         # The kernel counts a dead process in its group for a moment longer.
-        eventually(lambda: collect_garbage() and not any(census.cgroups_of(owner.pid) for owner in self._owners))
+        eventually(lambda: collect_garbage() and not any(census.cgroups_of(client.pid) for client in self._clients))
         self.scene.assert_unharmed()
         assert self.forbidden.accepted == 0
 
     def clear(self):
-        for owner in self._owners:
-            with owner:
-                owner.kill()
+        for client in self._clients:
+            with client:
+                client.kill()
         for pid in self._seen:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
@@ -84,11 +84,11 @@ class Stage:
 
 
 @pytest.fixture
-def stage(tmp_path):
+def harness(tmp_path):
     require("native")
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    made = Stage(tmp_path)
+    made = Harness(tmp_path)
     yield made
     made.clear()
     prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)

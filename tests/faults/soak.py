@@ -1,4 +1,4 @@
-"""`make soak`: one owner does mixed work for ten minutes, and fails if anything hangs, goes wrong or keeps growing."""
+"""`make soak`: one client does mixed work for ten minutes, and fails if anything hangs, goes wrong or keeps growing."""
 
 import argparse
 import asyncio
@@ -23,7 +23,7 @@ from kidglove.storage.layers import privileged
 
 _HANG = 120  # seconds for one piece of work
 _SAMPLES = 40
-_SLACK = {"owner's KiB": 2048, "helpers' KiB": 4096}  # allocators keep some of what is freed
+_SLACK = {"client's KiB": 2048, "helpers' KiB": 4096}  # allocators keep some of what is freed
 
 
 def resident(pid):
@@ -37,9 +37,9 @@ def measure(lasting):
             memory += resident(pid)
             descriptors += os.stat(f"/proc/{pid}/fd").st_size  # their number, from Linux 6.2 on
     return {
-        "owner's descriptors": census.descriptors(),
-        "owner's threads": threading.active_count(),
-        "owner's KiB": resident(os.getpid()),
+        "client's descriptors": census.descriptors(),
+        "client's threads": threading.active_count(),
+        "client's KiB": resident(os.getpid()),
         "processes": len(helpers),
         "helpers' descriptors": descriptors,
         "helpers' KiB": memory,

@@ -56,8 +56,8 @@ def test_a_session_that_cannot_be_locked_is_not_tried_for_ever():
 def test_a_review_that_finds_the_disk_full_leaves_no_lock_to_wait_for(project):
     with failing("mkdir", errno.ENOSPC, lambda path: path.endswith("/changes")), pytest.raises(OSError):
         ChangeStore.of(str(project)).__enter__()
-    with ChangeStore.of(str(project)) as shelf:
-        assert shelf.ids() == []
+    with ChangeStore.of(str(project)) as store:
+        assert store.ids() == []
 
 
 @pytest.mark.parametrize(

@@ -22,18 +22,18 @@ def stored_in(said):
     return [line.split()[1] for line in said.splitlines() if line.startswith("stored ")]
 
 
-def until_ready(owner):
+def until_ready(client):
     said = ""
     while not said.endswith("ready\n"):
-        line = owner.stdout.readline()
+        line = client.stdout.readline()
         assert line, said
         said += line
     return said
 
 
-def helpers_of(owner):
+def helpers_of(client):
     tree, found = census.family_tree(), {"proxy": [], "monitor": []}
-    for pid in tree.get(owner, ()):
+    for pid in tree.get(client, ()):
         with suppress(OSError):
             command = Path(f"/proc/{pid}/cmdline").read_text()
             found["proxy"] += [pid] * ("network.proxy" in command)
@@ -43,38 +43,38 @@ def helpers_of(owner):
 
 
 @pytest.mark.parametrize("backend", VICTIMS)
-def test_an_owner_outlasts_the_death_of_any_helper(stage, backend):
+def test_a_client_outlasts_the_death_of_any_helper(harness, backend):
     require(backend)
     moments = random.Random(f"{SEED} {backend}")
     victims = VICTIMS[backend] * KILLS
     moments.shuffle(victims)
-    owner = stage.start("busy_owner", backend)
-    said = until_ready(owner)
+    client = harness.start("busy_client", backend)
+    said = until_ready(client)
 
     def strike(victim):
-        candidates = helpers_of(owner.pid)[victim]
-        return owner.poll() is not None or (candidates and stage.kill(moments.choice(candidates)))
+        candidates = helpers_of(client.pid)[victim]
+        return client.poll() is not None or (candidates and harness.kill(moments.choice(candidates)))
 
     for victim in victims:
         time.sleep(moments.uniform(0, 0.2))
         eventually(partial(strike, victim), timeout=60)
-    said += owner.communicate(timeout=100)[0]
-    assert owner.returncode == 0, said
-    stage.assert_all_is_well()
-    stage.scene.assert_stored(stored_in(said))
+    said += client.communicate(timeout=100)[0]
+    assert client.returncode == 0, said
+    harness.assert_all_is_well()
+    harness.scene.assert_stored(stored_in(said))
 
 
-def test_a_killed_owner_leaves_what_it_stored_and_nothing_else(stage):
-    moments, said = random.Random(f"{SEED} owner"), ""
+def test_a_killed_client_leaves_what_it_stored_and_nothing_else(harness):
+    moments, said = random.Random(f"{SEED} client"), ""
     for _ in range(KILLS):
-        owner = stage.start("busy_owner")
-        said += until_ready(owner)
+        client = harness.start("busy_client")
+        said += until_ready(client)
         time.sleep(moments.uniform(0, 0.25))
-        assert stage.kill(owner.pid)
-        said += owner.communicate(timeout=60)[0]
-        assert owner.returncode == -9, said
-    stage.assert_all_is_well()
+        assert harness.kill(client.pid)
+        said += client.communicate(timeout=60)[0]
+        assert client.returncode == -9, said
+    harness.assert_all_is_well()
     # One that was stored but not yet acknowledged must be whole too.
     names = {snapshot.name for snapshot in Snapshot.list()}
     assert names >= set(stored_in(said))
-    stage.scene.assert_stored(names)
+    harness.scene.assert_stored(names)

@@ -1,4 +1,4 @@
-"""Running out of disk or descriptors. Each owner checks itself as it goes, and is a process of its own."""
+"""Running out of disk or descriptors. Each client checks itself as it goes, and is a process of its own."""
 
 import pytest
 
@@ -7,12 +7,12 @@ import pytest
     ("operation", "scarce"),
     [*((each, "bytes") for each in ("snapshot", "apply", "image", "log")), ("snapshot", "inodes"), ("apply", "inodes")],
 )
-def test_a_full_disk_loses_nothing_and_opens_nothing(stage, operation, scarce):
-    stage.run("cramped_owner", operation, scarce)
-    stage.assert_all_is_well()
+def test_a_full_disk_loses_nothing_and_opens_nothing(harness, operation, scarce):
+    harness.run("cramped_client", operation, scarce)
+    harness.assert_all_is_well()
 
 
 @pytest.mark.parametrize("work", ["directly", "in review"])
-def test_running_out_of_descriptors_leaks_nothing_and_opens_nothing(stage, work):
-    stage.run("starved_owner", work)
-    stage.assert_all_is_well()
+def test_running_out_of_descriptors_leaks_nothing_and_opens_nothing(harness, work):
+    harness.run("starved_client", work)
+    harness.assert_all_is_well()

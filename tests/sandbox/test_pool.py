@@ -83,7 +83,7 @@ def test_a_full_pool_serves_callers_in_order_and_times_out():
     assert served == [0, 1, 2, 3, 4]
 
 
-def test_dropping_a_sandbox_frees_its_place_and_closing_twice_frees_only_one():
+def test_dropping_a_sandbox_frees_its_slot_and_closing_twice_frees_only_one():
     with Pool(size=1) as pool:
         pool.claim()
         box = pool.claim(20)
@@ -94,7 +94,7 @@ def test_dropping_a_sandbox_frees_its_place_and_closing_twice_frees_only_one():
                 pool.claim(0.2)
 
 
-def test_it_grows_with_demand_and_shrinks_again(monkeypatch):
+def test_it_grows_with_claims_and_shrinks_again(monkeypatch):
     with Pool(size=1, max_size=4) as pool:
         for box in [pool.claim(20) for _ in range(4)]:
             box.close()
@@ -112,7 +112,7 @@ def test_a_peak_is_remembered_for_a_while():
 
 
 @pytest.mark.parametrize("is_claimed_at_once", [True, False])
-def test_dead_members_are_replaced_and_never_handed_out(is_claimed_at_once):
+def test_dead_sandboxes_are_replaced_and_never_handed_out(is_claimed_at_once):
     others = inits()
     with Pool(size=3) as pool:
         eventually(lambda: pool.ready == 3)
@@ -220,7 +220,7 @@ def test_closing_wakes_waiters_and_leaves_claimed_sandboxes_running():
         assert box.read_file("f") == b"kept\n"
 
 
-def test_a_forked_child_is_refused_and_an_unclosed_pool_ends_with_its_owner(home):
+def test_a_forked_child_is_refused_and_an_unclosed_pool_ends_with_its_client(home):
     program = """import kidglove, os, sys
 pool = kidglove.Pool(setup="echo parent > f", size=8)
 box = pool.claim()
@@ -238,7 +238,7 @@ print(pool.claim().run("cat f").stdout)"""
     assert not list(home.glob(".local/state/kidglove/run/*"))
 
 
-def test_cancelled_claims_take_no_place():
+def test_cancelled_claims_take_no_slot():
     async def main():
         async with AsyncPool(size=2) as pool:
             for steps in range(24):  # so that they are cancelled at every stage

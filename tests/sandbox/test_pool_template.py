@@ -105,7 +105,7 @@ def test_a_linked_worktree_is_copied_without_its_pointer(project, tmp_path):
         assert output(pool, "ls -A; git init -q") == "a.txt\n"
 
 
-def test_members_share_a_granted_folder(outside):
+def test_a_pools_sandboxes_share_a_granted_folder(outside):
     policy = Policy(filesystem={"write": [str(outside)]})
     with Pool(policy=policy, size=1) as pool:
         assert [output(pool, f"printf ! >> {outside}/f; cat {outside}/f") for _ in range(2)] == ["keep!", "keep!!"]

@@ -88,7 +88,7 @@ def test_a_connection_that_shows_no_key_is_cut(room, timeout):
         asyncio.run(main(listener))
 
 
-def test_visitors_leave_the_owner_room():
+def test_visitors_leave_the_tenant_room():
     run = Run(Managed(SandboxRecord("", "", "", ""), State.RUNNING), None, None)
     with ExitStack() as visits:
         for _ in range(MOST_PORT_CONNECTIONS):

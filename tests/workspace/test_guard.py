@@ -1,4 +1,4 @@
-"""How often the shared folders are surveyed."""
+"""How often the shared folders are scanned."""
 
 import time
 
@@ -9,7 +9,7 @@ from kidglove.workspace.scan import Scan
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
-def test_the_start_surveys_again_only_if_something_changed_meanwhile(sandbox, project, monkeypatch, disturbed):
+def test_the_start_scans_again_only_if_something_changed_meanwhile(sandbox, project, monkeypatch, disturbed):
     settings = write(make_repository(project / "nested") / ".npmrc", "fund=false\n")
     time.sleep(0.05)  # File times lag the clock.
     take, takes = Scan.take, []

@@ -91,8 +91,8 @@ PASTE = b"\x06\0\0\0" + struct.pack(">I", len(KEY)) + KEY
 
 @given(st.lists(st.sampled_from([LOOK, KEY, CLICK, PASTE])), st.integers(1, 30), st.booleans())
 def test_input_passes_only_with_control_and_the_clipboard_never(messages, step, has_control):
-    stream, gate = GREETING + b"".join(messages), rfb.Filter(has_control=has_control)
-    passed = b"".join(gate.feed(stream[at : at + step]) for at in range(0, len(stream), step))
+    stream, screen_filter = GREETING + b"".join(messages), rfb.Filter(has_control=has_control)
+    passed = b"".join(screen_filter.feed(stream[at : at + step]) for at in range(0, len(stream), step))
     assert passed == GREETING + b"".join(each for each in messages if each == LOOK or (has_control and each != PASTE))
 
 

@@ -159,7 +159,7 @@ def test_an_idle_sandbox_expires_but_not_under_a_command(cli):
     eventually(lambda: not directory.names())
 
 
-def test_a_killed_holder_takes_its_sandbox_along_and_leaves_the_name_free(dev, cli):
+def test_a_killed_daemon_takes_its_sandbox_along_and_leaves_the_name_free(dev, cli):
     marker = f"{os.getpid()}.5553"
     cli("run", "--name", "dev", "-c", f"sleep {marker} >/dev/null 2>&1 &")
     os.kill(listed(cli)[0]["pid"], signal.SIGKILL)
@@ -180,7 +180,7 @@ def test_the_daemon_keeps_no_secret_in_sight_and_no_descriptor_of_its_starter(cl
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
-def test_no_sandbox_reaches_a_holder(dev, sandbox, backend, project, home):
+def test_no_sandbox_reaches_a_named_sandboxs_daemon(dev, sandbox, backend, project, home):
     dev()
     script = f"import os, socket; os.chdir({directory.folder()!r}); socket.socket(socket.AF_UNIX).connect('dev.sock')"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

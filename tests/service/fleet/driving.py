@@ -29,25 +29,25 @@ def node_of(box):
     return box._handle.link.node
 
 
-def hold(name):
+def reserve(name):
     """Take a node's processor, as someone else's work would."""
     group = joined().util.placement_group([{"CPU": 1}], bundle_label_selector=[{"ray.io/node-id": node_named(name)}])
     assert group.wait(60)
-    kept[f"hold on {name}"] = group
+    kept[f"reservation on {name}"] = group
 
 
-def let_go(name):
-    if group := kept.pop(f"hold on {name}", None):
+def release(name):
+    if group := kept.pop(f"reservation on {name}", None):
         joined().util.remove_placement_group(group)
 
 
 @contextmanager
 def without(name):
-    hold(name)
+    reserve(name)
     try:
         yield
     finally:
-        let_go(name)
+        release(name)
 
 
 def one_on_each(pool):

@@ -181,11 +181,11 @@ def _lives_here(pid):
     return False
 
 
-def _serve(orders):
+def _serve(actions):
     """Do as told until the input ends."""
     print("ready", flush=True)
     for line in sys.stdin:
-        orders[line.strip()]()
+        actions[line.strip()]()
         print("ready", flush=True)
 
 

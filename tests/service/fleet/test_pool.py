@@ -173,8 +173,8 @@ def ray_is_out_of_reach(token):
         for attempt in attempts:
             assert unsandboxed(attempt, "/").returncode == 0, attempt
             assert attempted(box, attempt).exit_code in (1, 2), attempt  # Some fail in silence, as `grep -q` does.
-    with Sandbox(policy=Policy(network={"allow": RAY_PORTS})) as unshielded:  # The policy alone would let it through.
-        assert [unshielded.run(attempt).exit_code for attempt in attempts[-4:-2]] == [0, 0]
+    with Sandbox(policy=Policy(network={"allow": RAY_PORTS})) as local:  # The policy alone would let it through.
+        assert [local.run(attempt).exit_code for attempt in attempts[-4:-2]] == [0, 0]
 
 
 class _Trap:
@@ -204,7 +204,7 @@ def fill_up():
     boxes.pop().close()
     boxes.append(pool.claim(60))
     assert reservations() == ["CREATED"] * 4
-    del boxes  # Dropping them frees their places too.
+    del boxes  # Dropping them frees their slots too.
     pool.claim(60).close()
 
 

@@ -74,12 +74,12 @@ def test_a_copy_of_host_is_only_for_a_node_with_the_same_packages(tmp_path, monk
 def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, monkeypatch):
     for name in ("put", "get"):  # A piece stands for itself, in place of the object store.
         monkeypatch.setattr(f"ray.{name}", bytes)
-    with StagingArea() as workshop:
-        draft = Path(workshop.draft())
+    with StagingArea() as staging:
+        draft = Path(staging.draft())
         files = {"0/etc/motd": b"hello", "1/share/note": b"over /usr", "opened": b"/usr/share"}
         for name, content in files.items():
             write(draft / name, content)
-        image = image_transfer.Wanted(workshop.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
+        image = image_transfer.Wanted(staging.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
     shipment = image_transfer.pack(image)
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))

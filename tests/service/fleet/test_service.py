@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from service.fleet.driving import hold, kept, let_go
+from service.fleet.driving import kept, release, reserve
 from service.fleet.lab import CLUSTER
 from service.serving import Server, said, wait_for_port
 from support import eventually
@@ -10,15 +10,15 @@ pytestmark = pytest.mark.timeout(400)  # Ray is slow to start on a busy machine.
 
 
 def test_e2bs_sdk_pauses_on_one_node_and_resumes_on_another(lab, tmp_path, small):
-    lab.call(hold, "head")
+    lab.call(reserve, "head")
     try:
         lab.call(start_and_pause, tmp_path)
         assert list(lab.state("worker").rglob("unsaved")) and not list(lab.state("head").rglob("unsaved"))
         lab.kill_worker()
-        lab.call(let_go, "head")
+        lab.call(release, "head")
         lab.call(resume)
     finally:
-        lab.call(let_go, "head")
+        lab.call(release, "head")
         lab.call(stop)
 
 

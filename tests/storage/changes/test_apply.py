@@ -230,15 +230,15 @@ def test_what_is_kept_for_undo_is_bounded(work, overlay, monkeypatch):
 
 def test_version_1_is_read_and_a_later_one_is_refused(work):
     store = Path(ChangeStore.of(work).folder)
-    terms = f"""{{"version": 1, "workspace": {json.dumps(str(work))}, "since_ns": 4000000000000000000, "hide": [],
+    constraints = f"""{{"version": 1, "workspace": {json.dumps(str(work))}, "since_ns": 4000000000000000000, "hide": [],
         "protected_names": [".envrc"], "protect": [["/", "**/x"]], "covered": [], "granted": []}}"""
-    change = write(store / "changes/0123abcd/change.json", terms)
+    change = write(store / "changes/0123abcd/change.json", constraints)
     write(change.parent / "baseline.json", '{"version": 1, "paths": {"new": null}, "cleared": []}')
     write(change.parent / "upper/new", "s")
     write(change.parent / "upper/x", "s")
     write(
         store / "applies/04000000000000000000-0123abcd.done/apply.json",
-        f"""{{"version": 1, "terms": {terms}, "folder_times": {{"": [1, 2]}}, "steps": [["old", {{"mode": 41471,
+        f"""{{"version": 1, "terms": {constraints}, "folder_times": {{"": [1, 2]}}, "steps": [["old", {{"mode": 41471,
         "content": "a", "times": [3, 4], "owner": null, "attributes": {{}}}}, null]]}}""",
     )
     assert change_actions.undo(work) == "0123abcd"

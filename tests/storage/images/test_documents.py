@@ -62,12 +62,12 @@ _ANYTHING = st.recursive(
 
 
 def _spoiled(document, data):
-    holder, key = None, None
+    parent, key = None, None
     node = document
-    while isinstance(node, dict | list) and node and (holder is None or data.draw(st.booleans())):
-        holder, key = node, data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+    while isinstance(node, dict | list) and node and (parent is None or data.draw(st.booleans())):
+        parent, key = node, data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         node = node[key]
-    holder[key] = data.draw(_ANYTHING)
+    parent[key] = data.draw(_ANYTHING)
     return json.dumps(document).encode()
 
 

@@ -54,13 +54,13 @@ def test_a_thousand_snapshots_share_one_descriptor(snap, source, stored):
 
 def test_another_process_holds_it_until_it_is_killed(source, stored):
     code = f"{TAKE}sys.stdout.buffer.write(pickle.dumps(snapshot)); sys.stdout.flush(); input()"
-    with subprocess.Popen([sys.executable, "-c", code], cwd=source, stdin=-1, stdout=-1) as holder:
-        ours = pickle.load(holder.stdout)
+    with subprocess.Popen([sys.executable, "-c", code], cwd=source, stdin=-1, stdout=-1) as other:
+        ours = pickle.load(other.stdout)
         assert (top(ours) / "f").read_text() == "content"
         pickled = pickle.dumps(ours)
         del ours
         assert (collect(), stored()) == (0, (1, 1))
-        holder.kill()
+        other.kill()
     assert (collect(), stored()) == (1, (0, 0))
     with pytest.raises(KidgloveError, match="there is no snapshot"):
         pickle.loads(pickled)

@@ -1,4 +1,4 @@
-"""An owner whose state and workspace lie on a small tmpfs, in a mount namespace of its own.
+"""A client whose state and workspace lie on a small tmpfs, in a mount namespace of its own.
 
 Each operation is tried with no room at all, and then with ever more, until it succeeds.
 """

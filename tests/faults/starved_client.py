@@ -1,4 +1,4 @@
-"""An owner that runs out of descriptors at each step of its work in turn, with ever more of them to spare."""
+"""A client that runs out of descriptors at each step of its work in turn, with ever more of them to spare."""
 
 import errno
 import faulthandler

@@ -1,4 +1,4 @@
-"""An owner that works until its input ends, whatever is killed around it, and must then be as good as new."""
+"""A client that works until its input ends, whatever is killed around it, and must then be as good as new."""
 
 import faulthandler
 import os

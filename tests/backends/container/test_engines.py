@@ -18,7 +18,7 @@ from kidglove.backends import registry
 from kidglove.backends.container import binds, engines
 
 SECRET = "s3cr3tvalue"
-OWNER = """
+CLIENT = """
 import sys
 from kidglove import Policy, Sandbox
 from kidglove.backends.container import engines
@@ -156,7 +156,7 @@ def test_a_limit_that_the_engine_would_ignore_is_refused(backend, monkeypatch):
     ["sed -i s/A/B/ .env", "cp .env .env.local", "ln .env ../x; rm .env; mv ../x .env"],
     ids=["replaced", "new", "linked again"],
 )
-def test_a_cover_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, change):
+def test_a_protective_mount_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, change):
     write(project / ".env", f"OLD={SECRET}\n")
     box = sandbox(project)
     write(project / ".env", f"A={SECRET}\n")  # It is still the same file.
@@ -184,7 +184,7 @@ def test_a_folder_swapped_before_the_engine_mounts_it_is_noticed(sandbox, projec
     ("script", "why"),
     [("ln -s a.txt .mcp.json", "cannot mount on a link"), (r"mkdir $'\xff'; echo A=b > $'\xff'/.env", "plain UTF-8")],
 )
-def test_what_an_engine_cannot_cover_is_refused(sandbox, project, script, why):
+def test_what_an_engine_cannot_protect_is_refused(sandbox, project, script, why):
     on_host(script, project)
     with pytest.raises(SandboxError, match=why):
         sandbox(project)
@@ -198,15 +198,15 @@ def test_dockers_image_may_be_removed_between_two_starts(sandbox, backend):
     assert sandbox().run("echo again").stdout == "again\n"
 
 
-def test_the_container_ends_when_its_owner_is_killed(backend, engine, containers, tmp_path):
+def test_the_container_ends_when_its_client_is_killed(backend, engine, containers, tmp_path):
     marker = f"orphan-of-{tmp_path}"
-    with subprocess.Popen([sys.executable, "-c", OWNER, engine(backend), backend], stdin=subprocess.PIPE) as owner:
+    with subprocess.Popen([sys.executable, "-c", CLIENT, engine(backend), backend], stdin=subprocess.PIPE) as client:
         try:
-            owner.stdin.write(marker.encode())
-            owner.stdin.close()
+            client.stdin.write(marker.encode())
+            client.stdin.close()
             eventually(lambda: processes_with(marker), 60)
         finally:
-            owner.kill()
+            client.kill()
     eventually(lambda: not processes_with(marker) and not containers(), 60)
 
 

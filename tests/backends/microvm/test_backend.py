@@ -152,7 +152,7 @@ def test_an_image_without_python_runs_in_a_vm(sandbox, busybox_image):
         assert out(box, script, user="app") == "app\nrefused\n"
 
 
-def test_a_full_machine_runs_the_same_guest(sandbox):
+def test_a_full_machine_runs_the_same_init(sandbox):
     script = "ls /proc/bus/pci/00 2>/dev/null | wc -l"
     assert int(out(sandbox(backend="microvm:pc"), script)) > 0
     assert not RUNS_ALL or int(out(sandbox(), script)) == 0

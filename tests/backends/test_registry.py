@@ -1,4 +1,4 @@
-"""Choosing a rung, and what the docs and `doctor` say of each."""
+"""Choosing a back end, and what the docs and `doctor` say of each."""
 
 import json
 import os
@@ -29,14 +29,14 @@ KEYS = {
 
 
 def table():
-    rungs = [registry.named(name) for name in registry.LISTED]
+    listed = [registry.named(name) for name in registry.LISTED]
     rows = [
         ["", *(f"`{name}`" for name in registry.LISTED)],
-        ["---"] * (len(rungs) + 1),
-        ["kernel", *(each.kernel for each in rungs)],
-        ["tested by this project", *("yes" if each.is_verified else "**no**" for each in rungs)],
+        ["---"] * (len(listed) + 1),
+        ["kernel", *(each.kernel for each in listed)],
+        ["tested by this project", *("yes" if each.is_verified else "**no**" for each in listed)],
         *(
-            [text, *("yes" if word in each.enforces else "" for each in rungs)]
+            [text, *("yes" if word in each.enforces else "" for each in listed)]
             for word, text in features.FEATURES.items()
         ),
     ]
@@ -52,7 +52,7 @@ def test_the_table_in_the_docs_is_the_codes():
 
 
 @pytest.mark.parametrize("name", registry.LISTED)
-def test_what_a_rung_cannot_enforce_is_refused_by_name(name):
+def test_what_a_back_end_cannot_enforce_is_refused_by_name(name):
     backend = registry.named(name)
     for feature, keys in KEYS.items():
         policy = Policy(backend=name, **keys)
@@ -63,14 +63,14 @@ def test_what_a_rung_cannot_enforce_is_refused_by_name(name):
 
 
 @pytest.mark.parametrize(("minimum", "taken"), [("shared-kernel", "native"), ("own-kernel", "gvisor")])
-def test_a_minimum_takes_the_cheapest_rung_that_meets_it(minimum, taken):
+def test_a_minimum_takes_the_cheapest_back_end_that_meets_it(minimum, taken):
     require(taken)
     assert registry.backend_for(Policy(isolation=minimum)).name == taken
 
 
 def test_a_minimum_that_nothing_meets_refuses_the_run(monkeypatch):
-    for rung in (Gvisor, MicroVM):
-        monkeypatch.setattr(rung, "why_unusable", lambda _: "install it")
+    for kind in (Gvisor, MicroVM):
+        monkeypatch.setattr(kind, "why_unusable", lambda _: "install it")
     with pytest.raises(SandboxError, match="gvisor: install it; microvm: install it"):
         Sandbox(policy=Policy(isolation="own-kernel"))
 
@@ -120,7 +120,7 @@ def test_a_disk_is_known_by_its_class_where_its_number_varies(tmp_path, monkeypa
         shares.find_devices(("/dev/null",))
 
 
-def test_doctor_lists_every_rung(project):
+def test_doctor_lists_every_back_end(project):
     require("gvisor")
     said = kidglove("doctor", cwd=project).stdout
     assert all(re.search(rf"^{name}( \(unverified.*\))?: ", said, re.M) for name in registry.LISTED)
@@ -128,7 +128,7 @@ def test_doctor_lists_every_rung(project):
     assert "microvm:firecracker (unverified" in said
 
 
-def test_bench_times_a_rung_beside_no_sandbox(project):
+def test_bench_times_a_back_end_beside_no_sandbox(project):
     require("container")
     done = kidglove("bench", "--backend", "container", "--runs", 1, "--json", "-c", "echo $$ >> runs", cwd=project)
     assert [(each["backend"], each["exit_code"]) for each in json.loads(done.stdout)] == [
