@@ -34,7 +34,8 @@ def test_the_proxys_death_closes_the_network(own_proxy, online, plain):
     os.kill(proxy._pid, signal.SIGKILL)
     results = [connected.wait(), curl(box, plain.url()), curl(box, *DIRECT, plain.url())]
     results.append(curl(box, plain.url("127.0.0.1")))
-    assert [bool(result.exit_code) for result in results] == [False, True, True, True]
+    assert results[0].exit_code == 0
+    assert all(result.exit_code in (6, 7, *HUNG_UP) for result in results[1:]), results  # no name, or no connection
     assert "the proxy has ended" in " ".join(map(reasons, results))
     assert plain.accepted == 1
     assert curl(online(plain.at()), plain.url()).stdout == "hello"

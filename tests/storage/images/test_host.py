@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import IS_ROOT, write
+from support import IS_ROOT, attempted, write
 
 from kidglove.storage.images.host_copy import HostCopy
 from kidglove.storage.layers.ids import why_one_user
@@ -32,7 +32,8 @@ def test_adduser_works_in_the_host_image(sandbox, host_image):
 def test_what_the_policy_hides_is_hidden_in_the_host_image(sandbox, host_image):
     script = "cat /etc/passwd /usr/bin/ldd"
     assert sandbox(image=host_image).run(script).stdout
-    assert not sandbox(image=host_image, filesystem={"hide": ["/etc/passwd", "/usr/bin/ldd"]}).run(script).stdout
+    hiding = sandbox(image=host_image, filesystem={"hide": ["/etc/passwd", "/usr/bin/ldd"]})
+    assert attempted(hiding, script).stdout == ""
 
 
 def test_only_public_settings_are_copied(tmp_path):
