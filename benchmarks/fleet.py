@@ -20,7 +20,7 @@ from kidglove import Pool, Task
 from kidglove.training.jobs import Job, run_here
 
 _ROOT = Path(__file__).parents[1]
-_LAB = run_path(str(_ROOT / "tests/fleet/lab.py"))
+_LAB = run_path(str(_ROOT / "tests/service/fleet/lab.py"))
 Lab, CLUSTER = _LAB["Lab"], _LAB["CLUSTER"]
 _NODES = 2
 _STARTS = 150
