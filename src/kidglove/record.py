@@ -8,7 +8,10 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, ClassVar, Self, dataclass_transform
+    from collections.abc import Callable
+    from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+    Function = TypeVar("Function", bound=Callable[..., object])
 else:
 
     def dataclass_transform(**_options):
@@ -70,3 +73,16 @@ class Record:
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self._asdict().items())
         return f"{type(self).__name__}({fields})"
+
+
+def keep_last(function: Function) -> Function:
+    """For a pure function that is mostly asked the same again. Comparing the same records is quicker than hashing."""
+    last: list[tuple[object, object]] = [(None, None)]
+
+    def remembering(*arguments: object) -> object:
+        known, result = last[0]
+        if known != arguments:
+            last[0] = arguments, (result := function(*arguments))
+        return result
+
+    return remembering  # type: ignore[return-value]

@@ -197,7 +197,7 @@ def test_file_calls_reach_only_the_granted_folders(sandbox, project, outside, tm
 
 
 def test_the_supervisor_answers_no_other_request_about_files(sandbox, outside):
-    request = {"op": "entries", "action": "remove", "path": bytes(outside / "f"), "account": None}
+    request = {"op": "remove", "path": bytes(outside / "f"), "account": None}
     with sandbox()._handle.runtime.context.open(**request) as exchange:
         assert exchange.receive(20) == [(protocol.FAILED, bytes([errno.ENOTSUP]))]
     assert (outside / "f").exists()

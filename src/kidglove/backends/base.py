@@ -12,6 +12,7 @@ from kidglove.record import Record
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from contextlib import AbstractContextManager
 
     from kidglove.core.posix import socket
     from kidglove.host.sessions import Session
@@ -96,6 +97,16 @@ class Instance(ABC):
         """Return once no process of the sandbox is left."""
 
 
+class _NothingEarly:
+    """contextlib is slow to import."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
 class Backend(ABC):
     name: str
     isolates = True  # False: commands get the host's own home, environment and network
@@ -127,8 +138,9 @@ class Backend(ABC):
                     " `kidglove doctor` lists what each enforces"
                 )
 
-    def expect_launch(self) -> None:  # noqa: B027
-        """Begin what needs no plan, so that it runs while the workspace is being searched."""
+    def launching(self, *, has_image: bool) -> AbstractContextManager[None]:
+        """Around a `launch` and the making of its Spec, so that what needs neither can run meanwhile."""
+        return _NothingEarly()
 
     @abstractmethod
     def lay_out(

@@ -30,6 +30,7 @@ _GONE = "the sandbox is no longer running"
 
 _cgroups: dict[int, dict[str, linux_cgroups.Parent]] = {}  # by user
 _cgroups_lock = _thread.allocate_lock()
+_early: dict[int, tuple[bytes, Monitor]] = {}  # by thread: a monitor that has been sent that opening
 
 
 def cgroups() -> dict[str, linux_cgroups.Parent]:
@@ -44,6 +45,29 @@ def cgroups() -> dict[str, linux_cgroups.Parent]:
 
 def collect_garbage() -> dict[str, int]:
     return {"cgroups": linux_cgroups.remove_abandoned(linux_cgroups.delegated())}
+
+
+class Opening:
+    """Within it, this thread's next launch finds its first namespaces made, or on their way."""
+
+    def __init__(self, *, shift: bool) -> None:
+        self._operations = operations.opening(os.getpid(), has_own_network=True, shift=shift)
+
+    def __enter__(self) -> None:
+        _early[_thread.get_ident()] = self._operations, _opened(self._operations)
+
+    def __exit__(self, *_: object) -> None:
+        if unused := _early.pop(_thread.get_ident(), None):
+            unused[1].close()
+
+
+def _opened(opening: bytes) -> Monitor:
+    if _early.get(_thread.get_ident(), (None,))[0] == opening:
+        return _early.pop(_thread.get_ident())[1]
+    cgroups()  # first, since a delegated group can be made ready only while it holds no second process
+    monitor = Monitor.start()
+    monitor.begin(opening)
+    return monitor
 
 
 def launch(plan: Plan, proxy: int | None = None, beside: Instance | None = None, users: int | None = None) -> Instance:
@@ -173,7 +197,7 @@ class Portable(Served):
 
 class _Monitored(Served):
     def __init__(self, plan: Plan, caller: Caller) -> None:
-        self._monitor = Monitor.start()
+        self._monitor = _opened(operations.opening_of(plan, caller))
         try:
             super().__init__()
         except BaseException:

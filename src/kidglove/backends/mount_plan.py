@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
+from kidglove.backends.base import Spec
 from kidglove.core.linux import landlock
 from kidglove.core.plan import DEVICE, FILE, HOST, HOST_NAME, LAYERED, LINK, SCRATCH, SKELETON, TERMINALS, Mount
 from kidglove.policy.paths import is_within
+from kidglove.record import keep_last
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from kidglove.backends.base import Spec
     from kidglove.host.system import System
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
@@ -37,6 +38,14 @@ _FIXED = (
 
 def plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     """Parents come before what is mounted within them."""
+    parts = ("layout", "shares", "links", "devices", "settings", "kept_home")
+    # Where an overlay's layers lie changes with each reset, and does not matter here.
+    overlays = tuple(each._replace(folder="", layers=()) for each in spec.overlays)
+    return _plan_mounts(Spec(spec.policy, overlays=overlays, **{name: getattr(spec, name) for name in parts}), system)
+
+
+@keep_last
+def _plan_mounts(spec: Spec, system: System) -> tuple[Mount, ...]:
     layout = spec.layout
     reviewed = {overlay.host_folder for overlay in spec.overlays if overlay.personal}
     empty_workspace = Mount(SCRATCH, layout.workspace, writable=spec.policy.sandbox != "read-only")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from functools import lru_cache
 
 from kidglove.backends import enforcement, features, launch, syscall_rules
 from kidglove.backends.base import Backend, Layout
@@ -19,6 +20,7 @@ from kidglove.policy.paths import is_within, real_home, state_folder
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from contextlib import AbstractContextManager
 
     from kidglove.backends.base import Instance, Spec
     from kidglove.host.sessions import Session
@@ -45,8 +47,11 @@ class Native(Backend):
             home = _SPARE_HOME
         return Layout(workspace or "/workspace", home, "/tmp", "/run/kidglove/settings")
 
-    def expect_launch(self) -> None:
-        launch.cgroups()  # A delegated group can be made ready only while it holds no second process.
+    def launching(self, *, has_image: bool) -> AbstractContextManager[None]:
+        if os.geteuid() and (has_image or self.wants_ids):  # Its namespaces will lie in one with subordinate ids.
+            launch.cgroups()
+            return super().launching(has_image=has_image)
+        return launch.Opening(shift=can_shift_root())
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         return plan(spec, shift=shift)
@@ -120,8 +125,11 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
 
 def can_shift_root() -> bool:
     """Whether we are the machine's own root, rather than a container's."""
-    if os.geteuid() != 0:
-        return False
+    return os.geteuid() == 0 and _is_machines_root(os.getpid())
+
+
+@lru_cache(1)
+def _is_machines_root(_pid: int) -> bool:
     held = int(read_setting("/proc/self/status").partition("CapEff:")[2].split()[0], 16)
     inner, _, count = map(int, read_setting("/proc/self/uid_map").split()[:3])
     return bool(held >> _CAP_SYS_ADMIN & 1) and inner == 0 and count >= SHIFTED_IDS.stop

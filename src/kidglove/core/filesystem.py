@@ -31,7 +31,8 @@ from kidglove.core.plan import (
     Overlay,
     ProtectiveMount,
 )
-from kidglove.core.wire import record as op
+from kidglove.core.wire import operation as op
+from kidglove.record import keep_last
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,11 +74,7 @@ class Root:
             yield from self._overlay(overlay)
         if self.top == "image":
             yield _INTO_IMAGE
-        for number, mount in enumerate(self._mounts):
-            yield _mount(mount, number, self.top, self._owners.get(mount.source, "") if mount.personal else "")
-        yield op("step", "making the root read-only")
-        for tree in ("base", *(mount.target for mount in self._mounts if mount.kind == SKELETON)):
-            yield op("attributes", tree, READ_ONLY, PRIVATE, 0, "")
+        yield _mounting(self._mounts, self.top, self._owners)
 
     def enter(self) -> bytes:
         """For the monitor's child, since a procfs shows the PID namespace of whoever creates it."""
@@ -187,7 +184,16 @@ def _scratch_folder(target: str) -> bytes:
     return op("make", "scratch", scratch_name(target), S_IFDIR | mode, b"")
 
 
-@lru_cache(256)  # Most are the same for every sandbox.
+@keep_last
+def _mounting(mounts: tuple[Mount, ...], top: str, owners: dict[str, str]) -> bytes:
+    made = [
+        _mount(each, number, top, owners.get(each.source, "") * each.personal) for number, each in enumerate(mounts)
+    ]
+    made += [op("step", "making the root read-only")]
+    skeletons = ("base", *(mount.target for mount in mounts if mount.kind == SKELETON))
+    return b"".join(made + [op("attributes", tree, READ_ONLY, PRIVATE, 0, "") for tree in skeletons])
+
+
 def _mount(mount: Mount, number: int, top: str, owners: str) -> bytes:
     """A share or a skeleton keeps its descriptor, under its target's name."""
     step = op("step", f"mounting {mount.target}")

@@ -71,6 +71,7 @@ class Monitor:
     def __init__(self, control: socket.socket, pid: int | None = None) -> None:
         control.settimeout(TIMEOUT)
         self.control, self.pid = control, pid
+        self._unanswered = 0
 
     @classmethod
     def start(cls, wrapper: Sequence[str] = (), stderr: int = 1) -> Monitor:
@@ -92,11 +93,22 @@ class Monitor:
         finally:
             theirs.close()
 
-    def run(self, operations: bytes, passed: Sequence[int] = (), *, returned: int = 0) -> list[int]:
-        """Returns the descriptors that the plan gives. Raises EOFError if the monitor has gone without a word."""
+    def begin(self, operations: bytes, passed: Sequence[int] = ()) -> None:
+        """Send a plan without waiting. The next `run` reports its failure."""
+        self._unanswered += 1
         try:
             wire.send(self.control, operations, *passed)
-            report, descriptors = wire.receive_with(self.control, returned)
+        except ConnectionError:
+            pass  # An earlier plan has failed, and the answer says why.
+
+    def run(self, operations: bytes, passed: Sequence[int] = (), *, returned: int = 0) -> list[int]:
+        """Returns the descriptors that the plan gives. Raises EOFError if the monitor has gone without a word."""
+        report = b""
+        try:
+            self.begin(operations, passed)
+            while self._unanswered and not report:
+                report, descriptors = wire.receive_with(self.control, returned)
+                self._unanswered -= 1
         except OSError:
             raise EOFError from None
         if len(descriptors) < returned:  # The kernel drops those that there is no room for.
@@ -139,7 +151,7 @@ def close_elsewhere(descriptor: int) -> None:
         os.close(descriptor)
         return
     try:
-        wire.send(monitor.control, b"", descriptor)
+        monitor.begin(b"", [descriptor])
     except OSError:
         pass
     finally:

@@ -1,7 +1,8 @@
 """From a plan to the flat list of operations that the core carries out, in the one order of a launch. Pure.
 
-The monitor makes the cgroups, the namespaces, the root and the network, and forks. Its child joins the cgroups,
+The monitor makes the namespaces, the cgroups, the root and the network, and forks. Its child joins the cgroups,
 switches root, gives up every privilege and becomes init; or it moves into a runtime's jail and becomes the shim.
+The slowest namespaces come first, in an `opening` that needs little of the plan and can run while that is being made.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from kidglove.core.linux import cgroups, landlock, numbers, routes, seccomp
 from kidglove.core.plan import HOST_NAME, IDMAP_STEP, NAMESPACE_STEP, SHIFTED_IDS, VIEW
 from kidglove.core.posix import signal
 from kidglove.core.protocol import LIMITS
-from kidglove.core.wire import record as op
+from kidglove.core.wire import operation as op
+from kidglove.core.wire import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,14 +51,28 @@ def root_of(plan: Plan, caller: Caller) -> Root:
     return Root(plan.mounts, plan.overlays, _owners(plan, caller))
 
 
+def opening(pid: int, *, has_own_network: bool, shift: bool) -> bytes:
+    made = VERSION + op("client", pid)
+    if has_own_network:
+        users = _user_namespaces([(0, 0)]) if shift else b""
+        made += users + _new_network(0 if shift else numbers.NEW_USER)
+    return made
+
+
+def opening_of(plan: Plan, caller: Caller) -> bytes:
+    return opening(
+        caller.pid, has_own_network=bool(plan.mounts) and not (caller.joins or plan.subordinate), shift=plan.shift
+    )
+
+
 def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
-    """The descriptors that come with it are those of `passed`, in that order."""
-    yield VERSION + op("client", caller.pid)
+    """All that follows the opening. The descriptors that come with it are those of `passed`, in that order."""
     yield from (op("take", name) for name in passed(plan, caller))
+    if plan.mounts:
+        yield from _namespaces(plan, caller)
     groups = cgroups.paths_for(plan.budget.cgroups, caller.cgroup)
     yield from _create_cgroups(plan.budget, groups, caller)
     if plan.mounts:
-        yield _namespaces(plan.shift, plan.subordinate, plan.as_root, caller._replace(cgroup=""))
         yield from root.build(None if caller.joins else plan.scratch_size)
         yield from root.protect(plan.protective_mounts)
         yield op("open_file", "namespaces", "", "/proc/self/ns", _O_PATH)  # Soon /proc will be the sandbox's.
@@ -69,9 +85,9 @@ def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
     childs_own = ["requests", *(name for name in passed(plan, caller) if plan.runtime and name != "lent user")]
     yield op("step", "starting init") + op("fork", bool(plan.mounts), *dict.fromkeys(childs_own))
     yield op("step", "joining cgroups")
-    for path, version in groups.items():
+    for number, version in enumerate(groups.values()):
         # Moving one thread by `tasks` spares a machine-wide lock that takes tens of milliseconds.
-        yield op("write", path, "tasks" if version == 1 else "cgroup.procs", 0)
+        yield op("write", f"cgroup {number}", "tasks" if version == 1 else "cgroup.procs", 0)
     yield from _shim(plan, plan.runtime, caller, root) if plan.runtime else _init(plan, caller, root)
 
 
@@ -97,16 +113,21 @@ def open_scratch(targets: Iterable[str]) -> bytes:
 
 
 def _create_cgroups(budget: Budget, groups: dict[str, int], caller: Caller) -> Iterator[bytes]:
-    """Before the user namespace, or they would belong to the sandbox's own user."""
+    """Before the root is built, or they would belong to the sandbox's own user."""
     yield op("step", "creating cgroups")
-    for path in groups:
-        yield op("open_file", path, "", path, _O_PATH) if caller.joins else op("cgroup", path, *os.path.split(path))
+    names = {path: f"cgroup {number}" for number, path in enumerate(groups)}
+    for path, name in names.items():
+        yield (
+            record("open_file", name, "", path, _O_PATH)
+            if caller.joins
+            else record("cgroup", name, *os.path.split(path))
+        )
     for parent, amount in budget.cgroups:
-        path = f"{parent.path}/{caller.cgroup}"
+        name = names[f"{parent.path}/{caller.cgroup}"]
         for file, value, is_optional in () if caller.joins else cgroups.settings(parent, amount):
-            yield op("try", 1, errno.ENOENT) * is_optional + op("write", path, file, value)
+            yield op("try", 1, errno.ENOENT) * is_optional + op("write", name, file, value)
         if counter := cgroups.counter(parent):
-            yield op("open_file", parent.controller, path, counter[0], os.O_RDONLY)
+            yield op("open_file", parent.controller, name, counter[0], os.O_RDONLY)
 
 
 def _owners(plan: Plan, caller: Caller) -> dict[str, str]:
@@ -119,6 +140,7 @@ def _translating(user: int, group: int) -> str:
     return f"owner {user}:{group}" if user or group else "users"
 
 
+@lru_cache(16)
 def id_map(owner: int) -> str:
     """`owner` becomes the sandbox's user. Other ids are mapped too, or their files could not be deleted."""
     first, count = SHIFTED_IDS.start, len(SHIFTED_IDS)
@@ -129,50 +151,51 @@ def id_map(owner: int) -> str:
     return "".join(f"{on_disk} {first + inside} {size}\n" for on_disk, inside, size in ranges if size)
 
 
-def unshare_as_self(kinds: int, user: int, group: int, *, as_root: bool) -> bytes:
-    """Along with a user namespace in which only this user and group exist."""
+def map_self(user: int, group: int, *, as_root: bool) -> bytes:
+    """For a user namespace that was just made: only this user and group exist in it."""
     maps = {
         "setgroups": "deny",
         "uid_map": f"{0 if as_root else user} {user} 1",
         "gid_map": f"{0 if as_root else group} {group} 1",
     }
-    return op("unshare", numbers.NEW_USER | kinds) + b"".join(
-        [op("write", "", f"/proc/self/{name}", maps[name]) for name in maps]
+    return b"".join([op("write", "", f"/proc/self/{name}", maps[name]) for name in maps])
+
+
+def _user_namespaces(owners: Iterable[tuple[int, int]]) -> bytes:
+    """Each is born with a helper process, and so before the PID namespace."""
+    return op("step", IDMAP_STEP) + b"".join(
+        [op("user_namespace", _translating(*each), *map(id_map, each)) for each in owners]
     )
 
 
-@lru_cache(16)
-def _namespaces(shift: bool, subordinate: bool, as_root: bool, caller: Caller) -> bytes:
+def _new_network(further: int) -> bytes:
+    kinds = numbers.NEW_NETWORK | numbers.NEW_IPC | numbers.NEW_UTS | further
+    return op("step", NAMESPACE_STEP) + op("unshare", kinds) + LOOPBACK_UP + _HOST_NAME
+
+
+def _namespaces(plan: Plan, caller: Caller) -> Iterator[bytes]:
     """Dropping capabilities is not enough for user 0, who owns /etc/shadow and the kernel's settings.
 
     So root's commands run as an unused host id that is only called 0 inside, and the user's own folders are mounted
     with their owner translated to that id. With that, or with subordinate ids, init gets a user namespace of its own,
-    which has no say over the other namespaces. Each is born with a helper process, and so before the PID namespace.
+    which has no say over the other namespaces.
     """
-    made = [op("step", NAMESPACE_STEP)]
-    if subordinate or (caller.joins and not shift):
-        made += [op("enter", "lent user")]
-    if shift:
-        owners = dict.fromkeys([(0, 0), *((user, group) for _, user, group in caller.owners)])
-        made += [
-            op("step", IDMAP_STEP),
-            *(op("user_namespace", _translating(*each), *map(id_map, each)) for each in owners),
-        ]
-        made += [op("step", NAMESPACE_STEP)]
-    elif subordinate:
+    if plan.shift:
+        owners = {(user, group) for _, user, group in caller.owners} - {(0, 0)}
+        yield _user_namespaces([*[(0, 0)] * caller.joins, *owners])
+    yield op("step", NAMESPACE_STEP)
+    if plan.subordinate:
         same = f"0 0 1\n1 1 {len(SHIFTED_IDS) - 1}\n"
-        made += [op("user_namespace", "users", same, same)]
+        yield (
+            op("enter", "lent user") + op("user_namespace", "users", same, same) + _new_network(0) * (not caller.joins)
+        )
+    elif not plan.shift:
+        yield op("enter", "lent user") if caller.joins else map_self(caller.user, caller.group, as_root=plan.as_root)
     if caller.joins:  # Only the mounts are its own.
-        made += [*(op("enter", f"lent {name}") for name in LENT_NAMESPACES[1:]), op("unshare", numbers.NEW_MOUNT)]
+        yield from (op("enter", f"lent {name}") for name in LENT_NAMESPACES[1:])
     else:
-        kinds = numbers.NEW_PID | numbers.NEW_NETWORK | numbers.NEW_IPC | numbers.NEW_UTS | numbers.NEW_MOUNT
-        made += [
-            op("unshare", kinds)
-            if shift or subordinate
-            else unshare_as_self(kinds, caller.user, caller.group, as_root=as_root)
-        ]
-        made += [LOOPBACK_UP, _HOST_NAME, LOW_PORTS]
-    return b"".join([*made, op("private_mounts")])
+        yield op("unshare", numbers.NEW_PID) + LOW_PORTS
+    yield op("unshare", numbers.NEW_MOUNT) + op("private_mounts")
 
 
 def _where_ipv6_exists(address: str) -> bytes:
@@ -281,7 +304,7 @@ def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[
         yield _BECOME_USERS_ROOT + op("unshare", numbers.NEW_MOUNT)
     else:
         own = (0, 0) if plan.as_root else (caller.user, caller.group)
-        yield unshare_as_self(numbers.NEW_MOUNT, *own, as_root=True)
+        yield op("unshare", numbers.NEW_USER | numbers.NEW_MOUNT) + map_self(*own, as_root=True)
     # The runtime runs as the same user, and the client and the proxy believe what the shim tells them.
     yield DIE_WITH_PARENT + REFUSE_TRACING
     ports = [f"port {number}" for number in range(len(plan.wiring.listeners) * caller.has_proxy)]

@@ -6,7 +6,7 @@ command, and hanging up cancels. Only bytes cross: a back end may carry the stre
 A frame is a kind (1 byte), a length (4 bytes, little-endian) and a payload.
 
     run        REQUEST, INPUT*, END?   ->   STARTED?, (STDOUT | STDERR)*, EXITED
-    file call  REQUEST                 ->   STARTED?, STDOUT*, DONE; a write or a tunnel then takes INPUT*, END?
+    file call  REQUEST                 ->   STARTED?, STDOUT*, DONE; once started, a write or a dial takes INPUT*, END?
     control    REQUEST                 ->   DONE
 
 FAILED, with an errno, may take the place of any last frame. A request is four records: its name and arguments, an
@@ -20,7 +20,11 @@ from kidglove.core.wire import record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
     from typing import Any
+
+    Account = tuple[int, int, tuple[int, ...]]  # user, group, further groups
+    _Parts = tuple[Sequence[bytes | str | int], Sequence[bytes | str | int], dict[bytes, bytes]]
 
 REQUEST, INPUT, END, STARTED, STDOUT, STDERR, EXITED, DONE, FAILED = range(1, 10)
 
@@ -30,13 +34,13 @@ MAX_REQUEST = 16 << 20
 _LONGEST_HELD = 16
 
 LIMITS = (None, "timeout", "memory", "pids", "disk", "output")
-# Refused during a hold: the requests that start something, or that show what is inside.
-HELD_BACK = ("run", "read", "write", "entries", "freeze")
+FILE_CALLS = ("read", "write", "stat", "list", "make_folder", "make_home", "move", "remove", "watch", "dial")
+# Refused under the takeover lock: the requests that start something, or that show what is inside.
+LOCKED_OUT = ("run", "freeze", *FILE_CALLS)
 FIELDS = 10  # of each entry that a listing or a watch reports
 CHANGES = (b"create", b"write", b"remove", b"rename", b"chmod")
 # A persistent shell numbers its calls in the limit on resident memory, which Linux has ignored since 2.4.30.
 FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
-_CONTROL_ARGUMENTS = ("command", "limit", "signal", "call", "rows", "columns", "stream")
 _LABEL = "user.kidglove.label."
 
 
@@ -52,31 +56,19 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
     return header(kind, len(payload)) + payload
 
 
-def request(**fields: Any) -> bytes:
-    op, despite_hold, account = fields.pop("op"), fields.pop("despite_hold", False), fields.pop("account", None)
-    listed: Any = ()
-    variables = b""
-    if op == "run":
-        head, listed = _run(**fields), fields["argv"]
-        variables = b"".join(
-            [b"%d:%b=%b\0" % (len(name) + len(value) + 1, name, value) for name, value in fields["env"].items()]
-        )
-    elif op in ("read", "write", "entries"):
-        op = fields.pop("action", op)
-        head, listed = _file_call(op, **fields)
-    else:
-        op = {"hold": "lock", "release": "unlock"}.get(op, op)
-        if "limit" in fields:
-            fields["limit"] = LIMITS.index(fields["limit"])
-        head = tuple(fields[name] for name in _CONTROL_ARGUMENTS if name in fields)
-        listed = fields.get("signals") or fields.get("spared", ())
-    ids = (*account[:2], *account[2]) if account else ()
-    return frame(REQUEST, b"".join([record(op, despite_hold, *head), record(*ids), record(*listed), variables, b"\n"]))
+def request(op: str, account: Account | None = None, despite_lock: bool = False, **fields: Any) -> bytes:
+    make: Callable[..., _Parts] = _run if op == "run" else _file_call if op in FILE_CALLS else _control
+    head, listed, variables = make(**fields)
+    ids = record(*account[:2], *account[2]) if account else b"\n"
+    pairs = [b"%d:%b=%b\0" % (len(name) + len(value) + 1, name, value) for name, value in variables.items()]
+    return frame(REQUEST, b"".join([record(op, despite_lock, *head), ids, record(*listed), *pairs, b"\n"]))
 
 
 def _run(
     *,
     command: int,
+    argv: list[bytes],
+    env: dict[bytes, bytes],
     cwd: bytes,
     timeout: float | None,
     has_input: bool,
@@ -84,33 +76,45 @@ def _run(
     merge_stderr: bool,
     terminal_streams: tuple[int, ...],
     terminal_size: tuple[int, int] = (0, 0),
-    **_: object,
-) -> tuple[Any, ...]:
+) -> _Parts:
     milliseconds = 0 if timeout is None else int(min(timeout * 1000, 2**53)) + 1
     on_terminal = sum([1 << stream for stream in terminal_streams])
-    return command, cwd, milliseconds, has_input, announce, merge_stderr, on_terminal, *terminal_size
+    return (command, cwd, milliseconds, has_input, announce, merge_stderr, on_terminal, *terminal_size), argv, env
 
 
 def _file_call(
-    op: str,
     *,
-    cwd: bytes | None = None,
+    cwd: bytes = b"/",
     path: bytes = b"",
-    destination: bytes = b"",
-    labels: dict[str, str] | None = None,
-    owner: tuple[int, int] | None = None,
-    address: bytes | None = None,
+    destination: bytes = b"",  # of a move
+    labels: dict[str, str] | None = None,  # which replace those of a written file
+    owner: tuple[int, int] | None = None,  # of a home
+    address: bytes | None = None,  # to dial, or else a port
     port: int = 0,
-    depth: int = 0,
-    recursive: bool = False,
-) -> tuple[tuple[Any, ...], list[Any]]:
-    """Without `cwd`, a read says when it has begun and a write replaces the file's labels."""
-    listed = [each for name, value in (labels or {}).items() for each in (_LABEL + name, value.encode())]
-    numbers = owner or (port or depth or recursive or (cwd is None and op in ("read", "write")), 0)
-    return (cwd or b"/", path, destination or b"." * bool(owner), *numbers), listed if address is None else [
-        "",
-        address,
+    depth: int = 0,  # of a listing
+    recursive: bool = False,  # a watch
+) -> _Parts:
+    listed: list[bytes | str | int] = [
+        each for name, value in (labels or {}).items() for each in (_LABEL + name, value.encode())
     ]
+    number = port or depth or recursive or labels is not None
+    return (cwd, path, destination, number), listed or list(owner or ([] if address is None else [address])), {}
+
+
+def _control(
+    *,
+    command: int = 0,
+    limit: str | None = None,
+    signal: int = 0,
+    call: int = 0,
+    stream: int = 0,
+    rows: int = 0,
+    columns: int = 0,
+    signals: Sequence[int] = (),
+    spared: Sequence[int] = (),
+) -> _Parts:
+    """None has more than one of the first number's meanings."""
+    return (command, LIMITS.index(limit) or signal or call or stream or rows, columns), signals or spared, {}
 
 
 def parse_exited(payload: bytes) -> tuple[int, str | None, bool]:

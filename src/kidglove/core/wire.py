@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 from kidglove.core.posix import IS_LINUX, NO_SIGNAL, socket
 
@@ -14,6 +15,10 @@ _CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 def record(*fields: bytes | str | int) -> bytes:
     raw = [each if type(each) is bytes else os.fsencode(each) if type(each) is str else b"%d" % each for each in fields]  # type: ignore[str-format]
     return b"".join([b"%d:%b\0" % (len(each), each) for each in raw]) + b"\n"
+
+
+# Most of a plan is the same from one sandbox to the next. A request may hold a secret, and so is never kept.
+operation = lru_cache(1024)(record)
 
 
 def records(data: bytes) -> list[list[bytes]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from collections.abc import Callable
+from functools import cache
 
 from kidglove.host.sessions import label_for
 from kidglove.policy.paths import state_folder
@@ -23,6 +25,13 @@ def older(path: str, generation: int) -> str:
     return f"{path}.{generation}" if generation else path
 
 
+@cache
+def _encoder() -> Callable[[object], str]:
+    import json  # It is slow to import, and some processes load this module without writing.
+
+    return json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
 class Log:
     """Several processes may write to one file: each record is a single append."""
 
@@ -31,13 +40,11 @@ class Log:
         self.sandbox = sandbox
 
     def write(self, event: str, **fields: object) -> None:
-        import json  # It is slow to import, and some processes load this module without writing.
-
         record = {"version": VERSION, "time": round(time.time(), 3), "sandbox": self.sandbox, "event": event, **fields}
         try:
             file = os.open(self.path, _APPEND, 0o600)
             try:
-                os.write(file, json.dumps(record, separators=(",", ":")).encode() + b"\n")
+                os.write(file, _encoder()(record).encode() + b"\n")
                 if os.lseek(file, 0, os.SEEK_CUR) > _FILE_SIZE:
                     self._rotate(file)
             finally:

@@ -291,7 +291,7 @@ void run_watchdog(void);
 
 // entries.c and transfers.c: file calls, each served by a helper process that has a command's rights.
 
-enum { START_FOLDER, PATH, OTHER, FIRST_NUMBER, SECOND_NUMBER }; // a file call's arguments
+enum { START_FOLDER, PATH, DESTINATION, AMOUNT }; // a file call's arguments
 #define DEEPEST 2048
 
 struct names {

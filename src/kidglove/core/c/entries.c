@@ -204,7 +204,7 @@ int call_list(struct request *request) {
     SCOPED int folder = open(request->arg[PATH].text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     TRY(folder);
     extend_shown(&shown, request->arg[PATH].text);
-    return list_tree(folder, &shown, LESSER(request->arg[FIRST_NUMBER].number, DEEPEST));
+    return list_tree(folder, &shown, LESSER(request->arg[AMOUNT].number, DEEPEST));
 }
 
 int make_folders_above(char *path) {
@@ -247,7 +247,7 @@ static int remove_entry(int parent, const char *name, bool is_folder, UNUSED str
 }
 
 static int give_entry(int parent, const char *name, UNUSED bool is_folder, struct field *arg) {
-    return fchownat(parent, name, arg[FIRST_NUMBER].number, arg[SECOND_NUMBER].number, AT_SYMLINK_NOFOLLOW);
+    return fchownat(parent, name, arg[0].number, arg[1].number, AT_SYMLINK_NOFOLLOW);
 }
 
 int call_remove(struct request *request) { return walk(AT_FDCWD, request->arg[PATH].text, 0, remove_entry, NULL); }
@@ -258,7 +258,7 @@ int call_make_home(struct request *request) {
     struct stat status;
     TRY(make_folders_above(path));
     if (stat(path, &status) || !S_ISDIR(status.st_mode)) TRY(mkdir(path, 0777));
-    return request->arg[OTHER].size ? walk(AT_FDCWD, path, 0, give_entry, request->arg) : 0;
+    return request->list.count ? walk(AT_FDCWD, path, 0, give_entry, request->list.fields) : 0;
 }
 
 static int copy_tree(int parent, const char *name, int new_parent, const char *new_name, int depth) {
@@ -319,7 +319,7 @@ static int move_across(char *source, char *destination, const struct stat *statu
 }
 
 int call_move(struct request *request) {
-    char *source = request->arg[PATH].text, *destination = request->arg[OTHER].text;
+    char *source = request->arg[PATH].text, *destination = request->arg[DESTINATION].text;
     OWNED char *to_cut = copy_of(destination);
     struct stat status;
     TRY(lstat(source, &status));

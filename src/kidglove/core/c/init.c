@@ -49,7 +49,7 @@ HANDLER(kill_one) {
 
 HANDLER(kill_all) {
     for (struct command *each = commands; each; each = each->next)
-        if (is_running(each)) each->limit = request->arg[0].number % LIMITS;
+        if (is_running(each)) each->limit = request->arg[1].number % LIMITS;
     kill_processes((struct choice){.kind = EVERY_PROCESS});
     return 0;
 }
@@ -134,10 +134,11 @@ static int start_file_call(struct request *request, struct link *link, file_call
     return 0;
 }
 
-enum { LOCKED_OUT = 1, NAMES_COMMAND = 2, NEEDS_COMMAND = 6 };
-#define FILE_CALL(name) {#name, "nsssnn", "*sb", LOCKED_OUT, NULL, call_##name}
-
+enum { LOCKED_OUT = 1, NEEDS_COMMAND = 2 };
 // Each head begins with the name and whether the request passes the takeover lock.
+#define CONTROL(name, list, flags, handler) {name, "nnnn", list, flags, handler, NULL}
+#define FILE_CALL(name, list) {#name, "nsssn", list, LOCKED_OUT, NULL, call_##name}
+
 static const struct request_kind {
     const char *name, *head, *list;
     int flags;
@@ -145,28 +146,28 @@ static const struct request_kind {
     file_call *call;
 } kinds[] = {
     {"run", "nnsnnnnnnn", "s*s", LOCKED_OUT, run, NULL},
-    {"kill", "nnn", "", NAMES_COMMAND, kill_one, NULL},
-    {"signal", "nnn", "", NEEDS_COMMAND, send_signal, NULL},
-    {"interrupt", "nnn", "*n", NEEDS_COMMAND, interrupt, NULL},
-    {"claim_hit", "nnn", "", NEEDS_COMMAND, claim_hit, NULL},
-    {"resize", "nnnn", "", NEEDS_COMMAND, resize, NULL},
-    {"require_line_mode", "nn", "", NEEDS_COMMAND, require_line_mode, NULL},
-    {"stop_forwarding", "nnn", "", NEEDS_COMMAND, stop_forwarding, NULL},
-    {"kill_all", "nn", "", 0, kill_all, NULL},
-    {"usage", "n", "", 0, usage, NULL},
-    {"lock", "n", "*n", 0, lock, NULL},
-    {"unlock", "n", "", 0, unlock, NULL},
-    {"freeze", "n", "", LOCKED_OUT, freeze_later, NULL},
-    FILE_CALL(read),
-    FILE_CALL(write),
-    FILE_CALL(stat),
-    FILE_CALL(list),
-    FILE_CALL(make_folder),
-    FILE_CALL(make_home),
-    FILE_CALL(move),
-    FILE_CALL(remove),
-    FILE_CALL(watch),
-    FILE_CALL(dial),
+    CONTROL("kill", "", 0, kill_one),
+    CONTROL("signal", "", NEEDS_COMMAND, send_signal),
+    CONTROL("interrupt", "*n", NEEDS_COMMAND, interrupt),
+    CONTROL("claim_hit", "", NEEDS_COMMAND, claim_hit),
+    CONTROL("resize", "", NEEDS_COMMAND, resize),
+    CONTROL("require_line_mode", "", NEEDS_COMMAND, require_line_mode),
+    CONTROL("stop_forwarding", "", NEEDS_COMMAND, stop_forwarding),
+    CONTROL("kill_all", "", 0, kill_all),
+    CONTROL("usage", "", 0, usage),
+    CONTROL("lock", "*n", 0, lock),
+    CONTROL("unlock", "", 0, unlock),
+    CONTROL("freeze", "", LOCKED_OUT, freeze_later),
+    FILE_CALL(read, ""),
+    FILE_CALL(write, "*sb"),
+    FILE_CALL(stat, ""),
+    FILE_CALL(list, ""),
+    FILE_CALL(make_folder, ""),
+    FILE_CALL(make_home, "*nn"),
+    FILE_CALL(move, ""),
+    FILE_CALL(remove, ""),
+    FILE_CALL(watch, ""),
+    FILE_CALL(dial, "*b"),
 };
 
 const struct request_kind *parse_request(struct request *request) {
@@ -200,8 +201,8 @@ static int handle(struct request *request, struct arrival *arrival) {
     if (!kind) return refuse(EBADMSG);
     if (is_locked && kind->flags & LOCKED_OUT && !request->head.fields[1].number) return refuse(EBUSY);
     if (kind->call) return start_file_call(request, &arrival->link, kind->call);
-    struct command *command = kind->flags & NAMES_COMMAND ? numbered(request->arg[0].number) : NULL;
-    if (!command && kind->flags == NEEDS_COMMAND) return 0;
+    struct command *command = numbered(request->arg[0].number);
+    if (!command && kind->flags & NEEDS_COMMAND) return 0;
     arrival->wants_freeze = kind->handle == freeze_later;
     return kind->handle(request, &arrival->link, command);
 }

@@ -132,7 +132,9 @@ const struct operation *next_operation(struct record *record) {
     bool has_name =
         !read_record(&plan, record) && record->count && strlen(record->fields[0].text) == record->fields[0].size;
     for (size_t index = 0; has_name && index < COUNT(operations); index++)
-        if (!strcmp(operations[index].name, record->fields[0].text)) return &operations[index];
+        if (*operations[index].name == *record->fields[0].text &&
+            !strcmp(operations[index].name, record->fields[0].text))
+            return &operations[index];
     errno = EBADMSG;
     return NULL;
 }

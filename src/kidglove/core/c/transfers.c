@@ -23,7 +23,7 @@ int open_regular(int folder, const char *path, int flags) {
 int call_read(struct request *request) {
     SCOPED int file = open_regular(AT_FDCWD, request->arg[PATH].text, O_RDONLY);
     TRY(file);
-    if (request->arg[FIRST_NUMBER].number) TRY(reply(STARTED, NULL, 0));
+    TRY(reply(STARTED, NULL, 0));
     for (ssize_t size; (size = read(file, chunk, sizeof chunk));) TRY(size < 0 ? -1 : reply(STDOUT, chunk, size));
     return 0;
 }
@@ -35,7 +35,7 @@ int call_write(struct request *request) {
     if (file < 0 && errno == ENOENT && !make_folders_above(path))
         file = open_regular(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC);
     TRY(file);
-    if (request->arg[FIRST_NUMBER].number) TRY(replace_labels(file, &request->list));
+    if (request->arg[AMOUNT].number) TRY(replace_labels(file, &request->list));
     TRY(reply(STARTED, NULL, 0));
     while (fill(&received, 0, sizeof chunk) > 0) {
         struct reader data;
@@ -63,7 +63,7 @@ int call_dial(struct request *request) {
     BUFFER(unsent);
     struct field *arg = request->arg;
     SCOPED int server =
-        request->list.count ? connect_by_name(&request->list.fields[1]) : connect_to("127.0.0.1", FD(FIRST_NUMBER));
+        request->list.count ? connect_by_name(&request->list.fields[0]) : connect_to("127.0.0.1", FD(AMOUNT));
     TRY(without_waits(server));
     TRY(reply(STARTED, NULL, 0));
     for (;;) {
@@ -176,7 +176,7 @@ int call_watch(struct request *request) {
     static _Alignas(struct inotify_event) char events[1 << 16];
     BUFFER(shown);
     char *path = request->arg[PATH].text;
-    bool is_recursive = request->arg[FIRST_NUMBER].number;
+    bool is_recursive = request->arg[AMOUNT].number;
     TRY(start = open(".", O_PATH | O_CLOEXEC));
     TRY(instance = inotify_init1(IN_CLOEXEC));
     int top = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), number = add_watch(top, 0, path);

@@ -61,10 +61,10 @@ class TakeoverLock:
 
     def admit(self, request: dict[str, Any]) -> None:
         """Init checks too, for a request that was on its way when the lock was taken."""
-        if self.reason and request["op"] in protocol.HELD_BACK:
+        if self.reason and request["op"] in protocol.LOCKED_OUT:
             self.check()
         if self._exempt and threading.get_ident() in self._exempt:
-            request["despite_hold"] = True
+            request["despite_lock"] = True
 
 
 class MountContext:

@@ -159,12 +159,12 @@ class LocalHandle(Handle):
         self.runtime.lock(reason)
 
     def end_processes(self, spared: Sequence[int]) -> bool:
-        return all(context.control("hold", spared=list(spared)) for context in self.runtime.contexts[::-1])
+        return all(context.control("lock", spared=list(spared)) for context in self.runtime.contexts[::-1])
 
     def unlock(self) -> None:
         for context in list(self.runtime.contexts):
             try:
-                context.control("release")
+                context.control("unlock")
             except SandboxError:
                 pass  # It has ended.
         self.runtime.takeover.reason = None

@@ -104,7 +104,8 @@ class Runtime:
         if parent:
             self._secrets, self.setup.is_over = parent._secrets, parent.setup.is_over
         try:
-            self._assemble(policy, parent)
+            with self.backend.launching(has_image=bool(self.origin.image)):
+                self._assemble(policy, parent)
         except OSError as error:
             self.close()
             raise SandboxError(f"the sandbox did not start: {printable(str(error))}") from None
@@ -114,7 +115,6 @@ class Runtime:
 
     def _assemble(self, policy: Policy, parent: Runtime | None) -> None:
         origin = self.origin
-        self.backend.expect_launch()
         view = parent._share_view() if parent else GuardedView(self.backend, policy, origin, self.session)
         self.context = context = MountContext(self.backend, policy, view, self.takeover)  # for the next command
         self.contexts.append(context)
@@ -240,7 +240,8 @@ class Runtime:
             fresh = MountContext(self.backend, first.policy, first.view.share(), self.takeover)
             self.contexts = [fresh]
             try:
-                self._start_first(fresh, snapshot)
+                with self.backend.launching(has_image=bool(self.origin.image)):
+                    self._start_first(fresh, snapshot)
                 for host_port, port in self._published.items():
                     assert self.egress
                     self.egress.publish(port, host_port)

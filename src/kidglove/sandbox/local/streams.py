@@ -92,9 +92,7 @@ class Stream:
         self._needs_sweep = False
         context.before_command()
         try:
-            self._socket = socket.socket(
-                fileno=context.open(op="entries", action=action, account=account, **fields).detach()
-            )
+            self._socket = socket.socket(fileno=context.open(op=action, account=account, **fields).detach())
             self._needs_sweep = bool(context.view.written)
         finally:
             if not self._needs_sweep:

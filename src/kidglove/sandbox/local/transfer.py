@@ -40,8 +40,7 @@ def write(context: MountContext, path: validation.Path, content: bytes, *, accou
 
 def make_home(context: MountContext, folder: str, owner: Ids | None) -> None:
     """Make the folder if need be, and give all that is in it to `owner`."""
-    request = {"action": "make_home", "path": os.fsencode(folder), "account": None, "owner": owner and owner[:2]}
-    with context.open(op="entries", **request) as exchange:
+    with context.open(op="make_home", path=os.fsencode(folder), owner=owner and owner[:2]) as exchange:
         try:
             kind, payload = exchange.receive(_TIMEOUT)[0]
             if kind == protocol.FAILED:
@@ -86,8 +85,8 @@ def _converse(context: MountContext, name: bytes, content: bytes | None, account
                     return bytes(received)
                 if kind == protocol.FAILED:
                     raise error_from(payload, os.fsdecode(name))
-                if kind == protocol.STARTED:
-                    exchange.queue(whole_input(content or b""))
+                if kind == protocol.STARTED and content is not None:
+                    exchange.queue(whole_input(content))
                 received += payload
                 if len(received) > most:
                     raise OSError(errno.EFBIG, "over 1 GiB: stream it with start(['cat', path])", os.fsdecode(name))

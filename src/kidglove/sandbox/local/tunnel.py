@@ -17,8 +17,8 @@ _READ_SIZE = 1 << 18
 class LocalTunnel(Tunnel):
     def __init__(self, runtime: Runtime, address: str) -> None:
         with runtime.takeover:
-            request = {"action": "dial", "address": address.encode(), "account": runtime.ids(None)}
-            self._stream = socket.socket(fileno=runtime.contexts[0].open(op="entries", **request).detach())
+            request = {"op": "dial", "address": address.encode(), "account": runtime.ids(None)}
+            self._stream = socket.socket(fileno=runtime.contexts[0].open(**request).detach())
         self._stream.settimeout(_TIMEOUT)
         self._decoder = protocol.Decoder()
         self._has_started = False
