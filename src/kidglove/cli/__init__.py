@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 
-from kidglove import loading
+from kidglove.cli.output import FAILED, say
 from kidglove.errors import KidgloveError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-FAILED = 125
 BLOCKED = 2  # to an agent, a hook's every other failure means "go ahead"
 _HOOK_DEADLINE = 60.0
 
 
 def main() -> NoReturn:
     _fill_closed_streams()
-    loading.take_shortcut()
     if sys.argv[1:2] == ["hook"]:
         _run_hook()
     try:
-        status = _run_if_plain(sys.argv[2:]) if sys.argv[1:2] == ["run"] else None
-        if status is None:
-            from kidglove.cli.arguments import dispatch
+        from kidglove.cli.arguments import dispatch
 
-            status = dispatch(sys.argv[1:])
+        status = dispatch(sys.argv[1:])
         if sys.stdout:
             sys.stdout.flush()
     except (KidgloveError, OSError) as error:
@@ -39,17 +34,6 @@ def main() -> NoReturn:
         status = 128 + 2
     # Every sandbox is closed by now, and the interpreter's own tidying would take longer than one did.
     os._exit(status)
-
-
-def _run_if_plain(words: list[str]) -> int | None:
-    """`kidglove run`, by the shortest way. None if these words need the full parser."""
-    gc.disable()  # Importing makes many objects, and no garbage.
-    from kidglove.cli import plain_flags, run
-
-    gc.freeze()
-    gc.enable()
-    options = plain_flags.read(run.configure, words)
-    return None if options is None else run.main(options)
 
 
 def _run_hook() -> NoReturn:
@@ -88,17 +72,6 @@ def _run_hook() -> NoReturn:
         say(f"the hook failed with {type(error).__name__}, so the tool call is blocked: run `kidglove doctor`")
     finally:
         os._exit(status)
-
-
-def say(message: str) -> None:
-    """kidglove's own words go to stderr, with anything that a terminal would act on escaped."""
-    from kidglove.text import printable
-
-    lines = "\n".join(printable(line) for line in message.split("\n"))
-    try:
-        os.write(2, f"kidglove: {lines}\n".encode())
-    except OSError:
-        pass
 
 
 def _fill_closed_streams() -> None:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.storage.changes import change_actions, change_store
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from kidglove import KidgloveError, Question
 from kidglove.approval import approval_socket, grants
-from kidglove.cli import say
 from kidglove.cli.dialogue import converse
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.text import printable
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 
 from kidglove import __version__
@@ -11,9 +12,9 @@ from kidglove.errors import KidgloveError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import ModuleType
     from typing import Any, NoReturn
 
-# Each is a module of this package, with `configure(parser)` and `main(options)`.
 _PORTABLE = ("run", "check", "init", "trust", "import", "log", "learn", "doctor", "completion")
 COMMANDS = {
     "run": "run a command in a sandbox",
@@ -60,20 +61,81 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
 
-    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
-        if options.get("help") == argparse.SUPPRESS:
-            options["help"] = argparse.SUPPRESS  # It must be that very string, and `plain_flags` has only an equal one.
-        return super().add_argument(*names, **options)
-
     def error(self, message: str) -> NoReturn:
         raise KidgloveError(f"{message} (see `{self.prog} --help`)")
+
+
+def _module_of(name: str) -> ModuleType:
+    """Only the one that is used is loaded. Each has `configure(parser)` and `main(options)`."""
+    module: ModuleType
+    match name:
+        case "run":
+            from kidglove.cli import run as module
+        case "exec":
+            from kidglove.cli import exec as module
+        case "ps":
+            from kidglove.cli import ps as module
+        case "kill":
+            from kidglove.cli import kill as module
+        case "diff":
+            from kidglove.cli import diff as module
+        case "apply":
+            from kidglove.cli import apply as module
+        case "discard":
+            from kidglove.cli import discard as module
+        case "undo":
+            from kidglove.cli import undo as module
+        case "snapshot":
+            from kidglove.cli import snapshot as module
+        case "image":
+            from kidglove.cli import image as module
+        case "env":
+            from kidglove.cli import env as module
+        case "vm":
+            from kidglove.cli import vm as module
+        case "check":
+            from kidglove.cli import check as module
+        case "approve":
+            from kidglove.cli import approve as module
+        case "init":
+            from kidglove.cli import init as module
+        case "trust":
+            from kidglove.cli import trust as module
+        case "import":
+            from kidglove.cli import importing as module
+        case "log":
+            from kidglove.cli import log as module
+        case "learn":
+            from kidglove.cli import learn as module
+        case "mcp":
+            from kidglove.cli import mcp as module
+        case "serve":
+            from kidglove.cli import serve as module
+        case "desktop":
+            from kidglove.cli import desktop as module
+        case "hook":
+            from kidglove.cli import hook as module
+        case "doctor":
+            from kidglove.cli import doctor as module
+        case "bench":
+            from kidglove.cli import bench as module
+        case "gc":
+            from kidglove.cli import gc as module
+        case _:
+            from kidglove.cli import completion as module
+    return module
 
 
 def parser_of(name: str) -> tuple[argparse.ArgumentParser, Callable[[argparse.Namespace], int]]:
     summary = COMMANDS[name]
     parser = _Parser(prog=f"kidglove {name}", description=f"{summary[0].upper()}{summary[1:]}.")
-    command = __import__(f"kidglove.cli.{name}", fromlist=["main"])
+    gc.disable()  # Importing makes many objects, and no garbage.
+    command = _module_of(name)
+    gc.freeze()
+    gc.enable()
     command.configure(parser)
+    if name == "completion":
+        parser.set_defaults(commands=COMMANDS, parser_of=parser_of)
     return parser, command.main
 
 

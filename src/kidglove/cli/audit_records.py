@@ -72,7 +72,7 @@ class Reader:
 
 def _parse(line: bytes) -> Entry | None:
     try:
-        entry = json.loads(line.decode("utf-8-sig"))
+        entry = json.loads(line)
     except (ValueError, RecursionError):
         return None
     is_record = isinstance(entry, dict) and type(entry.get("version")) is int and isinstance(entry.get("event"), str)

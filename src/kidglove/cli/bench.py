@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kidglove import KidgloveError, Policy, Sandbox
 from kidglove.backends import registry
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.running import add_command_flags, chosen_command
 from kidglove.text import printable

@@ -6,7 +6,6 @@ import argparse
 import sys
 
 from kidglove.backends.registry import LISTED
-from kidglove.cli import arguments
 from kidglove.policy import profiles
 from kidglove.policy.layering import APPROVALS, GIT_MODES, MODES
 
@@ -45,17 +44,17 @@ def main(options: argparse.Namespace) -> int:
         print(_SCRIPTS[options.shell])
     else:
         *before, typed = sys.stdin.read().splitlines() or [""]
-        print("".join(f"{word}\n" for word in _candidates(before, typed) if word.startswith(typed)), end="")
+        print("".join(f"{word}\n" for word in _candidates(options, before, typed) if word.startswith(typed)), end="")
     return 0
 
 
-def _candidates(before: list[str], typed: str) -> list[str]:
+def _candidates(grammar: argparse.Namespace, before: list[str], typed: str) -> list[str]:
     """None leaves it to the shell, which offers files."""
     if not before:
-        return [*arguments.COMMANDS, "--help", "--version"]
-    if before[0] not in arguments.COMMANDS or "--" in before:
+        return [*grammar.commands, "--help", "--version"]
+    if before[0] not in grammar.commands or "--" in before:
         return []
-    parser = arguments.parser_of(before[0])[0]
+    parser = grammar.parser_of(before[0])[0]
     for word in before[1:]:
         parser = _actions(parser).get(word, parser)
     flags = {flag: each for each in parser._actions for flag in each.option_strings if each.help != argparse.SUPPRESS}

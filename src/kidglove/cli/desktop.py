@@ -11,7 +11,7 @@ from argparse import REMAINDER, SUPPRESS, ArgumentParser, Namespace
 from typing import Any
 
 from kidglove import Desktop, KidgloveError, Sandbox
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.running import say_what_is_pending
@@ -105,7 +105,7 @@ def _answer_calls(desktop: Desktop) -> None:
 
 def _answer(desktop: Desktop, line: bytes) -> dict[str, Any]:
     try:
-        call = json.loads(line.decode("utf-8-sig"))
+        call = json.loads(line)
     except (ValueError, RecursionError):
         return {"type": "error", "message": "that line is not JSON in UTF-8: send one tool call on each line"}
     try:

@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.storage.changes import change_actions, display
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 
 from kidglove import Environment, KidgloveError, Policy, Task
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.storage.images.progress import Progress
 from kidglove.text import printable
 from kidglove.training import batch, checking, episode

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.sandbox.garbage import collect_garbage
 
 

@@ -5,9 +5,8 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError, Policy
-from kidglove.cli import say
+from kidglove.cli.output import print_table, say
 from kidglove.cli.project import chosen_workspace
-from kidglove.cli.tables import print_table
 from kidglove.policy.units import format_size
 from kidglove.storage.images import image_store, layout
 from kidglove.text import printable

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
-from kidglove.cli import FAILED, say
+from kidglove.cli.output import FAILED, say
 from kidglove.sandbox.named.handle import NamedHandle
 
 _TIMEOUT = 10.0

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kidglove import Policy
-from kidglove.cli import say
 from kidglove.cli.audit_records import Reader
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.proposals import Proposal, Refused, propose
 from kidglove.host import audit

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from string import Formatter
 
 from kidglove import KidgloveError
-from kidglove.cli import say
 from kidglove.cli.audit_records import Entry, Reader
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host import audit
 from kidglove.text import excerpt, printable, shell_word

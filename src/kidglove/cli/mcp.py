@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
 from kidglove import KidgloveError
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 
 _EXAMPLES = """An MCP client starts this, and talks to it on standard input and output. For example:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.core.posix import signal
 
 TYPE_CHECKING = False

@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from kidglove import KidgloveError
-from kidglove.cli import say
-from kidglove.cli.tables import print_table
+from kidglove.cli.output import print_table, say
 from kidglove.policy.units import format_duration
 from kidglove.sandbox.named import directory
 from kidglove.sandbox.named.handle import NamedHandle

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from kidglove import KidgloveError
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.running import (

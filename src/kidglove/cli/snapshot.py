@@ -5,8 +5,7 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
-from kidglove.cli import FAILED, say
-from kidglove.cli.tables import print_table
+from kidglove.cli.output import FAILED, print_table, say
 from kidglove.policy.units import format_size
 from kidglove.storage.layers.manifest import is_word
 from kidglove.storage.layers.snapshot_store import Store

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from kidglove import KidgloveError
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.policy.trust import find_project_file, revoke, trust
 

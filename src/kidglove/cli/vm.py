@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from kidglove import KidgloveError, Policy
 from kidglove.backends.microvm import kernel
 from kidglove.backends.microvm.backend import FLAVOURS, MicroVM
-from kidglove.cli import say
+from kidglove.cli.output import say
 
 _EXAMPLES = """examples:
   kidglove vm prepare

@@ -151,7 +151,11 @@ def id_map(owner: int) -> str:
     return "".join(f"{on_disk} {first + inside} {size}\n" for on_disk, inside, size in ranges if size)
 
 
-def map_self(user: int, group: int, *, as_root: bool) -> bytes:
+def unshare_as_self(kinds: int, user: int, group: int, *, as_root: bool) -> bytes:
+    return op("unshare", numbers.NEW_USER | kinds) + _map_self(user, group, as_root=as_root)
+
+
+def _map_self(user: int, group: int, *, as_root: bool) -> bytes:
     """For a user namespace that was just made: only this user and group exist in it."""
     maps = {
         "setgroups": "deny",
@@ -190,7 +194,7 @@ def _namespaces(plan: Plan, caller: Caller) -> Iterator[bytes]:
             op("enter", "lent user") + op("user_namespace", "users", same, same) + _new_network(0) * (not caller.joins)
         )
     elif not plan.shift:
-        yield op("enter", "lent user") if caller.joins else map_self(caller.user, caller.group, as_root=plan.as_root)
+        yield op("enter", "lent user") if caller.joins else _map_self(caller.user, caller.group, as_root=plan.as_root)
     if caller.joins:  # Only the mounts are its own.
         yield from (op("enter", f"lent {name}") for name in LENT_NAMESPACES[1:])
     else:
@@ -304,7 +308,7 @@ def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[
         yield _BECOME_USERS_ROOT + op("unshare", numbers.NEW_MOUNT)
     else:
         own = (0, 0) if plan.as_root else (caller.user, caller.group)
-        yield op("unshare", numbers.NEW_USER | numbers.NEW_MOUNT) + map_self(*own, as_root=True)
+        yield unshare_as_self(numbers.NEW_MOUNT, *own, as_root=True)
     # The runtime runs as the same user, and the client and the proxy believe what the shim tells them.
     yield DIE_WITH_PARENT + REFUSE_TRACING
     ports = [f"port {number}" for number in range(len(plan.wiring.listeners) * caller.has_proxy)]

@@ -39,7 +39,7 @@ def own_namespace() -> int | None:
     """A new user namespace in which 0 is this user, and nobody else exists. None if the host refuses it."""
     monitor = Monitor.start()
     try:
-        plan = record("unshare", numbers.NEW_USER) + operations.map_self(os.geteuid(), os.getegid(), as_root=True)
+        plan = operations.unshare_as_self(0, os.geteuid(), os.getegid(), as_root=True)
         return monitor.run(operations.VERSION + plan + _GIVE, returned=1)[0]
     except (PlanError, EOFError):
         return None

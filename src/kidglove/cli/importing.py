@@ -3,7 +3,7 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from kidglove.cli import say
+from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.host.command_environment import ALLOWED
 from kidglove.integrations.importers.conversion import TOOLS, convert
