@@ -58,7 +58,7 @@ class Hosted(Dispatcher):
             if not has_users:
                 raise NoSuchUser("this server's sandboxes have one user id: ask for `user` or `root`")
             try:
-                account = await on_thread(lambda: self.handle.runtime.account(name))
+                account = await self.on_thread(lambda: self.handle.runtime.account(name))
             except SandboxError as error:
                 raise NoSuchUser(str(error)) from None
             home = account.home if account else "/root"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
-
 from kidglove.core.posix import socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.sandbox.named import directory
@@ -11,6 +9,10 @@ from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
 from kidglove.sandbox.rpc.messages import Answer, unpacked
 from kidglove.sandbox.rpc.over_socket import SocketTransport, read_frame
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 VERSION = 2  # of the daemon's greeting and calls
 

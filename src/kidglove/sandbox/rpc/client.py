@@ -9,7 +9,6 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
 
 from kidglove.approval.questions import Access
 from kidglove.core import protocol
@@ -19,6 +18,10 @@ from kidglove.sandbox.handle import Handle, Invocation, Shell, Traits, Tunnel
 from kidglove.sandbox.process import Job
 from kidglove.sandbox.results import OwnShell, Pty, Result
 from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport, access_fields, malformed, new_ref
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
 
 _KINDS = {"stdout": protocol.STDOUT, "stderr": protocol.STDERR}
 _KILLED_BY_RESET = 137

@@ -11,14 +11,14 @@ import posixpath
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from kidglove.approval.questions import Access
 from kidglove.core import protocol
 from kidglove.core.plan import LISTENER
 from kidglove.errors import PolicyError, SandboxError
+from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.exchange import Lost
 from kidglove.sandbox.local.handle import LocalHandle
@@ -31,18 +31,21 @@ from kidglove.sandbox.threads import on_thread, setter
 from kidglove.text import printable
 from kidglove.workspace.disk import usage as disk_usage
 
-MOST_OPEN = 512  # of a client that is not trusted, as are the next two
+MOST_OPEN = 512  # of a client that is not trusted, as are the next four
+MOST_CALLS = 4 * MOST_OPEN  # under way at once. One that waits for the sandbox outlives its client's connection.
+MOST_HELD = 256 << 20  # bytes that those calls have brought
 MOST_SHELLS = 16
 MOST_SHELL_OUTPUT = 4 << 20
+_MOST_THREADS = 16
 _QUICK = 0.02  # A command that ends within this takes one call.
 _USAGE_TIMEOUT = 10.0
 _LONGEST_REASON = 500
 _ACTIONS = ("stat", "list", "make_folder", "move", "remove")
 _DONE: Reply = {}, b""
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Record):
     """Whom a call acts as."""
 
     user: str | int | None
@@ -63,11 +66,28 @@ class Dispatcher:
         self.handle = handle
         self._is_trusted = is_trusted
         self.opened = OpenTable(None if is_trusted else MOST_OPEN)
+        self._calls = self._held = 0
+        self._threads = asyncio.Semaphore(_MOST_THREADS)
 
     async def perform(self, operation: str, fields: Message, data: bytes = b"") -> Reply:
         if operation not in CALLS:
             raise SandboxError("the far end does not know this call: upgrade it")
-        return await CALLS[operation](self, Call(fields, data))
+        size = len(data) if self._is_trusted else len(data) + len(repr(fields))
+        is_full = self._calls >= MOST_CALLS or self._held + size > MOST_HELD
+        if is_full and not self._is_trusted and operation not in ("release", "kill"):  # which make room
+            raise TooMuchOpen(
+                "too many calls are waiting for this sandbox: end the commands that do not read or answer"
+            )
+        self._calls, self._held = self._calls + 1, self._held + size
+        try:
+            return await CALLS[operation](self, Call(fields, data))
+        finally:
+            self._calls, self._held = self._calls - 1, self._held - size
+
+    async def on_thread(self, work: Callable[[], T]) -> T:
+        """For work that opens nothing. It can wait long, as behind a snapshot, so only a few calls get a thread."""
+        async with self._threads:
+            return await on_thread(work)
 
     async def answer(self, operation: str, fields: Message, data: bytes) -> Reply:
         """A failure is a reply too, from which the client raises what a local sandbox would."""
@@ -105,6 +125,8 @@ class Dispatcher:
         who, news = await self.identity(call.optional("user", str)), asyncio.Event()
         if call.flag("setup") and not self._is_trusted:
             raise PolicyError("on a server the setup is a template's: ask its operator to add the command there")
+        if len(call.data) > PIECE:  # It would be kept for as long as the command runs.
+            raise ValueError("a command starts with at most 1 MiB of input: send the rest with `write`")
         announce, has_input, pty = setter(news), call.flag("has_input"), call.table("pty")
         options = {
             "env": who.variables | call.texts("env"),
@@ -143,13 +165,12 @@ class Dispatcher:
                 self.opened.retire(ref, command)
 
     async def _control_job(self, call: Call, op: str, **fields: object) -> Reply:
-        command = self.opened.command_to_control(call)
-        return {"is_done": await command.control(op, **fields)}, b""
+        job = self.opened.command_to_control(call).job
+        return {"is_done": job is not None and await self.on_thread(partial(job.control, op, **fields))}, b""
 
     async def _kill(self, call: Call) -> Reply:
-        return await self._control_job(
-            call, "kill", limit="output" if call.optional("limit", str) == "output" else None
-        )
+        limit = "output" if call.optional("limit", str) == "output" else None
+        return await self._control_job(call, "kill", limit=limit)
 
     async def _signal(self, call: Call) -> Reply:
         if not 0 < (number := call.get("signal", int)) < signal.NSIG:
@@ -288,18 +309,18 @@ class Dispatcher:
 
     async def _display_settings(self, call: Call) -> Reply:
         (home, path), who = self.handle.home_and_path(), await self.identity(None)
-        return {"home": who.variables.get("HOME", home), "path": path}, await on_thread(self.handle.authorities)
+        return {"home": who.variables.get("HOME", home), "path": path}, await self.on_thread(self.handle.authorities)
 
     async def _lock(self, call: Call) -> Reply:
-        await on_thread(partial(self.handle.lock, printable(call.get("reason", str)[:_LONGEST_REASON])))
+        await self.on_thread(partial(self.handle.lock, printable(call.get("reason", str)[:_LONGEST_REASON])))
         return _DONE
 
     async def _end_processes(self, call: Call) -> Reply:
         spared = [number for number in call.items("spared", int)[:MOST_OPEN] if 0 < number < 1 << 31]
-        return {"is_done": await on_thread(partial(self.handle.end_processes, spared))}, b""
+        return {"is_done": await self.on_thread(partial(self.handle.end_processes, spared))}, b""
 
     async def _unlock(self, call: Call) -> Reply:
-        await on_thread(self.handle.unlock)
+        await self.on_thread(self.handle.unlock)
         return _DONE
 
     async def _log_takeover(self, call: Call) -> Reply:
@@ -312,7 +333,7 @@ class Dispatcher:
         return self.description() | {"workspace": (await self.identity(None)).folder}, b""
 
     async def _usage(self, call: Call) -> Reply:
-        return await on_thread(self._measure), b""
+        return await self.on_thread(self._measure), b""
 
     def _measure(self) -> Message:
         runtime = self.handle.runtime
@@ -346,9 +367,10 @@ class Dispatcher:
     async def _open_path(self, call: Call, action: str, **fields: object) -> tuple[int, Stream, str]:
         who = await self.identity(call.optional("user", str))
         path = who.resolve(call.get("path", str))
-        return *await self._open(
+        ref, stream = await self._open(
             call, partial(Stream, self.handle.runtime, action, who.user, path=path, **fields)
-        ), path
+        )
+        return ref, stream, path
 
     def _writable(self, call: Call) -> OpenCommand | Stream:
         return self.opened.find(call, OpenCommand) or self.opened.get(call, Stream)

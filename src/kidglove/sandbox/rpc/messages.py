@@ -1,22 +1,28 @@
 """What calls and replies hold, and how an exception crosses. No I/O."""
 
+from __future__ import annotations
+
 import errno
 import json
 import os
 from abc import ABC, abstractmethod
-from typing import Any, Self, TypeVar
 
 from kidglove.approval.questions import Access
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.sandbox.results import Denial, Result
 from kidglove.text import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Self, TypeVar
+
+    T = TypeVar("T")
+
 PIECE = 1 << 20  # the most bytes of input, or of a file, that one call sends
 LONGEST_WAIT = 20.0  # of a call that waits for news: less than the timeout of a proxy in between
 
-Message = dict[str, Any]  # as JSON can hold it
+Message = dict[str, "Any"]  # as JSON can hold it
 Reply = tuple[Message, bytes]
-T = TypeVar("T")
 
 _DENIALS = ("read", "write", "network", "command")
 _ACCESS_LISTS = ("read", "write", "hosts")
@@ -36,7 +42,7 @@ class Transport(ABC):
     def exchange(self, operation: str, fields: Message, data: bytes) -> Reply:
         """Carry one call, at most once, and its reply back. Raises SandboxError."""
 
-    def call(self, operation: str, data: bytes = b"", /, **fields: object) -> "Answer":
+    def call(self, operation: str, data: bytes = b"", /, **fields: object) -> Answer:
         return Answer(*self.exchange(operation, fields, data)).checked()
 
 

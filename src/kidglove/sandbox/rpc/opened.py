@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kidglove.approval.questions import Access
 from kidglove.errors import KidgloveError, SandboxError
@@ -42,6 +42,7 @@ class OpenCommand:
     ) -> None:
         self.job = job if isinstance(job, LocalJob) else None  # None if it was refused
         self.is_over = False  # and the client has been told
+        self._is_closed = False
         self._invocation, self._news, self._has_input = invocation, news, has_input
         self._process = Process(job, on_news=announce)
         self._writing = asyncio.Lock()  # A write that waits takes a thread, so only one may.
@@ -64,6 +65,9 @@ class OpenCommand:
                     break
                 self.is_over = True
                 raise
+            finally:
+                if self._is_closed:  # Taking output makes the command wait for a reader, and none will come again.
+                    process._set_pace(by_reader=False)
             if result or size >= PIECE or (pieces and not to_the_end):
                 break
             if not await wait_for_event(self._news, deadline - time.monotonic()):
@@ -86,12 +90,9 @@ class OpenCommand:
             async with self._writing:
                 await on_thread(self._process.close_stdin)
 
-    async def control(self, op: str, **fields: Any) -> bool:
-        job = self.job
-        return job is not None and await on_thread(lambda: job.control(op, **fields))
-
     def close(self) -> None:
         """A command that is still running is killed, and so never takes a part of its input for the whole."""
+        self._is_closed = True
         self._process._set_pace(by_reader=False)
         if self.job and not self.job.has_ended:
             start_thread(self._kill)
@@ -136,7 +137,9 @@ class OpenShell:
             await on_thread(self._shell.restart)
 
     async def end(self) -> None:
+        """It counts as open until its command's thread has ended."""
         await on_thread(self._shell.close)
+        await self._settle()
 
     def close(self) -> None:
         start_thread(self._shell.close)

@@ -58,7 +58,7 @@ class Bash:
         self._changed = threading.Condition()
         self._transcript = Transcript(capacity)
         self._writer: threading.Thread | None = None
-        self._job = LocalJob(
+        self.job = LocalJob(
             runtime,
             context,
             list(map(os.fsencode, driver.ARGV)),
@@ -68,7 +68,7 @@ class Bash:
             interactive=True,
             resident=True,
         )
-        self._process = Process(self._job)
+        self._process = Process(self.job)
         self._tag = self._expect()
         threading.Thread(target=self._listen, name="kidglove-shell", daemon=True).start()
         try:
@@ -110,7 +110,7 @@ class Bash:
             output = driver.without_job_notice(output)
             return Outcome(INTERRUPTED, output, None) if is_cancelled() else Outcome(TIMED_OUT, output, "timeout")
         if status is not None:
-            ran_out = status == _KILLED and self._job.control("claim_hit", limit="memory")
+            ran_out = status == _KILLED and self.job.control("claim_hit", limit="memory")
             return Outcome(status, output, "memory" if ran_out else None)
         ending = self._process.wait()
         return Outcome(ending.exit_code, output, ending.limit if ending.exit_code == _KILLED else None)
@@ -175,7 +175,7 @@ class Bash:
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
 
     def _end_call(self, signals: list[int]) -> None:
-        self._job.control("interrupt", call=self._calls, signals=signals)
+        self.job.control("interrupt", call=self._calls, signals=signals)
 
     def _interrupt(self) -> None:
         for seconds in _ATTEMPTS:

@@ -1,7 +1,9 @@
 """One shell as its user sees it, though an exit or a grant may make it several processes in turn."""
 
 import threading
+from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 
 from kidglove.approval.questions import Access
 from kidglove.errors import SandboxError
@@ -10,12 +12,15 @@ from kidglove.sandbox.handle import Shell
 from kidglove.sandbox.local.approvals import Approvals
 from kidglove.sandbox.local.context import MountContext
 from kidglove.sandbox.local.invocation import LocalInvocation
+from kidglove.sandbox.local.job import LocalJob
 from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.local.shell import driver
 from kidglove.sandbox.local.shell.bash import Bash, Outcome
 from kidglove.sandbox.local.shell.driver import State
 from kidglove.sandbox.results import Result
 from kidglove.text import printable
+
+_MOST_ENDED = 256  # The processes of older ones end with the sandbox.
 
 # What a model is told.
 ENDED = "The shell ended. The next command gets a new one, with the same folder and exported variables."
@@ -43,7 +48,8 @@ class PersistentShell(Shell):
         self._first_folder, self._env, self._user = folder, env or {}, user
         self._lock = threading.Lock()
         self._current: Bash | None = None
-        self._started: list[Bash] = []  # One that was replaced may still have jobs.
+        self._started: list[Bash] = []  # One that was replaced may still be running.
+        self._ended: deque[LocalJob] = deque(maxlen=_MOST_ENDED)  # of those that have ended and left processes
         self._is_closed = False
 
     def run(
@@ -132,6 +138,9 @@ class PersistentShell(Shell):
 
     def _start(self, context: MountContext) -> Bash:
         bash = self.new_bash(context, self._first_folder)
+        for old in [each for each in self._started if each.has_ended]:  # Each holds its last output.
+            self._ended += [old.job] * old.job.left_processes
+            self._started = [each for each in self._started if each is not old]
         self._started.append(bash)
         if self._is_closed:
             bash.kill()
@@ -146,6 +155,9 @@ class PersistentShell(Shell):
         started, self._started = self._started, []
         for bash in started:
             bash.kill()
+        with suppress(IndexError):  # Another thread may be doing the same.
+            while True:
+                self._ended.pop().control("kill", limit=None)
 
     def _check_open(self) -> None:
         if self._is_closed:
