@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 _SMALL = 4096  # pieces of output are joined up to this size
+_BULK = 1 << 16  # a write that would fill a pipe of the usual size
 _STREAMS = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
 _READ_AHEAD = 1 << 20
 # A command can pass a small output limit before the caller has got from `start` to `output`.
@@ -76,10 +77,12 @@ class Sink:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._can_splice = IS_LINUX and stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+        self._is_pipe = IS_LINUX and stat.S_ISFIFO(os.fstat(descriptor).st_mode)
         self._enlarged = False
 
     def write(self, data: bytes) -> None:
+        if len(data) >= _BULK:
+            self._enlarge()
         unwritten = memoryview(data)
         while unwritten:
             try:
@@ -91,15 +94,18 @@ class Sink:
 
     def splice(self, source: int, most: int) -> int:
         """Move bytes inside the kernel, without copying them. 0 means that they must be read and written."""
-        if not self._can_splice:
+        if not self._is_pipe:
             return 0
-        if not self._enlarged:
-            self._enlarged = True
-            enlarge(self._descriptor)
+        self._enlarge()
         try:
             return os.splice(source, self._descriptor, most)
         except OSError:
             return 0  # `write` will meet the same trouble, and deal with it.
+
+    def _enlarge(self) -> None:
+        if self._is_pipe and not self._enlarged:
+            self._enlarged = True
+            enlarge(self._descriptor)
 
 
 class Capture:

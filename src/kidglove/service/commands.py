@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from kidglove.sandbox.rpc.messages import Answer
 from kidglove.service.problems import Problem, explained
 
 _BACKLOG = 8
+_LARGEST_PIECE = 1 << 18
 # A client's own timer starts before ours, so its next command can arrive while the last is still being killed.
 _TIMER_LEAD = 0.5
 _TIME_TO_DIE = 3.0
@@ -83,9 +84,9 @@ class Started:
         """Pass its output on, from the answer that started it, and return how it ended."""
         try:
             while True:
-                for piece in output_in(answer):
+                for piece in _pieces(answer):
                     for listener in self._listeners:
-                        listener.tell(Output(*piece))
+                        listener.tell(piece)
                     for listener in list(self._listeners):
                         await listener.has_room.wait()
                 if ending := answer.table("ending"):
@@ -104,3 +105,9 @@ class Started:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _TIME_TO_DIE)
             self._deadline = None
+
+
+def _pieces(answer: Answer) -> Iterator[Output]:
+    for stream, data in output_in(answer):
+        for start in range(0, len(data), _LARGEST_PIECE):
+            yield Output(stream, data[start : start + _LARGEST_PIECE])

@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import TypeVar
 
 from kidglove.approval.questions import Access
@@ -72,7 +74,9 @@ class OpenCommand:
                 break
             if not await wait_for_event(self._news, deadline - time.monotonic()):
                 break
-        fields: Message = {"pieces": [{"stream": stream, "size": len(data)} for stream, data in pieces]}
+        # A reply of one stream is then one piece, which the client need not copy.
+        runs = [(stream, sum(len(data) for _, data in run)) for stream, run in groupby(pieces, itemgetter(0))]
+        fields: Message = {"pieces": [{"stream": stream, "size": size} for stream, size in runs]}
         if result:
             self.is_over = True
             offer = self._invocation.offer(result) if self._invocation else None
