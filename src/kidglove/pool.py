@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Coroutine, Generator, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
@@ -16,10 +16,8 @@ from kidglove.sandbox.local_pool import BasePool, Deadline, LocalPool
 from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.sandbox import Sandbox, sandbox_for
 from kidglove.sandbox.threads import on_thread
+from kidglove.sandbox.validation import Command, Path
 from kidglove.storage.layers.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from kidglove.sandbox.validation import Command, Path
 
 
 class Pool:

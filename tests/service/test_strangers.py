@@ -19,7 +19,7 @@ from kidglove.service.problems import Problem
 from kidglove.service.records import SandboxRecord
 from kidglove.service.sandboxes import MOST_PORT_CONNECTIONS, Managed, Run, State
 from kidglove.service.service import Service
-from kidglove.service.web import unauthenticated
+from kidglove.service.web import access
 from kidglove.service.web.app import App
 
 
@@ -63,7 +63,7 @@ def test_a_wrong_signature_costs_as_many_turns_as_it_took(service):
 @pytest.mark.parametrize(("room", "timeout"), [(1, 1000), (1000, 0.5)])
 def test_a_connection_that_shows_no_key_is_cut(room, timeout):
     async def app(scope, receive, send):
-        unauthenticated.admit(HTTPConnection(scope))
+        access.admit(HTTPConnection(scope))
         await Response()(scope, receive, send)
 
     async def ask(reader, writer):
@@ -72,7 +72,7 @@ def test_a_connection_that_shows_no_key_is_cut(room, timeout):
 
     async def main(listener):
         options = {"lifespan": "off", "log_config": None, "ws": "none", "timeout_keep_alive": 1000}
-        server = uvicorn.Server(uvicorn.Config(app, http=unauthenticated.protocol(room, timeout), **options))
+        server = uvicorn.Server(uvicorn.Config(app, http=access.protocol(room, timeout), **options))
         serving = asyncio.create_task(server.serve([listener]))
         known = await asyncio.open_connection(*listener.getsockname())
         await ask(*known)

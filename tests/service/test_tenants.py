@@ -7,11 +7,11 @@ import pytest
 from e2b import AuthenticationException, RateLimitException, Sandbox, SandboxException
 from service.serving import key_of, said
 
-from kidglove.service.web import control, filesystem, listing, processes, transfers
+from kidglove.service.web import control, filesystem, processes, transfers
 from kidglove.service.web.connect import frame
 
 ENVD = [(method, path) for method, path, _ in (*processes.ROUTES, *filesystem.ROUTES, *transfers.ROUTES)]
-CONTROL = [(method, path) for method, path, _ in (*control.ROUTES, *listing.ROUTES)]
+CONTROL = [(method, path) for method, path, _ in control.ROUTES]
 
 
 def test_every_route_needs_a_key_or_the_sandboxs_own_token(sdk, box):

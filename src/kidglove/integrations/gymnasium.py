@@ -1,7 +1,5 @@
 """A task as a Gymnasium environment: `gymnasium.make("kidglove.integrations.gymnasium:kidglove/Task-v0", task=...)`."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import string

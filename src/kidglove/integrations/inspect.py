@@ -3,8 +3,6 @@
 No policy file is looked for. Inspect would hand over a found file as if it had been chosen, and it would need no trust.
 """
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os

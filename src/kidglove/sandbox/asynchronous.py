@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kidglove.approval.questions import Access, Answer, Approver, Question
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
 from kidglove.sandbox.handle import Invocation
@@ -17,11 +18,8 @@ from kidglove.sandbox.process import Job, Process
 from kidglove.sandbox.results import Denial, Pty, Result
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread, start_thread
-
-if TYPE_CHECKING:
-    from kidglove.approval.questions import Access, Answer, Approver, Question
-    from kidglove.sandbox.validation import Command, Path
-    from kidglove.storage.layers.snapshots import Snapshot
+from kidglove.sandbox.validation import Command, Path
+from kidglove.storage.layers.snapshots import Snapshot
 
 
 def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:

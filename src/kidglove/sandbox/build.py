@@ -1,7 +1,5 @@
 """Building an image: a base, and commands that each run in a sandbox of their own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from kidglove.errors import KidgloveError

@@ -1,7 +1,5 @@
 """What a front end needs beyond the public classes: starting early, and clearing up."""
 
-from __future__ import annotations
-
 import os
 
 

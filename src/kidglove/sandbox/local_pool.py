@@ -3,8 +3,6 @@
 A finalizer can run in the midst of anything, so what one may call (`_free`, `_withdraw`, `abandon`) takes no lock.
 """
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os
@@ -23,7 +21,7 @@ from kidglove.policy.units import parse_duration
 from kidglove.sandbox.handle import Handle
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.pool_template import Recipe, Template
-from kidglove.sandbox.threads import on_thread, setter, wait_for_event
+from kidglove.sandbox.threads import in_background, on_thread, setter, wait_for_event
 from kidglove.text import printable
 
 MOST_SANDBOXES = 10_000
@@ -165,9 +163,7 @@ class LocalPool(BasePool):
         try:
             # A start mostly waits for other processes, so one more than the cores keeps those busy.
             for _ in range(min((os.cpu_count() or 1) + 1, _MOST_WORKERS, self._sizing.most)):
-                worker = threading.Thread(target=self._work, name="kidglove-pool", daemon=True)
-                worker.start()
-                self._workers.append(worker)
+                self._workers.append(in_background("pool", self._work))
         except BaseException:
             self.close()
             raise

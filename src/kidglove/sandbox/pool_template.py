@@ -1,7 +1,5 @@
 """What a pool's sandboxes are made from."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Sequence
@@ -74,9 +72,8 @@ class Template:
             if commands:
                 self.snapshot = first.snapshot()
             if backend.has_layers and not written:
-                self._anchor = local_handle_of(first).sibling(
-                    self.snapshot
-                )  # without the processes that the setup left
+                # without the processes that the setup left
+                self._anchor = local_handle_of(first).sibling(self.snapshot)
 
     def start(self) -> LocalHandle:
         anchor = self._living_anchor()

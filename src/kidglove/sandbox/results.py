@@ -1,7 +1,5 @@
 """The plain data of the public interface."""
 
-from __future__ import annotations
-
 from kidglove.record import Record
 from kidglove.text import printable
 

@@ -13,6 +13,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+def in_background(name: str, work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, name=f"kidglove-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
 def start_thread(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
@@ -23,7 +29,7 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=call, name="kidglove-async", daemon=True).start()
+    in_background("async", call)
     return future
 
 

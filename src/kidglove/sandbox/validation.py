@@ -1,19 +1,13 @@
 """Checking a caller's arguments and turning them into a request. No message here quotes a variable's value."""
 
-from __future__ import annotations
-
 import os
+from collections.abc import Mapping, Sequence
 
 from kidglove.policy.units import parse_duration
 from kidglove.sandbox.results import Pty
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Any
-
-    Path = str | os.PathLike[str]
-    Command = str | Sequence[Path]
+Path = str | os.PathLike[str]
+Command = str | Sequence[Path]
 
 LAST_PORT = 65535
 MOST_READ = 1 << 30  # bytes of one file
@@ -82,7 +76,7 @@ def seconds(timeout: float | str | None, from_policy: float | None) -> float | N
     return asked
 
 
-def terminal(pty: bool | Pty) -> dict[str, Any]:
+def terminal(pty: bool | Pty) -> dict[str, object]:
     if not pty:
         return {"terminal_streams": ()}
     shape = Pty() if pty is True else pty

@@ -1,7 +1,5 @@
 """A copy of a workspace that never changes, and holds only what a sandbox on the real folder could read."""
 
-from __future__ import annotations
-
 import os
 
 from kidglove.errors import SandboxError

@@ -1,7 +1,5 @@
 """The operator's file: tenants, templates, the store and TLS."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

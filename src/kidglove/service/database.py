@@ -1,7 +1,5 @@
 """What must outlive the server, in SQLite: sandboxes that have been paused, and snapshots."""
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import json

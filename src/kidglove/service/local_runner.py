@@ -1,11 +1,10 @@
 """The Runner whose sandboxes are on this machine."""
 
-from __future__ import annotations
-
 import asyncio
 import posixpath
+import resource
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.hosts import Narrowing
@@ -20,6 +19,12 @@ from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, Temp
 from kidglove.service.stored_snapshots import StoredSnapshots
 from kidglove.service.templates import USER, Prepared
 from kidglove.storage.layers.snapshots import Snapshot
+
+
+def raise_file_limit() -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 class _Account(Identity):

@@ -1,7 +1,5 @@
 """What the service does unasked: expiry, the reaper, and draining."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """Network rules: a request's, which only narrow a template's, and those that keep sandboxes from the service. Pure."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from ipaddress import ip_address, ip_network

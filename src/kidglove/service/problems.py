@@ -1,7 +1,5 @@
 """A refusal or failure, as a client is told of it."""
 
-from __future__ import annotations
-
 import errno
 
 from kidglove.errors import KidgloveError, NodeLostError, PolicyError

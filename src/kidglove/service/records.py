@@ -1,7 +1,5 @@
 """What the service knows of each sandbox and snapshot. The fields are what the database keeps."""
 
-from __future__ import annotations
-
 import base64
 import secrets
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ A sandbox is named by the caller's id, and a snapshot by the key that `snapshot`
 StoreError, NoSuchUser, another KidgloveError, or the OSError that the sandbox met.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Putting the service together, running it until a signal, and taking it apart."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -22,7 +20,7 @@ from kidglove.policy.hosts import authority
 from kidglove.policy.paths import state_folder
 from kidglove.service.config import Config, Template
 from kidglove.service.database import Database
-from kidglove.service.local_runner import LocalRunner
+from kidglove.service.local_runner import LocalRunner, raise_file_limit
 from kidglove.service.maintenance import Maintenance
 from kidglove.service.network_rules import service_deny_rules
 from kidglove.service.runner import Runner
@@ -30,7 +28,7 @@ from kidglove.service.service import Service
 from kidglove.service.stored_snapshots import StoredSnapshots, open_store
 from kidglove.service.telemetry import LibraryLog, log
 from kidglove.service.tenants import Tenants
-from kidglove.service.web import unauthenticated
+from kidglove.service.web import access
 from kidglove.service.web.app import App
 
 # The last is the paths that no sandbox may see.
@@ -44,9 +42,7 @@ _LAST_ANSWERS = 2
 
 def serve(config: Config, host: str, port: int, own_key: str | None, make_runner: MakeRunner = LocalRunner) -> None:
     tenants = Tenants(config.tenants, own_key)
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     logging.basicConfig(handlers=[LibraryLog()], level=logging.WARNING)
     _check_tls(config)
     folder = state_folder("service")
@@ -120,7 +116,7 @@ def _uvicorn_config(app: App, config: Config) -> uvicorn.Config:
         app,
         interface="asgi3",
         lifespan="off",
-        http=unauthenticated.protocol(min(share_of_files, 2 * _BACKLOG)),
+        http=access.protocol(min(share_of_files, 2 * _BACKLOG)),
         ws="websockets-sansio",
         log_config=None,
         access_log=False,  # A signed link is a credential.

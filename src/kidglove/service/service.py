@@ -5,8 +5,6 @@ after that. It leaves the database before it leaves the store. So a crash can le
 sweeps away, and never a name without its snapshot.
 """
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import hmac

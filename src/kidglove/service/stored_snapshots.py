@@ -1,13 +1,11 @@
 """Snapshots by key: exported to a folder or an S3-compatible bucket, and the latest of them ready to start from."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -139,6 +137,28 @@ class _Bucket(Store):
             yield Path(folder, "snapshot")
 
 
+class SnapshotCache:
+    """The snapshots that were used last. Callers who want the same one wait for one load."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Snapshot] = {}  # oldest first
+        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def get(self, key: str, load: Callable[[], Awaitable[Snapshot]]) -> Snapshot:
+        async with self._loading.setdefault(key, asyncio.Lock()):
+            self.keep(key, snapshot := self._kept.get(key) or await load())
+            return snapshot
+
+    def keep(self, key: str, snapshot: Snapshot) -> None:
+        self.drop(key)
+        self._kept[key] = snapshot
+        if len(self._kept) > _KEPT_READY:
+            self.drop(next(iter(self._kept)))
+
+    def drop(self, key: str) -> None:
+        self._kept.pop(key, None)
+
+
 class StoredSnapshots:
     """A stored snapshot is useless without its image, and an image that nothing here names is cleared away in time.
 
@@ -151,8 +171,7 @@ class StoredSnapshots:
         self._pinning = threading.Lock()
         self._pinned: set[str] = set()
         self._fleeting: dict[str, Snapshot] = {}
-        self._ready: dict[str, Snapshot] = {}  # oldest first
-        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._ready = SnapshotCache()
         self._room = asyncio.Semaphore(_AT_ONCE)
 
     async def put(self, snapshot: Snapshot, template: Snapshot, *, durable: bool) -> str:
@@ -166,22 +185,21 @@ class StoredSnapshots:
             if template._image == snapshot._image:
                 await on_thread(lambda: self._pin(image, template))
             await on_thread(lambda: self._store.save(key, snapshot))
-        self._keep_ready(key, snapshot)
+        self._ready.keep(key, snapshot)
         return key
 
     async def get(self, key: str) -> Snapshot:
         if key in self._fleeting:
             return self._fleeting[key]
-        async with self._loading.setdefault(key, asyncio.Lock()):
-            snapshot = self._ready.get(key)
-            if snapshot is None:
-                async with self._room:
-                    snapshot = await on_thread(lambda: self._store.load(key))
-            self._keep_ready(key, snapshot)
-            return snapshot
+
+        async def load() -> Snapshot:
+            async with self._room:
+                return await on_thread(lambda: self._store.load(key))
+
+        return await self._ready.get(key, load)
 
     async def forget(self, key: str) -> None:
-        self._ready.pop(key, None)
+        self._ready.drop(key)
         if self._fleeting.pop(key, None) is None:
             await on_thread(lambda: self._store.delete(key))
 
@@ -208,9 +226,3 @@ class StoredSnapshots:
             if image not in self._pinned:
                 template.save(self._pin_prefix + image)
                 self._pinned.add(image)
-
-    def _keep_ready(self, key: str, snapshot: Snapshot) -> None:
-        self._ready.pop(key, None)
-        self._ready[key] = snapshot
-        if len(self._ready) > _KEPT_READY:
-            del self._ready[next(iter(self._ready))]

@@ -1,7 +1,5 @@
 """What the operator sees: a log of JSON lines on standard error, Prometheus metrics, and the latest refusals."""
 
-from __future__ import annotations
-
 import json
 import logging
 import sys

@@ -1,7 +1,5 @@
 """Who is asking, and whether they ask too often."""
 
-from __future__ import annotations
-
 import hashlib
 import secrets
 import time

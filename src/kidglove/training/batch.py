@@ -1,7 +1,5 @@
 """Many tasks: finding them, passing over what is done, and keeping the results. Where jobs run is not decided here."""
 
-from __future__ import annotations
-
 import fcntl
 import math
 import os

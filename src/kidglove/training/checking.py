@@ -1,7 +1,5 @@
 """Whether a task is fit to train on."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple

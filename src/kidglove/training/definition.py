@@ -1,7 +1,5 @@
 """All that makes a task, as plain data."""
 
-from __future__ import annotations
-
 import hashlib
 import posixpath
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Reading a Dockerfile and a .dockerignore. Pure."""
 
-from __future__ import annotations
-
 import fnmatch
 import json
 import posixpath

@@ -12,7 +12,7 @@ from kidglove.errors import KidgloveError, SandboxError, TaskError
 from kidglove.policy.model import Policy
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.context import MountContext
-from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.local.handle import LocalHandle, checked_policy
 from kidglove.sandbox.local.shell.bash import Bash
 from kidglove.sandbox.local.shell.driver import State
 from kidglove.sandbox.local.shell.persistent import PersistentShell
@@ -83,12 +83,10 @@ class Environment:
         pin_clock: bool = False,
         seed_random: bool = False,
     ) -> None:
-        if not isinstance(policy, Policy | None):
-            raise TypeError(f"policy must be a Policy, as from Policy.load(path), not {type(policy).__name__}")
+        self._policy = checked_policy(policy)
         if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
             raise ValueError("max_steps is a whole number, more than zero")
         self.task = task if isinstance(task, Task) else Task.load(task)
-        self._policy = policy or Policy()
         budget = validation.seconds(time_budget, self.task._definition.agent.seconds)
         timeout = validation.seconds(step_timeout, None) or Options().step_timeout
         self._options = Options(max_steps, budget, timeout, bool(pin_clock), bool(seed_random))

@@ -1,7 +1,5 @@
 """The record of an episode: JSON Lines, a header and then one event a line. docs/replay.md has the format."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator
@@ -135,7 +133,7 @@ def read_lines(file: BinaryIO, what: str) -> Iterator[tuple[str, dict[str, Any]]
         if not line.strip():
             continue
         try:
-            record = json.loads(line.decode("utf-8-sig"))
+            record = json.loads(line)
         except (ValueError, RecursionError):
             if line.startswith(b'{"') and not line.endswith(b"\n") and len(line) < _LONGEST_LINE and number > 1:
                 file.seek(-len(line), 1)

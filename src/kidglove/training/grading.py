@@ -3,8 +3,6 @@
 Its layers are put together from outside, so no program that the agent could have replaced has a part in that.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -25,7 +23,7 @@ from kidglove.storage.images.layout import part_name
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.layers.walk import FOLDER, OPAQUE
-from kidglove.text import excerpt, printable
+from kidglove.text import decode_file, excerpt, printable
 from kidglove.training import outputs, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.stage import Stage, last_lines
@@ -205,7 +203,7 @@ def parse_rewards(text: bytes | None, document: bytes | None) -> dict[str, float
     if len(scores) == 1:
         scores["reward"] = next(iter(scores.values()))
     if text is not None:
-        reward = _number(text.decode("utf-8-sig", errors="replace"), TEXT_FILE)
+        reward = _number(decode_file(text, "replace"), TEXT_FILE)
         # Graded code may have written the file that the grader does not use.
         if scores.setdefault("reward", reward) != reward:
             raise ValueError(f"left a {TEXT_FILE} and a {JSON_FILE} that disagree")

@@ -1,7 +1,5 @@
 """Episodes as jobs: from plain data to a result that JSON can hold, in any process, on any machine."""
 
-from __future__ import annotations
-
 import inspect
 import multiprocessing
 import os

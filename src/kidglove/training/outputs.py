@@ -3,8 +3,6 @@
 It works on copies, which nothing can change, and goes down one name at a time, so no link is ever followed.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 libfaketime 0.9.10 would do both, but under it Python's `time.sleep` fails or its timed waits hang.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import subprocess

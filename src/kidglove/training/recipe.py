@@ -1,7 +1,5 @@
 """What a task's setup does, worked out from its instructions. Pure."""
 
-from __future__ import annotations
-
 import posixpath
 import stat
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Where the agent or the grader works: an image, the snapshot that the setup left, and a policy."""
 
-from __future__ import annotations
-
 import functools
 import os
 import posixpath

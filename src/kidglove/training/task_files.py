@@ -1,7 +1,5 @@
 """A task's files, held in memory so that a task is plain data and cannot change beneath an episode."""
 
-from __future__ import annotations
-
 import io
 import os
 import posixpath

@@ -4,8 +4,6 @@ It is only ever a short cut, and has no answer once a folder has been made, move
 under a name that is gone by the end of the step, so an event counts for every name that its file has had.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import weakref

@@ -8,7 +8,7 @@ import pytest
 from support import write
 
 from kidglove import KidgloveError, Policy, PolicyError
-from kidglove.service.fleet import cluster, deny_rules, image_transfer
+from kidglove.service.fleet import cluster, deny_rules, distribution
 from kidglove.storage.images.layout import Stored
 from kidglove.storage.images.staging import StagingArea
 
@@ -64,11 +64,11 @@ def test_a_copy_of_host_is_only_for_a_node_with_the_same_packages(tmp_path, monk
     (database := tmp_path / "status").write_text("bash 5.2")
     monkeypatch.setattr("kidglove.storage.images.host_image.PACKAGE_DATABASES", (str(database),))
     of_host, plain = (
-        image_transfer.Wanted(each, image_transfer._traits(each)) for each in (Stored("a", host="stamp"), Stored("b"))
+        distribution.Wanted(each, distribution._traits(each)) for each in (Stored("a", host="stamp"), Stored("b"))
     )
-    assert image_transfer.why_unfit(of_host) is None
+    assert distribution.why_unfit(of_host) is None
     database.write_text("bash 5.3")
-    assert "its packages" in image_transfer.why_unfit(of_host) and image_transfer.why_unfit(plain) is None
+    assert "its packages" in distribution.why_unfit(of_host) and distribution.why_unfit(plain) is None
 
 
 def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, monkeypatch):
@@ -79,15 +79,15 @@ def test_a_copy_of_host_arrives_with_each_of_its_trees_or_not_at_all(tmp_path, m
         files = {"0/etc/motd": b"hello", "1/share/note": b"over /usr", "opened": b"/usr/share"}
         for name, content in files.items():
             write(draft / name, content)
-        image = image_transfer.Wanted(staging.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
-    shipment = image_transfer.pack(image)
+        image = distribution.Wanted(staging.publish(str(draft), Stored("ab" * 32, ("/", "/usr"), host="stamp")), {})
+    shipment = distribution.pack(image)
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with pytest.raises(KidgloveError, match="changed on its way"):
-        image_transfer.receive(image, shipment._replace(file_ref=shipment.file_ref._replace(pieces=(b"other",))))
-    assert not image_transfer.is_here(image.id)
-    image_transfer.receive(image, shipment)
-    assert image_transfer.is_here(image.id) and image.stored.folder.startswith(str(tmp_path))
+        distribution.receive(image, shipment._replace(file_ref=shipment.file_ref._replace(pieces=(b"other",))))
+    assert not distribution.is_here(image.id)
+    distribution.receive(image, shipment)
+    assert distribution.is_here(image.id) and image.stored.folder.startswith(str(tmp_path))
     assert {name: Path(image.stored.folder, name).read_bytes() for name in files} == files
 
 

@@ -1,10 +1,8 @@
 """A persistent shell for a model, and its calls in the shapes of the Anthropic and OpenAI APIs. No SDK is imported."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from kidglove.approval.questions import Access
 from kidglove.errors import PolicyError
@@ -72,7 +70,7 @@ class BashTool:
         """Also ends a command that another thread is running."""
         self._shell.close()
 
-    def __enter__(self) -> BashTool:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -141,9 +139,8 @@ def _perform(tool: BashTool, name: object, given: object) -> tuple[str, bool]:
     """The text, and whether the call failed. A command that ran to its end did not, whatever its status."""
     try:
         if name != tool_schema.NAME:
-            raise ValueError(
-                f"there is no tool `{printable(str(name)[:_LONGEST_NAME])}`: this one is `{tool_schema.NAME}`"
-            )
+            shown = printable(str(name)[:_LONGEST_NAME])
+            raise ValueError(f"there is no tool `{shown}`: this one is `{tool_schema.NAME}`")
         arguments = tool_schema.parse(given)
         if arguments.timeout is not None:
             tool._seconds(arguments.timeout)  # before a restart can have any effect

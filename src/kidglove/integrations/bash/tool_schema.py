@@ -1,7 +1,5 @@
 """The tool's arguments: as an API is told of them, and as a model fills them in. Pure."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a model reads. Pure."""
 
-from __future__ import annotations
-
 import re
 
 from kidglove.policy.units import format_duration

@@ -8,17 +8,17 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.integrations.desktop import actions, browser, model_calls, needs
-from kidglove.integrations.desktop.programs import DISPLAY
+from kidglove.integrations.desktop import actions, needs
+from kidglove.integrations.desktop.programs import DISPLAY, check_address
 from kidglove.integrations.desktop.recording import Recording
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.takeover import Control
 from kidglove.sandbox.process import Process
 from kidglove.sandbox.sandbox import Sandbox, handle_of
+from kidglove.sandbox.validation import Command
 
 if TYPE_CHECKING:
     from kidglove.integrations.desktop.live_view import View
-    from kidglove.sandbox.validation import Command
 
 _QUIET = 0.15
 _LONGEST_SETTLING = 2.0
@@ -86,7 +86,7 @@ class Desktop:
 
     def definition(self, api: str) -> dict[str, Any]:
         """The entry for `tools`. `api` is "anthropic", "openai", or the type of one of their older tools."""
-        return model_calls.definition(api, self._screen.shown)
+        return actions.definition(api, self._screen.shown)
 
     def call(self, tool_call: object, *, acknowledge: bool = False) -> dict[str, Any]:
         """Carry out Anthropic's `tool_use` or OpenAI's `computer_call`, and return the result to send back.
@@ -94,20 +94,18 @@ class Desktop:
         OpenAI's result has no place for an error, so there it is raised. A call with pending safety checks is
         carried out only with `acknowledge`.
         """
-        call = model_calls.as_data(tool_call)
+        call = actions.as_data(tool_call)
         if call["type"] == "tool_use":
             try:
-                return model_calls.anthropic_result(
-                    call, self._perform(model_calls.anthropic_action(call, self._screen.shown))
-                )
+                return actions.anthropic_result(call, self._perform(actions.anthropic_action(call, self._screen.shown)))
             except (ValueError, SandboxError) as error:
-                return model_calls.anthropic_result(call, str(error), failed=True)
+                return actions.anthropic_result(call, str(error), failed=True)
         if call.get("pending_safety_checks") and not acknowledge:
             raise ValueError("the call has pending_safety_checks: show them to the user, then pass acknowledge=True")
-        for action in model_calls.openai_actions(call, self._screen.shown):
+        for action in actions.openai_actions(call, self._screen.shown):
             shown = self._perform(action)
         assert isinstance(shown, bytes)
-        return model_calls.openai_result(call, shown)
+        return actions.openai_result(call, shown)
 
     def view(self, port: int = 0) -> str:
         """Start the live view, once, and return its address. That gives control, so keep it from the model."""
@@ -146,7 +144,7 @@ class Desktop:
         self.close()
 
     def _browse(self, url: str) -> bytes:
-        browser.check(url)
+        check_address(url)
         with self._control.for_the_agent() as session:
             session.browse(url, self._control.pause)
             shown = self._screen.png(session.display.pixels())

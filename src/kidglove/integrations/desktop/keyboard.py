@@ -4,8 +4,6 @@ A character that is on no key is bound to a spare one. A program looks a key up 
 when the key was pressed, so a spare key is bound afresh only after the program has caught up.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from kidglove.integrations.desktop import keys, x11

@@ -1,7 +1,5 @@
 """From characters, and the names that models give keys, to X11's key symbols."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 

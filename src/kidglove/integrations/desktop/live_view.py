@@ -1,7 +1,5 @@
 """The live view: a page on loopback that shows the screen through noVNC, with a button to take control."""
 
-from __future__ import annotations
-
 import hmac
 import json
 import logging

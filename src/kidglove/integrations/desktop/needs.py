@@ -1,7 +1,5 @@
 """What a desktop needs installed, by the name of the Debian package."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from importlib.util import find_spec

@@ -1,13 +1,11 @@
 """The agent's actions with their screenshots, as one HTML page that can be opened at any moment."""
 
-from __future__ import annotations
-
 import html
 import os
 import time
 
 from kidglove.errors import KidgloveError
-from kidglove.integrations.desktop.model_calls import encoded
+from kidglove.integrations.desktop.actions import encoded
 from kidglove.text import printable
 
 LARGEST = 1 << 29

@@ -3,8 +3,6 @@
 This is what makes the live view view-only. It runs outside the sandbox, and does not rely on the page or the server.
 """
 
-from __future__ import annotations
-
 import struct
 
 _VERSION = b"RFB 003.008\n"

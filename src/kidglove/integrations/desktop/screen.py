@@ -1,7 +1,5 @@
 """The screen's pixels and a screenshot's, which may be fewer."""
 
-from __future__ import annotations
-
 import io
 
 _SMALLEST, _LARGEST = 200, 4096

@@ -1,17 +1,15 @@
 """One run of the display server, with the programs that kidglove starts on it."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
 from importlib import resources
 
 from kidglove.errors import SandboxError
-from kidglove.integrations.desktop import browser, x11
+from kidglove.integrations.desktop import x11
 from kidglove.integrations.desktop.actions import Button, Holding, Move, Step, Type, Wait
 from kidglove.integrations.desktop.keyboard import Keyboard
-from kidglove.integrations.desktop.programs import DISPLAY, TIMEOUT, Program
+from kidglove.integrations.desktop.programs import DISPLAY, TIMEOUT, Program, open_tab, start_browser
 from kidglove.integrations.desktop.screen import Screen
 from kidglove.integrations.desktop.x11 import Display
 from kidglove.sandbox.handle import Handle, Tunnel
@@ -123,7 +121,7 @@ class Session:
     def browse(self, url: str, pause: Callable[[float], None]) -> None:
         deadline = time.monotonic() + TIMEOUT
         if self._browser and self._browser.is_running:
-            messenger = browser.open_tab(self._handle, url)
+            messenger = open_tab(self._handle, url)
             try:
                 while messenger.is_running and time.monotonic() < deadline:
                     pause(_LOOK_AGAIN)
@@ -131,7 +129,7 @@ class Session:
                 messenger.kill()
         else:
             before = self.display.active_window()
-            self._browser = browser.start(self._handle, url)
+            self._browser = start_browser(self._handle, url)
             while self.display.active_window() in (0, before):
                 if not self._browser.is_running or time.monotonic() > deadline:
                     raise self._browser.failure()

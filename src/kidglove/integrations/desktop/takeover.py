@@ -4,8 +4,6 @@ Control is taken in this order: refuse the agent; wait for its action to stop; e
 connection that passes the person's keys. Handing back goes the other way. So the two never overlap.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import time

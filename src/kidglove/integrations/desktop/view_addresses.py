@@ -1,7 +1,5 @@
 """Where a person finds the live view of a desktop that has no terminal to print it on."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

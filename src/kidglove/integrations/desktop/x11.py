@@ -4,8 +4,6 @@ The server is not trusted. Each reply has a largest size, known here beforehand,
 the one that was asked for, whatever the server says. Numbers are from the X11, XTEST and DAMAGE specifications.
 """
 
-from __future__ import annotations
-
 import struct
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Claude Code's PreToolUse hook: from one tool call to a decision."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

@@ -1,7 +1,5 @@
 """What Claude Code gives a PreToolUse hook, and what it takes back."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import Any, BinaryIO

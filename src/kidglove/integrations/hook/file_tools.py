@@ -1,7 +1,5 @@
 """Claude Code's file tools run on the host. Each path that one would touch is put to the conversation's sandbox."""
 
-from __future__ import annotations
-
 import os
 import unicodedata
 

@@ -1,7 +1,5 @@
 """Claude Code's WebFetch runs on the host. Its URL is put to the rules that the sandbox's proxy uses."""
 
-from __future__ import annotations
-
 import re
 
 from kidglove.integrations.hook.event import ALLOW, ASK, DENY, Decision

@@ -1,7 +1,5 @@
 """Claude Code's settings.json."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

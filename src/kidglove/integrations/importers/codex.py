@@ -1,7 +1,5 @@
 """Codex's config.toml."""
 
-from __future__ import annotations
-
 import os
 from fnmatch import fnmatchcase
 

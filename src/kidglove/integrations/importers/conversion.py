@@ -1,7 +1,5 @@
 """One import, from a file to a policy that is known to load."""
 
-from __future__ import annotations
-
 import os
 
 from kidglove.errors import PolicyError

@@ -1,7 +1,5 @@
 """The policy as it is being put together, with what could not be carried over."""
 
-from __future__ import annotations
-
 import textwrap
 
 from kidglove.integrations.importers.source_file import names_secret

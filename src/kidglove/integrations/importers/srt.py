@@ -1,7 +1,5 @@
 """The settings of srt. Claude Code's `sandbox` block shares most of them."""
 
-from __future__ import annotations
-
 from kidglove.integrations.importers.draft import Draft
 from kidglove.integrations.importers.source_file import Table, secret_start
 from kidglove.integrations.importers.translation import (

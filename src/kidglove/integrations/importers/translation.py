@@ -1,7 +1,5 @@
 """Putting another tool's commands, hosts and paths into a draft, in kidglove's spelling and never wider."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Tool calls that run on threads, and stop for questions that only the event loop can put to the client."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable

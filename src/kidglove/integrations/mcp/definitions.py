@@ -1,7 +1,5 @@
 """The four tools, as a model sees them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mcp import types

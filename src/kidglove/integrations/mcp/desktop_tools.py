@@ -1,15 +1,13 @@
 """The tools that `kidglove mcp --desktop` adds."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mcp import types
 
 from kidglove.errors import KidgloveError
 from kidglove.integrations.desktop import actions
+from kidglove.integrations.desktop.actions import encoded
 from kidglove.integrations.desktop.desktop import Desktop
-from kidglove.integrations.desktop.model_calls import encoded
 from kidglove.integrations.mcp.calls import Call
 
 _TAKEOVER_TIMEOUT = 600.0

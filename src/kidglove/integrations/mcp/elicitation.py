@@ -4,8 +4,6 @@ Up to revision 2025-11-25 a question is a request of ours, sent while the call i
 call's result, and the client repeats the call with the answer. Meanwhile the call is parked: it never runs twice.
 """
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 import time

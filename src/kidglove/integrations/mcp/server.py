@@ -1,7 +1,5 @@
 """The server's life, and which tool does what."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 import threading

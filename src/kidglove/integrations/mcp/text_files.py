@@ -4,8 +4,6 @@ Each is a plain command in the sandbox. So it has a command's rights, meets the 
 audit log, and has its refusals explained. A file is written in place, which keeps its mode and its links.
 """
 
-from __future__ import annotations
-
 import codecs
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Finding a user in a sandbox's own /etc/passwd and /etc/group. The files are the sandbox's, and untrusted."""
 
-from __future__ import annotations
-
 import os
 
 from kidglove.errors import PolicyError, SandboxError

@@ -1,11 +1,8 @@
 """One sandbox's approval: which commands run, who is asked, and what their answers have granted."""
 
-from __future__ import annotations
-
 import os
 import shlex
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from kidglove.approval import grants
 from kidglove.approval.grants import Saved
@@ -21,6 +18,8 @@ from kidglove.approval.questions import (
     SANDBOX,
     UNSANDBOXED,
     Access,
+    Answer,
+    Approver,
     Asker,
     Question,
 )
@@ -32,9 +31,6 @@ from kidglove.policy.paths import is_within
 from kidglove.sandbox.local.context import MountContext, TemporaryGrant
 from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.results import Denial, Refused
-
-if TYPE_CHECKING:
-    from kidglove.approval.questions import Answer, Approver
 
 _NOTHING = Saved()
 _LONGEST_REASON = 500

@@ -1,18 +1,14 @@
 """`diff` and `apply` for a running sandbox, by way of a snapshot of its layers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kidglove.errors import PolicyError
 from kidglove.sandbox.local.runtime import Runtime
 from kidglove.sandbox.local.state import WORKSPACE
+from kidglove.sandbox.validation import Path
 from kidglove.storage.changes import adopting, change_actions, constraints
-
-if TYPE_CHECKING:
-    from kidglove.sandbox.validation import Path
 
 
 def diff(runtime: Runtime) -> bytes:

@@ -1,7 +1,5 @@
 """A back end that cannot be run where kidglove is tested proves itself on the user's machine before its first use."""
 
-from __future__ import annotations
-
 import os
 import socket
 import subprocess

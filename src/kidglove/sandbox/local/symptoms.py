@@ -3,8 +3,6 @@
 The kernel does not tell an unprivileged supervisor what it refused, so this reads what the command said.
 """
 
-from __future__ import annotations
-
 import os
 
 from kidglove.record import Record

@@ -3,8 +3,6 @@
 The answers come from the live sandbox's own scan, which is what placed its masks and locks.
 """
 
-from __future__ import annotations
-
 import os
 from contextlib import nullcontext
 

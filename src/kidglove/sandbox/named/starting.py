@@ -1,7 +1,5 @@
 """Reaching the sandbox of a name, and starting its daemon if there is none."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import sys

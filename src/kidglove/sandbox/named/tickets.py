@@ -3,8 +3,6 @@
 The agent's own shell runs on the host, so it is given only a ticket: no text of the model's ever reaches it.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 

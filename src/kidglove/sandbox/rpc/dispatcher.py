@@ -37,6 +37,7 @@ MOST_HELD = 256 << 20  # bytes that those calls have brought
 MOST_SHELLS = 16
 MOST_SHELL_OUTPUT = 4 << 20
 _MOST_THREADS = 16
+_SMALL_CALL = 1024
 _QUICK = 0.02  # A command that ends within this takes one call.
 _USAGE_TIMEOUT = 10.0
 _LONGEST_REASON = 500
@@ -74,7 +75,8 @@ class Dispatcher:
             raise SandboxError("the far end does not know this call: upgrade it")
         size = len(data) if self._is_trusted else len(data) + len(repr(fields))
         is_full = self._calls >= MOST_CALLS or self._held + size > MOST_HELD
-        if is_full and not self._is_trusted and operation not in ("release", "kill"):  # which make room
+        makes_room = operation in ("release", "kill") and size < _SMALL_CALL
+        if is_full and not (self._is_trusted or makes_room):
             raise TooMuchOpen(
                 "too many calls are waiting for this sandbox: end the commands that do not read or answer"
             )

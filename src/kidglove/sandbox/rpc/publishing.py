@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.sandbox.handle import Tunnel
 from kidglove.sandbox.rpc.messages import LONGEST_WAIT
+from kidglove.sandbox.threads import in_background
 
 _MOST_CONNECTIONS = 128  # so that visitors leave the sandbox room for commands and files. Others wait.
 _CHUNK = 1 << 18
@@ -27,7 +28,7 @@ class PortForwarder:
         self._pid = os.getpid()
         self._room = threading.Semaphore(_MOST_CONNECTIONS)
         self._closed = threading.Event()
-        _in_background(self._accept)
+        in_background("publish", self._accept)
 
     def close(self) -> None:
         """Open connections end with the sandbox."""
@@ -41,7 +42,7 @@ class PortForwarder:
     def _accept(self) -> None:
         while self._room.acquire() and not self._closed.is_set():
             try:
-                _in_background(self._carry, self._listener.accept()[0])
+                in_background("publish", self._carry, self._listener.accept()[0])
             except OSError:  # It is closed, or out of descriptors.
                 self._room.release()
                 self._closed.wait(_AFTER_A_FAILURE)
@@ -50,7 +51,7 @@ class PortForwarder:
         try:
             with visitor, suppress(KidgloveError, OSError), closing(self._dial()) as tunnel:
                 visitor.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                inward = _in_background(_pass_in, visitor, tunnel)
+                inward = in_background("publish", _pass_in, visitor, tunnel)
                 try:
                     # A visitor who has stopped sending is still answered, until the server falls silent.
                     while True:
@@ -73,9 +74,3 @@ def _pass_in(visitor: socket.socket, tunnel: Tunnel) -> None:
         tunnel.hang_up()
     except OSError:
         pass  # The server may have answered without reading it all.
-
-
-def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="kidglove-publish", daemon=True)
-    thread.start()
-    return thread

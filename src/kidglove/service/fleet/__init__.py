@@ -1,6 +1,6 @@
 """Pools, episodes and the service on a Ray cluster. Nothing else imports Ray, and one machine never imports this.
 
-    cluster_pool, cluster_runner  ->  reservations  ->  link  ==Ray==>  pool_actor, runner_actor, on each node
+    cluster_pool, cluster_runner  ->  reservations  ->  link  ==Ray==>  actors, one on each node
     episodes                                                 ==Ray==>  a task for each episode
 
 The process that names the cluster is the *driver*. It owns all that it makes there, so Ray clears that away when it

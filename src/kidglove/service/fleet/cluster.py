@@ -1,7 +1,5 @@
 """Joining a cluster as a driver, and asking Ray about its nodes."""
 
-from __future__ import annotations
-
 import logging
 import os
 import socket

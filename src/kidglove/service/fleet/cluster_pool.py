@@ -20,10 +20,10 @@ from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
 from kidglove.sandbox.rpc.messages import Answer, Ended, Message, Reply, Transport
 from kidglove.sandbox.threads import on_thread
-from kidglove.service.fleet import cluster, image_transfer, object_store
+from kidglove.service.fleet import cluster, distribution
+from kidglove.service.fleet.actors import PoolActor
 from kidglove.service.fleet.deny_rules import kept_from_ray
 from kidglove.service.fleet.link import Link
-from kidglove.service.fleet.pool_actor import PoolActor
 from kidglove.service.fleet.requirements import Requirements, nodes_to_prefer
 from kidglove.service.fleet.reservations import Reservations, Slot
 from kidglove.storage.layers.snapshots import Snapshot
@@ -155,7 +155,7 @@ class ClusterHandle(RemoteHandle):
         raise PolicyError(f"{what} needs a sandbox on this machine: leave out cluster=, or do without it")
 
     def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
-        return object_store.snapshot_in(self._live().call("snapshot", self.id, bool(memory)), name)
+        return distribution.snapshot_in(self._live().call("snapshot", self.id, bool(memory)), name)
 
     def reset(self, snapshot: Snapshot | str | None = None) -> None:
         file_ref = None if snapshot is None else self._live().reference_to(found(snapshot))
@@ -200,7 +200,7 @@ def _built(recipe: Recipe) -> _Edition:
             recipe, policy, snapshot = made.recipe._replace(policy=policy), made.policy, made.snapshot
     else:
         snapshot = None if recipe.snapshot is None else self_contained(recipe.snapshot)
-    wanted = [image_transfer.wanted(name) for name in (policy.image, snapshot and snapshot._image) if name]
+    wanted = [distribution.wanted(name) for name in (policy.image, snapshot and snapshot._image) if name]
     if policy.image:
         policy = Policy._of(policy._layer._replace(image=wanted[0].id))
     return _Edition(os.urandom(8).hex(), recipe, policy, snapshot, Requirements((policy,), tuple(wanted)))

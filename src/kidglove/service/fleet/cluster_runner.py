@@ -1,7 +1,5 @@
 """The service's runner on a cluster. The store stays with the service, so no node holds what is paused."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,11 +16,11 @@ from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.messages import Message, Reply
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.config import Template
-from kidglove.service.fleet import cluster, image_transfer, object_store
+from kidglove.service.fleet import cluster, distribution
+from kidglove.service.fleet.actors import RunnerActor
 from kidglove.service.fleet.link import Link
 from kidglove.service.fleet.requirements import Requirements, nodes_to_prefer
 from kidglove.service.fleet.reservations import Reservations, Slot
-from kidglove.service.fleet.runner_actor import RunnerActor
 from kidglove.service.problems import Problem
 from kidglove.service.runner import Gone, Launch, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
@@ -117,7 +115,7 @@ class ClusterRunner(Runner):
 
     async def snapshot(self, sandbox: str, *, durable: bool, memory: bool) -> str:
         file_ref = await self._call(sandbox, "snapshot", sandbox, memory)
-        snapshot = await on_thread(lambda: object_store.snapshot_in(file_ref))
+        snapshot = await on_thread(lambda: distribution.snapshot_in(file_ref))
         # The store names this empty one, to keep the image for as long as a stored snapshot needs it.
         pin = await on_thread(lambda: snapshots.take({}, None, workspace=None, image=snapshot._image))
         return await self.snapshots.put(snapshot, pin, durable=durable)
@@ -148,17 +146,16 @@ class ClusterRunner(Runner):
         """The answers of the nodes that give one."""
         links = self._slots.ready if self._slots else ()
         asked = (asyncio.wait_for(link.acall("forward", method), timeout) for link in links)
-        return [
-            each for each in await asyncio.gather(*asked, return_exceptions=True) if not isinstance(each, Exception)
-        ]
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        return [each for each in answers if not isinstance(each, Exception)]
 
 
-def _pinned(template: Template) -> tuple[Template, image_transfer.Wanted | None]:
+def _pinned(template: Template) -> tuple[Template, distribution.Wanted | None]:
     """A sandbox can resume on another node only over the very same image."""
     policy = template.policy
     try:
         name = policy.image or (HOST if "images" in backend_for(policy).enforces else None)
-        image = image_transfer.wanted(name) if name else None
+        image = distribution.wanted(name) if name else None
     except KidgloveError as error:
         raise PolicyError(f"the template {template.name}: {error}") from None
     return replace(template, policy=policy.merge(Policy(image=image.id))) if image else template, image

@@ -1,7 +1,5 @@
 """Keeping sandboxes from Ray. Its token, ports and object store each give away the whole cluster."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 

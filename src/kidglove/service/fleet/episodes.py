@@ -3,8 +3,6 @@
 Ray runs a task again when its node dies, and gives it one result however often it ran. So each is counted once.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import sys
@@ -18,7 +16,7 @@ from ray.util.scheduling_strategies import In, NodeLabelSchedulingStrategy, NotI
 
 from kidglove.errors import KidgloveError, PolicyError
 from kidglove.policy.model import Policy
-from kidglove.service.fleet import cluster, image_transfer
+from kidglove.service.fleet import cluster, distribution
 from kidglove.service.fleet.deny_rules import kept_from_ray
 from kidglove.service.fleet.requirements import Requirements, Unfit, Uploads, nodes_to_prefer, refusal
 from kidglove.storage.images import image_store
@@ -72,9 +70,9 @@ class _Run:
         self.pending: dict[Any, Job] = {}
         self._folder = folder
         self._uploads = Uploads()
-        self._images: dict[str, image_transfer.Wanted] = {}  # by the name that a task gives
+        self._images: dict[str, distribution.Wanted] = {}  # by the name that a task gives
         self._preferred: dict[tuple[str, ...], list[str]] = {}
-        self._packed: dict[str, image_transfer.PackedImage] = {}
+        self._packed: dict[str, distribution.PackedImage] = {}
         self._unfit: dict[str, str] = {}
 
     def submit(self, job: Job) -> None:
@@ -125,10 +123,10 @@ class _Run:
         if not image_store.is_id(name) and image_store.canonical(name) == HOST:
             return role
         if name not in self._images:
-            self._images[name] = image_transfer.wanted(name)
+            self._images[name] = distribution.wanted(name)
         return role._replace(recipe=role.recipe._replace(image=self._images[name].id))
 
-    def _wanted_by(self, job: Job) -> tuple[image_transfer.Wanted, ...]:
+    def _wanted_by(self, job: Job) -> tuple[distribution.Wanted, ...]:
         definition = job.task._definition
         names = dict.fromkeys(role.recipe.image for role in (definition.agent, definition.grader))
         return tuple(self._images[name] for name in names if name in self._images)
@@ -136,7 +134,7 @@ class _Run:
 
 @ray.remote(num_cpus=1, max_retries=_RETRIES)
 def _episode(
-    job: Job, requirements: Requirements, packed: dict[str, image_transfer.PackedImage], folder: str | None
+    job: Job, requirements: Requirements, packed: dict[str, distribution.PackedImage], folder: str | None
 ) -> _Reply:
     node = cluster.own_node()
     try:
@@ -148,7 +146,7 @@ def _episode(
         return _Reply(node, lacking=tuple(lacking))
     for image in requirements.images:
         if image.id in lacking:
-            image_transfer.receive(image, packed[image.id])
+            distribution.receive(image, packed[image.id])
     if folder and folder not in sys.path:
         sys.path.append(folder)
     return _Reply(node, json.dumps(run_job(job._replace(policy=policy))).encode())

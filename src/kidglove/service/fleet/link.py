@@ -11,8 +11,8 @@ from typing import Any
 import ray
 
 from kidglove.errors import NodeLostError, SandboxError
-from kidglove.service.fleet import cluster, image_transfer, object_store
-from kidglove.service.fleet.actor import MOST_CALLS, Outcome
+from kidglove.service.fleet import cluster, distribution
+from kidglove.service.fleet.actors import MOST_CALLS, Outcome
 from kidglove.service.fleet.requirements import Requirements, Uploads
 from kidglove.storage.layers.snapshots import Snapshot
 
@@ -53,10 +53,10 @@ class Link:
                 self.call("receive_image", image, self._uploads.image(image))
             self._images.add(image.id)
 
-    def reference_to(self, snapshot: Snapshot) -> object_store.FileRef:
+    def reference_to(self, snapshot: Snapshot) -> distribution.FileRef:
         """The node then has the image beneath it."""
         if snapshot._image and snapshot._image not in self._images:
-            self.supply(Requirements((), (image_transfer.wanted(snapshot._image),)))
+            self.supply(Requirements((), (distribution.wanted(snapshot._image),)))
         return self._uploads.snapshot(snapshot)
 
     def end(self) -> None:

@@ -14,7 +14,7 @@ from kidglove.backends.registry import backend_for
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.model import Policy
 from kidglove.sandbox.garbage import collect_garbage
-from kidglove.service.fleet import cluster, image_transfer, object_store
+from kidglove.service.fleet import cluster, distribution
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.version import __version__
 
@@ -27,7 +27,7 @@ class Unfit(SandboxError):
 
 class Requirements(NamedTuple):
     policies: tuple[Policy, ...]
-    images: tuple[image_transfer.Wanted, ...]
+    images: tuple[distribution.Wanted, ...]
     version: str = __version__
 
     def lacking(self) -> list[str]:
@@ -35,34 +35,34 @@ class Requirements(NamedTuple):
         if self.version != __version__:
             raise Unfit(f"it has kidglove {__version__}: install {self.version}, as the driver has")
         _clear_up()
-        for reason in (*map(_why_unusable, self.policies), *map(image_transfer.why_unfit, self.images)):
+        for reason in (*map(_why_unusable, self.policies), *map(distribution.why_unfit, self.images)):
             if reason:
                 raise Unfit(reason)
-        return [image.id for image in self.images if not image_transfer.is_here(image.id)]
+        return [image.id for image in self.images if not distribution.is_here(image.id)]
 
 
 class Uploads:
     """What the driver has put in the object store. Each thing is packed once, when a node first lacks it."""
 
     def __init__(self) -> None:
-        self._images: dict[str, image_transfer.PackedImage] = {}
-        self._snapshots: WeakKeyDictionary[Snapshot, object_store.FileRef] = WeakKeyDictionary()
+        self._images: dict[str, distribution.PackedImage] = {}
+        self._snapshots: WeakKeyDictionary[Snapshot, distribution.FileRef] = WeakKeyDictionary()
         self._image_lock, self._snapshot_lock = threading.Lock(), threading.Lock()
 
-    def image(self, image: image_transfer.Wanted) -> image_transfer.PackedImage:
+    def image(self, image: distribution.Wanted) -> distribution.PackedImage:
         with self._image_lock:
             if image.id not in self._images:
-                self._images[image.id] = image_transfer.pack(image)
+                self._images[image.id] = distribution.pack(image)
             return self._images[image.id]
 
-    def snapshot(self, snapshot: Snapshot) -> object_store.FileRef:
+    def snapshot(self, snapshot: Snapshot) -> distribution.FileRef:
         with self._snapshot_lock:
             if snapshot not in self._snapshots:
-                self._snapshots[snapshot] = object_store.pack(snapshot.export)
+                self._snapshots[snapshot] = distribution.put_file(snapshot.export)
             return self._snapshots[snapshot]
 
 
-def nodes_to_prefer(wanted: Sequence[image_transfer.Wanted]) -> list[str]:
+def nodes_to_prefer(wanted: Sequence[distribution.Wanted]) -> list[str]:
     """Those that have these images. None if that sets no node apart."""
     ids = [image.id for image in wanted if not image.stored.host]
     nodes = cluster.processors() if ids else {}
@@ -85,7 +85,7 @@ def refusal(unfit: dict[str, str]) -> SandboxError | None:
 
 @ray.remote(num_cpus=0, max_retries=0)
 def _has_images(ids: list[str]) -> bool:
-    return all(map(image_transfer.is_here, ids))
+    return all(map(distribution.is_here, ids))
 
 
 def _is_yes(answer: ray.ObjectRef[bool]) -> bool:

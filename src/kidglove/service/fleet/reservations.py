@@ -14,9 +14,9 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
@@ -24,9 +24,10 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.sandbox.local_pool import Sizing
+from kidglove.sandbox.local_pool import CLOSED, Sizing
+from kidglove.sandbox.threads import in_background
 from kidglove.service.fleet import cluster
-from kidglove.service.fleet.actor import NodeActor
+from kidglove.service.fleet.actors import NodeActor
 from kidglove.service.fleet.link import Link
 from kidglove.service.fleet.requirements import Uploads, refusal
 
@@ -35,7 +36,6 @@ PROCESSORS = 0.5  # that one takes
 _MOST_PENDING = 64
 _ROUNDS = 1.0
 _TIME_FOR_PREFERRED = 1.0
-_CLOSED = "the pool is closed"
 
 
 class _Reservation:
@@ -94,39 +94,32 @@ class Reservations:
         self._is_closed = False
         self._is_exiting = False
         self._reserving: WeakSet[threading.Thread] = WeakSet()
-        self._thread = _in_background(self._keep)
+        self._thread = in_background("fleet", self._keep)
         atexit.register(self._exit)
 
     def post(self, task: Callable[[], object]) -> None:
         self._tasks.put(task)
 
-    def ask(self) -> Future[Slot]:
-        """Callers are served in order of arrival. One who stops waiting must `withdraw`."""
+    def take(self, timeout: float | None) -> Slot:
+        with self._asking() as asked:
+            return asked.result(timeout)
+
+    async def take_on_loop(self, timeout: float | None) -> Slot:
+        with self._asking() as asked:
+            return await asyncio.wait_for(asyncio.wrap_future(asked), timeout)
+
+    @contextmanager
+    def _asking(self) -> Iterator[Future[Slot]]:
+        """Callers are served in order of arrival. One who stops waiting gives back what came too late."""
         asked: Future[Slot] = Future()
         self.post(lambda: self._waiting.append(asked))
         if self._is_closed and asked.cancel():
-            raise SandboxError(_CLOSED)
-        return asked
-
-    @staticmethod
-    def withdraw(asked: Future[Slot]) -> None:
-        if not asked.cancel() and not asked.exception():
-            asked.result().free()
-
-    def take(self, timeout: float | None) -> Slot:
-        asked = self.ask()
+            raise SandboxError(CLOSED)
         try:
-            return asked.result(timeout)
+            yield asked
         except BaseException:
-            self.withdraw(asked)
-            raise
-
-    async def take_on_loop(self, timeout: float | None) -> Slot:
-        asked = self.ask()
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(asked), timeout)
-        except BaseException:
-            self.withdraw(asked)
+            if not asked.cancel() and not asked.exception():
+                asked.result().free()
             raise
 
     def close(self) -> None:
@@ -170,7 +163,7 @@ class Reservations:
 
     def _serve(self) -> None:
         if self._is_closed:
-            self._fail_waiters(SandboxError(_CLOSED))
+            self._fail_waiters(SandboxError(CLOSED))
         self._waiting = deque(asked for asked in self._waiting if not asked.cancelled())
         in_use = sum(each.used for each in self._reservations)
         self._sizing.note(in_use + len(self._waiting), time.monotonic())
@@ -199,7 +192,7 @@ class Reservations:
         pending = sum(each.link is None for each in self._reservations)
         for _ in range(min(self._wanted - len(self._reservations), _MOST_PENDING - pending)):
             self._reservations.append(reservation := _Reservation())
-            self._reserving.add(_in_background(self._reserve, reservation, list(self._unfit)))
+            self._reserving.add(in_background("fleet", self._reserve, reservation, list(self._unfit)))
 
     def _placed(self, reservation: _Reservation, group: PlacementGroup, node: str) -> None:
         reservation.group = group
@@ -208,7 +201,7 @@ class Reservations:
             return
         if node not in self._links:
             self._links[node] = Link(self._kind, node, self._uploads, lambda link: self.post(lambda: self._lost(link)))
-            _in_background(self._open, self._links[node])
+            in_background("fleet", self._open, self._links[node])
         reservation.link = self._links[node]
         self._share_out()
 
@@ -291,9 +284,3 @@ def _reserved(
             remove_placement_group(group)
             break
     return None
-
-
-def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, name="kidglove-fleet", daemon=True)
-    thread.start()
-    return thread

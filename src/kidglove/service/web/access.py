@@ -1,14 +1,16 @@
 """Who may do what. Every route passes through one of these before it touches a sandbox."""
 
-from __future__ import annotations
-
+import asyncio
 import base64
 import hashlib
 import hmac
 import re
 import time
+from functools import partial
+from typing import Any
 
 from starlette.requests import HTTPConnection
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kidglove.service.config import Tenant
 from kidglove.service.problems import Problem, not_running
@@ -16,7 +18,6 @@ from kidglove.service.records import ID_LENGTH
 from kidglove.service.sandboxes import Managed, Run
 from kidglove.service.service import Service
 from kidglove.service.tenants import STRANGERS_RATE
-from kidglove.service.web import unauthenticated
 from kidglove.service.web.fields import checked
 
 ENVD_PORT = 49983
@@ -125,10 +126,51 @@ def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str)
 
 def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
     request.state.tenant = tenant.name
-    unauthenticated.admit(request)
+    admit(request)
     if not service.tenants.take_for_tenant(tenant, kind):
         raise Problem(429, f"the limit of {tenant.rate} requests a second is passed", retry_after=1)
 
 
 def _same(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
+# Connections that have shown no key yet. Each costs a descriptor, and uvicorn would wait for them for ever.
+
+_TIMEOUT = 30.0
+_ADMIT = "admit"
+
+
+def admit(request: HTTPConnection) -> None:
+    """Its connection may stay."""
+    if leave := request.scope.get("state", {}).get(_ADMIT):
+        leave()
+
+
+def protocol(room: int, timeout: float = _TIMEOUT) -> type[asyncio.Protocol]:
+    """HTTP that cuts a connection unless it is admitted in time. When over `room` wait, the oldest goes."""
+    waiting: dict[H11Protocol, asyncio.TimerHandle] = {}
+
+    def leave(connection: H11Protocol) -> None:
+        if timer := waiting.pop(connection, None):
+            timer.cancel()
+
+    def cut(connection: H11Protocol) -> None:
+        leave(connection)
+        connection.transport.abort()
+
+    class Watched(H11Protocol):
+        def __init__(self, *, app_state: dict[str, Any], **rest: Any) -> None:
+            super().__init__(app_state=app_state | {_ADMIT: partial(leave, self)}, **rest)
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            waiting[self] = asyncio.get_running_loop().call_later(timeout, cut, self)
+            if len(waiting) > room:
+                cut(next(iter(waiting)))
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            leave(self)
+            super().connection_lost(exc)
+
+    return Watched

@@ -1,7 +1,5 @@
 """Responses that the routes share: a problem, and a stream."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing

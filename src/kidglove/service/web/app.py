@@ -1,7 +1,5 @@
 """The ASGI application: a request goes to a sandbox's port, or to one of the routes."""
 
-from __future__ import annotations
-
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
@@ -9,18 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from kidglove.service.problems import unsupported
 from kidglove.service.service import Service
-from kidglove.service.web import (
-    access,
-    control,
-    filesystem,
-    listing,
-    operation,
-    own_api,
-    ports,
-    processes,
-    status,
-    transfers,
-)
+from kidglove.service.web import access, control, filesystem, own_api, ports, processes, status, transfers
 from kidglove.service.web.answers import failure, noted
 from kidglove.service.web.connect import Endpoint
 
@@ -39,8 +26,6 @@ _ROUTES = (
     *own_api.ROUTES,
     *transfers.ROUTES,
     *filesystem.ROUTES,
-    *listing.ROUTES,
-    *operation.ROUTES,
     *status.ROUTES,
 )
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]

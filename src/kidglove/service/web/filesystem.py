@@ -1,7 +1,5 @@
 """envd's `filesystem.Filesystem`: entries, folders and watches."""
 
-from __future__ import annotations
-
 import posixpath
 import secrets
 import stat

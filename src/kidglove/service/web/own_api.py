@@ -1,7 +1,5 @@
 """The server's end of `Sandbox(server=...)`: the life of sandboxes and snapshots, and the way to `dispatcher.CALLS`."""
 
-from __future__ import annotations
-
 import math
 import stat
 import time

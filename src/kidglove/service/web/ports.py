@@ -4,8 +4,6 @@ Each request is parsed and gets a connection of its own, so a front proxy that r
 host names cannot lead one sandbox's request into another.
 """
 
-from __future__ import annotations
-
 import asyncio
 import socket
 from collections.abc import Iterable
@@ -20,13 +18,13 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.frames import EXTERNAL_CLOSE_CODES
 
 from kidglove.sandbox.rpc.messages import Ended
+from kidglove.sandbox.validation import LAST_PORT
 from kidglove.service.problems import Problem
 from kidglove.service.sandboxes import Run
 from kidglove.service.service import Service
 from kidglove.service.web import access
 from kidglove.service.web.answers import failure, first_of, noted, until_hung_up
 
-_LAST_PORT = 65535
 _CHUNK = 1 << 16
 _LARGEST_MESSAGE = 16 << 20
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
@@ -39,15 +37,14 @@ async def forward(service: Service, scope: Scope, receive: Receive, send: Send, 
     request, forwarding = HTTPConnection(scope), None
     try:
         run = await access.run_for_visitor(service, request, sandbox)
-        if not 0 < port <= _LAST_PORT:
-            raise Problem(400, f"a port is a number from 1 to {_LAST_PORT}")
+        if not 0 < port <= LAST_PORT:
+            raise Problem(400, f"a port is a number from 1 to {LAST_PORT}")
         with run.port_connection():
             try:
-                forwarding = _Forwarding(
-                    run, (await run.call("dial_port", port=port)).get("ref", int), request, port, service
-                )
+                dialled = await run.call("dial_port", port=port)
             except ConnectionRefusedError:
                 raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
+            forwarding = _Forwarding(run, dialled.get("ref", int), request, port, service)
             if scope["type"] == "websocket":
                 await forwarding.carry_websocket(WebSocket(scope, receive, send))
             else:

@@ -1,7 +1,5 @@
 """envd's `process.Process`: commands and terminals."""
 
-from __future__ import annotations
-
 import base64
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -9,8 +7,8 @@ from contextlib import aclosing, suppress
 
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.rpc.messages import Ended
-from kidglove.service.commands import Command, Listener, Output, Started
 from kidglove.service.problems import Problem
+from kidglove.service.sandboxes import Command, Listener, Output, Started
 from kidglove.service.web.connect import Call, Message, Stream, or_quiet, streaming_in, streaming_out, unary
 from kidglove.service.web.fields import Fields
 

@@ -1,7 +1,5 @@
 """Reading what a client asks of a sandbox, and holding it to its tenant's and its template's limits. Pure."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """envd's `/files`: downloads and uploads, in constant memory."""
 
-from __future__ import annotations
-
 import asyncio
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Sandboxes and snapshots, in the shapes that the SDK reads."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One persistent bash, as the host talks to it. One thread uses it at a time, though any may `wake` or `kill`."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

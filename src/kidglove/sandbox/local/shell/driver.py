@@ -9,8 +9,6 @@ request for a report, with a random tag that the shell reads only once the comma
 then go to standard output, behind the command's last byte. The folder and exports go to standard error.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """What a persistent shell has said, sorted into output, status and reports. Pure, and bounded whatever it is fed."""
 
-from __future__ import annotations
-
 from kidglove.sandbox.local.shell import driver
 
 _NOTICE = b"\n[... %d bytes cut ...]\n"

@@ -1,21 +1,78 @@
-"""Copying an image from the driver's store to a node's, under the same id."""
-
-from __future__ import annotations
+"""Copying snapshots and images between nodes, as files in Ray's object store that are named by their hash."""
 
 import hashlib
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from kidglove.service.fleet import object_store
+import ray
+
+from kidglove.errors import KidgloveError, NodeLostError
+from kidglove.service.fleet.cluster import reason_of
 from kidglove.storage.images import host_image, image_store, layout
 from kidglove.storage.images.layout import ownership
 from kidglove.storage.images.staging import StagingArea
 from kidglove.storage.layers import archive
 from kidglove.storage.layers.manifest import Manifest
 from kidglove.storage.layers.snapshot_store import Draft
+from kidglove.storage.layers.snapshots import Snapshot
+
+_PIECE = 16 << 20  # so that a file may be larger than the object store
+
+
+class FileRef(NamedTuple):
+    """Passing one on moves none of its bytes. They last while some process has it, and its maker lives."""
+
+    digest: str
+    pieces: tuple[Any, ...]  # object references
+
+
+def put_file(write: Callable[[str], object]) -> FileRef:
+    """`write` makes the file at the path that it is given."""
+    digest, pieces = hashlib.sha256(), []
+    with _scratch_file() as path:
+        write(path)
+        with open(path, "rb") as file:
+            while piece := file.read(_PIECE):
+                digest.update(piece)
+                pieces.append(ray.put(piece))
+    return FileRef(digest.hexdigest(), tuple(pieces))
+
+
+@contextmanager
+def unpacked(file_ref: FileRef) -> Iterator[str]:
+    """The path of a copy."""
+    digest = hashlib.sha256()
+    with _scratch_file() as path:
+        with open(path, "xb") as file:
+            for reference in file_ref.pieces:
+                try:
+                    piece = ray.get(reference)
+                except ray.exceptions.ObjectLostError as error:
+                    raise NodeLostError(f"a node was lost while it sent a file: {reason_of(error)}") from None
+                digest.update(piece)
+                file.write(piece)
+        if digest.hexdigest() != file_ref.digest:
+            raise KidgloveError("a file changed on its way through the cluster: try again")
+        yield path
+
+
+def snapshot_in(file_ref: FileRef, name: str | None = None) -> Snapshot:
+    with unpacked(file_ref) as path:
+        return Snapshot.load(path, name)
+
+
+@contextmanager
+def _scratch_file() -> Iterator[str]:
+    """Among the image store's drafts, which `gc` clears if this process is killed."""
+    with StagingArea() as staging:
+        yield f"{staging.draft()}/file"
+
+
+# Images, which keep their id.
 
 
 class Wanted(NamedTuple):
@@ -30,7 +87,7 @@ class Wanted(NamedTuple):
 
 
 class PackedImage(NamedTuple):
-    file_ref: object_store.FileRef
+    file_ref: FileRef
     opened: bytes | None  # the file `host_image.OPENED`
 
 
@@ -56,7 +113,7 @@ def is_here(image_id: str) -> bool:
 def pack(image: Wanted) -> PackedImage:
     stored = image.stored
     trees: dict[str, tuple[str, ...]] = {f"tree-{n}": (stored.layer(each),) for n, each in enumerate(stored.targets)}
-    file_ref = object_store.pack(lambda path: archive.export(path, Manifest(0, None, False, None, {}), trees))
+    file_ref = put_file(lambda path: archive.export(path, Manifest(0, None, False, None, {}), trees))
     opened = Path(stored.folder, host_image.OPENED)
     return PackedImage(file_ref, opened.read_bytes() if opened.exists() else None)
 
@@ -66,7 +123,7 @@ def receive(image: Wanted, packed_image: PackedImage) -> None:
         if is_here(image.id):
             return
         draft = staging.draft()
-        with object_store.unpacked(packed_image.file_ref) as path:
+        with unpacked(packed_image.file_ref) as path:
             archive.load(path, cast(Draft, _Trees(draft)))
         if packed_image.opened is not None:
             Path(draft, host_image.OPENED).write_bytes(packed_image.opened)
