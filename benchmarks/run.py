@@ -10,8 +10,8 @@ import desktop
 import egress
 import fleet
 import images
-import ladder
 import microvm
+import runtimes
 import sandbox
 import service
 import state
@@ -29,7 +29,7 @@ def main():
             *training.MEASURES,
             *images.MEASURES,
             *egress.MEASURES,
-            *ladder.MEASURES,
+            *runtimes.MEASURES,
             *microvm.MEASURES,
             *service.MEASURES,
             *fleet.MEASURES,

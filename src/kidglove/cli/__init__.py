@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -21,9 +22,11 @@ def main() -> NoReturn:
     if sys.argv[1:2] == ["hook"]:
         _run_hook()
     try:
-        from kidglove.cli.arguments import dispatch
+        status = _run_if_plain(sys.argv[2:]) if sys.argv[1:2] == ["run"] else None
+        if status is None:
+            from kidglove.cli.arguments import dispatch
 
-        status = dispatch(sys.argv[1:])
+            status = dispatch(sys.argv[1:])
         if sys.stdout:
             sys.stdout.flush()
     except (KidgloveError, OSError) as error:
@@ -34,6 +37,17 @@ def main() -> NoReturn:
         status = 128 + 2
     # Every sandbox is closed by now, and the interpreter's own tidying would take longer than one did.
     os._exit(status)
+
+
+def _run_if_plain(words: list[str]) -> int | None:
+    """`kidglove run`, by the shortest way. None if these words need the full parser."""
+    gc.disable()  # Importing makes many objects, and no garbage.
+    from kidglove.cli import plain_flags, run
+
+    gc.freeze()
+    gc.enable()
+    options = plain_flags.read(run.configure, words)
+    return None if options is None else run.main(options)
 
 
 def _run_hook() -> NoReturn:

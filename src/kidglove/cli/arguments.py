@@ -61,6 +61,11 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=_Formatter, allow_abbrev=False, **options)
 
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        if options.get("help") == argparse.SUPPRESS:
+            options["help"] = argparse.SUPPRESS  # It must be that very string, and `plain_flags` has only an equal one.
+        return super().add_argument(*names, **options)
+
     def error(self, message: str) -> NoReturn:
         raise KidgloveError(f"{message} (see `{self.prog} --help`)")
 
@@ -120,7 +125,7 @@ def _module_of(name: str) -> ModuleType:
         case "bench":
             from kidglove.cli import bench as module
         case "gc":
-            from kidglove.cli import gc as module
+            from kidglove.cli import collect as module
         case _:
             from kidglove.cli import completion as module
     return module

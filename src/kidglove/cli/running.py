@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from argparse import REMAINDER, SUPPRESS
 
 from kidglove import KidgloveError
 from kidglove.cli.output import say
+from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
 from kidglove.cli.relay import Relay
 from kidglove.policy.units import format_duration, format_size
 from kidglove.sandbox.results import OwnShell

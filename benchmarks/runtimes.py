@@ -70,7 +70,7 @@ def _bare_docker():
 def _compare(scratch, backend, runtime, bare):
     if os.geteuid() != 0:
         return not_run(backend, "the bare runtime is started as root")
-    folder, policy = workspace(scratch, "ladder"), Policy(backend=backend)
+    folder, policy = workspace(scratch, "runtimes"), Policy(backend=backend)
 
     def first_result():
         fresh = Sandbox(folder, policy)
@@ -91,15 +91,15 @@ def _compare(scratch, backend, runtime, bare):
     return report(f"{backend}: a further command", ms(runs["ours"]), beside, runs["ours"] / runs["bare"], at_most=1)
 
 
-def ladder_runc(scratch):
+def runtime_runc(scratch):
     _compare(scratch, "container:runc", "runc", _bare_runtime(scratch, "runc"))
 
 
-def ladder_gvisor(scratch):
+def runtime_gvisor(scratch):
     _compare(scratch, "gvisor", "runsc", _bare_runtime(scratch, "runsc", "--network=none", "--ignore-cgroups"))
 
 
-def ladder_docker(scratch):
+def runtime_docker(scratch):
     """On a daemon of its own, so that nothing is left in the machine's."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import engine_fixtures
@@ -111,7 +111,7 @@ def ladder_docker(scratch):
         not_run("container:docker", error)
 
 
-MEASURES = (ladder_runc, ladder_docker, ladder_gvisor)
+MEASURES = (runtime_runc, runtime_docker, runtime_gvisor)
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir="/var/tmp") as temporary:
