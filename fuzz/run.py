@@ -7,7 +7,6 @@ Each target starts from its seeds and its earlier corpus, both under build/fuzz,
 import argparse
 import ctypes
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -76,15 +75,15 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.targets) - set(SEEDS):
         parser.error(f"no such target: {', '.join(sorted(unknown))}")
-    if len(options.targets) == 1:
-        fuzz(options.targets[0], options.folder.resolve(), options.seconds, options.replay)  # ends the process
-    if options.replay:
+    if options.replay and len(options.targets) != 1:
         parser.error("--replay needs exactly one target")
     failed = []
     for name in options.targets or SEEDS:
         print(f"== {name}", flush=True)
-        argv = [sys.executable, __file__, name, f"--seconds={options.seconds}", f"--folder={options.folder}"]
-        if subprocess.run(argv).returncode:
+        child = os.fork()  # A fresh interpreter would take seconds to instrument its imports again.
+        if not child:
+            fuzz(name, options.folder.resolve(), options.seconds, options.replay)  # ends the process
+        if os.waitpid(child, 0)[1]:
             failed.append(name)
     print(f"findings in: {', '.join(failed)}" if failed else "no findings")
     return bool(failed)

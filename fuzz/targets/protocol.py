@@ -86,7 +86,11 @@ def check_entries(data: bytes) -> None:
         assert b"\0" not in f"{entry.path}{entry.link}{entry.owner}{entry.group}".encode()
 
 
-RECORD_SEEDS = [wire.record("name", 12, b"", b"\0:\n") + wire.record() + wire.record(b"x" * 12), b"000000001:a\0\n"]
+RECORD_SEEDS = [
+    wire.record("name", 12, b"", b"\0:\n") + wire.record() + wire.record(b"x" * 12),
+    b"000000001:a\0\n",
+    b"0000000001:a\0\n",
+]
 
 
 class _Reader(ctypes.Structure):
