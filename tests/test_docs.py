@@ -1,5 +1,6 @@
 """The documentation's examples run, and what it points at exists."""
 
+import os
 import re
 import subprocess
 import sys
@@ -85,3 +86,24 @@ def test_each_guarantee_names_a_test_that_exists():
     promises = [re.findall(r"`(test_\w+)`", row) for row in rows if not row.startswith("| promise")]
     assert promises and all(promises)
     assert {name for names in promises for name in names} - defined == set()
+
+
+def test_the_threat_model_counts_the_lines_of_its_files():
+    """Within a tenth. KIDGLOVE_REWRITE_DOCS=1 renews the counts."""
+    page = ROOT / "docs/threat-model.md"
+
+    def counted(row):
+        sizes = {
+            name: (ROOT / "src/kidglove" / name).read_text().count("\n") for name in re.findall(r"`(\S+)` \(", row[1])
+        }
+        return (
+            re.sub(r"`(\S+)` \(\d+\)", lambda each: f"`{each[1]}` ({sizes[each[1]]})", row[1])
+            + f"{sum(sizes.values())} |"
+        )
+
+    stated = page.read_text()
+    true, rows = re.subn(r"^(\|.*\) \| )\d+ \|$", counted, stated, flags=re.M)
+    if os.environ.get("KIDGLOVE_REWRITE_DOCS"):
+        page.write_text(stated := true)
+    said, found = ([int(number) for number in re.findall(r"\d+", text)] for text in (stated, true))
+    assert rows and said == pytest.approx(found, rel=0.1, abs=10)

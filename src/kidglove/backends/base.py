@@ -121,7 +121,7 @@ class Backend(ABC):
     enforces: frozenset[str] = frozenset()  # words of features.py
     warning: str | None = None  # what the command line says each time that it is used
 
-    def memory_kind(self) -> str:
+    def memory_kind(self, policy: Policy) -> str:
         """With checkpoints: a word that is the same wherever its saved memory can be restored."""
         return self.name.replace(":", "-")
 

@@ -20,6 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Spec
     from kidglove.core.plan import Plan
+    from kidglove.policy.model import Policy
 
 # Unlike Linux, gVisor lets a first process be killed from inside.
 _SPARE_INIT = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1,)),)),)
@@ -41,7 +42,7 @@ class Gvisor(Nested):
             None if installed("runsc") else "install runsc in /usr/bin or /usr/local/bin, as with `apt install runsc`"
         )
 
-    def memory_kind(self) -> str:
+    def memory_kind(self, policy: Policy) -> str:
         """Init is mapped again from its file, so saved memory fits only the same core and the same runsc."""
         described = repr((monitor.digest(), *map(os.path.getsize, filter(None, [installed("runsc")]))))
         return f"{self.name}-{zlib.crc32(described.encode()):08x}"

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from kidglove.backends.base import Spec
     from kidglove.core.plan import Plan
-    from kidglove.policy.model import Limits
+    from kidglove.policy.model import Limits, Policy
 
 FLAVOURS = ("pc", "firecracker")
 _USUAL_MEMORY = 2 << 30  # of the whole VM, where no limit is stated
@@ -94,9 +94,9 @@ class MicroVM(Nested):
     def boot_snapshot(self, stated: Limits, tell: Callable[[str], None] = lambda _: None) -> str:
         return snapshots.for_shape(self.shape(stated), tell)
 
-    def memory_kind(self) -> str:
-        assert self._program
-        return f"{super().memory_kind()}-{snapshots.fingerprint(Shape(self._program, self._board, '', 0, 0))[:8]}"
+    def memory_kind(self, policy: Policy) -> str:
+        shape = "" if self.why_unusable() else snapshots.fingerprint(self.shape(policy.limits))  # `launch` says why not
+        return f"{super().memory_kind(policy)}-{shape[:8]}"
 
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         """The VM's size bounds its memory, and init's watchdog keeps commands within that and names the limit."""

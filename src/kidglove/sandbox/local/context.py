@@ -110,7 +110,7 @@ class MountContext:
             trust_bundle=egress.trust_bundle if egress else b"",
             largest_file=asked + self.disk.largest_file if asked and self.disk else None,
             subordinate_ids=_subordinate_ids() if image or backend.wants_ids else None,
-            memory_folders=state.memory_folders(backend.memory_kind()) if has_memory else (None, None),
+            memory_folders=state.memory_folders(backend.memory_kind(self.policy)) if has_memory else (None, None),
             beside=beside,
         )
         variables = (
