@@ -53,11 +53,12 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> bool:
 
 
 def setter(event: asyncio.Event) -> Callable[[], None]:
-    """A function by which any thread can set it. Call this on the event's loop."""
+    """A function by which any thread can set it. Call this on the event's loop, and look for news after clearing it."""
     loop = asyncio.get_running_loop()
 
     def set_soon() -> None:
-        with suppress(RuntimeError):  # The loop has been closed.
-            loop.call_soon_threadsafe(event.set)
+        if not event.is_set():  # Waking the loop is a system call.
+            with suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(event.set)
 
     return set_soon
