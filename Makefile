@@ -61,6 +61,7 @@ lint: $(VENV)/installed $(CORE)
 	$(VENV)/bin/clang-format --dry-run --Werror $$(git ls-files "*.c" "*.h")
 
 bench: $(VENV)/installed $(CORE)
+	$(INSTALL) sandlock==0.9.0
 	env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/python benchmarks/run.py
 
 # As a user would install it: from a wheel, compiled, without the development tools.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from argparse import SUPPRESS
-from typing import TYPE_CHECKING
 
 from kidglove import KidgloveError
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.running import add_command_flags, chosen_command, report, run_phases
 from kidglove.sandbox.named.handle import NamedHandle
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 

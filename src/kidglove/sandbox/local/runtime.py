@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from kidglove.storage.layers.snapshots import Snapshot
 
     T = TypeVar("T")
-    from kidglove.network.egress import Egress
-
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ETOOMANYREFS, errno.EAGAIN)
 
