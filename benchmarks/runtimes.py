@@ -1,4 +1,4 @@
-"""Each rung with a runtime, beside that runtime alone: a start, and a further command."""
+"""Each back end with a runtime, beside that runtime alone: a start, and a further command."""
 
 import json
 import os

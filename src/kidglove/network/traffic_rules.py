@@ -159,9 +159,9 @@ class Rules:
         return grants, denials
 
     def _check_narrowing(self, subject: str, port: int, *hosts: str) -> None:
-        deny, spare = self.narrowing.deny, self.narrowing.spare
-        is_spared = any(rule.has_port(port) and rule.has_host(host) for rule in spare for host in hosts)
-        if _denying(deny, hosts[-1], port) and not is_spared:
+        deny, exempt = self.narrowing.deny, self.narrowing.exempt
+        is_exempt = any(rule.has_port(port) and rule.has_host(host) for rule in exempt for host in hosts)
+        if _denying(deny, hosts[-1], port) and not is_exempt:
             raise Refusal(f"{subject} is denied by this sandbox's own network rules", "add it to allow_out")
 
     def _unlisted(self, host: str, port: int) -> Refusal:

@@ -186,10 +186,10 @@ class Network(Record):
 
 
 class Narrowing(Record):
-    """A second check after the policy's, so it only takes away: what `deny` matches is refused, unless `spare` does."""
+    """A second check after the policy's, so it only takes away: what `deny` matches is refused, unless exempt."""
 
     deny: tuple[Rule, ...] = ()
-    spare: tuple[Rule, ...] = ()
+    exempt: tuple[Rule, ...] = ()
 
 
 class Credential(Record):

@@ -29,15 +29,15 @@ def service_deny_rules(address: str, port: int) -> Policy:
 def narrowing_of(record: SandboxRecord) -> Narrowing:
     """As at E2B, `allow_out` wins over `deny_out`. By itself it is the whole list."""
     rule = partial(_rule, may_have_port=record.policy is not None)
-    spare, deny = (tuple(map(rule, entries or ())) for entries in (record.allow_out, record.deny_out))
-    if record.has_internet is False or (spare and not deny):
+    exempt, deny = (tuple(map(rule, entries or ())) for entries in (record.allow_out, record.deny_out))
+    if record.has_internet is False or (exempt and not deny):
         deny = (_EVERYTHING,)
-    return Narrowing(deny, spare)
+    return Narrowing(deny, exempt)
 
 
 def check(record: SandboxRecord, allowed: Sequence[Rule]) -> None:
     """The proxy would never let more through than the template does. This says so at once, and not at first use."""
-    for wanted in narrowing_of(record).spare:
+    for wanted in narrowing_of(record).exempt:
         if wanted != _EVERYTHING and not any(_overlap(wanted, rule) for rule in allowed):
             raise Problem(403, f"the template {record.template} does not allow {wanted}, and a request cannot widen it")
 

@@ -22,7 +22,7 @@ from kidglove.training import episode, grading, pinning
 from kidglove.training.definition import SOLUTION, SOLUTION_SCRIPT, digest
 from kidglove.training.episode import Difference, Event, Step
 from kidglove.training.grading import Grade
-from kidglove.training.stage import Stage, last_lines, resolved, stages_of
+from kidglove.training.prepared_role import PreparedRole, last_lines, prepare_roles, resolved
 from kidglove.training.task import Task
 from kidglove.training.task_files import START, as_tar, within
 from kidglove.training.tracking import FileState, Tracker
@@ -38,10 +38,10 @@ class Terminal(PersistentShell):
     """The agent's shell. It starts at once, in the task's folder and as the task's user."""
 
     def __init__(
-        self, handle: LocalHandle, stage: Stage, seed: int, variables: dict[str, str], state: State | None
+        self, handle: LocalHandle, agent: PreparedRole, seed: int, variables: dict[str, str], state: State | None
     ) -> None:
         super().__init__(
-            handle.runtime, handle.approvals, _MOST_OUTPUT, folder=stage.workdir, env=variables, user=stage.user
+            handle.runtime, handle.approvals, _MOST_OUTPUT, folder=agent.workdir, env=variables, user=agent.user
         )
         self._seed = seed
         self.begin(state)
@@ -90,7 +90,7 @@ class Environment:
         budget = validation.seconds(time_budget, self.task._definition.agent.seconds)
         timeout = validation.seconds(step_timeout, None) or Options().step_timeout
         self._options = Options(max_steps, budget, timeout, bool(pin_clock), bool(seed_random))
-        self._stages: tuple[Stage, Stage] | None = None
+        self._roles: tuple[PreparedRole, PreparedRole] | None = None
         self._box: Sandbox | None = None
         self._running: tuple[Terminal, Tracker] | None = None
         self._events: list[Event] = []
@@ -103,8 +103,8 @@ class Environment:
         if type(seed) is not int or not 0 <= seed < _SEEDS:
             raise ValueError("a seed is a whole number from 0 to 2**64 - 1")
         task = self.task
-        self._stages = self._stages or stages_of(task._definition, self._policy, task._folder)
-        agent = self._stages[0]
+        self._roles = self._roles or prepare_roles(task._definition, self._policy, task._folder)
+        agent = self._roles[0]
         self._stop()
         if self._box and not runtime_of(self._box).has_ended:
             self._box.reset(agent.baseline)
@@ -140,8 +140,8 @@ class Environment:
 
         Raises TaskError if the grader gives no reward.
         """
-        box, stages = self._live()
-        grade = grading.grade(self.task._definition, box, *stages, self._seed)
+        box, roles = self._live()
+        grade = grading.grade(self.task._definition, box, *roles, self._seed)
         self._events.append({"event": "grade", "reward": grade.reward})
         return grade
 
@@ -181,12 +181,12 @@ class Environment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _live(self, *, is_stepping: bool = False) -> tuple[Sandbox, tuple[Stage, Stage]]:
-        if not (self._box and self._stages and self._running):
+    def _live(self, *, is_stepping: bool = False) -> tuple[Sandbox, tuple[PreparedRole, PreparedRole]]:
+        if not (self._box and self._roles and self._running):
             raise SandboxError("no episode is running: call reset() first")
         if is_stepping and self._is_spent:
             raise SandboxError("the episode's budget is used up: call grade(), or reset()")
-        return self._box, self._stages
+        return self._box, self._roles
 
     @property
     def _is_spent(self) -> bool:
@@ -194,13 +194,13 @@ class Environment:
         return (steps is not None and self._steps >= steps) or (seconds is not None and self._seconds >= seconds)
 
     def _begin(self, state: State | None) -> None:
-        assert self._box and self._stages
-        box, stage, options = self._box, self._stages[0], self._options
+        assert self._box and self._roles
+        box, agent, options = self._box, self._roles[0], self._options
         try:
-            stage.enter(box, self._seed)
+            agent.enter(box, self._seed)
             variables = pinning.install(box, clock=options.pin_clock, random=options.seed_random, seed=self._seed)
             self._running = (
-                Terminal(local_handle_of(box), stage, self._seed, variables, state),
+                Terminal(local_handle_of(box), agent, self._seed, variables, state),
                 Tracker(runtime_of(box)),
             )
             self._running[1].look(START + self._steps)

@@ -26,7 +26,7 @@ from kidglove.storage.layers.walk import FOLDER, OPAQUE
 from kidglove.text import decode_file, excerpt, printable
 from kidglove.training import outputs, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
-from kidglove.training.stage import Stage, last_lines
+from kidglove.training.prepared_role import PreparedRole, last_lines
 
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 _SCRIPT = f"{TESTS}/{TEST_SCRIPT}"
@@ -53,7 +53,7 @@ class _Stacked(Snapshot):
         return added + super()._layers(part)
 
 
-def grade(task: Definition, box: Sandbox, agent: Stage, grader: Stage, seed: int) -> Grade:
+def grade(task: Definition, box: Sandbox, agent: PreparedRole, grader: PreparedRole, seed: int) -> Grade:
     with _scratch() as folder:
         _lay_tests(task.tests, f"{folder}/{part_name('/')}")
         if task.outputs is not None:
@@ -89,7 +89,9 @@ def _lay_tests(tests: task_files.Files, layer: str) -> None:
     task_files.write(tests, layer + TESTS)
 
 
-def _outputs(paths: Iterable[str], agent: Stage, grader: Stage, box: Sandbox, folder: str) -> Iterator[outputs.Output]:
+def _outputs(
+    paths: Iterable[str], agent: PreparedRole, grader: PreparedRole, box: Sandbox, folder: str
+) -> Iterator[outputs.Output]:
     agents_parts, start = runtime_of(box).state.targets, runtime_of(box).state.start
     graders_parts = {part: target for part, target in agents_parts.items() if target in _TEMPORARY}
     graders_parts |= {} if grader.image.workdir else {WORKSPACE: "/workspace"}
@@ -174,7 +176,7 @@ def _ask_for(box: Sandbox, name: str) -> bytes | None:
         raise ValueError(f"left a {name} that is not a plain file of at most 64 KiB") from None
 
 
-def _run(box: Sandbox, grader: Stage) -> Grade:
+def _run(box: Sandbox, grader: PreparedRole) -> Grade:
     if account := runtime_of(box).account(grader.user):
         box.run(["chown", str(account.user), VERDICTS], user="root")
     try:

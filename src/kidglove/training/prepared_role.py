@@ -42,7 +42,7 @@ _TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _LOG_FOLDERS = "mkdir -p /logs/agent /logs/verifier /logs/artifacts && chmod 777 /logs/*"
 
 
-class Stage:
+class PreparedRole:
     """Making one runs the setup, unless that is cached."""
 
     def __init__(self, role: Role, policy: Policy, task_folder: str | None, image: Image) -> None:
@@ -70,12 +70,12 @@ class Stage:
         _replace_variables(box, stated | command_environment.chosen(self.policy.env))
 
 
-def stages_of(task: Definition, policy: Policy, folder: str | None) -> tuple[Stage, Stage]:
+def prepare_roles(task: Definition, policy: Policy, folder: str | None) -> tuple[PreparedRole, PreparedRole]:
     """The agent's and the grader's. Each name is looked up once, since `host` can change at any moment."""
     period = time.monotonic() // _IMAGE_SECONDS
     names = {task.agent.recipe.image, task.grader.recipe.image}
     found = {name: _image(state_folder(), name, period) for name in names}
-    agent, grader = (Stage(role, policy, folder, found[role.recipe.image]) for role in (task.agent, task.grader))
+    agent, grader = (PreparedRole(role, policy, folder, found[role.recipe.image]) for role in (task.agent, task.grader))
     return agent, grader
 
 
