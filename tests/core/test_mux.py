@@ -223,3 +223,17 @@ def test_nonsense_is_a_protocol_error_or_nothing(frames, tail):
             peer.to_shim.write(tail)
         peer.to_shim.close()
         assert peer.reason() in (MALFORMED, CLOSED)
+
+
+@pytest.mark.parametrize("ending", [HALF_CLOSE, CLOSE])
+def test_an_end_that_arrives_during_a_save_is_passed_on_afterwards(peer, ending):
+    server = peer.dial(1)
+    answers, theirs = map(peer.own, socket.socketpair())
+    wire.send_descriptors(peer.requests, theirs.fileno(), theirs.fileno())
+    assert peer.receive() == (PAUSE, 0, b"")
+    peer.send(ending, 1)
+    peer.send(PAUSED, 0)
+    assert peer.receive() == (GO_ON, 0, b"")
+    peer.send(READY, 0)
+    assert wire.receive(answers) == record(0, "")
+    assert until_the_end(server) == b""

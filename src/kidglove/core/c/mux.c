@@ -237,7 +237,8 @@ void mux_want(void) {
             free(each);
             continue;
         }
-        int events = (may_read(each) ? POLLIN : 0) | (length(&each->unwritten) ? POLLOUT : 0);
+        bool has_news = length(&each->unwritten) || each->is_half_closed || each->is_closed; // as after a pause
+        int events = (may_read(each) ? POLLIN : 0) | (has_news ? POLLOUT : 0);
         // A hang-up is reported whatever the events, again and again.
         if (!mux_is_paused && (events || !each->is_hung_up)) want(each->end, events);
         place = &each->next;
