@@ -97,6 +97,13 @@ def test_a_timeout_ends_a_command_that_took_a_session_of_its_own(sandbox, nap):
     assert not sleepers(nap, box)
 
 
+def test_a_timeout_ends_an_unmarked_orphan_in_a_group_that_the_command_made(sandbox, nap):
+    box = sandbox()
+    orphan = f"(sleep {nap} &); echo orphaned; sleep {nap}"
+    run_into_timeout(box, f"ulimit -Sx hard -Sl hard; exec timeout 60 sh -c '{orphan}'", "orphaned\n")
+    assert not sleepers(nap, box)
+
+
 def test_a_signal_reaches_a_command_that_took_a_session_of_its_own(sandbox):
     process = sandbox().start(["setsid", "sh", "-c", "trap 'exit 9' USR1; echo up; while :; do sleep 0.01; done"])
     read_until(process.output(), "up\n")

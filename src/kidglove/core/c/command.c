@@ -137,6 +137,7 @@ void start_command(struct command *command, struct request *request) {
     if (result < 0) report(command, FAILED, &(uint8_t){LESSER(errno, 255)}, 1);
     else if (FD(ANNOUNCE)) link_send(&command->link, STARTED, &(uint32_t){GREATER(command->pid, 0)}, 4);
     if (command->pid > 0) note_group(command->group, command->number);
+    if (command->pid > 0) note_group(command->pid, command->number); // `timeout` makes a group of its own.
     take_input(command);
 }
 

@@ -132,10 +132,10 @@ static bool is_chosen(struct process *process, const struct choice *choice) {
     struct process *above = process->above;
     if (choice->kind == EVERY_PROCESS) return true;
     if (choice->kind == ALL_BUT) return !is_spared(process, choice->spared);
-    // A group counts only for those without a mark, since its id is given out again once the command has left it.
+    // Its first group counts only for those without a mark, since that id is given out again once it has left.
     int64_t mark = soft_limit(process->pid, marking_limit);
-    bool is_by_descent = process->pid == choice->first || process->session == choice->first ||
-                         (process->group == choice->group && mark < first_mark);
+    bool is_by_descent = process->pid == choice->first || process->group == choice->first ||
+                         process->session == choice->first || (process->group == choice->group && mark < first_mark);
     process->is_of_command = (choice->first && is_by_descent) || (above && above->is_of_command) ||
                              (uint64_t)mark == (uint64_t)first_mark + choice->command;
     if (choice->kind == OF_COMMAND || !process->is_of_command) return process->is_of_command;
