@@ -124,6 +124,9 @@ static int start_file_call(struct request *request, struct link *link, file_call
     pid_t pid = spawner >= 0 ? ask_spawner(request, (int[]){link->fd, link->fd, 2}) : fork_helper(link->fd, link->fd);
     TRY(pid);
     if (!pid) {
+        struct rlimit files; // A walk holds a descriptor for each level of a tree.
+        if (!getrlimit(RLIMIT_NOFILE, &files))
+            setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
         bool is_ready =
             !chdir(request->arg[START_FOLDER].text) && !become(request->account.fields, request->account.count);
         if (is_ready && call(request) >= 0) reply(DONE, NULL, 0);
