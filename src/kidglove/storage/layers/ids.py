@@ -44,7 +44,7 @@ def own_namespace() -> int | None:
     except (PlanError, EOFError):
         return None
     finally:
-        monitor.close()
+        _end(monitor)
 
 
 def _made_once() -> int | str:
@@ -75,7 +75,15 @@ def _create() -> int:
     except (PlanError, EOFError):
         raise KidgloveError("this host does not allow user namespaces: run `kidglove doctor`") from None
     finally:
-        monitor.close()
+        _end(monitor)
+
+
+def _end(monitor: Monitor) -> None:
+    """Wait until it has gone: a delegated cgroup can be made ready only while it holds no second process."""
+    pid, monitor.pid = monitor.pid, None
+    monitor.close()
+    assert pid
+    _reap(pid)
 
 
 def _id_map(kind: str, own: int) -> list[int]:
