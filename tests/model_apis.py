@@ -4,20 +4,17 @@ The "model" asks for one shell command, and once it has the result, says DONE.
 """
 
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-from support import missing
+from support import PEERS, missing
 
 DONE = "The scripted model has finished."
 
 
 def peer(name):
     """The path of the real `claude`, `codex` or `srt`, as npm links it."""
-    root = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[1] / ".peers")
-    program = root / "node_modules" / ".bin" / name
+    program = PEERS / "node_modules" / ".bin" / name
     if not program.exists():
         missing(f"{name} is not installed: run `make peers`")
     return program

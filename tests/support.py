@@ -13,6 +13,7 @@ from kidglove import KidgloveError, Policy, Sandbox
 
 KIDGLOVE = [sys.executable, "-m", "kidglove"]
 IS_ROOT = os.geteuid() == 0
+PEERS = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[1] / ".peers")
 
 
 def missing(what):

@@ -19,6 +19,7 @@ SLOW_FIXTURES = {
     "converse",  # Claude Code
     "debian_archive",
     "engine",  # Docker or Podman
+    "git_lfs",
     "installed",  # Xvfb and Chromium
     "prepared_vm",  # QEMU
     "qemu",

@@ -1,13 +1,11 @@
 """The generated profile, read by a model of Seatbelt's rules. Only a Mac can show that the model is right."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import missing
+from support import PEERS, missing
 
 from kidglove import Policy
 from kidglove.backends.base import Layout, Spec
@@ -124,8 +122,7 @@ def test_no_name_can_change_the_profiles_text(name):
 
 
 def test_the_profile_uses_the_words_of_a_profile_that_runs_on_macos():
-    peers = Path(os.environ.get("KIDGLOVE_PEERS", Path(__file__).parents[2] / ".peers"))
-    source = peers / "node_modules/@anthropic-ai/sandbox-runtime/dist/sandbox/macos-sandbox-utils.js"
+    source = PEERS / "node_modules/@anthropic-ai/sandbox-runtime/dist/sandbox/macos-sandbox-utils.js"
     if not source.exists():
         missing("srt is not installed")
     known = set(re.findall(r"[\w*-]+", source.read_text()))

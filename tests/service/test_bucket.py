@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import boto3
 import pytest
@@ -15,12 +14,11 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from e2b import Sandbox
 from service.serving import said
-from support import eventually, missing
+from support import PEERS, eventually, missing
 
 from kidglove.service.stored_snapshots import StoreError, open_store
 
 KEY_ID, SECRET = "test-key", "the-stores-own-secret"
-PEERS = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[2] / ".peers")
 WEED = shutil.which("weed", path=f"{PEERS}/seaweedfs/bin:{os.environ['PATH']}")
 
 

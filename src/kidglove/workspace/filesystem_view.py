@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kidglove.core.linux.stamps import change_stamps, settled_stamp
 from kidglove.errors import PolicyError
-from kidglove.host import gitconfig, shares, system, toolchains
+from kidglove.host import shares, system, toolchains
 from kidglove.host.shares import Grants, Share, share_holding
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import config_folder, is_within, real_home, state_folder
@@ -16,6 +16,7 @@ from kidglove.record import Record
 from kidglove.text import printable
 from kidglove.workspace import host_files, repos, secrets
 from kidglove.workspace.file_rules import EXECUTED, HIDDEN, PROTECTED, PROTECTED_IN_HOME, SUSPECT, Rules
+from kidglove.workspace.git_settings import GitSettings
 
 _MOST_FOLDERS_FOR_A_PATTERN = 100_000
 
@@ -35,11 +36,12 @@ _last_search: list[_ToolSecretSearch] = []
 
 class FilesystemView(Record):
     grants: Grants
-    shares: tuple[Share, ...]  # the grants, a worktree's git folder, and toolchains
+    shares: tuple[Share, ...]  # the grants, a worktree's git folder, toolchains, and the user's git hooks
     rules: Rules
     scanned: tuple[str, ...]
     fixed: tuple[tuple[str, str], ...]  # what matters outside the scanned folders, as (path, kind)
-    git_settings: tuple[tuple[str, str], ...]
+    links: tuple[tuple[str, str], ...]
+    git_settings: GitSettings
 
 
 def view_of(
@@ -53,27 +55,44 @@ def view_of(
             " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
         )
     git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
-    git_settings = gitconfig.user_settings(git_folder)
-    rules = _rules(workspace, policy, grants, git_settings.get("core.hookspath"))
+    git_settings = GitSettings.read(git_folder)
+    rules = _rules(workspace, policy, grants, git_settings.hooks_path)
     for share in grants.shares:
         if pattern := rules.hides(share.source):
             raise PolicyError(f"{printable(share.source)} is granted, but {pattern} hides it: drop one of the two")
 
     found = toolchains.find(grants.shares) if with_tools else ()
     tools = tuple(share for share in found if not rules.hides(share.source))
-    visible = grants.shares + tools
+    hooks, links = _hooks(git_settings, workspace, grants.shares + tools, rules) if workspace else ((), ())
+    visible = grants.shares + tools + hooks
     outside = repos.outside_git_folder(workspace) if workspace else None
     if outside and not rules.hides(outside):
         holder = shares.share_holding(outside, grants.shares)
         if holder is None or (rules.git_commit and not holder.writable):
             visible += (Share(outside, outside, writable=rules.git_commit),)
 
-    scanned = tuple(share.source for share in grants.shares if can_protect and os.path.isdir(share.source))
+    scanned = tuple(share.source for share in grants.shares + hooks if can_protect and os.path.isdir(share.source))
     tops = [share.source for share in visible] + list(system.describe().folders)
-    fixed = [(path, SUSPECT) for path in find_tool_secrets(tools)]
+    fixed = [(path, SUSPECT) for path in find_tool_secrets(tools + hooks)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
-    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), tuple(git_settings.items()))
+    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), grants.links + links, git_settings)
+
+
+def _hooks(
+    settings: GitSettings, workspace: str, visible: tuple[Share, ...], rules: Rules
+) -> tuple[tuple[Share, ...], tuple[tuple[str, str], ...]]:
+    """The shares and links that the user's global hooks need beyond what is `visible`."""
+    added: list[Share] = []
+
+    def is_absent(path: str) -> bool:
+        return not (system.is_system(path) or share_holding(path, (*visible, *added)) or rules.hides(path))
+
+    # Even a read-only workspace was writable in an earlier run.
+    needed, links = settings.hooks(lambda link: any(is_within(link, top) for top in (workspace, *rules.writable)))
+    for share in needed:
+        added += [share] * is_absent(share.source)
+    return tuple(added), tuple(link for link in links if is_absent(link[0]))
 
 
 def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: str | None) -> Rules:

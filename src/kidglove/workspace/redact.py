@@ -242,17 +242,18 @@ def _without_proxy_login(line: str) -> str:
 def git_config_without_secrets(content: bytes) -> bytes | None:
     """As `settings_without_secrets`. Raises ValueError if git would not read the content."""
     entries = gitconfig.parse(content)
-    kept = [
-        (_without_known_tokens(without_url_secrets(key)), _git_value_without_secrets(key, value))
-        for key, value in entries
-        if not _is_git_credential(key, value)
-    ]
+    kept = [_git_setting_without_secrets(key, value) for key, value in entries if not _is_git_credential(key, value)]
     # Comments and the headers of empty sections are not among the entries.
     text = decode_file(content, "replace")
     comments = (_split_comment(line, needs_space=False)[1] for line in text.split("\n"))
     if kept == entries and without_url_secrets(text) == text and not any(map(_comment_holds_secret, comments)):
         return None
     return gitconfig.render(kept)
+
+
+def is_git_secret(key: str, value: str) -> bool:
+    """Whether any part of the setting looks like one."""
+    return _is_git_credential(key, value) or _git_setting_without_secrets(key, value) != (key, value)
 
 
 def _is_git_credential(key: str, value: str) -> bool:
@@ -264,6 +265,6 @@ def _is_git_credential(key: str, value: str) -> bool:
     return name == "extraheader" or (_is_secret_name(name) and not _is_harmless(value))
 
 
-def _git_value_without_secrets(key: str, value: str) -> str:
+def _git_setting_without_secrets(key: str, value: str) -> tuple[str, str]:
     prefix = "proxy=" if key.endswith("proxy") else "value="
-    return _line_without_secrets(prefix + value).removeprefix(prefix)
+    return _without_known_tokens(without_url_secrets(key)), _line_without_secrets(prefix + value).removeprefix(prefix)

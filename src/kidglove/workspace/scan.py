@@ -119,6 +119,11 @@ class Scan:
         since = {folder: self.started_ns if self.locks.is_hosts_folder(folder) else 0 for folder in folders}
         return vetting.vet(since, self._is_sandboxes_to_write)
 
+    def read_only_lfs_repositories(self) -> list[str]:
+        stores = {repo.own: f"{repo.common}/lfs" for repo in self.locks.repositories}
+        fixed = (own for own, store in stores.items() if self.locks.lock_above(store) or not self.is_writable(store))
+        return [own for own in fixed if os.path.isdir(stores[own])]
+
     def take_quarantined(self) -> list[Quarantined]:
         found, self.locks.quarantined = self.locks.quarantined, []
         return found

@@ -1,14 +1,12 @@
 """Starlark rules, alone and beside the real `codex execpolicy check`. The cases are model-written."""
 
 import json
-import os
 import random
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
-from support import missing, require, write
+from support import PEERS, missing, require, write
 
 from kidglove import Policy, PolicyError, Sandbox
 from kidglove.integrations.importers import codex_rules
@@ -49,8 +47,7 @@ REFUSED = {
 @pytest.fixture
 def codex(tmp_path):
     """Checks each (rules, argv) with the real Codex, in a sandbox that has no network. None is a refused file."""
-    peers = Path(os.environ.get("KIDGLOVE_PEERS") or Path(__file__).parents[3] / ".peers")
-    binaries = list(peers.glob("node_modules/@openai/codex-linux-*/vendor/*/bin/codex"))
+    binaries = list(PEERS.glob("node_modules/@openai/codex-linux-*/vendor/*/bin/codex"))
     if not binaries:
         missing("Codex is not installed")
     require("native")

@@ -17,6 +17,7 @@ from kidglove.sandbox.local.symptoms import (
     READ_ONLY,
     REFUSED,
     UNRESOLVED,
+    UNSIGNED,
     symptoms,
 )
 from kidglove.sandbox.results import Denial
@@ -39,6 +40,12 @@ _PRIVATE_TEMP = ("/tmp", "/var/tmp")
 _NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
 _NETWORK_FAILURES = (OFFLINE, UNRESOLVED)
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+_UNSIGNED = Denial(
+    "read",
+    "the signing key",
+    "git is set to sign, and the key is outside the sandbox",
+    "grant the key or its agent's socket, or do without a signature: git -c commit.gpgsign=false commit",
+)
 _USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
 
 
@@ -59,8 +66,9 @@ class Explainer:
     def explain(self, stdout: bytes, stderr: bytes, *, status: int, cwd: str, argv: list[bytes]) -> list[Denial]:
         if self._scan is None:
             return []
-        # No path can confirm a network failure, and a command that succeeded may merely be quoting one.
-        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in _NETWORK_FAILURES]
+        # No path can confirm these, and a command that succeeded may merely be quoting one.
+        unconfirmed = (*_NETWORK_FAILURES, UNSIGNED)
+        found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in unconfirmed]
         explained = []
         for each in found:
             # A shell words a program that it cannot run as it does a file that it cannot write.
@@ -77,6 +85,8 @@ class Explainer:
     def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
         if symptom.kind in _NETWORK_FAILURES:
             return self._offline(symptom)
+        if symptom.kind == UNSIGNED:
+            return _UNSIGNED
         if symptom.kind == NO_REPOSITORY:
             workspace = self._spec.layout.workspace
             is_hosts = any(share.source == workspace for share in self._spec.shares)

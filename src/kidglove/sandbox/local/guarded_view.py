@@ -7,7 +7,7 @@ import threading
 from kidglove.backends.base import Spec
 from kidglove.core.plan import Wiring
 from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import gitconfig, sessions, shares
+from kidglove.host import sessions, shares
 from kidglove.host.shares import Share
 from kidglove.text import printable
 from kidglove.workspace import recovery
@@ -83,9 +83,10 @@ class GuardedView:
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":
                 layout = layout._replace(workspace=origin.image.workdir, workspace_is_in_image=True)
         self.layout, self.shares = layout, visible.shares
-        self.links, self.sockets = visible.grants.links, visible.grants.sockets
+        self.links, self.sockets = visible.links, visible.grants.sockets
         self.devices = shares.find_devices(policy.devices)
-        self.settings = gitconfig.sandbox_files(dict(visible.git_settings), layout.settings)
+        lfs_storage = [(folder, f"{layout.temp}/git-lfs") for folder in self.scan.read_only_lfs_repositories()]
+        self.settings = visible.git_settings.files(layout.settings, visible.rules.hides, lfs_storage)
 
     def share(self) -> GuardedView:
         with self._lock:

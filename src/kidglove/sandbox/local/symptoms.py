@@ -10,9 +10,13 @@ from kidglove.record import Record
 READ_ONLY, BUSY, FORBIDDEN, MISSING, OFFLINE = "read-only", "busy", "forbidden", "missing", "offline"
 REFUSED = "refused"  # its one name is a loopback port
 UNRESOLVED = "unresolved"  # a failed lookup, where OFFLINE is a failed connection
-NO_REPOSITORY = "no repository"
+NO_REPOSITORY, UNSIGNED = "no repository", "unsigned"
 
 _PHRASES = {
+    b"gpg failed to sign the data": UNSIGNED,
+    b"couldn't load public key": UNSIGNED,
+    b"couldn't get agent socket": UNSIGNED,
+    b"no private key found for public key": UNSIGNED,
     b"read-only file system": READ_ONLY,
     b"device or resource busy": BUSY,
     b"resource busy": BUSY,
