@@ -100,6 +100,17 @@ def large_workspace(scratch):
     report(measure, ms(took["large"]), f"empty {ms(took['empty'])}", took["large"] / took["empty"], at_most=2)
 
 
+def hidden_files(scratch):
+    run, rivals = [KIDGLOVE, "run", "--hide", "*.csv", "--", "true"], {}
+    for count in (1_000, 8_000):
+        folder = workspace(scratch, f"hidden{count}")
+        for number in range(count):
+            (workspace(folder, f"part{number // 100}") / f"{number}.csv").touch()
+        rivals[str(count)] = command(run, cwd=folder)
+    few, many = medians(7, **rivals).values()
+    report("`kidglove run` with 8,000 hidden files", ms(many), f"with 1,000 {ms(few)}", many / few, at_most=8)
+
+
 def real_work(scratch):
     """A test suite and a build, both of this project, in a copy that has no compiled files."""
     root, copy = Path(__file__).parents[1], scratch / "project"
@@ -159,4 +170,13 @@ def peak_memory(argv, folder):
         return field(process.pid, "status", "VmHWM:") / 1024
 
 
-MEASURES = (first_result, further_command, whole_process, large_workspace, real_work, idle_memory, throughput)
+MEASURES = (
+    first_result,
+    further_command,
+    whole_process,
+    large_workspace,
+    hidden_files,
+    real_work,
+    idle_memory,
+    throughput,
+)

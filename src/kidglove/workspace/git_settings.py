@@ -83,7 +83,8 @@ class GitSettings(Record):
         folder = follow(named)[0]
         hooks = [f"{named}/{name}" for name in host_files.names_in(folder) if name.startswith(_HOOK_PREFIXES)]
         hooks = [hook for hook in hooks if os.path.isfile(hook) and os.access(hook, os.X_OK)]
-        shown, links = {}, {}
+        shown: dict[str, Share] = {}
+        links: dict[str, str] = {}
         # Hooks often load their neighbours, so the whole folder comes, unless it holds far more than hooks.
         is_broad = is_within(os.path.realpath(real_home()), folder) or system.holds_system_folder(folder)
         for path in hooks if is_broad or not hooks else [named, *hooks]:

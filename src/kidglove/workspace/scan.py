@@ -142,12 +142,12 @@ class Scan:
 
     def _movable_parents(self, path: str) -> Iterator[str]:
         roots = {share.source for share in self.shares}
-        while path := path.rpartition("/")[0]:
-            if path not in roots and path not in self.locks.reserved and self.is_writable(path):
-                yield path
+        for folder in _parents(path):
+            if folder not in roots and folder not in self.locks.reserved and self.is_writable(folder):
+                yield folder
 
     def _protective_mounts(self) -> Iterator[ProtectiveMount]:
-        hidden_folders = [path for path, why in self.masked.items() if why.content is None]
+        hidden = {path for path, why in self.masked.items() if why.content is None}
         reopened = [path for path in self.rules.writable if self.locks.lock_above(os.path.dirname(path))]
         for kind, paths in (
             (PIN, self.pinned),
@@ -156,13 +156,18 @@ class Scan:
             (MASK, self.masked),
         ):
             for path in paths:
-                if not any(path.startswith(folder + "/") for folder in hidden_folders):
+                if hidden.isdisjoint(_parents(path)):
                     content = self.masked[path].content if kind == MASK else None
                     yield from (ProtectiveMount(kind, view, content) for view in self.views(path))
 
 
 _RESERVED = Restriction("a protected path would lie within it", "rename it outside the sandbox")
 _GRANTED = Restriction("a granted folder lies within it", "rename it outside the sandbox")
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def _is_suspect(path: str) -> bool:
