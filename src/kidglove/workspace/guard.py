@@ -99,7 +99,7 @@ class Guard:
                 return []
             self._instances.clear()
             try:
-                if self._sandbox_active:
+                if self._sandbox_active and (self.lost_track or not self._failure):
                     self._commands = 1
                     self._settle()
             finally:
@@ -151,8 +151,8 @@ class Guard:
             work()
         except Exception as error:
             # Whatever went wrong, a secret may now lie open.
+            self.lost_track |= self._sandbox_active and not self._failure  # Nothing has run since the first.
             self._failure = _failure(error)
-            self.lost_track |= self._sandbox_active
             for instance in list(self._instances):
                 self._stop(instance, self._failure)
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from kidglove.core.linux.stamps import UNSETTLED, change_stamps, settled_stamp
-from kidglove.errors import PolicyError
+from kidglove.errors import PolicyError, SandboxError
 from kidglove.host.sessions import name_for
 from kidglove.host.untrusted_paths import read_regular
 from kidglove.policy.paths import state_folder, write_atomically
@@ -45,6 +45,16 @@ class Index:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+    def require_in_place(self) -> None:
+        """Everything is judged by its path, so nothing would be seen in a folder that has been moved."""
+        held = os.fstat(self.descriptor)
+        try:
+            is_there = os.path.samestat(held, os.stat(self.root))
+        except (FileNotFoundError, NotADirectoryError):
+            is_there = False
+        if held.st_nlink and not is_there:
+            raise SandboxError(f"{printable(self.root)} has been moved: start a new sandbox where it is now")
 
     def path_of(self, folder: str) -> str:
         return self.root + folder[1:]

@@ -25,7 +25,7 @@ _TICK_NS = 20_000_000
 
 
 class Watch:
-    """Every folder is watched for arrivals, and those with something covered in them for every change."""
+    """Every folder is watched for arrivals, and those with something protected in them for every change."""
 
     def __init__(self, indexes: list[Index], rules: Rules) -> None:
         self._indexes = indexes
@@ -43,6 +43,10 @@ class Watch:
         for index in indexes:
             index.before_listing = self._watch_folder
             self._watch_folder(index, ".")
+            folder = index.root
+            while folder:  # so that a move of any of these wakes the guard
+                self._add(folder, inotify.MOVED_ITSELF)
+                folder = folder.rpartition("/")[0]
         if len(self._unwatched) <= _AT_ONCE:
             self.extend()
 
@@ -82,10 +86,13 @@ class Watch:
         return any(_has_changed(path or "/", since_ns) for path in (*new, *unheard))
 
     def catch_up(self, *, every_entry: bool) -> bool:
-        """True if the covers may need to change. Without `every_entry`, new files are judged by name alone."""
+        """True if the mounts may need to change. Without `every_entry`, new files are judged by name alone."""
         changed = False
-        for number, mask, name in inotify.read(self.descriptor) if self.descriptor >= 0 else ():
-            if mask & inotify.OVERFLOWED:
+        events = inotify.read(self.descriptor) if self.descriptor >= 0 else ()
+        for index in self._indexes:
+            index.require_in_place()
+        for number, mask, name in events:
+            if mask & (inotify.OVERFLOWED | inotify.MOVED_ITSELF):
                 self.look_again()
                 changed = True
             elif mask & inotify.UNWATCHED:

@@ -110,7 +110,8 @@ class GuardedView:
                 self.scan.close()
         except (OSError, SandboxError) as error:
             self._journal_session.release()  # The next start, or `gc`, tries again.
-            raise SandboxError(f"the workspace could not be swept: {printable(str(error))}") from None
+            why = printable(str(error))
+            raise SandboxError(f"the workspace could not be searched for planted files: {why}") from None
         self._journal_session.remove()
         return moved
 
