@@ -189,6 +189,15 @@ def test_init_survives_its_commands(sandbox, backend, tmp_path):
     assert box.run("echo alive").stdout == "alive\n"
 
 
+@pytest.mark.without("landlock-abi4")
+def test_init_survives_signals_to_its_group_and_queued_ones(sandbox):
+    box = sandbox()
+    for code in ("os.setpgid(0, os.getpgid(init)); os.kill(0, 9)", "ctypes.CDLL(None).sigqueue(init, 9, 0)"):
+        script = f"import ctypes, os; init = os.getppid(); print('trying', flush=True); {code}"
+        assert box.run(["python3", "-Sc", script], timeout=20).stdout == "trying\n"
+        assert box.run("echo alive").stdout == "alive\n"
+
+
 def test_commands_hold_no_capability_and_cannot_gain_one(sandbox):
     status = dict(line.split(":\t", 1) for line in sandbox().run(["cat", "/proc/self/status"]).stdout.splitlines())
     assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapInh", "CapAmb") if name in status} == {0}

@@ -22,8 +22,11 @@ if TYPE_CHECKING:
     from kidglove.core.plan import Plan
     from kidglove.policy.model import Policy
 
-# Unlike Linux, gVisor lets a first process be killed from inside.
-_SPARE_INIT = (seccomp.Rule(("kill", "tkill", "tgkill"), 0, (seccomp.Test(0, (1,)),)),)
+# Unlike Linux, gVisor lets a first process be killed from inside: by its id, or by a command that joins its group.
+_PROTECT_INIT = (
+    seccomp.Rule(("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"), 0, (seccomp.Test(0, (1,)),)),
+    seccomp.Rule(("setpgid",), tests=(seccomp.Test(1, (1,)),)),
+)
 _DESCRIPTOR_TABLE = 1024
 _NEEDS_IDS = "runsc keeps memory only for root, or for a user with `newuidmap` and a range in /etc/subuid"
 
@@ -51,7 +54,7 @@ class Gvisor(Nested):
         plan = super().plan(spec, shift=shift)
         shim = Mount(FILE, statx_library.PATH, content=statx_library.library())
         return plan._replace(
-            mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _SPARE_INIT)
+            mounts=(*plan.mounts, shim), landlock_rules=(), seccomp=seccomp.ahead_of(plan.seccomp, _PROTECT_INIT)
         )
 
     def runtime(self, spec: Spec, plan: Plan) -> Runtime:

@@ -1,7 +1,7 @@
 """A plan's mounts, in the one form that an engine takes: paths of the host, bound when it starts.
 
-An engine goes by name and follows links, with more rights than ours. So each source is opened here first, and the
-guest checks that every target is that very file before it runs a command.
+An engine goes by name and follows links, with more rights than ours. So each source is opened here first, and
+init checks that every target is that very file before it runs a command.
 """
 
 from __future__ import annotations
