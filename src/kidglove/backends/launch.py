@@ -273,11 +273,9 @@ class _Monitored(Served):
     def exit_reason(self) -> str | None:
         with self._requests_lock:
             try:
-                if (
-                    self._plan.runtime
-                    and select.select([self._requests], [], [], 0)[0]
-                    and (said := self._requests.recv(1 << 16))
-                ):
+                poller = select.poll()
+                poller.register(self._requests, select.POLLIN)
+                if self._plan.runtime and poller.poll(0) and (said := self._requests.recv(1 << 16)):
                     return PlanError(said[4:]).reason
             except (OSError, ValueError):
                 pass
