@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import IS_ROOT, PEERS, attempted, kidglove, missing, on_host, write
+from support import IS_ROOT, PEERS, attempted, fail_only_inside, kidglove, missing, on_host, write
 
 COMMIT = {"git": "commit"}
 
@@ -41,7 +41,11 @@ def test_credentials_and_programs_stay_behind_and_the_repository_has_the_last_wo
         "[assistant]\nkey = s3cr3t",
         "[secrets]\npatterns = s3cr3t",
         "[sendemail]\nsmtpPass = s3cr3t",
-        "[user]\npassword = s3cr3t",
+        "[user]\npat = s3cr3t",
+        "[alias]\ndb = !mysql -ps3cr3t",
+        '[filter "crypt"]\nclean = openssl enc -aes-256-cbc -k s3cr3t',
+        '[diff "zip"]\ntextconv = unzip -P s3cr3t -c',
+        '[hook "tell"]\ncommand = notify --login me:s3cr3t',
         "[alias]\nship = !curl -u me:s3cr3t example.test",
         "[alias]\nup = push https://me:s3cr3t@example.test/r",
         '[remote "mirror"]\nurl = https://s3cr3t@example.test/r',
@@ -98,28 +102,37 @@ def test_a_filter_and_the_global_attributes_shape_the_commit(sandbox, project, h
     assert sandbox(project, filesystem=COMMIT).run("rm a.up; git restore a.up; cat a.up").stdout == "QUIET\n"
 
 
-def test_a_filter_that_cannot_run_inside_stops_the_commit(sandbox, project, home):
+@pytest.mark.parametrize(
+    ("file", "command", "reason"),
+    [
+        (".gitconfig", "~/scrub", "not found"),
+        (".on-main", "~/scrub", "not found"),
+        (".gitconfig", "~/scrub --key s3cr3t", "may hold a secret, so it stays outside"),
+    ],
+)
+def test_a_filter_that_cannot_run_inside_stops_the_commit(sandbox, project, home, file, command, reason):
+    write(home / ".config/git/config", '[includeIf "onbranch:main"]\npath = ~/.on-main\n')
     write(home / "scrub", "#!/bin/sh\ntr a-z x\n").chmod(0o755)
-    write(home / ".gitconfig", f'[filter "scrub"]\nclean = {home}/scrub\n')
+    write(home / file, f'[filter "scrub"]\nclean = {command}\nrequired = false\n')
     write(project / ".gitattributes", "*.log filter=scrub\n")
     write(project / "a.log", "private\n")
     result = sandbox(project, filesystem=COMMIT).run("git add a.log")
-    assert result.exit_code and "filter 'scrub' failed" in result.stderr
+    assert result.exit_code and "filter 'scrub' failed" in result.stderr and reason in result.stderr
     assert on_host("git ls-files; git add a.log; git show :a.log", project) == "a.txt\nxxxxxxx\n"
 
 
 @pytest.mark.parametrize(
     "arrange",
     [
-        "mv kept .hooks",
-        "mkdir dotfiles; mv kept dotfiles; ln -s dotfiles/kept .hooks",
-        "mv kept .hooks; mkdir scripts; mv .hooks/commit-msg scripts; ln -s ../scripts/commit-msg .hooks",
+        "mv own-hooks .hooks",
+        "mkdir dotfiles; mv own-hooks dotfiles; ln -s dotfiles/own-hooks .hooks",
+        "mv own-hooks .hooks; mkdir scripts; mv .hooks/commit-msg scripts; ln -s ../scripts/commit-msg .hooks",
     ],
 )
 def test_global_hooks_run_inside_and_cannot_be_changed(sandbox, project, home, arrange):
-    write(home / "kept/commit-msg", '#!/bin/sh\ncat "${0%/*}/trailer" >> "$1"\n').chmod(0o755)
-    write(home / "kept/trailer", "Checked\n")
-    write(home / "kept/lib/.env", "TOKEN=s3cr3t\n")
+    write(home / "own-hooks/commit-msg", '#!/bin/sh\ncat "${0%/*}/trailer" >> "$1"\n').chmod(0o755)
+    write(home / "own-hooks/trailer", "Checked\n")
+    write(home / "own-hooks/lib/.env", "TOKEN=s3cr3t\n")
     write(home / ".gitconfig", "[core]\nhooksPath = ~/.hooks\n")
     on_host(arrange, home)
     assert "Checked" in same_commit_as_outside(sandbox, project, "echo 1 > b")
@@ -129,12 +142,44 @@ def test_global_hooks_run_inside_and_cannot_be_changed(sandbox, project, home, a
     assert "s3cr3t" in on_host(script, project)
 
 
-def test_hooks_that_lie_in_the_home_itself_do_not_bring_the_home(sandbox, project, home):
-    write(home / "commit-msg", '#!/bin/sh\necho Checked >> "$1"\n').chmod(0o755)
-    write(home / "diary", "dear")
-    write(home / ".gitconfig", "[core]\nhooksPath = ~/\n")
+@pytest.mark.parametrize("folder", ["", "dotfiles", ".config/git"])
+def test_hooks_that_lie_among_other_files_come_alone(sandbox, project, home, folder):
+    write(home / folder / "commit-msg", '#!/bin/sh\necho Checked >> "$1"\n').chmod(0o755)
+    write(home / folder / "diary", "dear")
+    write(home / ".gitconfig", f"[core]\nhooksPath = ~/{folder}\n")
     assert "Checked" in same_commit_as_outside(sandbox, project, "echo 1 > b")
-    assert attempted(sandbox(project), "cat ~/diary").exit_code == 1 and on_host("cat ~/diary", project) == "dear"
+    script = f"cat ~/{folder}/diary"
+    assert attempted(sandbox(project), script).exit_code == 1 and on_host(script, project) == "dear"
+
+
+def test_hooks_that_hold_on_one_branch_run_too(sandbox, project, home):
+    write(home / "hooks/commit-msg", '#!/bin/sh\necho Checked >> "$1"\n').chmod(0o755)
+    write(home / ".gitconfig", '[includeIf "onbranch:main"]\npath = .on-main\n')
+    write(home / ".on-main", "[core]\nhooksPath = ~/hooks\n")
+    assert "Checked" in same_commit_as_outside(sandbox, project, "echo 1 > b")
+
+
+@pytest.mark.parametrize("name", ["settings", "more", "message"])
+def test_global_settings_that_are_kept_in_the_workspace_are_locked(sandbox, project, home, name):
+    write(project / "settings", f'[include]\npath = "{project}/more"\n')
+    write(project / "more", f'[commit]\ntemplate = "{project}/message"\n')
+    write(project / "message", "Why:\n")
+    (home / ".gitconfig").symlink_to(project / "settings")
+    fail_only_inside(sandbox(project), [f"echo >> {name}", f"ln -sf elsewhere {name}"], project)
+
+
+def test_a_link_that_a_sandbox_could_have_planted_brings_no_file(sandbox, project, home, outside):
+    (project / "message").symlink_to(outside / "f")
+    write(home / ".gitconfig", f'[commit]\ntemplate = "{project}/message"\n')
+    script = 'cat "$(git config commit.template)"'
+    assert attempted(sandbox(project), script).stdout == "" and on_host(script, project) == "keep"
+
+
+def test_settings_that_include_themselves_still_let_a_sandbox_start(sandbox, project, home):
+    write(
+        home / ".gitconfig", "[user]\nname = Me\n[include]\npath = .gitconfig\npath = .gitconfig\npath = .gitconfig\n"
+    )
+    assert sandbox(project).run("git -C / config user.name").stdout == "Me\n"
 
 
 def test_a_link_that_a_sandbox_could_have_planted_brings_no_hooks(sandbox, project, home, outside):

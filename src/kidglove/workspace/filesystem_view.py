@@ -9,6 +9,7 @@ from kidglove.core.linux.stamps import change_stamps, settled_stamp
 from kidglove.errors import PolicyError
 from kidglove.host import shares, system, toolchains
 from kidglove.host.shares import Grants, Share, share_holding
+from kidglove.host.untrusted_paths import follow
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import config_folder, is_within, real_home, state_folder
 from kidglove.policy.patterns import Pattern
@@ -42,6 +43,12 @@ class FilesystemView(Record):
     fixed: tuple[tuple[str, str], ...]  # what matters outside the scanned folders, as (path, kind)
     links: tuple[tuple[str, str], ...]
     git_settings: GitSettings
+    workspace: str | None
+
+    def may_copy_in(self, path: str) -> bool:
+        """Whether a host file that the user's settings name can be shown."""
+        real, links = follow(path)
+        return not (self.rules.hides(real) or any(_is_plantable(link, self.workspace, self.rules) for link in links))
 
 
 def view_of(
@@ -55,8 +62,8 @@ def view_of(
             " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
         )
     git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
-    git_settings = GitSettings.read(git_folder)
-    rules = _rules(workspace, policy, grants, git_settings.hooks_path)
+    git_settings = GitSettings(git_folder)
+    rules = _rules(workspace, policy, grants, git_settings)
     for share in grants.shares:
         if pattern := rules.hides(share.source):
             raise PolicyError(f"{printable(share.source)} is granted, but {pattern} hides it: drop one of the two")
@@ -76,7 +83,12 @@ def view_of(
     fixed = [(path, SUSPECT) for path in find_tool_secrets(tools + hooks)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
-    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), grants.links + links, git_settings)
+    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), grants.links + links, git_settings, workspace)
+
+
+def _is_plantable(link: str, workspace: str | None, rules: Rules) -> bool:
+    """Even a read-only workspace was writable in an earlier run."""
+    return any(is_within(link, top) for top in (workspace, *rules.writable) if top)
 
 
 def _hooks(
@@ -88,14 +100,13 @@ def _hooks(
     def is_absent(path: str) -> bool:
         return not (system.is_system(path) or share_holding(path, (*visible, *added)) or rules.hides(path))
 
-    # Even a read-only workspace was writable in an earlier run.
-    needed, links = settings.hooks(lambda link: any(is_within(link, top) for top in (workspace, *rules.writable)))
+    needed, links = settings.hooks(lambda link: _is_plantable(link, workspace, rules))
     for share in needed:
         added += [share] * is_absent(share.source)
     return tuple(added), tuple(link for link in links if is_absent(link[0]))
 
 
-def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: str | None) -> Rules:
+def _rules(workspace: str | None, policy: Policy, grants: Grants, git_settings: GitSettings) -> Rules:
     stated = policy.filesystem
     lifted = {name.lower() for name in stated.unprotect}
     if unknown := lifted - {*PROTECTED, *PROTECTED_IN_HOME}:
@@ -117,6 +128,10 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
         home = os.path.realpath(real_home())
         if shares.share_holding(home, grants.shares):
             protect += [Pattern(home, name) for name in PROTECTED_IN_HOME if name not in lifted]
+        unprotected = [f"{home}/{name}" for name in lifted]
+        for path in sorted(git_settings.paths()):
+            if shares.share_holding(path, grants.shares) and not any(is_within(path, top) for top in unprotected):
+                protect.append(Pattern(*os.path.split(path)))
     return Rules(
         protected_names=frozenset(PROTECTED) - lifted,
         protect=tuple(protect),
@@ -125,7 +140,7 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, hooks_path: st
         writable=grants.writable,
         read_only=grants.read_only,
         git_commit=stated.git == "commit",
-        hooks_path=hooks_path,
+        hooks_path=git_settings.hooks_path,
     )
 
 

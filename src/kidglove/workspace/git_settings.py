@@ -1,4 +1,4 @@
-"""The user's global git settings as a sandbox gets them: all that shapes a commit, and nothing that holds a secret.
+"""The user's global git settings as a sandbox gets them: what shapes a commit, less what may be a secret.
 
 They are read here rather than by asking git, which would cost as much as starting the sandbox.
 """
@@ -6,21 +6,20 @@ They are read here rather than by asking git, which would cost as much as starti
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 
 from kidglove.host import gitconfig, system
 from kidglove.host.shares import Share
 from kidglove.host.untrusted_paths import follow, read_regular
 from kidglove.policy.paths import holds_credentials, is_within, real_home, xdg_folder
 from kidglove.policy.patterns import glob_matches
-from kidglove.record import Record
 from kidglove.workspace import host_files, redact
 
 Entries = tuple[tuple[str, str], ...]
 
-_DEEPEST_INCLUDE = 10
-_DEEPEST_CONDITION = 3
+_MOST_FILES = 100
 # All that a sandbox gets if it shares no folder, and so may serve somebody else.
 _IDENTITY = frozenset(
     {
@@ -43,10 +42,16 @@ _SWITCHES = frozenset(("true", "false", "yes", "no", "on", "off", "0", "1"))
 _HOSTS_OWN = frozenset(
     {
         *("core.askpass", "core.editor", "core.fsmonitor", "core.gitproxy", "core.pager", "core.sshcommand"),
-        *("credential.*", "http.*", "init.templatedir", "lfs.storage", "pager.*", "remote.proxy", "trace2.*"),
+        *("credential.*", "diff.external", "http.*", "init.templatedir", "lfs.storage", "pager.*", "remote.proxy"),
+        "trace2.*",
     }
 )
-_SIGNS_OF_A_LOGIN = ("auth", "curl", "http", "key", "pass", "secret", "token", "wget")
+_USER = frozenset(("name", "email", "signingkey", "useconfigonly"))
+# Commands that git would silently do without, and so commit something else. Others only show things.
+_NEEDED_COMMANDS = frozenset(("clean", "command", "driver", "process", "smudge"))
+_COMMANDS = _NEEDED_COMMANDS | {"cmd", "defaultkeycommand", "textconv"}
+_SIGNS_OF_A_LOGIN = (" -k", " -p", " -u", "auth", "curl", "http", "key", "login", "openssl", "pass", "secret", "token")
+_LEFT_OUT = "echo 'kidglove: this command in your git settings may hold a secret, so it stays outside' >&2; false"
 _FILES = frozenset(
     {
         *("blame.ignorerevsfile", "commit.template", "core.attributesfile", "core.excludesfile", "diff.orderfile"),
@@ -56,85 +61,108 @@ _FILES = frozenset(
 _HOOK_PREFIXES = ("pre-", "post-", "prepare-commit-msg", "commit-msg", "applypatch-msg", "reference-transaction")
 
 
-class GitSettings(Record):
-    """In git's order, with includes followed. Those that only git can judge are left as they are."""
+class GitSettings:
+    """`git_folder` is the workspace's, if there is a workspace."""
 
-    entries: Entries
-    git_folder: str | None  # the workspace's, if there is a workspace
-
-    @classmethod
-    def read(cls, git_folder: str | None) -> GitSettings:
+    def __init__(self, git_folder: str | None) -> None:
+        self._git_folder = git_folder
+        self._sources: list[str] = []
+        self._conditional: list[Entries] = []  # the includes that only git can judge, which entries name by number
         folder = f"{xdg_folder('XDG_CONFIG_HOME', '.config')}/git"
         chosen = os.environ.get("GIT_CONFIG_GLOBAL")
         entries = [("core.excludesfile", f"{folder}/ignore"), ("core.attributesfile", f"{folder}/attributes")]
-        for file in [chosen] if chosen else [f"{folder}/config", f"{real_home()}/.gitconfig"]:
-            entries += _entries(file, git_folder, 0)
-        return cls(tuple(entries), git_folder)
+        for file in [f"{folder}/config", f"{real_home()}/.gitconfig"] if chosen is None else [chosen]:
+            entries += self._read(file)
+        self._entries = tuple(entries)
+        self.hooks_path = dict(entries).get("core.hookspath")
 
-    @property
-    def hooks_path(self) -> str | None:
-        return dict(self.entries).get("core.hookspath")
+    def _read(self, file: str) -> Iterator[tuple[str, str]]:
+        if not file or len(self._sources) >= _MOST_FILES:
+            return
+        self._sources.append(os.path.abspath(file))
+        try:
+            entries = _parsed(read_regular(file) or b"")
+        except ValueError:
+            return  # git itself will say what is wrong with it
+        here = os.path.dirname(file)
+        for key, value in entries:
+            condition = gitconfig.split_key(key)[1] or ""
+            if not gitconfig.is_include(key):
+                yield key, value
+            elif key == "include.path" or _holds(condition, here, self._git_folder):
+                yield from self._read(gitconfig.expand(value, here))
+            elif condition.startswith(("onbranch:", "hasconfig:")) and not redact.is_git_secret(key, ""):
+                self._conditional.append(tuple(self._read(gitconfig.expand(value, here))))
+                yield key, str(len(self._conditional) - 1)
+
+    def _every_entry(self) -> Iterator[tuple[str, str]]:
+        return chain(self._entries, *self._conditional)
+
+    def _named(self, keys: Container[str]) -> list[str]:
+        values = dict.fromkeys(value for key, value in self._every_entry() if key in keys)
+        return [gitconfig.expand(value, "/") for value in values if value.startswith(("/", "~/"))]
+
+    def paths(self) -> set[str]:
+        """The files that it is read from, and the links to them. Whoever can write one chooses what is shown."""
+        return {step for real, links in map(follow, self._sources + self._named(_FILES)) for step in (real, *links)}
 
     def hooks(self, is_plantable: Callable[[str], bool]) -> tuple[list[Share], list[tuple[str, str]]]:
         """What must be shown for the hooks to run, and the links that lead there. Git skips a missing one silently."""
-        if not (self.git_folder and self.hooks_path and self.hooks_path.startswith(("/", "~/"))):
-            return [], []
-        named = gitconfig.expand(self.hooks_path, "/")
-        folder = follow(named)[0]
-        hooks = [f"{named}/{name}" for name in host_files.names_in(folder) if name.startswith(_HOOK_PREFIXES)]
-        hooks = [hook for hook in hooks if os.path.isfile(hook) and os.access(hook, os.X_OK)]
         shown: dict[str, Share] = {}
         links: dict[str, str] = {}
-        # Hooks often load their neighbours, so the whole folder comes, unless it holds far more than hooks.
-        is_broad = is_within(os.path.realpath(real_home()), folder) or system.holds_system_folder(folder)
-        for path in hooks if is_broad or not hooks else [named, *hooks]:
-            real, passed = follow(path)
-            if not (any(map(is_plantable, passed)) or _is_private(real)):
-                shown[real] = Share(real, real)
-                links |= {link: follow(link)[0] for link in passed}
+        for named in self._named(("core.hookspath",)):
+            folder = follow(named)[0]
+            hooks = [f"{named}/{name}" for name in host_files.names_in(folder) if name.startswith(_HOOK_PREFIXES)]
+            hooks = [hook for hook in hooks if os.path.isfile(hook) and os.access(hook, os.X_OK)]
+            for path in [named, *hooks] if hooks and self._is_for_hooks_alone(folder) else hooks:
+                real, passed = follow(path)
+                if not (any(map(is_plantable, passed)) or _is_private(real)):
+                    shown[real] = Share(real, real)
+                    links |= {link: follow(link)[0] for link in passed}
         return list(shown.values()), list(links.items())
 
+    def _is_for_hooks_alone(self, folder: str) -> bool:
+        """Then all of it is shown, since hooks often load their neighbours."""
+        others = (follow(path)[0] for path in (real_home(), *self._sources))
+        return "hook" in os.path.basename(folder).lower() and not any(is_within(path, folder) for path in others)
+
     def files(
-        self, folder: str, is_hidden: Callable[[str], object], lfs_storage: Iterable[tuple[str, str]]
+        self, folder: str, may_show: Callable[[str], bool], lfs_folders: Iterable[str], lfs_storage: str
     ) -> tuple[tuple[str, bytes], ...]:
         """What to put in `folder`. As the system's config, `gitconfig` yields to the sandbox's and a repository's own.
 
-        `lfs_storage` pairs each read-only git folder with a writable one: Git LFS stores a file even to compare it.
+        Git LFS stores a file even to compare it, so the read-only `lfs_folders` get a writable `lfs_storage`.
         """
-        files: list[tuple[str, bytes]] = []
+        files: dict[bytes, str] = {}
 
         def add(content: bytes) -> str:
-            files.append((f"gitconfig.{len(files)}", content))
-            return f"{folder}/{files[-1][0]}"
+            return f"{folder}/{files.setdefault(content, f'gitconfig.{len(files)}')}"
 
-        def carried(entries: Entries, depth: int) -> Iterator[tuple[str, str]]:
-            for key, value in _without_secrets(entries, is_whole=self.git_folder is not None):
+        def carried(entries: Entries) -> Iterator[tuple[str, str]]:
+            for key, value in _without_secrets(entries, is_whole=self._git_folder is not None):
                 if gitconfig.is_include(key):
-                    if depth < _DEEPEST_CONDITION:
-                        included = tuple(_entries(value, self.git_folder, 0))
-                        yield key, add(gitconfig.render(carried(included, depth + 1)))
+                    yield key, add(gitconfig.render(carried(self._conditional[int(value)])))
                 elif key in _FILES and value.startswith(("/", "~/")):
-                    real = follow(gitconfig.expand(value, "/"))[0]
-                    content = read_regular(real)
-                    if content is not None and not (is_hidden(real) or _is_private(real)):
+                    path = gitconfig.expand(value, "/")
+                    content = read_regular(path)
+                    if content is not None and may_show(path) and not _is_private(follow(path)[0]):
                         yield key, add(content)
                 else:
                     yield key, gitconfig.expand(value, "") if key in ("core.hookspath", "safe.directory") else value
 
-        entries = list(carried(self.entries, 0))
-        for git_folder, storage in lfs_storage:
-            literal = "".join(f"\\{char}" if char in "*?[\\" else char for char in git_folder)
-            if "\n" not in literal:
-                entries.append((f"includeif.gitdir:{literal}.path", add(gitconfig.render([("lfs.storage", storage)]))))
-        # Git stores the raw file when an optional filter fails, and one may fail only because it is sandboxed.
-        filters = self._clean_filters() if self.git_folder else []
-        defaults = [*((f"{name}.smudge", "cat") for name in filters), ("include.path", "/etc/gitconfig")]
-        entries += [(f"{name}.required", "true") for name in filters]
-        return (*files, ("gitconfig", gitconfig.render(defaults + entries))) if entries else ()
-
-    def _clean_filters(self) -> list[str]:
-        keys = (key for key, value in dict(self.entries).items() if value and key.startswith("filter."))
-        return [key.removesuffix(".clean") for key in keys if key.endswith(".clean")]
+        entries = list(carried(self._entries))
+        for git_folder in lfs_folders:
+            literal = "".join(f"\\{char}" if char in "*?[\\" else char for char in git_folder).replace("\n", "?")
+            entries.append((f"includeif.gitdir:{literal}.path", add(gitconfig.render([("lfs.storage", lfs_storage)]))))
+        if not entries:
+            return ()
+        # A required filter must have both halves.
+        filters = [_filter_of(*entry) for entry in self._every_entry()] if self._git_folder else []
+        defaults = [*((f"{name}.smudge", "cat") for name in filters if name), ("include.path", "/etc/gitconfig")]
+        return *((name, content) for content, name in files.items()), (
+            "gitconfig",
+            gitconfig.render(defaults + entries),
+        )
 
 
 def _is_private(path: str) -> bool:
@@ -147,38 +175,35 @@ def _without_secrets(entries: Entries, *, is_whole: bool) -> Entries:
     entries = tuple((key, value) for key, value in entries if key not in _FILES or value == last[key])
     if not is_whole:
         return tuple(entry for entry in entries if entry[0] in _IDENTITY)
-    return tuple((key, value) for key, value in entries if gitconfig.is_include(key) or _is_carried(key, value))
+    kept = [(key, shown) for key, value in entries if (shown := _shown(key, value)) is not None]
+    # Git stores the raw file when an optional filter fails, and one may fail only because it is sandboxed.
+    return *kept, *((f"{name}.required", "true") for entry in last.items() if (name := _filter_of(*entry)))
 
 
-def _is_carried(key: str, value: str) -> bool:
+def _filter_of(key: str, value: str) -> str | None:
+    name, _, part = key.rpartition(".")
+    return name if value and name.startswith("filter.") and part in ("clean", "process") else None
+
+
+def _shown(key: str, value: str) -> str | None:
+    if gitconfig.is_include(key):
+        return value
     section, _, name = gitconfig.split_key(key)
     if not section or not _HOSTS_OWN.isdisjoint((f"{section}.{name}", f"{section}.*")):
-        return False
-    if section == "alias" and value.startswith("!") and any(sign in value.lower() for sign in _SIGNS_OF_A_LOGIN):
-        return False
-    return (section in _SECTIONS or value.lower() in _SWITCHES) and not redact.is_git_secret(key, value)
+        return None
+    if (section == "alias" and value.startswith("!")) or (section == "user" and name not in _USER):
+        return None
+    if section not in _SECTIONS and value.lower() not in _SWITCHES:
+        return None
+    is_command = name in _COMMANDS and section != "alias"
+    if redact.is_git_secret(key, value) or (is_command and any(sign in value.lower() for sign in _SIGNS_OF_A_LOGIN)):
+        return _LEFT_OUT if is_command and name in _NEEDED_COMMANDS and not redact.is_git_secret(key, "") else None
+    return value
 
 
 @lru_cache(maxsize=8)
 def _parsed(content: bytes) -> Entries:
     return tuple(gitconfig.parse(content))
-
-
-def _entries(file: str, git_folder: str | None, depth: int) -> Iterator[tuple[str, str]]:
-    try:
-        entries = _parsed(read_regular(file) or b"") if depth <= _DEEPEST_INCLUDE else ()
-    except ValueError:
-        return  # git itself will say what is wrong with it
-    here = os.path.dirname(file)
-    for key, value in entries:
-        condition = gitconfig.split_key(key)[1] or ""
-        if not gitconfig.is_include(key):
-            yield key, value
-        elif condition.startswith(("onbranch:", "hasconfig:")):
-            if redact.without_url_secrets(condition) == condition:
-                yield key, gitconfig.expand(value, here)
-        elif key == "include.path" or _holds(condition, here, git_folder):
-            yield from _entries(gitconfig.expand(value, here), git_folder, depth + 1)
 
 
 def _holds(condition: str, here: str, git_folder: str | None) -> bool:

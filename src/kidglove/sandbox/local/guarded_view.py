@@ -85,8 +85,9 @@ class GuardedView:
         self.layout, self.shares = layout, visible.shares
         self.links, self.sockets = visible.links, visible.grants.sockets
         self.devices = shares.find_devices(policy.devices)
-        lfs_storage = [(folder, f"{layout.temp}/git-lfs") for folder in self.scan.read_only_lfs_repositories()]
-        self.settings = visible.git_settings.files(layout.settings, visible.rules.hides, lfs_storage)
+        self.settings = visible.git_settings.files(
+            layout.settings, visible.may_copy_in, self.scan.read_only_lfs_repositories(), f"{layout.temp}/git-lfs"
+        )
 
     def share(self) -> GuardedView:
         with self._lock:
@@ -111,7 +112,7 @@ class GuardedView:
         except (OSError, SandboxError) as error:
             self._journal_session.release()  # The next start, or `gc`, tries again.
             why = printable(str(error))
-            raise SandboxError(f"the workspace could not be searched for planted files: {why}") from None
+            raise SandboxError(f"a shared folder could not be searched for planted files: {why}") from None
         self._journal_session.remove()
         return moved
 

@@ -16,7 +16,8 @@ _PHRASES = {
     b"gpg failed to sign the data": UNSIGNED,
     b"couldn't load public key": UNSIGNED,
     b"couldn't get agent socket": UNSIGNED,
-    b"no private key found for public key": UNSIGNED,
+    b"no private key found for": UNSIGNED,
+    b"ssh-sign: no such file": UNSIGNED,  # 1Password's signer
     b"read-only file system": READ_ONLY,
     b"device or resource busy": BUSY,
     b"resource busy": BUSY,
