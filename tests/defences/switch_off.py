@@ -39,7 +39,7 @@ def read_only_mounts(request):
 
 def protective_mounts(request):
     _alter_plans(request, lambda plan: plan._replace(protective_mounts=()))
-    request.getfixturevalue("monkeypatch").setattr(launch._Launched, "protect", lambda *_: None)
+    request.getfixturevalue("monkeypatch").setattr(launch._Monitored, "protect", lambda *_: None)
 
 
 def landlock_rules(request):
