@@ -50,8 +50,10 @@ OPERATION(vm_port) {
         for (size_t index = 0; index < names.count; index++) {
             char *name = names.each[index];
             if (!starts_with(name, "vport") || strcmp(strrchr(name, 'p') + 1, arg[1].text)) continue;
-            int port = set_name(arg[0].text, openat(devices, name, O_RDWR | O_CLOEXEC));
-            return port < 0 ? -1 : poll(&(struct pollfd){port, POLLOUT, 0}, 1, -1); // until the host's end is connected
+            int port = openat(devices, name, O_RDWR | O_CLOEXEC);
+            if (port < 0 && errno == ENXIO) continue; // The driver shows a port before it is ready.
+            TRY(set_name(arg[0].text, port));
+            return poll(&(struct pollfd){port, POLLOUT, 0}, 1, -1); // until the host's end is connected
         }
     }
     return refuse(ENODEV);
