@@ -75,7 +75,7 @@ def _pools():
                 bare=lambda: ray.get(bare.pid.remote()),
                 local=lambda: near.run(["true"]),
             )
-        parts = {"node's actor": "ray::PoolHost", "control store": "gcs_server", "raylets": "raylet"}
+        parts = {"node's actor": "ray::PoolActor", "control store": "gcs_server", "raylets": "raylet"}
         parts = {name: _in_lab(program) for name, program in parts.items()} | {"driver": [os.getpid()]}
         seconds, costs = {"cluster": 0, "local": 0}, dict.fromkeys([*parts, "local client"], 0)
         for _ in range(2):

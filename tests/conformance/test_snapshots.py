@@ -101,7 +101,7 @@ def test_reset_ends_every_process_and_a_snapshot_ends_none(start):
     ticks = out(box, "cat /tmp/ticks | wc -l")
     eventually(lambda: out(box, "wc -l < /tmp/ticks") != ticks)
     with box.fork() as fork:
-        assert "sleep" not in out(fork, "cat /proc/[0-9]*/comm")
+        assert "sleep" not in out(fork, "cat /proc/[0-9]*/comm; :")  # A helper of init may be ending.
     box.reset(snapshot)
     assert processes_in(box, marker) == []
 
