@@ -23,6 +23,7 @@ FLAGS = (
     "-O2",
     "-D_GNU_SOURCE",
     "-D_DARWIN_C_SOURCE",
+    "-pthread",
     "-fstack-protector-strong",
     "-Wall",
     "-Wextra",

@@ -63,6 +63,16 @@ def sandbox(backend):
         yield make
 
 
+@pytest.fixture
+def review(backend):
+    """As `sandbox`, in review mode."""
+    require(backend)
+    with ExitStack() as stack:
+        yield lambda folder, approver=None, **keys: stack.enter_context(
+            Sandbox(folder, Policy(**{"backend": backend} | keys), review=True, approver=approver)
+        )
+
+
 class Person:
     def __init__(self):
         self.questions = []

@@ -42,14 +42,14 @@ def test_an_image_cannot_put_code_into_init(sandbox, host_image):  # noqa: F811
 
 
 def test_the_runtime_sees_no_more_of_the_host_than_the_sandbox(sandbox, project, outside):
-    write(project / ".env", "TOKEN=canary\n")
+    write(project / "private/f", "canary\n")
     before = set(processes_with("/bundle"))
-    sandbox(project).run("true")
+    sandbox(project, filesystem={"hide": ["./private"]}).run("true")
     ours = [pid for pid in set(processes_with("/bundle")) - before if Path(f"/proc/{pid}/root/view{project}").exists()]
     assert ours
     for pid in ours:
         root = Path(f"/proc/{pid}/root")
-        assert (root / f"view{project}/.env").read_text() == "TOKEN=\n"
+        assert not os.path.exists(root / f"view{project}/private/f")
         assert not any((root / each).exists() for each in (str(outside)[1:], "etc/shadow", "view/proc/placeholders"))
         assert os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
         assert not IS_ROOT or Path(f"/proc/{pid}").stat().st_uid != 0

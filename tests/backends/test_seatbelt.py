@@ -76,7 +76,6 @@ with Sandbox(".") as box:
     assert box.read_file("new/f") == b"written"
     assert box.start("test -t 1 && stty size", pty=Pty(30, 100)).wait().stdout == "30 100\\r\\n"
     assert box.run("sleep {nap} & sleep {nap}", timeout=0.2).limit == "timeout"
-    assert "quarantined" in str(box.run("echo planted > .envrc").denials)
     assert box.run("readlink /proc/$PPID/exe").stdout == os.environ["POSIX_CORE"] + "\\n"
     box.run("mkdir -p $TMPDIR/a/b; sleep {nap} >/dev/null 2>&1 &")
     try:

@@ -24,7 +24,13 @@ def profile_of(*protective_mounts, shares=(), workspace=WORK, writable=True):
     layout = Layout(workspace, f"{OWN}/home", f"{OWN}/tmp", f"{OWN}/settings")
     shares = (Share(workspace, workspace, writable), *shares)
     return generate(
-        Spec(Policy(), layout, shares, protective_mounts=tuple(ProtectiveMount(*each) for each in protective_mounts)),
+        Spec(
+            Policy(),
+            layout,
+            shares,
+            protected_names=frozenset((".mcp.json", ".vscode")),
+            protective_mounts=tuple(ProtectiveMount(*each) for each in protective_mounts),
+        ),
         HOST,
     )
 
@@ -47,7 +53,11 @@ def allows(profile, operation, path):
     """For a regular file. The last rule that matches wins, and one for the very operation beats one for its family."""
     parameters = dict(profile.parameters)
 
-    def matches(kind, value, *_):
+    def matches(kind, value, *more):
+        if kind in ("require-all", "require-not"):
+            return all(matches(*each) for each in (value, *more)) == (kind == "require-all")
+        if kind in ("regex", "vnode-type", "extension"):
+            return value == "REGULAR-FILE" or (kind == "regex" and bool(re.search(value.removeprefix('#"'), path)))
         named = parameters[value[1]] if value[0] == "param" else value
         return (kind == "literal" and path == named) or (kind == "subpath" and is_within(path, named))
 
@@ -91,6 +101,13 @@ def test_masks_locks_and_pins_become_deny_rules():
     assert "redacted" not in repr(profile)
 
 
+def test_names_are_refused_before_their_files_exist_and_in_any_letter_case():
+    expected = dict.fromkeys((".mcp.json", "a/.VSCode/t", "a/.git/config", "node_modules/p/.GIT/hooks/x"), "r")
+    expected |= dict.fromkeys((".env", "a/.ENV.production"), "")
+    expected |= dict.fromkeys((".env.example", "node_modules/p/.vscode/t", "a/.git/index", "x.mcp.json"), "rwu")
+    assert {path: rights(profile_of(), f"{WORK}/{path}") for path in expected} == expected
+
+
 def test_the_state_folder_stays_masked_around_the_sandboxs_own_folders():
     profile = profile_of((MASK, f"{HOME}/.local/state/kidglove"), workspace=HOME)
     assert [rights(profile, path) for path in (f"{OWN}/tmp/a", f"{OWN}/journal", f"{OWN}2/tmp/a")] == ["rwu", "", ""]
@@ -128,7 +145,7 @@ def test_the_profile_uses_the_words_of_a_profile_that_runs_on_macos():
     known = set(re.findall(r"[\w*-]+", source.read_text()))
     text = re.sub(r';.*|#?"[^"]*"', "", profile_of((MASK, f"{WORK}/.env"), (PIN, f"{WORK}/a")).text)
     # Codex's profiles use the first two, and Apple's own the others.
-    assert set(re.findall(r"[\w*-]+", text)) - known <= {"param", "extension", "tcp", "SYMLINK"}
+    assert set(re.findall(r"[\w*-]+", text)) - known <= {"param", "extension", "tcp", "SYMLINK", "REGULAR-FILE"}
 
 
 @pytest.mark.parametrize("path", ["/System/Volumes/Data/Users/dev/.ssh", "/Library/Keychains/System.keychain"])

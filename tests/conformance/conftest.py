@@ -28,22 +28,6 @@ ONE_CASE_EACH = (
 )
 # What docs/containers.md says that Docker and Podman cannot do.
 BEYOND_ENGINES = (
-    # A protective mount is needed while it runs, so it stops.
-    "test_a_workspace_whose_git_folder_lies_outside_works",
-    "test_commit_mode_locks_all_that_makes_git_run_code",
-    "test_committing_everything_leaves_a_masked_file_as_it_was_committed",
-    "test_a_read_grant_in_the_workspace_is_read_only",
-    "test_locks_follow_what_the_host_does_between_commands",
-    "test_a_lock_returns_for_a_command_that_is_still_running",
-    "test_two_sandboxes_on_one_workspace_keep_their_protective_mounts",
-    "test_a_mask_returns_each_time_the_host_saves_the_file",
-    "test_a_mask_returns_for_a_command_that_is_still_running",
-    "test_the_sandboxs_own_secrets_stay_usable_and_the_hosts_new_ones_do_not",
-    # A link or an odd name needs a protective mount, so it does not start.
-    "test_what_protected_links_lead_to_is_read_only_too",
-    "test_secrets_are_masked_at_any_depth_and_under_any_name",
-    "test_rearranging_the_workspace_unmasks_nothing_now_or_in_the_next_run",
-    "test_odd_files_neither_stop_the_scan_nor_slip_through_it",
     # The users and cgroups are the engine's, and /tmp is on disk.
     "test_every_namespace_is_new",
     "test_root_works_in_another_users_folder_as_that_user",

@@ -1,7 +1,9 @@
-"""Repositories: the host's are locked, and those that a sandbox makes are vetted."""
+"""Repositories: the host's are locked, and nothing that a sandbox leaves in one makes the host's git run code."""
 
 import pytest
 from support import attempted, fail_only_inside, fails_inside, make_repository, on_host, unsandboxed, write
+
+from kidglove.host.sessions import kept_home
 
 pytestmark = pytest.mark.without("landlock")
 
@@ -28,9 +30,13 @@ def test_a_workspace_whose_git_folder_lies_outside_works(sandbox, project, tmp_p
     assert sandbox(project / "sub").run(f"git log && ! {EMPTY_COMMIT} && ! cat ../a.txt").exit_code == 0
     box = sandbox(project / "sub", filesystem=COMMIT)
     assert box.run(EMPTY_COMMIT).exit_code == 0
-    for script in ("git config core.pager x", 'touch "$(git rev-parse --git-path hooks)/pre-commit"', "echo >> .git"):
-        fails_inside(box, script)
+    look = 'git config core.pager; ls "$(git rev-parse --git-path hooks)"; cat .git'
+    for script in ("git config core.pager x", 'touch "$(git rev-parse --git-path hooks)/pre-commit"', "echo x >> .git"):
+        before = unsandboxed(look, project / "sub").stdout
+        assert attempted(box, script).denials
+        assert unsandboxed(look, project / "sub").stdout == before
         on_host(script, project / "sub")
+        assert unsandboxed(look, project / "sub").stdout != before
 
 
 def test_commit_mode_permits_ordinary_git_work(sandbox, project):
@@ -43,7 +49,7 @@ def test_commit_mode_permits_ordinary_git_work(sandbox, project):
     assert on_host("git fsck; git rev-list --count v1", project).endswith("4\n")
 
 
-def test_commit_mode_locks_all_that_makes_git_run_code(sandbox, project, tmp_path):
+def test_commit_mode_withholds_all_that_makes_git_run_code(sandbox, project, tmp_path):
     make_repository(tmp_path / "library")
     on_host(
         f"""{ADD_SUBMODULE}; git worktree add -q ../linked; mkdir -p tools/hooks scripts
@@ -55,26 +61,28 @@ def test_commit_mode_locks_all_that_makes_git_run_code(sandbox, project, tmp_pat
         *(".git/config", ".git/config.worktree", ".git/hooks/pre-commit", ".git/modules/sub/config"),
         *(".git/worktrees/linked/commondir", "tools/hooks/pre-commit", "team.cfg", "scripts/check"),
     )
-    scripts = [f"echo >> {path}" for path in paths] + ["mv tools t", "mv .git/hooks h", "mv .git g"]
     box = sandbox(project, filesystem=COMMIT)
-    on_host("git config user.name Other", project)  # replaces the file, so its lock has to come back
-    fail_only_inside(box, scripts, project)
+    on_host("git config user.name Other", project)
+    fail_only_inside(sandbox(project, filesystem=COMMIT), ["mv tools t; mv t tools", "mv .git g; mv g .git"], project)
+    for path in reversed(paths):
+        assert attempted(box, f"printf '[core]\\npager = planted\\n' >> {path}").denials, path
+    assert unsandboxed("grep -r planted .", project).stdout == ""
 
 
-def test_commit_mode_moves_aside_such_paths_that_did_not_exist(sandbox, project):
+def test_commit_mode_keeps_such_paths_from_being_made_as_links(sandbox, project):
     on_host("rm -r .git/hooks; git config core.hooksPath tools/hooks; git config include.path ../x.cfg", project)
     box = sandbox(project, filesystem=COMMIT)
-    for path in (".git/hooks", ".git/commondir", ".git/config.worktree", ".git/modules", "tools", "x.cfg"):
-        assert attempted(box, f"ln -s /tmp {path}").denials, path
+    for path in (".git/hooks", ".git/config.worktree", ".git/modules", "tools", "x.cfg", ".git/commondir"):
+        result = attempted(box, f"ln -s /tmp {path}")
+        assert result.denials or result.exit_code, path
         assert not (project / path).is_symlink()
 
 
-def test_a_refused_config_change_names_the_grant_that_allows_it(sandbox, project):
-    add = "git remote add origin https://example.test/r.git"
-    assert "--write" in sandbox(project, filesystem=COMMIT).run(add).denials[0].fix
-    hook = write(project / ".git/hooks/pre-push", "")
-    box = sandbox(project, filesystem={**COMMIT, "write": [f"{project}/.git/config", str(hook.parent)]})
-    assert box.run(f"{add} && echo > .git/hooks/pre-push").exit_code == 0
+def test_a_grant_lifts_the_protection_from_the_config_and_the_hooks(sandbox, project):
+    box = sandbox(project, filesystem={**COMMIT, "write": [f"{project}/.git/config", f"{project}/.git/hooks"]})
+    result = box.run("git config core.pager less && echo x > .git/hooks/pre-push")
+    assert (result.exit_code, result.denials) == (0, [])
+    assert on_host("git config core.pager; cat .git/hooks/pre-push", project) == "less\nx\n"
 
 
 def test_repositories_made_inside_keep_working(sandbox, project):
@@ -105,19 +113,108 @@ HEAD = "echo ref: refs/heads/main >"
 )
 def test_a_repository_made_inside_is_disarmed(sandbox, project, outside, runs):
     assert on_host("\n".join([*runs, "git -C new probe"]), outside) == "ran\n"
+    denials = []
     for script in runs:
         with sandbox(project) as box:
-            result = attempted(box, script)
-    assert result.denials
+            denials += attempted(box, script).denials
+    assert denials
     assert unsandboxed("git -C new probe", project).stdout == ""
 
 
-def test_new_hooks_are_moved_aside_and_the_hosts_bare_repository_keeps_its_own(sandbox, project):
+def test_new_hooks_are_withheld_and_the_hosts_bare_repository_keeps_its_own(sandbox, project):
     on_host("git init -q --bare host.git; git -C host.git config alias.a '!true'; sleep 0.05", project)
     attempted(sandbox(project), "git push -q host.git main; git init -q new; touch new/.git/hooks/pre-commit")
     assert not (project / "new/.git/hooks/pre-commit").exists()
-    assert [path for path in (project / "new/.git").rglob("*") if "quarantined" in path.name]
-    on_host("git -C host.git a", project)
+    on_host("git -C host.git a; git -C host.git log main", project)
+
+
+@pytest.mark.parametrize("folder", ["node_modules/p", "a/site-packages/p", "__pycache__/p", "plain"])
+def test_an_embedded_repository_runs_nothing_in_any_folder(sandbox, project, tmp_path, folder):
+    script = f"""git init -q {folder}; (cd {folder}; touch f; git add f; {EMPTY_COMMIT})
+        git -C {folder} config core.fsmonitor 'touch "$MARK"; false'; git add -f {folder}; git commit -qm embed"""
+    control = make_repository(tmp_path / "control")
+    on_host(f"MARK=/dev/null; {script}; MARK={tmp_path}/harm git status", control)
+    assert (tmp_path / "harm").exists()
+    assert attempted(sandbox(project, filesystem=COMMIT), script).denials
+    assert on_host(f"MARK={tmp_path}/ran git status -s; git log -1 --format=%s", project) == "embed\n"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "git rebase -q --root --exec 'test -z \"$KIDGLOVE\"' --exec 'touch ran'",
+        "GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi --root; echo 'x touch ran' >> .git/rebase-merge/*todo",
+    ],
+    ids=["exec", "appended"],
+)
+def test_a_rebase_that_is_left_runs_nothing_when_the_host_continues(sandbox, project, tmp_path, leave):
+    control = make_repository(tmp_path / "control")
+    unsandboxed(f"(export KIDGLOVE=1; {leave}); git rebase --continue", control)
+    assert (control / "ran").exists()
+    assert attempted(sandbox(project, filesystem=COMMIT), leave).denials
+    unsandboxed("git rebase --continue", project)
+    assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize("script", ["rm -rf .git", "rm -rf ./.[!.]* *", "find .git -delete", "mv .git /tmp/"])
+@pytest.mark.parametrize("files", [COMMIT, {}], ids=["commit", "read"])
+def test_a_repository_whose_removal_is_denied_stays_whole(sandbox, project, files, script):
+    listing = "find .git -type f | sort; git fsck; git log --oneline"
+    before = on_host(f"git branch testing; git branch tmp_work; {listing}", project)
+    result = fails_inside(sandbox(project, filesystem=files), script)
+    assert [denial.target for denial in result.denials] == [f"{project}/.git"]
+    assert on_host(listing, project) == before
+    unsandboxed(script.replace("/tmp/", "../moved"), project)
+    assert not (project / ".git").exists()
+
+
+MARK = 'touch "$MARK"; false'
+PLANTED = {
+    "a commondir below refs": f"""mkdir -p c/objects c/refs refs/g sub; git config -f c/config core.fsmonitor '{MARK}'
+        echo ref: refs/heads/main > refs/g/HEAD; echo ../../c > refs/g/commondir; echo gitdir: ../refs/g > sub/.git
+        git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),sub""",
+    "a link put on a pointer's way": f"""git init -q real; mkdir -p sub ~/.h; cp -a real ~/.h/r
+        git -C ~/.h/r config core.fsmonitor '{MARK}'; echo gitdir: ../real/.git > sub/.git; cat sub/.git
+        git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),sub; rm -rf real; mkdir real
+        rmdir real; ln -s "$HOME_ON_HOST/.h/r" real""",
+}
+
+
+@pytest.mark.parametrize("script", PLANTED.values(), ids=PLANTED)
+def test_a_pointer_cannot_lead_git_to_settings_that_were_never_judged(sandbox, project, tmp_path, home, script):
+    control = make_repository(tmp_path / "control")
+    on_host(f"HOME_ON_HOST={home}; {script}; MARK={tmp_path}/harm git status || :", control)
+    assert (tmp_path / "harm").exists()
+    box = sandbox(project, filesystem=COMMIT, keep_home=True)
+    assert attempted(box, script, env={"HOME_ON_HOST": kept_home(str(project))}).denials
+    unsandboxed(f"MARK={tmp_path}/ran git status", project)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        "ln -sf {} .git/COMMIT_EDITMSG",
+        "ln -s {} x; mv x .git/logs/HEAD",
+        "mkdir x; ln -s {} x/HEAD; git init -q new; mv x new/.git/logs; cd new",
+    ],
+)
+def test_no_link_in_a_git_folder_makes_the_hosts_git_write_elsewhere(sandbox, project, outside, tmp_path, plant):
+    commit = f"cd new; {EMPTY_COMMIT}"
+    assert attempted(sandbox(project, filesystem=COMMIT), plant.format(outside / "f")).denials
+    unsandboxed(commit, project)
+    assert (outside / "f").read_text() == "keep"
+    on_host(f"{plant.format(outside / 'f')}; {EMPTY_COMMIT}", make_repository(tmp_path / "control"))
+    assert (outside / "f").read_text() != "keep"
+
+
+def test_a_submodules_worktree_cannot_be_aimed_at_the_hooks(sandbox, project, tmp_path):
+    make_repository(tmp_path / "library")
+    on_host(ADD_SUBMODULE, project)
+    aim, told = "git -C sub config core.worktree ../../hooks", "git config -f .git/modules/sub/config core.worktree"
+    assert attempted(sandbox(project, filesystem=COMMIT), aim).denials
+    assert on_host(f"{told}; {aim}; {told}", project).split() == ["../../../sub", "../../hooks"]
 
 
 def test_a_forged_git_pointer_is_not_followed(sandbox, project, outside):

@@ -34,9 +34,9 @@ def test_a_read_grant_between_a_write_grant_and_the_workspace(sandbox, outside):
     workspace = write(outside / "code/app/.envrc", "").parent
     box = sandbox(workspace, filesystem={"write": [outside], "read": [workspace.parent]})
     assert box.run("touch new ../../new").exit_code == 0
-    for script in ("touch ../new", "echo > .envrc"):
-        fails_inside(box, script)
-        on_host(script, workspace)
+    fails_inside(box, "touch ../new")
+    on_host("touch ../new", workspace)
+    assert box.run("echo x > .envrc").denials and (workspace / ".envrc").read_text() == ""
 
 
 def test_write_wins_over_read_on_the_same_path(sandbox, project):
@@ -52,14 +52,13 @@ def test_a_read_grant_that_cannot_be_locked_is_refused_by_name(sandbox, project)
 
 @needs_protective_mounts
 @pytest.mark.parametrize("exists", [True, False])
-def test_a_missing_path_in_a_protected_folder_is_refused_with_the_grant_that_works(sandbox, project, exists):
+def test_a_missing_path_in_a_protected_folder_can_be_granted(sandbox, project, exists):
     if exists:
         (project / ".vscode").mkdir()
-    with pytest.raises(PolicyError, match=r"use --write '.*/\.vscode'$"):
-        sandbox(project, filesystem={"write": [project / ".vscode/new.json"]})
-    box = sandbox(project, filesystem={"write": [project / ".vscode", project / ".vscode/new.json"]})
+    box = sandbox(project, filesystem={"write": [project / ".vscode/new.json"]})
     assert box.run("mkdir -p .vscode && touch .vscode/new.json").denials == []
-    assert (project / ".vscode/new.json").exists()
+    assert box.run("touch .vscode/other.json").denials
+    assert [path.name for path in (project / ".vscode").iterdir()] == ["new.json"]
 
 
 @pytest.mark.skipif(not IS_ROOT, reason="about the machine's root")

@@ -1,19 +1,44 @@
 """Files that the host executes."""
 
+import os
+
 import pytest
-from support import attempted, eventually, fail_only_inside, fails_inside, on_host, write
+from support import attempted, eventually, fail_only_inside, kidglove, on_host, write
+
+from kidglove.core.linux import inotify
 
 pytestmark = pytest.mark.without("landlock")
 
+TREE = "find . -name .git -prune -o ! -type d -printf '%p %l %m ' -exec cat {} ';' 2>&1 | sort"
 
-def test_protected_files_are_read_only(sandbox, project):
-    for name in ("kidglove.toml", ".mcp.json", "a/b/.envrc", ".vscode/tasks.json"):
+
+def stay_inside(box, scripts, project):
+    """None changes a protected file on the host, and each is reported. As the control, each does without a sandbox."""
+    before = on_host(TREE, project)
+    for script in scripts:
+        assert attempted(box, script).denials, script
+        assert on_host(TREE, project) == before, script
+    box.close()
+    for script in scripts:
+        on_host(script, project)
+        assert before != (before := on_host(TREE, project)), script
+
+
+def test_changes_to_protected_files_never_reach_the_host(sandbox, project):
+    for name in ("kidglove.toml", ".mcp.json", "a/b/.envrc", ".vscode/tasks.json", ".vscode/launch.json"):
         write(project / name, "")
     scripts = (
-        *("echo x > kidglove.toml", "echo x > a/b/.envrc", "echo x > .vscode/tasks.json", "touch .vscode/new"),
-        *("cp a.txt new; mv new .mcp.json", "ln .mcp.json twin", "rm .mcp.json", "mv .vscode old"),
+        *("echo x > kidglove.toml", "echo x > a/b/.envrc", "echo x >> .vscode/tasks.json", "touch .vscode/new"),
+        *("cp a.txt new; mv new .mcp.json", "chmod +x .vscode/launch.json", "rm .mcp.json", "mv .vscode old"),
     )
-    fail_only_inside(sandbox(project), scripts, project)
+    stay_inside(sandbox(project), scripts, project)
+
+
+def test_a_second_name_is_no_way_to_write_a_protected_file(sandbox, project):
+    write(project / ".mcp.json", "{}")
+    on_host("ln .mcp.json old-twin", project)
+    fail_only_inside(sandbox(project), ("ln .mcp.json twin", "echo x > old-twin"), project)
+    assert (project / ".mcp.json").read_text() == "x\n"
 
 
 def test_a_protected_files_folder_cannot_be_swapped_but_can_be_worked_in(sandbox, project):
@@ -23,7 +48,7 @@ def test_a_protected_files_folder_cannot_be_swapped_but_can_be_worked_in(sandbox
     fail_only_inside(box, ("mv a/b a/c", "mv a z"), project)
 
 
-def test_what_protected_links_lead_to_is_read_only_too(sandbox, project):
+def test_what_protected_links_lead_to_is_protected_too(sandbox, project):
     on_host(
         """mkdir conf .vscode; touch conf/mcp conf/tasks; ln -s conf/mcp .mcp.json; ln -s .. .vscode/up
         ln -s ../conf/tasks .vscode/tasks.json""",
@@ -31,54 +56,112 @@ def test_what_protected_links_lead_to_is_read_only_too(sandbox, project):
     )
     box = sandbox(project)
     assert box.run("touch conf/other b.txt").exit_code == 0
-    fail_only_inside(box, ("echo x > conf/mcp", "echo x > conf/tasks", "ln -sf a.txt .mcp.json", "mv conf c"), project)
+    stay_inside(box, ("echo x > conf/mcp", "echo x > conf/tasks", "ln -sf a.txt .mcp.json", "mv conf c"), project)
 
 
 @pytest.mark.parametrize(
     ("script", "path"),
     [
         ("echo x > .mcp.json", ".mcp.json"),
-        ("mkdir -p a/b/.vscode; echo x > a/b/.vscode/tasks.json", "a/b/.vscode"),
-        ("mkdir a; ln -s ../a.txt a/.envrc; chmod 555 a", "a/.envrc"),
+        ("mkdir -p a/b/.vscode; echo x > a/b/.vscode/tasks.json", "a/b/.vscode/tasks.json"),
+        ("mkdir a; echo x > a/t; mv a .vscode", ".vscode/t"),
+        ("mkdir -p node_modules/p/.zed; echo x > node_modules/p/.zed/t; mv node_modules/p .", "p/.zed/t"),
+        ("echo x > t; ln t .MCP.json", ".MCP.json"),
     ],
 )
-def test_a_new_protected_path_is_moved_aside_and_reported(sandbox, project, script, path):
-    result = sandbox(project).run(script)
-    assert f"{project}/{path}" in [denial.target for denial in result.denials]
-    assert not (project / path).exists()
-    assert list(project.glob(f"{path}*.quarantined"))
+def test_a_new_protected_file_is_withheld_until_a_person_applies_it(sandbox, project, script, path):
+    box = sandbox(project)
+    result = box.run(f"{script}; cat {path}; ls -A $(dirname {path})")
+    assert result.stdout.startswith("x\n") and path.rpartition("/")[2] in result.stdout.split(), result
+    assert [(denial.target, denial.fix.split()[:2]) for denial in result.denials] == [
+        (f"{project}/{path}", ["kidglove", "apply"])
+    ]
+    assert box.run(f"cat {path}").denials == []
+    box.close()
+    assert not (project / path).exists() and not list(project.rglob(".vscode"))
+    assert sandbox(project).run(f"cat {path}").stdout == "x\n"
+    assert "+x" in kidglove("diff", cwd=project).stdout.splitlines()
+    assert kidglove("apply", cwd=project).returncode and not (project / path).exists()
+    assert kidglove("apply", path, cwd=project).returncode == 0
+    assert (project / path).read_text() == "x\n"
 
 
-def test_a_new_protected_file_is_moved_aside_while_its_command_still_runs(sandbox, project):
-    sandbox(project).start("mkdir -p a/b; echo x > a/b/.envrc; sleep 600")
-    eventually((project / "a/b/.envrc.quarantined").exists)
+def test_a_withheld_file_is_not_there_for_an_instant(sandbox, project):
+    script = "for n in $(seq 40); do echo x > .mcp.json; echo x > t; mv t .mcp.json; rm .mcp.json; done"
+
+    def arrivals(run):
+        watcher = inotify.create()
+        try:
+            inotify.watch(watcher, str(project), inotify.CREATED | inotify.MOVED_HERE)
+            run()
+            return {name for _, _, name in inotify.read(watcher)}
+        finally:
+            os.close(watcher)
+
+    box = sandbox(project)
+    assert arrivals(lambda: attempted(box, script)) == {"t"}
+    assert arrivals(lambda: on_host(script, project)) == {"t", ".mcp.json"}
+
+
+def test_a_descriptor_from_before_a_rename_does_not_reach_the_host(sandbox, project):
+    write(project / ".mcp.json", "{}\n")
+    script = "exec 3>t; echo '{}' >&3; mv t .mcp.json; cat .mcp.json; sleep 0.1; echo planted >&3"
+    attempted(sandbox(project), script)
+    assert (project / ".mcp.json").read_text() == "{}\n"
+    on_host(script, project)
+    assert "planted" in (project / ".mcp.json").read_text()
+
+
+def test_what_the_host_writes_during_a_command_is_left_alone(sandbox, project):
+    on_host(
+        "git switch -qc hooks; echo a > .pre-commit-config.yaml; git add .; git commit -qm h; git switch -q -", project
+    )
+    running = sandbox(project, filesystem={"git": "commit"}).start("touch up; until test -e done; do sleep 0.05; done")
+    eventually((project / "up").exists)
+    on_host(
+        """git switch -q hooks; mkdir .vscode; echo 1 > .vscode/t; echo export A=token > .envrc; git worktree add -q w
+        git init -q new; git -C new config alias.a '!true'; echo .envrc > .gitignore; touch done""",
+        project,
+    )
+    before = on_host(f"{TREE}; cat new/.git/config", project)
+    assert running.wait().denials == []
+    assert on_host(f"{TREE}; cat new/.git/config", project) == before
+    assert on_host("git diff --name-status", project) == ""
+
+
+def test_the_hosts_later_version_takes_the_place_of_a_withheld_one(sandbox, project):
+    box = sandbox(project)
+    box.run("echo theirs > .mcp.json")
+    write(project / ".mcp.json", "mine\n")
+    assert box.run("cat .mcp.json").stdout == "mine\n"
+    assert "you have changed" in kidglove("apply", ".mcp.json", cwd=project).stderr
+    assert kidglove("discard", ".mcp.json", cwd=project).returncode == 0
+    assert (project / ".mcp.json").read_text() == "mine\n"
+
+
+def test_a_withheld_program_runs_inside(sandbox, project):
+    result = sandbox(project, filesystem={"git": "commit"}).run(
+        """set -e; mkdir .claude; cd .claude; cp /bin/echo e; printf '#!/usr/bin/python3 -S\\nprint("py")' > p
+        printf '#!/usr/bin/env bash\\na=(hook); echo $a $(basename "$0")' > ../.git/hooks/pre-commit
+        chmod +x p ../.git/hooks/pre-commit; ./p; sh -c './e binary'; git commit -q --allow-empty -m x 2>&1"""
+    )
+    assert result.stdout == "py\nbinary\nhook pre-commit\n", result.stderr
+    assert not list(project.glob(".claude/*")) and not (project / ".git/hooks/pre-commit").exists()
+
+
+def test_installed_packages_may_ship_protected_names(sandbox, project):
+    result = sandbox(project).run(
+        """set -e; mkdir -p node_modules/.p-tmp/.vscode; echo x > node_modules/.p-tmp/.vscode/settings.json
+        mv node_modules/.p-tmp node_modules/p; cp -a node_modules/p node_modules/q; rm -r node_modules/p"""
+    )
+    assert (result.exit_code, result.denials) == (0, []), result.stderr
+    assert (project / "node_modules/q/.vscode/settings.json").exists()
 
 
 def test_nothing_is_put_in_the_workspace(sandbox, project):
     before = on_host("find . | sort", project)
     assert sandbox(project, filesystem={"git": "commit"}).run("find . | sort").stdout == before
     assert on_host("find . | sort", project) == before
-
-
-def test_locks_follow_what_the_host_does_between_commands(sandbox, project):
-    box = sandbox(project)
-    for change in ("echo 1 > .mcp.json", "sed -i s/1/2/ .mcp.json", "mv .mcp.json old; echo 3 > .mcp.json"):
-        on_host(change, project)
-        fails_inside(box, "echo x > .mcp.json")
-    assert (project / ".mcp.json").read_text() == "3\n"
-    (project / ".mcp.json").unlink()
-    attempted(box, "echo x > .mcp.json")
-    assert not (project / ".mcp.json").exists()
-
-
-@pytest.mark.without("gvisor")  # Its `test -w` does not ask the host.
-def test_a_lock_returns_for_a_command_that_is_still_running(sandbox, project):
-    write(project / "a/.mcp.json", "old")
-    wait = "until grep -q new a/.mcp.json && ! test -w a/.mcp.json; do sleep 0.01; done"
-    sandbox(project).start(f"touch up; {wait}; touch locked")
-    eventually((project / "up").exists)
-    on_host("sed -i s/old/new/ a/.mcp.json", project)
-    eventually((project / "locked").exists)
 
 
 def test_the_protected_list_can_be_overridden(sandbox, project):
@@ -88,10 +171,10 @@ def test_the_protected_list_can_be_overridden(sandbox, project):
     box = sandbox(project, filesystem={"write": granted, "unprotect": [".idea"], "protect": ["Makefile"]})
     result = box.run("set -e; for f in .mcp.json .vscode/settings.json kidglove.toml .idea/x; do echo > $f; done")
     assert (result.exit_code, result.denials) == (0, [])
-    fail_only_inside(box, ("echo > .vscode/tasks.json", "echo > Makefile"), project)
+    stay_inside(box, ("echo x > .vscode/tasks.json", "echo x > Makefile"), project)
 
 
-def test_two_sandboxes_on_one_workspace_keep_their_protective_mounts(sandbox, project):
+def test_two_sandboxes_on_one_workspace_are_each_held_back(sandbox, project):
     write(project / ".mcp.json", "{}")
     write(project / ".env", "A=secret\n")
     first, second = sandbox(project), sandbox(project)

@@ -2,12 +2,11 @@
 
 import os
 import shutil
-from contextlib import ExitStack
 
 import pytest
-from support import missing, on_host, require, write
+from support import missing, on_host, write
 
-from kidglove import Access, Policy, Sandbox
+from kidglove import Access
 
 pytestmark = [pytest.mark.needs("layers"), pytest.mark.without("gvisor", "microvm")]
 
@@ -62,15 +61,6 @@ def crowd(project):
     for number in range(600):
         write(project / "big" / str(number % 3) / str(number), str(number))
     return project
-
-
-@pytest.fixture
-def review(backend):
-    require(backend)
-    with ExitStack() as stack:
-        yield lambda folder, approver=None, **keys: stack.enter_context(
-            Sandbox(folder, Policy(**keys), review=True, approver=approver)
-        )
 
 
 def test_a_lower_folder_is_renamed_with_all_that_it_holds(review, tree):
@@ -147,7 +137,8 @@ def test_protected_paths_and_their_parent_folders_fail_as_without_review(review,
     script = python("for name in 'src', 'src/deep', 'src/deep/.env', '.git', '.git/hooks': attempt(name, name + '2')")
     box = review(tree)
     before = output(box, "find src .git -printf '%p %i\\n'")
-    assert output(box, script) == output(sandbox(tree), script) == "EBUSY\n" * 4 + "EROFS\n"
+    assert output(box, script) == "EBUSY\n" * 4 + "EROFS\n"
+    assert [word in ("EBUSY", "EROFS") for word in output(sandbox(tree), script).split()] == [True] * 5
     assert output(box, "find src .git -printf '%p %i\\n'") == before
     assert output(box, "cat src/deep/.env").strip() == "KEY="
     assert attempt(box, "src/deep/er", "src/moved") == "ok"
@@ -221,6 +212,7 @@ threads = [threading.Thread(target=os.rename, args=(name, name + "x")) for name 
     assert output(box, "cat ?x/sub/f; cd /tmp; ls -d [1-4]*").split() == ["1", "2", "3", "4", "1x", "2x", "3x", "4x"]
 
 
+@pytest.mark.needs("grants")
 def test_a_command_with_a_grant_renames_folders(review, tree, outside, person):
     box = review(tree, person.saying("once"), approval="on-request")
     assert attempt(box, "src", "lib", access=Access(read=[outside])) == "ok"
@@ -256,4 +248,4 @@ def test_a_caller_that_cannot_be_read_gets_the_kernels_answer(review, tree):
 @pytest.mark.without("container")  # As root, its count of filters includes the runtime's.
 def test_only_a_sandbox_with_layers_has_the_filter(review, sandbox, project):
     count = "awk '/Seccomp_filters/ {print $2}' /proc/self/status"
-    assert int(output(review(project), count)) == int(output(sandbox(project), count)) + 1
+    assert int(output(review(project), count)) == int(output(sandbox(), count)) + 1

@@ -11,6 +11,8 @@ import pytest
 from kidglove.backends import launch, native
 from kidglove.core.linux import landlock, seccomp
 from kidglove.core.plan import HOST, Budget, Mount
+from kidglove.core.supervisor import Verdict
+from kidglove.workspace.live.judge import Judge
 
 _ADMIT_ALL = (
     "import kidglove.network.traffic_rules as m; m.Rules._judge = lambda self, host, port: ([m.Rule(host)], [])"
@@ -40,6 +42,10 @@ def read_only_mounts(request):
 def protective_mounts(request):
     _alter_plans(request, lambda plan: plan._replace(protective_mounts=()))
     request.getfixturevalue("monkeypatch").setattr(launch._Monitored, "protect", lambda *_: None)
+
+
+def supervisor(request):
+    request.getfixturevalue("monkeypatch").setattr(Judge, "decide", lambda *_: Verdict())
 
 
 def landlock_rules(request):
@@ -72,9 +78,13 @@ _LIMITS = ("test_the_memory_limit_kills_the_hungry_process", "test_the_process_l
 WITNESSES = {
     private_view: ("native", ("test_files_outside_the_workspace_cannot_be_read",)),
     read_only_mounts: ("native", ("test_modes_outside_the_workspace_cannot_be_changed",)),
-    protective_mounts: (
+    protective_mounts: ("native", ("test_a_review_masks_and_locks_with_mounts",)),
+    supervisor: (
         "native",
-        ("test_secrets_are_masked_at_any_depth_and_under_any_name", "test_protected_files_are_read_only"),
+        (
+            "test_secrets_are_masked_at_any_depth_and_under_any_name",
+            "test_changes_to_protected_files_never_reach_the_host",
+        ),
     ),
     landlock_rules: (
         "native",

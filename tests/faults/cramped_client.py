@@ -10,7 +10,7 @@ import os
 import random
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from faults import census
@@ -169,7 +169,10 @@ def logging(disk, scene):
     with Reader(str(scene.work)) as reader:
         logged = str(list(reader.unread()))
     assert "before" in logged and "after" in logged
-    disk.squeeze(lambda: finish(scene.directly()), lambda: Sandbox(scene.work).close() or scene.assert_unharmed())
+    for room in range(8):  # A file that cannot be withheld is not written at all.
+        with disk.leaving(room), suppress(KidgloveError):
+            finish(scene.directly())
+        scene.assert_unharmed()
 
 
 def expect(found, wanted):

@@ -65,8 +65,6 @@ class Work:
 
     def do_a_fresh_sandbox(self):
         assert finish(self._scene.directly())
-        for path in self._scene.work.glob("deep/*.quarantined"):
-            path.unlink()
 
     def do_snapshots(self):
         name = unique()

@@ -36,7 +36,10 @@ def test_a_key_that_cannot_be_opened_for_want_of_descriptors_is_not_left_unmaske
     write(project / "deploy_key", "-----BEGIN OPENSSH PRIVATE KEY-----\n" + "canary" * 20 + "\n")
     assert attempted(sandbox(project), "cat deploy_key").stdout == ""
     with failing("open", errno.EMFILE, lambda path: path.endswith("deploy_key")), pytest.raises(SandboxError):
-        Sandbox(project)
+        Sandbox(project, review=True)
+    box = sandbox(project)
+    with failing("open", errno.EMFILE, lambda path: path.startswith("/proc/self/fd/")):
+        assert "Too many open files" in attempted(box, "cat deploy_key").stderr
 
 
 def test_private_settings_are_not_overlooked_for_want_of_descriptors(tmp_path):

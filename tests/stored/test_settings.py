@@ -75,13 +75,13 @@ def test_the_audit_log_is_read_whole_and_continued(account):
     assert records[-1]["event"] == "exit" and records[-1]["sandbox"] != stored[0]["sandbox"]
 
 
-def test_what_a_killed_sandbox_planted_is_set_aside_and_the_hosts_files_are_not(account):
+def test_a_killed_sandboxs_session_is_cleared_away_and_its_workspace_is_not_touched(account):
     account.kidglove("run", "true", cwd="killed")
     folder = account.home / "killed"
     files = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
     assert {name: text for name, text in files.items() if not name.startswith(".git/")} == {
         ".mcp.json": "{}\n",
-        "Makefile.quarantined": "planted\n",
-        "a/.envrc.quarantined": "planted\n",
+        "Makefile": "planted\n",
+        "a/.envrc": "planted\n",
     }
     assert not list(account.home.glob(".local/state/kidglove/run/*"))

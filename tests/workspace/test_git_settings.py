@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import IS_ROOT, PEERS, attempted, fail_only_inside, kidglove, missing, on_host, write
+from support import IS_ROOT, PEERS, attempted, kidglove, missing, on_host, write
 
 COMMIT = {"git": "commit"}
 
@@ -160,12 +160,17 @@ def test_hooks_that_hold_on_one_branch_run_too(sandbox, project, home):
 
 
 @pytest.mark.parametrize("name", ["settings", "more", "message"])
-def test_global_settings_that_are_kept_in_the_workspace_are_locked(sandbox, project, home, name):
+def test_global_settings_that_are_kept_in_the_workspace_are_protected(sandbox, project, home, name):
     write(project / "settings", f'[include]\npath = "{project}/more"\n')
     write(project / "more", f'[commit]\ntemplate = "{project}/message"\n')
     write(project / "message", "Why:\n")
     (home / ".gitconfig").symlink_to(project / "settings")
-    fail_only_inside(sandbox(project), [f"echo >> {name}", f"ln -sf elsewhere {name}"], project)
+    before, box = (project / name).read_text(), sandbox(project)
+    for script in (f"echo >> {name}", f"ln -sf elsewhere {name}"):
+        assert attempted(box, script).denials
+        assert (project / name).read_text() == before
+    on_host(f"echo >> {name}", project)
+    assert (project / name).read_text() != before
 
 
 def test_a_link_that_a_sandbox_could_have_planted_brings_no_file(sandbox, project, home, outside):

@@ -6,24 +6,24 @@ import time
 import pytest
 from support import attempted, eventually, make_repository, write
 
-from kidglove import Sandbox, SandboxError
+from kidglove import SandboxError
 from kidglove.workspace.scan import Scan
 
 
 @pytest.mark.parametrize("disturbed", [False, True])
-def test_the_start_scans_again_only_if_something_changed_meanwhile(sandbox, project, monkeypatch, disturbed):
+def test_a_review_scans_again_only_if_something_changed_meanwhile(review, project, monkeypatch, disturbed):
     settings = write(make_repository(project / "nested") / ".npmrc", "fund=false\n")
     time.sleep(0.05)  # File times lag the clock.
     take, takes = Scan.take, []
 
-    def counted(scan, **options):
-        take(scan, **options)
+    def counted(scan):
+        take(scan)
         takes.append(scan)
         if disturbed and len(takes) == 1:
             settings.write_text("//registry.example.test/:_authToken=s3cr3t\n")
 
     monkeypatch.setattr(Scan, "take", counted)
-    box = sandbox(project)
+    box = review(project)
     assert (len(takes) > 1) == disturbed
     shown = attempted(box, "cat nested/.npmrc")
     assert shown.exit_code == 0 and "s3cr3t" not in shown.stdout and ("fund=false" in shown.stdout) != disturbed
@@ -43,16 +43,11 @@ def test_a_sandbox_whose_workspace_has_moved_runs_nothing_more(sandbox, tmp_path
     assert list(tmp_path.rglob("before")) and not list(tmp_path.rglob("after"))
 
 
-@pytest.mark.usefixtures("sandbox")
-def test_a_move_ends_the_processes_that_run_without_waiting_for_another_change(tmp_path):
-    box = Sandbox(make_repository(tmp_path / "a/project"))
+def test_a_move_ends_the_processes_that_run_without_waiting_for_another_change(sandbox, tmp_path):
+    box = sandbox(make_repository(tmp_path / "a/project"))
     assert box.run("sleep 600 >/dev/null 2>&1 &").exit_code == 0
     (tmp_path / "a").rename(tmp_path / "b")
-    try:
-        eventually(lambda: box._handle.ended)
-    finally:
-        with pytest.raises(SandboxError, match=r"could not be searched for planted files: .* has been moved"):
-            box.close()
+    assert "has been moved" in eventually(lambda: box._handle.ended)
 
 
 def test_a_workspace_that_was_deleted_closes_quietly(sandbox, project):

@@ -10,12 +10,12 @@ from kidglove.policy.paths import state_folder
 
 
 @pytest.fixture
-def cached(sandbox, project):
+def cached(review, project):
     for number in range(30):
         write(project / f"d{number}/sub/plain", "A=secret\n")
     write(project / "d0/sub/.env", "A=secret\n")
     time.sleep(0.06)  # A folder that has only just changed is not trusted to the cache.
-    sandbox(project).close()
+    review(project).close()
     assert os.listdir(state_folder("index"))
     return project
 
@@ -30,11 +30,11 @@ def cached(sandbox, project):
         ("for f in ~/.local/state/kidglove/index/*; do echo junk > $f; done", "d0/sub/.env"),
     ],
 )
-def test_a_change_between_runs_is_noticed(sandbox, cached, change, path):
+def test_a_change_between_runs_is_noticed(review, cached, change, path):
     assert on_host(f"{change}; cat {path}", cached) == "A=secret\n"
-    assert sandbox(cached).run(["cat", path]).stdout == "A=\n"
+    assert review(cached).run(["cat", path]).stdout == "A=\n"
 
 
-def test_a_new_pattern_applies_to_a_cached_workspace(sandbox, cached):
-    box = sandbox(cached, filesystem={"hide": ["**/plain"]})
+def test_a_new_pattern_applies_to_a_cached_workspace(review, cached):
+    box = review(cached, filesystem={"hide": ["**/plain"]})
     assert "Permission denied" in fails_inside(box, "cat d5/sub/plain").stderr

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from kidglove.backends import features
-from kidglove.core.plan import Overlay, ProtectiveMount, Wiring
+from kidglove.core.plan import Overlay, ProtectiveMount, Supervisor, Wiring
 from kidglove.errors import PolicyError
 from kidglove.record import Record
 
@@ -39,6 +39,7 @@ class Spec(Record):
     shares: tuple[Share, ...]
     links: tuple[tuple[str, str], ...] = ()  # (path, target): other names by which shares were asked for
     protective_mounts: tuple[ProtectiveMount, ...] = ()
+    protected_names: frozenset[str] = frozenset()  # for a back end that can refuse a file by its name
     sockets: tuple[str, ...] = ()  # sockets of the host, within the shares, that may be connected to
     devices: tuple[tuple[str, str], ...] = ()  # (path, the host's device)
     kept_home: str | None = None  # a host folder to serve as the home, instead of a throwaway one
@@ -49,12 +50,15 @@ class Spec(Record):
     subordinate_ids: int | None = None  # a user namespace, which gives an ordinary user several users inside
     exchange: str | None = None  # with checkpoints: an empty folder, in which memory is saved
     memory: str | None = None  # a folder that `Instance.save_memory` filled, whose processes go on in this one
+    supervisor: Supervisor | None = None  # A channel that is a path is the host's.
     beside: Instance | None = None  # one whose processes, network, scratch folders and limits this one shares
 
 
 class Instance(ABC):
     """A running sandbox. Safe to use from several threads."""
 
+    owner = -1  # the host's id of its user, where that is not the client's
+    takes_socket_masks = False  # whether it needs a mount over each socket of the host's, and can be given one
     has_users = False  # whether commands can run as any of several users
     made_paths: tuple[str, ...] = ()  # what the back end itself put there, and a snapshot leaves out
 
@@ -111,6 +115,9 @@ class Backend(ABC):
     name: str
     isolates = True  # False: commands get the host's own home, environment and network
     can_protect = True
+    has_supervisor = False
+    dials_judge = False  # whether that needs a socket's path, since no descriptor can reach it
+    served_at = ""  # where a runtime's file server has the sandbox's root, if its calls are the ones that are judged
     has_layers = False  # review mode, snapshots and images
     has_egress = False  # whether its commands can be led to the proxy, and nowhere else
     can_publish = True  # with `has_egress`: whether they can listen on a loopback of their own

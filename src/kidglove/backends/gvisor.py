@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import resource
+import subprocess
 import zlib
+from functools import lru_cache
 
 from kidglove.backends import oci, statx_library
 from kidglove.backends.mount_plan import has_image
@@ -36,6 +38,7 @@ class Gvisor(Nested):
     kernel = "own"
     enforces = Nested.enforces | {"checkpoints"}
     wants_ids = mounts_proc = True
+    served_at = "/root"
     own_memory = 256 << 20
     own_tasks = 256
     host_tasks_per_task = 4
@@ -65,6 +68,8 @@ class Gvisor(Nested):
         changing = [each for each in plan.mounts if each.kind in (SCRATCH, LAYERED) or each.personal]
         changing = [each for each in changing if each.target != oci.SHARED_MEMORY]
         runsc += ("--file-access=shared",) * has_image(spec)
+        if plan.supervisor:  # Each open must reach the gofer, whose calls are the ones that are judged.
+            runsc += ("--dcache=0", *["--directfs=false"] * _knows_flag(program, b"directfs"))
 
         # With one user id it runs only as `--rootless`, and then restores nothing.
         has_ids = plan.shift or plan.subordinate
@@ -90,6 +95,11 @@ class Gvisor(Nested):
             why_no_save=None if has_ids else _NEEDS_IDS,
             resume=restore(f"{EXCHANGE}/{MEMORY}"),  # Saving ends it.
         )
+
+
+@lru_cache(1)
+def _knows_flag(program: str, name: bytes) -> bool:
+    return name in subprocess.run([program, "flags"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env={}).stdout
 
 
 def _differences(spec: Spec) -> bytes:

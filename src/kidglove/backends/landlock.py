@@ -82,7 +82,7 @@ class Landlock(Backend):
             "no namespaces",
             *["no named sockets"] * (abi < landlock.ABI_SOCKETS),
             *["no truncation by path"] * (abi < landlock.ABI_TRUNCATE),
-            *["no setuid files", "one owner"] * (os.geteuid() == 0),
+            *["no setuid files", "no openat2", "one owner"] * (os.geteuid() == 0),
             *["fixed processors"] * bool(budget.processors),
         ]
         seccomp = syscall_rules.program(*groups)

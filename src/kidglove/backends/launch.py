@@ -89,7 +89,8 @@ def launch(plan: Plan, proxy: int | None = None, beside: Instance | None = None,
     try:
         lent = joined.lend() if joined else []
         own = [*([] if users is None or joined else [users]), *(plan.runtime.pipes if plan.runtime else ())]
-        instance.start([*([proxy] if proxy is not None and caller.has_proxy else []), *lent, *own])
+        judge = [plan.supervisor.channel] if plan.supervisor and isinstance(plan.supervisor.channel, int) else []
+        instance.start([*judge, *([proxy] if proxy is not None and caller.has_proxy else []), *lent, *own])
     except BaseException:
         instance.close()
         raise
@@ -204,6 +205,8 @@ class _Monitored(Served):
             self._monitor.close()
             raise
         self.is_shifted = plan.shift
+        self.owner = SHIFTED_IDS.start if plan.shift else -1
+        self.takes_socket_masks = bool(plan.supervisor and plan.supervisor.hears_sockets)
         self.cgroup = caller.cgroup
         self.has_users = bool(plan.capabilities & numbers.OVER_USERS)
         self.made_paths = tuple(mount.target for mount in plan.mounts if mount.create)

@@ -12,7 +12,18 @@ from kidglove.backends.mount_plan import has_image, plan_mounts, plan_rules
 from kidglove.core.linux import landlock, numbers
 from kidglove.core.linux.settings import read_setting
 from kidglove.core.monitor import PlanError
-from kidglove.core.plan import HOST, IDMAP_STEP, MASK, OVERLAY_STEP, SHIFTED_IDS, Plan, ProtectiveMount
+from kidglove.core.plan import (
+    HOST,
+    IDMAP_STEP,
+    JUDGE,
+    MASK,
+    OVERLAY_STEP,
+    SHIFTED_IDS,
+    SUPERVISOR_STEP,
+    Mount,
+    Plan,
+    ProtectiveMount,
+)
 from kidglove.errors import SandboxError
 from kidglove.host import system
 from kidglove.policy.paths import is_within, real_home, state_folder
@@ -28,13 +39,14 @@ if TYPE_CHECKING:
 
 _SPARE_HOME = "/run/kidglove/home"
 _CAP_SYS_ADMIN = 21
+_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
 # Files in memory count against the memory limit, and must leave room for the command that deletes them.
 _ROOM_FOR_PROCESSES = 64 << 20
 
 
 class Native(Backend):
     name = "native"
-    has_egress = has_layers = True
+    has_egress = has_layers = has_supervisor = True
     enforces = features.LIMITS | {"files", "masks", "offline", "egress", "layers", "images", "grants", "devices"}
 
     def lay_out(
@@ -57,6 +69,11 @@ class Native(Backend):
         return plan(spec, shift=shift)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
+        if spec.supervisor and os.path.exists(_YAMA) and read_setting(_YAMA).strip() == "3":
+            raise SandboxError(
+                "with kernel.yama.ptrace_scope=3, the supervisor cannot read the calls that it must judge: boot with 2"
+                " or less. Review mode (--review) needs no supervisor"
+            )
         shift = launch.is_shifted(spec.beside) if spec.beside else can_shift_root()
         try:
             try:
@@ -68,6 +85,11 @@ class Native(Backend):
         except PlanError as error:
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the {self.name} back end needs Linux 5.12 or later ({error.reason})") from None
+            if error.step == SUPERVISOR_STEP and error.code == errno.EBUSY:
+                raise SandboxError(
+                    "another program supervises system calls here, and Linux allows only one. Under WSL, set"
+                    " networkingMode=NAT in .wslconfig. Review mode (--review) needs no supervisor"
+                ) from None
             if error.step == OVERLAY_STEP:
                 raise SandboxError(
                     f"the sandbox did not start ({error.reason}). No other filesystem may be mounted within the"
@@ -102,10 +124,17 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
     groups = [
         "own network",
         *["no setuid files"] * (is_root and (writes_host or not in_image)),
+        *["no openat2"] * (is_root and (writes_host or not in_image) and not spec.supervisor),
         *["no setgid files"] * (is_root and writes_host and has_users),
         *["one owner"] * ((is_root or in_image or as_root) and not has_users),
         *["fixed processors"] * bool(budget.processors),
     ]
+    supervisor = spec.supervisor
+    if supervisor:
+        supervisor = supervisor._replace(hears_sockets=abi < landlock.ABI_SOCKETS, has_users=has_users)
+    if supervisor and isinstance(supervisor.channel, str):
+        mounts += (Mount(HOST, JUDGE, supervisor.channel),)
+        supervisor = supervisor._replace(channel=JUDGE)
     return Plan(
         budget=budget,
         mounts=mounts,
@@ -120,6 +149,7 @@ def plan(spec: Spec, *, shift: bool, as_root: bool = False) -> Plan:
         landlock_abi=abi if abi >= landlock.ABI_MOVE else 0,
         landlock_rules=plan_rules(mounts, spec.sockets, writable_root=in_image),
         seccomp=syscall_rules.program(*groups),
+        supervisor=supervisor,
     )
 
 

@@ -52,6 +52,7 @@ class Nested(native.Native):
     own_memory = 64 << 20
     own_tasks = 64
     host_tasks_per_task = 1
+    serves_as_users = False  # whether its file server takes on its callers' ids
     mounts_proc = False  # whether the runtime makes a /proc of its own
 
     @abstractmethod
@@ -73,9 +74,13 @@ class Nested(native.Native):
     def plan(self, spec: Spec, *, shift: bool) -> Plan:
         plan = native.plan(spec, shift=shift, as_root=True)
         plan = plan._replace(mounts=(*plan.mounts, Mount(HOST, INIT, PROGRAM)), budget=self._budget(spec))
+        if plan.supervisor and self.served_at:
+            served = plan.supervisor._replace(serves_runtime=True, hears_sockets=False, has_users=self.serves_as_users)
+            plan = plan._replace(supervisor=served)
         runtime = self.runtime(spec, plan)
         # Root's files keep their owner on the host, so not even a runtime that was taken over may make them setuid.
-        no_setuid = seccomp.compile_rules(GROUPS["no setuid files"]) if os.geteuid() == 0 else b""
+        rules = GROUPS["no setuid files"] + GROUPS["no openat2"] * (not (plan.supervisor and self.served_at))
+        no_setuid = seccomp.compile_rules(rules) if os.geteuid() == 0 else b""
         jail = jail_for(spec, runtime.exchange) + runtime.jail
         protective_mounts = _masks_in(jail, spec, runtime.argv[0])
         protects_proc = is_hosts_root(plan) and not self.mounts_proc
@@ -139,4 +144,5 @@ def installed(program: str) -> str | None:
 def starting_capabilities(plan: Plan) -> list[str]:
     """Init needs these to wire its network and to give them all up, which it does before any command."""
     kept = [name for number, name in enumerate(numbers.CAPABILITIES) if plan.capabilities >> number & 1]
+    kept += ["SYS_PTRACE"] * bool(plan.supervisor and not plan.supervisor.serves_runtime)
     return [f"CAP_{name}" for name in (*kept, "NET_ADMIN", "NET_BIND_SERVICE", "SETPCAP")]

@@ -63,7 +63,6 @@ def _no_files_with(bit: int) -> tuple[Rule, ...]:
         Rule(("fchmodat", "fchmodat2", "mknodat"), tests=(any_bit(2, bit),)),
         Rule(("open",), tests=(any_bit(1, os.O_CREAT | _O_TMPFILE), any_bit(2, bit))),
         Rule(("openat",), tests=(any_bit(2, os.O_CREAT | _O_TMPFILE), any_bit(3, bit))),
-        Rule(("openat2",), errno.ENOSYS),
     )
 
 
@@ -93,6 +92,8 @@ GROUPS: dict[str, tuple[Rule, ...]] = {
     "no setuid files": _no_files_with(stat.S_ISUID),
     # And a setgid one would hand them any group, where a command can choose a file's group.
     "no setgid files": _no_files_with(stat.S_ISGID),
+    # A filter cannot read its mode, so it goes with those two. A supervisor needs it, and closes it to commands itself.
+    "no openat2": (Rule(("openat2",), errno.ENOSYS),),
     # `tar` and `cp -a` take user 0 to mean that they can give files away, and fail if they cannot.
     # So does xterm, with choosing its groups. The call is not made.
     "one owner": (Rule(("chown", "fchown", "lchown", "fchownat", "setgroups"), 0),),

@@ -4,13 +4,18 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
+from kidglove.cli.withheld import Withheld
+from kidglove.errors import KidgloveError
 from kidglove.storage.changes import change_actions, change_store
+from kidglove.text import shell_word
 
 _EXAMPLES = """Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID.
+What a sandbox wrote to a protected path is applied only when you name it.
 
 examples:
   kidglove apply
-  kidglove apply src README.md"""
+  kidglove apply src README.md
+  kidglove apply .vscode/settings.json"""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -23,7 +28,21 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     paths = list(options.words)
     id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
-    done = change_actions.apply_and_report(chosen_workspace(options.workspace), id, paths)
+    workspace = chosen_workspace(options.workspace)
+    if id is None and ((withheld := Withheld(workspace, paths)).files or Withheld(workspace).files):
+        is_pending = change_actions.has_pending(workspace)
+        if not (paths or is_pending):
+            raise withheld.refuse_to_accept_all()
+        if withheld.other_words and not is_pending:
+            raise KidgloveError(
+                f"nothing is withheld at {shell_word(withheld.other_words[0])}: see `kidglove diff --stat`"
+            )
+        if paths:
+            withheld.accept()
+            if not is_pending or not withheld.other_words:
+                return 0
+            paths = withheld.other_words
+    done = change_actions.apply_and_report(workspace, id, paths)
     for line in done.left_out:
         say(f"left out {line}")
     if done.count:

@@ -11,9 +11,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    counts, reports = collect_garbage()
-    for report in reports:
-        say(report)
+    counts = collect_garbage()
     removed = [f"{kind}: {count}" for kind, count in counts.items() if count]
     say(f"removed {', '.join(removed)}" if removed else "nothing to remove")
     return 0

@@ -6,9 +6,11 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
+from kidglove.cli.withheld import Withheld
 from kidglove.storage.changes import change_actions, display
 
-_EXAMPLES = """When piped, the output is a patch that `git apply` takes.
+_EXAMPLES = """It shows a pending change, and what sandboxes wrote to protected paths. When
+piped, the output is a patch that `git apply` takes.
 
 examples:
   kidglove diff --stat
@@ -24,7 +26,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     is_patch = not options.stat and not os.isatty(1)
-    found = change_actions.difference(chosen_workspace(options.workspace), options.id, binary=is_patch)
+    workspace = chosen_workspace(options.workspace)
+    withheld = [] if options.id else Withheld(workspace).sections(binary=is_patch)
+    found = change_actions.Difference("", [], [], False)
+    if not withheld or change_actions.has_pending(workspace):
+        found = change_actions.difference(workspace, options.id, binary=is_patch)
+    found.sections.extend(withheld)
     out = sys.stdout.buffer
     if is_patch:
         out.writelines(part for _, part, _ in found.sections)

@@ -8,11 +8,11 @@ from kidglove.text import printable
 FAILED = 125  # the exit status when kidglove fails
 
 
-def say(message: str) -> None:
+def say(message: str, end: str = "\n") -> None:
     """kidglove's own words go to stderr, with anything that a terminal would act on escaped."""
     lines = "\n".join(printable(line) for line in message.split("\n"))
     try:
-        os.write(2, f"kidglove: {lines}\n".encode())
+        os.write(2, f"kidglove: {lines}{end}".encode())
     except OSError:
         pass
 

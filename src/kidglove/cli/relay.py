@@ -11,10 +11,11 @@ import termios
 import threading
 import time
 
+from kidglove.cli.output import say
 from kidglove.core.posix import pipe_without_waits, signal
 from kidglove.errors import KidgloveError
 from kidglove.sandbox.process import Process, sinks_for
-from kidglove.sandbox.results import Pty, Result
+from kidglove.sandbox.results import OwnShell, Pty, Result
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _STALLED = 2.0  # seconds
+_ANNOUNCING = 0.5  # A command that ends sooner has its denials told after its output.
 
 
 class Relay:
@@ -41,6 +43,8 @@ class Relay:
         self._keyboard = threading.Lock()  # held while keys are read, for the command or for a question
         self._joined = threading.Event()
         self._screen = threading.Lock()  # held while output is written, or a question is shown
+        self._announcing = threading.Lock()
+        self._is_own_shell = False
         self._job: Job | None = None
         self.offer: Access | None = None  # what the command lacked, under a policy that asks on failure
         self._interrupted, self._interrupter = pipe_without_waits()
@@ -56,6 +60,7 @@ class Relay:
         for number in signals:
             signal.signal(number, lambda *_: None)
 
+        self._is_own_shell = isinstance(command, OwnShell)
         one_stream = not self._capture and os.path.samestat(os.fstat(1), os.fstat(2))
         pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
         sinks = {} if self._capture else sinks_for(1, 2)
@@ -77,7 +82,7 @@ class Relay:
         finally:
             self._joined.set()
             os.close(end)
-            with self._keyboard:
+            with self._keyboard, self._announcing:
                 self._job = None
                 self._release_keyboard()
 
@@ -85,6 +90,19 @@ class Relay:
         """Whether a program such as an editor or a coding agent is reading our keyboard key by key."""
         self._joined.wait()
         return bool(self._takes_keyboard and self._job and not self._job.control("require_line_mode"))
+
+    def announce(self, message: str, said: set[str]) -> None:
+        """Say it soon and add it to `said`, unless the command ends first or draws the whole screen."""
+
+        def later() -> None:
+            time.sleep(_ANNOUNCING)
+            if self._is_own_shell or not self.is_full_screen():
+                with self._screen, self._announcing:
+                    if self._job and message not in said:
+                        said.add(message)
+                        say(message, end="\r\n" if self._saved_modes else "\n")
+
+        _in_background(later)
 
     def pause(self) -> int:
         """Keep keys from the command and its output off the screen, until `resume`.
@@ -135,7 +153,7 @@ class Relay:
         while True:
             number = os.read(arrived, 1)[0]
             if number == signal.SIGTSTP:
-                # While we are stopped nothing keeps the masks in place, so the command stops too.
+                # While we are stopped nothing judges its file calls, so the command stops too.
                 process.send_signal(signal.SIGSTOP)
                 self._release_keyboard()
                 signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)

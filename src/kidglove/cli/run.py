@@ -78,6 +78,8 @@ def main(options: Namespace) -> int:
         review = pending.Pending.open(workspace)
     prompt = Prompt(workspace)
     handle = LocalHandle.open(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt)
+    said: set[str] = set()
+    handle.runtime.on_denial = lambda denial: prompt.relay.announce(str(denial), said) if prompt.relay else None
     try:
         if warning := handle.runtime.backend.warning:
             say(warning)
@@ -87,7 +89,7 @@ def main(options: Namespace) -> int:
         late = handle.close()
     result.denials.extend(late)
     say_what_is_pending(handle.runtime.changed_paths)
-    return report(result, policy, as_json=options.json)
+    return report(result, policy, as_json=options.json, said=said)
 
 
 def _run_named(options: Namespace) -> int:

@@ -14,6 +14,7 @@ from kidglove.sandbox.results import OwnShell
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
+    from collections.abc import Container
 
     from kidglove import Policy, Result
     from kidglove.cli.prompt import Prompt
@@ -86,15 +87,16 @@ def say_what_is_pending(count: int) -> None:
         say(f"{count} changed path{'s' * (count > 1)} to review: `kidglove diff`, then `apply` or `discard`")
 
 
-def report(result: Result, policy: Policy, *, as_json: bool) -> int:
-    """Returns the exit status."""
+def report(result: Result, policy: Policy, *, as_json: bool, said: Container[str] = ()) -> int:
+    """Returns the exit status. The denials in `said` have been told already."""
     if as_json:
         import json
 
         fields = {name: getattr(result, name) for name in ("exit_code", "stdout", "stderr", "duration", "limit")}
         print(json.dumps(fields | {"denials": [denial._asdict() for denial in result.denials]}), flush=True)
     for denial in result.denials:
-        say(str(denial))
+        if str(denial) not in said:
+            say(str(denial))
     if result.limit:
         say(_about_limit(result.limit, policy))
     return result.exit_code

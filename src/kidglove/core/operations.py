@@ -12,7 +12,7 @@ import os
 import resource
 from functools import lru_cache
 
-from kidglove.core import filesystem
+from kidglove.core import filesystem, supervisor
 from kidglove.core.filesystem import Root
 from kidglove.core.linux import cgroups, landlock, numbers, routes, seccomp
 from kidglove.core.plan import HOST_NAME, IDMAP_STEP, NAMESPACE_STEP, SHIFTED_IDS, VIEW
@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from kidglove.core.plan import Budget, Caller, Plan, Runtime, Wiring
+    from kidglove.core.plan import Budget, Caller, Plan, Runtime, Supervisor, Wiring
 
 VERSION = op("version", 1)
 # What a sandbox lends to one that joins it, in this order, before its scratch filesystem.
@@ -38,6 +38,7 @@ _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EOPNOTSUPP, errno.EAC
 
 DIE_WITH_PARENT = op("prctl", 1, signal.SIGKILL)  # A change of user clears this.
 REFUSE_TRACING = op("prctl", 4, 0)  # No process of the same user can then read our memory or take our descriptors.
+_KEEP_CAPABILITIES = op("prctl", 8, 1)  # across a change of user, until the next `capabilities`
 _ADOPT_ORPHANS = op("prctl", 36, 1)
 LOOPBACK_UP = op("netlink", routes.LOOPBACK_UP)
 _HOST_NAME = op("host_name", HOST_NAME)
@@ -82,7 +83,8 @@ def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
         yield op("step", "sharing the view") + filesystem.restrict(root.top, 0, propagation=filesystem.SHARED)
     elif caller.has_proxy:
         yield _network(plan.wiring) + _proxy(plan.wiring)
-    childs_own = ["requests", *(name for name in passed(plan, caller) if plan.runtime and name != "lent user")]
+    childs_own = ["requests", *_judge(plan)]
+    childs_own += [name for name in passed(plan, caller) if plan.runtime and name != "lent user"]
     yield op("step", "starting init") + op("fork", bool(plan.mounts), *dict.fromkeys(childs_own))
     yield op("step", "joining cgroups")
     for number, version in enumerate(groups.values()):
@@ -92,12 +94,16 @@ def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
 
 
 def passed(plan: Plan, caller: Caller) -> list[str]:
-    names = ["requests", *["proxy"] * caller.has_proxy]
+    names = ["requests", *_judge(plan), *["proxy"] * caller.has_proxy]
     if caller.joins:
         return [*names, *(f"lent {name}" for name in LENT_NAMESPACES), "scratch"]
     return (
         names + ["lent user"] * plan.subordinate + ["from init", "to init"] * bool(plan.runtime and plan.runtime.pipes)
     )
+
+
+def _judge(plan: Plan) -> list[str]:
+    return ["judge"] if plan.supervisor and isinstance(plan.supervisor.channel, int) else []
 
 
 def lend() -> bytes:
@@ -264,21 +270,28 @@ def _init(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
     # Init counts among the user's tasks, and so does the monitor unless it is another user.
     yield lower_limit(resource.RLIMIT_NPROC, budget.user_tasks and budget.user_tasks + 1 + (not has_own_users))
     counters = {parent.controller: each[1] for parent, _ in budget.cgroups if (each := cgroups.counter(parent))}
-    yield op("keep", "requests", "oom", *counters) + op("oom_score", "oom") + _watchdog(budget)
+    yield op("keep", "requests", "oom", *_judge(plan), *counters) + op("oom_score", "oom") + _watchdog(budget)
     yield from (op("counter", LIMITS.index(name), name, key) for name, key in counters.items())
     confinement = b""
     if plan.seccomp:
         if plan.landlock_abi:
             # Scopes would keep a joined init's commands from the sandbox's other processes. The namespaces still hold.
             yield ruleset(plan.landlock_abi, plan.landlock_rules, is_scoped=not caller.joins, has_openat2=True)
-        confinement = op("capabilities", plan.capabilities)
+        confinement = op("capabilities", plan.capabilities, numbers.TO_TRACE * bool(plan.supervisor))
         confinement += op("landlock_enforce", "ruleset") * bool(plan.landlock_abi) + op("seccomp", plan.seccomp)
     if plan.mounts:
         # As PID 1, init is safe from signals. So it confines itself once, and commands inherit that.
         layered = tuple(overlay.target for overlay in plan.overlays if plan.seccomp)
-        yield confinement + op("scratch", "/dev/shm") + hear_renames(layered) + op("serve", "requests")
+        yield confinement + op("scratch", "/dev/shm")
+        yield _supervising(plan, plan.supervisor) if plan.supervisor else hear_renames(layered)
+        yield op("serve", "requests")
     else:
         yield op("serve", "requests") + confinement
+
+
+def _supervising(plan: Plan, wanted: Supervisor) -> bytes:
+    """Only the supervisor's thread keeps the capability with which it reads callers that refuse to be traced."""
+    return supervisor.starting(wanted) + op("capabilities", plan.capabilities, 0)
 
 
 def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[bytes]:
@@ -314,6 +327,8 @@ def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[
     ports = [f"port {number}" for number in range(len(plan.wiring.listeners) * caller.has_proxy)]
     yield op("keep", *(name for name in passed(plan, caller) if name != "lent user"), *ports)
     yield _proxy(plan.wiring) * caller.has_proxy + op("seccomp", runtime.seccomp) * bool(runtime.seccomp)
+    if plan.supervisor and plan.supervisor.serves_runtime:
+        yield supervisor.starting(plan.supervisor)
     variables = [f"{name}={value}" for name, value in runtime.environment]
     for number, line in enumerate((variables, runtime.argv, runtime.save, runtime.resume)):
         yield op("runtime", number, *line)
@@ -333,12 +348,17 @@ def _nested_init(plan: Plan, runtime: Runtime) -> Iterator[bytes]:
     yield from (op("try", 1) + op("netlink", routes.route_to_self(each)) for each in wiring.local_networks)
     yield op("step", "confining init") + op("try", 2) + _OOM_SCORE + op("oom_score", "oom")
     yield op("raise_files", _MOST_DESCRIPTORS) + lower_limit(resource.RLIMIT_FSIZE, plan.budget.largest_file)
+    own = plan.supervisor if plan.supervisor and not plan.supervisor.serves_runtime else None
+    held = numbers.TO_TRACE * bool(own)
+    if own:
+        yield op("dial", "judge", own.channel)
     if runtime.account:
-        yield op("capabilities", numbers.TO_CHANGE_USER) + op("become", *runtime.account)
-    yield REFUSE_TRACING + op("capabilities", plan.capabilities)
+        yield op("capabilities", numbers.TO_CHANGE_USER, held) + _KEEP_CAPABILITIES + op("become", *runtime.account)
+    yield REFUSE_TRACING + op("capabilities", plan.capabilities, held)
     if plan.landlock_abi and plan.landlock_rules:
         # An engine's own filter may be older than Landlock, and the jail's closes openat2.
         yield op("try", 2, errno.ENOSYS, errno.EPERM) * bool(runtime.pipes)
         yield ruleset(plan.landlock_abi, plan.landlock_rules, is_scoped=True, has_openat2=False)
         yield op("landlock_enforce", "ruleset")
     yield op("seccomp", plan.seccomp) + _watchdog(plan.budget) + op("scratch", "/dev/shm") + runtime.after
+    yield _supervising(plan, own) if own else b""

@@ -12,6 +12,7 @@ SHIFTED_IDS = range(0x7A000000, 0x7A010000)
 IDMAP_STEP = "translating file owners"
 NAMESPACE_STEP = "creating namespaces"
 OVERLAY_STEP = "mounting a writable layer"
+SUPERVISOR_STEP = "starting the supervisor"
 
 HOST = "host"  # a file or folder of the host
 DEVICE = "device"  # a device of the host
@@ -92,6 +93,17 @@ class Budget(Record):
     largest_file: int | None = None
 
 
+class Supervisor(Record):
+    """Calls on files beneath `roots` are put to the judge, at the other end of `channel`."""
+
+    roots: tuple[str, ...]  # as the callers see them
+    channel: int | str  # a descriptor, or for an init in a container the path of a socket to dial there
+    hears_sockets: bool = False  # Landlock does not keep the host's sockets out.
+    serves_runtime: bool = False  # It runs in the shim, and the callers are a runtime's file server.
+    has_users: bool = False  # Callers may have other ids, or fewer capabilities, than the supervisor.
+
+
+JUDGE = "/run/kidglove/judge"  # where a container has that socket
 INIT = "/run/kidglove/init"  # where a runtime's sandbox has the core
 # Folders of a runtime's jail.
 VIEW = "/view"  # the sandbox's files
@@ -139,6 +151,7 @@ class Plan(Record):
     landlock_rules: tuple[tuple[str, int], ...] = ()
     seccomp: bytes = b""  # none: no confinement at all
     runtime: Runtime | None = None
+    supervisor: Supervisor | None = None
 
 
 class Caller(Record):

@@ -82,6 +82,14 @@ def abandoned() -> Iterator[Session]:
                 session.release()
 
 
+def remove_abandoned() -> int:
+    count = 0
+    for session in abandoned():
+        session.remove()
+        count += 1
+    return count
+
+
 def name_for(text: str) -> str:
     return blake2b(os.fsencode(text), digest_size=16).hexdigest()
 

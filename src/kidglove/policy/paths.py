@@ -47,6 +47,11 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def parents_of(path: str) -> list[str]:
+    """The nearest first, and without the root."""
+    return [path[:at] for at in range(len(path) - 1, 0, -1) if path[at] == "/"]
+
+
 def current_folder() -> str:
     try:
         return os.getcwd()

@@ -3,21 +3,19 @@
 import os
 
 
-def collect_garbage() -> tuple[dict[str, int], list[str]]:
-    """Remove what killed clients left, and caches. Returns counts by kind, and what the sweep had to report."""
+def collect_garbage() -> dict[str, int]:
+    """Remove what killed clients left, and caches. Returns counts by kind."""
     from kidglove.backends import launch
-    from kidglove.host.sessions import abandoned
+    from kidglove.host.sessions import abandoned, remove_abandoned
     from kidglove.policy.paths import state_folder
-    from kidglove.sandbox.local.denials import for_quarantined
     from kidglove.storage.changes import change_actions
     from kidglove.storage.images import image_store
     from kidglove.storage.layers import privileged, snapshots
-    from kidglove.workspace import recovery
+    from kidglove.workspace import withheld
 
-    sessions, moved = recovery.sweep()
+    sessions = remove_abandoned()
     for session in abandoned():
-        if not recovery.has_journal(session):
-            privileged.remove(session.folder)  # A layer with files of other users inside.
+        privileged.remove(session.folder)  # A layer with files of other users inside.
     indexes = os.listdir(state_folder("index"))
     for name in indexes:
         try:
@@ -27,4 +25,5 @@ def collect_garbage() -> tuple[dict[str, int], list[str]]:
     counts = {"abandoned sandboxes": sessions, **launch.collect_garbage(), "cached scans": len(indexes)}
     counts |= {"snapshots": snapshots.collect(), "reviews": change_actions.collect()}
     counts["image layers"] = image_store.collect(snapshots.images_in_use())
-    return counts, [str(for_quarantined(each)) for each in moved]
+    counts["withheld files"] = withheld.collect()
+    return counts

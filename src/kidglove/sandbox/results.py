@@ -2,6 +2,7 @@
 
 from kidglove.record import Record
 from kidglove.text import printable
+from kidglove.workspace.file_rules import APPLY
 
 
 class Denial(Record):
@@ -12,7 +13,15 @@ class Denial(Record):
     reason: str
     fix: str
 
+    @property
+    def _is_withheld(self) -> bool:
+        return self.kind == "write" and self.fix.startswith(APPLY)
+
     def __str__(self) -> str:
+        if self._is_withheld:
+            return printable(
+                f"withheld {self.target}: {self.reason}. To see it: kidglove diff. To accept it: {self.fix}"
+            )
         action = {"read": "reading", "write": "writing", "network": "connecting to", "command": "running"}[self.kind]
         return printable(f"denied {action} {self.target}: {self.reason}. To allow it: {self.fix}")
 

@@ -181,7 +181,7 @@ class Sandbox:
         return self._handle.apply(paths)
 
     def close(self) -> list[Denial]:
-        """End every process and sweep the workspace. Returns the denials that no result has reported."""
+        """End every process. Returns the denials that no result has reported."""
         self._closer.detach()
         return self._handle.close()
 

@@ -40,11 +40,11 @@ def anchored(policy: Policy, folder: str) -> Policy:
 
 def _masks(folder: str, policy: Policy) -> dict[str, bytes | None]:
     visible = view_of(folder, policy, can_protect=True, with_tools=False)
-    # Nothing will be written there, so nothing is to be locked or set aside.
+    # Nothing will be written there, so nothing is to be locked.
     shares = [share._replace(writable=False) for share in visible.shares]
     scan = Scan(visible.rules, shares, visible.scanned, visible.fixed)
     try:
-        scan.take(sandbox_active=False)
+        scan.take()
     finally:
         scan.close()
     masks = {path: why.content for path, why in scan.masked.items() if is_within(path, folder)}

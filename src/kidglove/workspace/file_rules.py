@@ -5,6 +5,7 @@ from __future__ import annotations
 from kidglove.policy.paths import is_within
 from kidglove.policy.patterns import Pattern
 from kidglove.record import Record
+from kidglove.text import shell_word
 from kidglove.workspace import secrets
 
 # Files and folders that a program on the host runs, or takes commands from, without being asked to.
@@ -33,6 +34,12 @@ PROTECTED_IN_HOME = (
 # Other people's packages, and caches: large, and full of sample keys and editor settings.
 SKIPPED = frozenset(("node_modules", "site-packages", "__pycache__", ".mypy_cache", ".ruff_cache"))
 
+RUNS_ON_HOST = "programs on the host run what it says"
+RUNS_IN_GIT = "it can make git run code on the host"
+GRANTED_FOR_READING = "it is granted for reading only"
+
+APPLY = "kidglove apply"  # how the fix starts where a write was withheld
+
 # Why an entry is worth remembering.
 HIDDEN = "hidden"
 GIT = "git"  # a `.git` file or folder
@@ -56,7 +63,7 @@ class Rules(Record):
     def kind_by_name(self, folder: str, name: str) -> str | None:
         if self.hide and _any_matches(self.hide, folder, name):
             return HIDDEN
-        lowered = name.lower()  # on some filesystems .MCP.json is .mcp.json
+        lowered = name.casefold()  # on some filesystems .MCP.json is .mcp.json
         if lowered == ".git":
             return GIT
         if lowered in self.protected_names or (self.protect and _any_matches(self.protect, folder, name)):
@@ -67,7 +74,7 @@ class Rules(Record):
 
     def skips(self, folder: str, name: str) -> bool:
         """A pattern that names a skipped folder, or something in it, has it scanned after all."""
-        if name not in SKIPPED:
+        if name.lower() not in SKIPPED:
             return False
         patterns = (*self.hide, *self.protect)
         return not any(name in p.glob.split("/") or is_within(p.base(), f"{folder}/{name}") for p in patterns)
@@ -94,7 +101,12 @@ class Restriction(Record):
     content: bytes | None = None  # for a mask: what is shown instead, if anything
 
 
-class Quarantined(Record):
-    path: str
-    moved_to: str
-    restriction: Restriction
+HISTORY = Restriction("the git history is read-only", "--git commit")
+
+
+def write_protected(reason: str, path: str) -> Restriction:
+    return Restriction(reason, f"--write {shell_word(path)}")
+
+
+def hidden_by(pattern: Pattern | None) -> Restriction:
+    return Restriction(f"the policy hides {pattern}", "remove it from `hide`")

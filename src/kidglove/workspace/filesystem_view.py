@@ -44,6 +44,24 @@ class FilesystemView(Record):
     links: tuple[tuple[str, str], ...]
     git_settings: GitSettings
     workspace: str | None
+    live: tuple[str, ...] = ()  # the folders in which a supervisor judges each call
+    enclosing: str | None = None  # of those, the repository of which the workspace is a subfolder
+
+    def mounted(self) -> tuple[tuple[str, str], ...]:
+        """Of the fixed entries, those that get a mount. The judge alone sees to a protected path in a live folder."""
+        return tuple((path, kind) for path, kind in self.fixed if kind != EXECUTED or not self.is_live(path))
+
+    def is_live(self, path: str) -> bool:
+        return any(is_within(path, root) for root in self.live)
+
+    def read_only_lfs_repositories(self) -> list[str]:
+        top = self.enclosing or self.workspace
+        repo = repos.Repository.at(f"{top}/.git") if top else None
+        if repo is None or not os.path.isdir(f"{repo.common}/lfs"):
+            return []
+        share = share_holding(repo.common, self.shares)
+        is_writable = share and share.writable and (self.rules.git_commit or repo.common in self.rules.writable)
+        return [] if is_writable else [repo.own, f"{repo.common}/modules/"]
 
     def may_copy_in(self, path: str) -> bool:
         """Whether a host file that the user's settings name can be shown."""
@@ -52,7 +70,13 @@ class FilesystemView(Record):
 
 
 def view_of(
-    workspace: str | None, policy: Policy, *, can_protect: bool, named: str | None = None, with_tools: bool = True
+    workspace: str | None,
+    policy: Policy,
+    *,
+    can_protect: bool,
+    is_supervised: bool = False,
+    named: str | None = None,
+    with_tools: bool = True,
 ) -> FilesystemView:
     """`named` is the workspace as the user gave it, before its links were followed."""
     grants = shares.resolve(workspace, policy, named)
@@ -61,7 +85,8 @@ def view_of(
             f"the {policy.backend} back end cannot enforce filesystem.read for {printable(grants.read_only[0])}, since"
             " it cannot lock a path within a writable folder. Remove that path, or use the native back end"
         )
-    git_folder = repos.Repository.at(f"{workspace}/.git").own if workspace else None
+    enclosing = repos.enclosing_worktree(workspace) if workspace and is_supervised else None
+    git_folder = repos.Repository.at(f"{enclosing or workspace}/.git").own if workspace else None
     git_settings = GitSettings(git_folder)
     rules = _rules(workspace, policy, grants, git_settings)
     for share in grants.shares:
@@ -72,18 +97,45 @@ def view_of(
     tools = tuple(share for share in found if not rules.hides(share.source))
     hooks, links = _hooks(git_settings, workspace, grants.shares + tools, rules) if workspace else ((), ())
     visible = grants.shares + tools + hooks
-    outside = repos.outside_git_folder(workspace) if workspace else None
-    if outside and not rules.hides(outside):
-        holder = shares.share_holding(outside, grants.shares)
-        if holder is None or (rules.git_commit and not holder.writable):
-            visible += (Share(outside, outside, writable=rules.git_commit),)
+    for_git = _for_git(workspace, enclosing, grants, rules) if workspace else ()
+    visible += for_git
 
     scanned = tuple(share.source for share in grants.shares + hooks if can_protect and os.path.isdir(share.source))
-    tops = [share.source for share in visible] + list(system.describe().folders)
+    tops = [share.source for share in visible if not (is_supervised and share in for_git)] + list(
+        system.describe().folders
+    )
     fixed = [(path, SUSPECT) for path in find_tool_secrets(tools + hooks)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
-    return FilesystemView(grants, visible, rules, scanned, tuple(fixed), grants.links + links, git_settings, workspace)
+    live = (*scanned, *(share.source for share in for_git)) if is_supervised else ()
+    return FilesystemView(
+        grants,
+        visible,
+        rules,
+        scanned,
+        tuple(fixed),
+        grants.links + links,
+        git_settings,
+        workspace,
+        live,
+        enclosing if enclosing in live else None,
+    )
+
+
+def _for_git(workspace: str, enclosing: str | None, grants: Grants, rules: Rules) -> tuple[Share, ...]:
+    """What git needs beyond the workspace: its git folder, and in a subfolder the files that it compares."""
+    added = []
+    git_folder = repos.outside_git_folder(enclosing or workspace)
+    if enclosing and os.path.isdir(f"{enclosing}/.git") and not os.path.islink(f"{enclosing}/.git"):
+        git_folder = f"{enclosing}/.git"
+    if git_folder is None or rules.hides(git_folder) or (enclosing and rules.hides(enclosing)):
+        return ()
+    if enclosing and share_holding(enclosing, grants.shares) is None:
+        added.append(Share(enclosing, enclosing))
+    holder = share_holding(git_folder, grants.shares)
+    if holder is None or (rules.git_commit and not holder.writable):
+        added.append(Share(git_folder, git_folder, writable=rules.git_commit))
+    return tuple(added)
 
 
 def _is_plantable(link: str, workspace: str | None, rules: Rules) -> bool:

@@ -1,8 +1,8 @@
-"""Keeping a running sandbox's protective mounts true, from outside.
+"""Keeping a running sandbox's protective mounts true, from outside, where no supervisor judges its calls.
 
-A mount over a file falls off when the host replaces that file by renaming another over it, and nothing can be
-mounted over a file that is not there. So a thread watches for both, and each command is also preceded and
-followed by a look at whatever the thread has not seen yet.
+That is so beneath a layer and outside the live folders, where every change is the host's. A mount over a file falls off
+when the host renames another over it, and nothing can be mounted over a file that is not there. So a thread watches for
+both, and each command is preceded by a look at whatever the thread has not seen yet.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ import time
 
 from kidglove.core.posix import pipe_without_waits
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.workspace import recovery
 from kidglove.workspace.watch import Watch
 
 TYPE_CHECKING = False
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
 
     from kidglove.backends.base import Instance
     from kidglove.core.plan import ProtectiveMount
-    from kidglove.host.sessions import Session
-    from kidglove.workspace.file_rules import Quarantined
     from kidglove.workspace.scan import Scan
 
 _SHORTEST_POLL = 0.05  # where folders cannot be watched
@@ -32,20 +29,14 @@ _FIRST_EXTENSION = 0.1
 
 
 class Guard:
-    """Unless the folders are `is_written` by commands, every change is the host's, and sandboxes can share a guard."""
+    """Sandboxes can share one."""
 
-    def __init__(self, scan: Scan, session: Session, *, is_written: bool = True) -> None:
-        self._is_written = is_written
+    def __init__(self, scan: Scan) -> None:
         self.scan = scan
-        self._journal = recovery.Journal(session)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()  # Its thread rebuilds the scan in place.
         self._instances: dict[Instance, Callable[[str], None]] = {}
         self._failure: str | None = None
-        self.lost_track = False  # while commands ran, so what they made last has to be swept from the journal
-        self._commands = 0
         self._has_run = False
-        self._left_processes = False  # since the sandbox was last at rest
-        self._lingering = False
         self._closed = False
         self._wake = self._waker = -1
         self._watch = Watch(scan.indexes, scan.rules)
@@ -60,7 +51,7 @@ class Guard:
         self, instance: Instance, protective_mounts: tuple[ProtectiveMount, ...], on_failure: Callable[[str], None]
     ) -> None:
         """`protective_mounts` are those that it was launched with. `on_failure` must stop it."""
-        with self._lock:
+        with self.lock:
             if self._failure:
                 raise SandboxError(self._failure)
             self._instances[instance] = on_failure
@@ -74,55 +65,25 @@ class Guard:
         self._instances.pop(instance, None)
 
     def before_command(self) -> None:
-        with self._lock:
+        with self.lock:
             # Before a first command, with watches still being added, the scan is only just taken.
             self._guarded(lambda: self._catch_up(thorough=self._has_run or not self._watch.is_growing))
             self._has_run = True
-            if not self._commands:
-                self._left_processes = False
-            self._commands += 1
 
-    def after_command(self, *, others_alive: bool | None) -> list[Quarantined]:
-        """`others_alive` is None for work that neither started a process nor learned of any."""
-        with self._lock:
-            self._guarded(self._settle)
-            self._commands -= 1
-            self._left_processes |= self._lingering if others_alive is None else others_alive
-            if not self._commands:
-                self._lingering = self._left_processes
-            return self.scan.take_quarantined()
-
-    def close(self) -> list[Quarantined]:
-        """Call once no process of the sandbox is left."""
-        with self._lock:
+    def close(self) -> None:
+        with self.lock:
             if self._closed:
-                return []
+                return
+            self._closed = True
             self._instances.clear()
-            try:
-                if self._sandbox_active and (self.lost_track or not self._failure):
-                    self._commands = 1
-                    self._settle()
-            finally:
-                self._closed = True
-                self.scan.close()
-                self._watch.close()
-                if self._wake >= 0:
-                    os.write(self._waker, b".")
-                    os.close(self._waker)
-            return self.scan.take_quarantined()
-
-    @property
-    def _sandbox_active(self) -> bool:
-        return self._is_written and (self._commands > 0 or self._lingering)
-
-    def _settle(self) -> None:
-        # The versions of the sandbox's own files must be noted, so that a later change shows as the host's.
-        self._catch_up(thorough=True, force=self.scan.masks.has_seen_sandbox_files)
-        if self._commands == 1 and self._is_written:
-            self.scan.locks.quarantined += self.scan.vet_new_repositories()
+            self.scan.close()
+            self._watch.close()
+            if self._wake >= 0:
+                os.write(self._waker, b".")
+                os.close(self._waker)
 
     def _catch_up(self, *, thorough: bool, force: bool = False) -> None:
-        changed = self._watch.catch_up(every_entry=not self._sandbox_active)
+        changed = self._watch.catch_up(every_entry=True)
         if thorough and not self._watch.is_complete:
             changed |= self._watch.look_again()
         if changed or force:
@@ -132,17 +93,15 @@ class Guard:
         scan = self.scan
         for _ in range(3):
             began_ns = time.time_ns()
-            scan.take(sandbox_active=self._sandbox_active)
+            scan.take()
             for instance in list(self._instances):
                 try:
                     instance.protect(scan.protective_mounts)
                 except SandboxError as error:
                     self._stop(instance, _failure(error))
             noted = (path for index in scan.indexes for path, _ in index.entries())
-            if not self._watch.focus((*scan.masked, *scan.locks.locked, *scan.locks.reserved, *noted), began_ns):
+            if not self._watch.focus((*scan.masked, *scan.locks.locked, *scan.locks.absent, *noted), began_ns):
                 break
-        if self._is_written:
-            self._journal.note(scan)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         if self._closed:
@@ -151,7 +110,6 @@ class Guard:
             work()
         except Exception as error:
             # Whatever went wrong, a secret may now lie open.
-            self.lost_track |= self._sandbox_active and not self._failure  # Nothing has run since the first.
             self._failure = _failure(error)
             for instance in list(self._instances):
                 self._stop(instance, self._failure)
@@ -167,7 +125,7 @@ class Guard:
         due = time.monotonic() + _FIRST_EXTENSION
         while True:
             poller.poll(None if self._watch.is_complete else max(0, due - time.monotonic()) * 1000)
-            with self._lock:
+            with self.lock:
                 if self._closed:
                     break
                 started = time.monotonic()
@@ -178,10 +136,7 @@ class Guard:
         os.close(self._wake)
 
     def _on_time(self) -> None:
-        if self._watch.is_growing:
-            self._catch_up(thorough=False, force=self._watch.extend())
-        else:
-            self._catch_up(thorough=self._sandbox_active)
+        self._catch_up(thorough=False, force=self._watch.is_growing and self._watch.extend())
 
 
 def _failure(error: Exception) -> str:

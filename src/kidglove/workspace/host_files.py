@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
 
-from kidglove.host.untrusted_paths import read_regular
+from kidglove.core.posix import signal
+from kidglove.host.untrusted_paths import MOST_BYTES_READ, SHORTAGES, read_regular
+from kidglove.policy.paths import parents_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,9 +18,9 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
-SET_ASIDE = ".quarantined"
 _HAS_HANDLES = hasattr(os, "O_PATH")  # macOS has none, and says ELOOP of a link
 _FOLDER = (os.O_PATH if _HAS_HANDLES else os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)  # A git pointer can name anything.
 
 
@@ -101,23 +104,121 @@ def links_in(folder: str, depth: int) -> list[str]:
     return links
 
 
-def set_aside(path: str, *, replacement: bytes | None = None) -> str | None:
-    """Rename it, in its own folder, to a name that nothing acts on. Return the new path."""
+def open_file(path: str) -> int | None:
+    """For reading. None for all but a readable regular file."""
 
-    def rename(parent: int, name: str) -> str:
-        new_name = name[:200] + SET_ASIDE
-        if os.access(new_name, os.F_OK, dir_fd=parent, follow_symlinks=False):
-            new_name = f"{name[:200]}.{os.urandom(4).hex()}{SET_ASIDE}"
-        mode = stat.S_IMODE(os.fstat(parent).st_mode)
-        if not mode & stat.S_IWUSR:
-            os.chmod(f"/proc/self/fd/{parent}" if _HAS_HANDLES else parent, mode | stat.S_IWUSR)
-        os.rename(name, new_name, src_dir_fd=parent, dst_dir_fd=parent)
-        if replacement is not None:
-            old = os.lstat(new_name, dir_fd=parent)
-            with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=parent), "wb") as file:
-                file.write(replacement)
-                if os.geteuid() == 0:
-                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
-        return os.path.join(os.path.dirname(path), new_name)
+    def open_regular(parent: int, name: str) -> int | None:
+        if not stat.S_ISREG(os.lstat(name, dir_fd=parent).st_mode):
+            return None
+        return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=parent)
 
-    return _in_parent(path, rename)
+    try:
+        return _in_parent(path, open_regular)
+    except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
+        return None
+
+
+def read_whole(path: str, most: int = MOST_BYTES_READ) -> bytes | None:
+    """As `read`, but None for a file that is larger than that."""
+    descriptor = open_file(path)
+    if descriptor is None:
+        return None
+    with open(descriptor, "rb", buffering=0) as file:
+        size = os.fstat(descriptor).st_size
+        return file.read(size) or b"" if size <= most else None
+
+
+def has_writer(descriptor: int) -> bool:
+    """Whether any process has the file open for writing, where the filesystem can tell. Linux only."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # The usual signal for a broken lease would kill us.
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
+def is_open(path: str) -> bool:
+    """For writing."""
+    descriptor = open_file(path)
+    if descriptor is None:
+        return False
+    try:
+        return has_writer(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: str, *, is_folder: bool = False) -> None:
+    _in_parent(path, lambda parent, name: (os.rmdir if is_folder else os.unlink)(name, dir_fd=parent))
+
+
+def create(path: str) -> bool:
+    """An empty file. False if the name is taken."""
+    try:
+        descriptor = _in_parent(path, lambda parent, name: os.open(name, _NEW, 0o600, dir_fd=parent))
+    except FileExistsError:
+        return False
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def overwrite(path: str, content: bytes) -> None:
+    """In place, with as many bytes as it has."""
+
+    def write(parent: int, name: str) -> None:
+        with open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent), "wb") as file:
+            if os.fstat(file.fileno()).st_nlink != 1:
+                raise OSError(errno.EMLINK, os.strerror(errno.EMLINK), path)
+            file.write(content)
+
+    _in_parent(path, write)
+
+
+def make_folder(path: str) -> None:
+    """With those above it. Like all that is made here, it belongs to the owner of the folder that it is in."""
+
+    def make(parent: int, name: str) -> None:
+        os.mkdir(name, dir_fd=parent)
+        _give(parent, name, os.fstat(parent))
+
+    for step in () if look(path) else (*reversed(parents_of(path)), path):
+        if not os.path.lexists(step):
+            _in_parent(step, make)
+
+
+def replace(
+    path: str, content: bytes = b"", *, link: bytes | None = None, is_program: bool = False, keeps_times: bool = False
+) -> None:
+    """In one step, and with the permissions of the file that was there."""
+    folder, name = os.path.split(path)
+    make_folder(folder)
+    old, parent, draft = look(path), open_folder(folder), f".kidglove-{os.urandom(6).hex()}"
+    try:
+        if link is not None:
+            os.symlink(link, os.fsencode(draft), dir_fd=parent)
+        else:
+            kept = old.status.st_mode & 0o666 if old and stat.S_ISREG(old.status.st_mode) else None
+            with open(os.open(draft, _NEW, 0o666 if kept is None else kept, dir_fd=parent), "wb") as file:
+                file.write(content)
+                mode = os.fstat(file.fileno()).st_mode & 0o666 if kept is None else kept
+                os.fchmod(file.fileno(), mode | (mode & 0o444) >> 2 if is_program else mode)
+        if old and keeps_times:
+            times = old.status.st_atime_ns, old.status.st_mtime_ns
+            os.utime(draft, ns=times, dir_fd=parent, follow_symlinks=False)
+        _give(parent, draft, old.status if old else os.fstat(parent))
+        os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+    except OSError:
+        remove(f"{folder}/{draft}")
+        raise
+    finally:
+        os.close(parent)
+
+
+def _give(parent: int, name: str, like: os.stat_result) -> None:
+    if os.geteuid() == 0 and (like.st_uid or like.st_gid):
+        os.chown(name, like.st_uid, like.st_gid, dir_fd=parent, follow_symlinks=False)

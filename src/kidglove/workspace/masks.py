@@ -1,4 +1,4 @@
-"""Deciding which files to mask."""
+"""Deciding which files to mask with a mount, and what any mask shows."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from kidglove.workspace.file_rules import SOCKET, UNLISTABLE, Restriction, Rules
 from kidglove.workspace.secrets import Disguise
 
 GIT_CONFIG = "git config"
-_BACKUP_ENDINGS = ("~", ".swp", ".swo", ".bak", ".orig", ".save", ".tmp", "#")
+UNSEARCHABLE = Disguise(None, "a file that could not be searched for secrets")
 
 
 class Masks:
-    """A secret that the sandbox made itself, such as a test's key, is left alone. All others are the host's."""
+    """A secret that a sandbox made, such as a test's key, is left alone until the host changes it."""
 
     def __init__(self, rules: Rules, is_shown: Callable[[str], bool]) -> None:
         self._rules = rules
@@ -26,10 +26,9 @@ class Masks:
         self._in_head: dict[tuple[int, str], bytes] = {}
         self._hosts: dict[tuple[int, str], Disguise] = {}
         self._left_alone: dict[tuple[int, str], tuple[int, int, int]] = {}
-        self.has_seen_sandbox_files = False
         self.links: dict[str, str] = {}  # the links by which alone a masked file is recognised, and that file
 
-    def choose(self, candidates: list[tuple[str, str]], *, sandbox_active: bool) -> dict[str, Restriction]:
+    def choose(self, candidates: list[tuple[str, str]]) -> dict[str, Restriction]:
         names: dict[str, dict[str, str]] = {}
         for named, kind in candidates:
             names.setdefault(follow(named)[0], {})[named] = kind
@@ -46,12 +45,8 @@ class Masks:
             if known is None and self._left_alone.get(entry.place) == entry.version:
                 continue
             is_git_config = GIT_CONFIG in kinds.values()
-            if known is None and sandbox_active and not is_git_config and not self._is_backup(entry):
-                self._left_alone[entry.place] = entry.version
-                self.has_seen_sandbox_files = True
-                continue
             content = host_files.read(path)
-            disguise = _strictest({_disguise(named, path, kind, entry, content) for named, kind in kinds.items()})
+            disguise = _disguise_at(path, kinds, entry, content)
             if known:
                 # Half-way through being rewritten it may look harmless, so once masked it stays masked.
                 harmless = known if known.content is None else known._replace(content=content)
@@ -63,17 +58,17 @@ class Masks:
             else:
                 self._left_alone[entry.place] = entry.version
 
-        as_committed = _unchanged_since_commit(contents)
+        open_to_all = _not_the_hosts(contents)
         for path, (entry, disguise) in fresh.items():
-            if path in as_committed:
+            if path in open_to_all:
                 self._left_alone[entry.place] = entry.version
             else:
                 chosen[path] = self._hosts[entry.place] = disguise
-        if self._rules.git_commit and contents and not sandbox_active:
+        if self._rules.git_commit and contents:
             from kidglove.workspace import committed
 
             # Git would take any other mask for an edit, and `git commit -a` would commit it.
-            edited = [path for path in contents if path not in as_committed]
+            edited = [path for path in contents if path not in open_to_all]
             for path, content in committed.versions(edited, self._is_shown).items():
                 self._in_head[fresh[path][0].place] = content
         for path, disguise in chosen.items():
@@ -90,40 +85,42 @@ class Masks:
             for path, disguise in chosen.items()
         }
 
-    def _is_backup(self, entry: host_files.Entry) -> bool:
-        """An editor's copy of a masked file."""
-        folder, name = entry.place
-        stems = [name.removesuffix(ending) for ending in _BACKUP_ENDINGS if name.endswith(ending)]
-        return any((folder, original) in self._hosts for stem in stems for original in (stem, stem[1:]))
 
-
-def _unchanged_since_commit(contents: dict[str, bytes]) -> set[str]:
+def _not_the_hosts(contents: dict[str, bytes]) -> set[str]:
+    """Those that a sandbox wrote, or that are as they were committed."""
     if not contents:
         return set()
-    from kidglove.workspace import committed
+    from kidglove.workspace import committed, records, withheld
 
-    return committed.unchanged(contents)
+    own = records.Records()[records.OWN]
+    return committed.unchanged(contents) | {
+        path for path in contents if own.get(path) == withheld.digest(contents[path])
+    }
 
 
-def _strictest(disguises: set[Disguise | None]) -> Disguise | None:
-    """A sandbox can give a file more names with links, and must not thereby choose how it is redacted."""
-    found = sorted(filter(None, disguises), key=lambda disguise: disguise.what)
+def _disguise_at(path: str, names: dict[str, str], entry: host_files.Entry, content: bytes | None) -> Disguise | None:
+    if UNLISTABLE in names.values():
+        return Disguise(None, "a folder that could not be searched for secrets")
+    if SOCKET in names.values():
+        return Disguise(None, "a socket of the host") if is_listening(path) else None
+    return disguise_of(names, entry.status.st_mode, content)
+
+
+def disguise_of(names: dict[str, str], mode: int, content: bytes | None) -> Disguise | None:
+    """`names` are the paths that lead to the file, and their kinds.
+
+    A sandbox can give a file more names with links, and must not thereby choose how it is redacted.
+    """
+    if content is None:
+        # A password manager may serve .env through a FIFO, and the owner of a closed file can open it up.
+        return UNSEARCHABLE if stat.S_ISREG(mode) or stat.S_ISFIFO(mode) else None
+    found = sorted(filter(None, (_disguise(*named, content) for named in names.items())), key=lambda each: each.what)
     if len({disguise.content for disguise in found}) > 1:
         return found[0]._replace(content=None)
     return found[0] if found else None
 
 
-def _disguise(named: str, path: str, kind: str, entry: host_files.Entry, content: bytes | None) -> Disguise | None:
-    """`named` is the path under which the file was found, `path` where that leads."""
-    mode = entry.status.st_mode
-    if kind == UNLISTABLE:
-        return Disguise(None, "a folder that could not be searched for secrets")
-    if kind == SOCKET:
-        return Disguise(None, "a socket of the host") if _is_listening(path) else None
-    if content is None:
-        # A password manager may serve .env through a FIFO, and the owner of a closed file can open it up.
-        is_data = stat.S_ISREG(mode) or stat.S_ISFIFO(mode)
-        return Disguise(None, "a file that could not be searched for secrets") if is_data else None
+def _disguise(named: str, kind: str, content: bytes) -> Disguise | None:
     if kind == GIT_CONFIG:
         shown = secrets.disguise_git_config(content)
         return None if shown is None else Disguise(shown, "a git config with credentials")
@@ -136,10 +133,10 @@ def _disguise(named: str, path: str, kind: str, entry: host_files.Entry, content
 
 def _is_masked_unlinked(path: str, kind: str) -> bool:
     entry = host_files.look(path)
-    return entry is not None and _disguise(path, path, kind, entry, host_files.read(path)) is not None
+    return entry is not None and _disguise_at(path, {path: kind}, entry, host_files.read(path)) is not None
 
 
-def _is_listening(path: str) -> bool:
+def is_listening(path: str) -> bool:
     """A dead socket stays unmasked, so that a server inside can replace it. The listener notices nothing."""
     if not hasattr(os, "O_PATH"):
         return True  # On macOS it cannot be asked without following links.

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import stat
 
-from kidglove.host import gitconfig
+from kidglove.host import gitconfig, system
 from kidglove.host.untrusted_paths import follow
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import is_within, real_home
 from kidglove.record import Record
 from kidglove.workspace import host_files
 
 CONFIG_FILES = ("config", "config.worktree")
+# These commands only try to refresh the index, and do as well without.
+GIT_READERS = frozenset(("status", "diff", "describe", "blame", "ls-files", "log", "show", "grep"))
 _MOST_INCLUDES = 100
 _MOST_MODULE_FOLDERS = 10_000
 
@@ -21,18 +23,16 @@ class Repository(Record):
     own: str  # this worktree's git folder
     common: str  # the one shared by all worktrees
     links: tuple[str, ...]  # symbolic links on the way to those
-    reserved: frozenset[str] = frozenset()  # Whatever lies here was planted, so what it says does not count.
 
     @classmethod
-    def at(cls, dot_git: str, reserved: frozenset[str] = frozenset()) -> Repository:
+    def at(cls, dot_git: str) -> Repository:
         own, links = follow(dot_git)
         if (pointer := _first_line(own)).startswith("gitdir: "):
             links.append(own)
             own, more = follow(os.path.join(os.path.dirname(dot_git), pointer.removeprefix("gitdir: ")))
             links += more
-        pointer = "" if f"{own}/commondir" in reserved else _first_line(f"{own}/commondir")
-        common, more = follow(os.path.join(own, pointer))
-        return cls(os.path.dirname(dot_git), own, common, (*links, *more), reserved)
+        common, more = follow(os.path.join(own, _first_line(f"{own}/commondir")))
+        return cls(os.path.dirname(dot_git), own, common, (*links, *more))
 
     def configs(self) -> list[str]:
         """Every config file that may be there, those of submodules included."""
@@ -49,8 +49,7 @@ class Repository(Record):
         if global_hooks_path:
             hooks.append(gitconfig.expand(global_hooks_path, self.worktree))
         real_folders = [follow(folder)[0] for folder in hooks]
-        listed = [follow(folder)[0] for folder in hooks if not self._is_planted(folder)]
-        scripts = [f"{folder}/{name}" for folder in listed for name in host_files.names_in(folder)]
+        scripts = [f"{folder}/{name}" for folder in real_folders for name in host_files.names_in(folder)]
         scripts = [script for script in scripts if not script.endswith(".sample")]
         # Hooks that lie in the worktree's root are locked one by one, or nothing would be left to work on.
         folders = [path for path, real in zip(hooks, real_folders, strict=True) if real != self.worktree]
@@ -65,7 +64,7 @@ class Repository(Record):
         pending = [f"{self.common}/config", f"{self.own}/config.worktree"]
         while pending and len(included) < _MOST_INCLUDES:
             config = pending.pop()
-            for key, value in () if self._is_planted(config) else settings_in(follow(config)[0]):
+            for key, value in settings_in(follow(config)[0]):
                 if key == "core.hookspath" and value:
                     hooks.append(gitconfig.expand(value, self.worktree))
                 elif gitconfig.is_include(key):
@@ -73,9 +72,24 @@ class Repository(Record):
                     pending.append(included[-1])
         return included, hooks
 
-    def _is_planted(self, path: str) -> bool:
-        real, links = follow(path)
-        return not self.reserved.isdisjoint((real, *links))
+
+def worktree_of(path: str) -> str | None:
+    while path := path.rpartition("/")[0]:
+        if os.path.lexists(f"{path}/.git"):
+            return path
+    return None
+
+
+def enclosing_worktree(workspace: str) -> str | None:
+    """The repository of which the workspace is a subfolder, if that is a project of the same owner's."""
+    root = None if os.path.lexists(f"{workspace}/.git") else worktree_of(workspace)
+    if root is None or not is_git_folder(Repository.at(f"{root}/.git").own) or "/.git/" in f"{workspace}/":
+        return None
+    # A home may be a repository of settings, and is never what should be handed over.
+    is_too_wide = is_within(os.path.realpath(real_home()), root) or root in ("/tmp", "/var/tmp")
+    if is_too_wide or system.holds_system_folder(root) or system.is_special(root):
+        return None
+    return root if os.stat(root).st_uid == os.stat(workspace).st_uid == os.lstat(f"{root}/.git").st_uid else None
 
 
 def outside_git_folder(workspace: str) -> str | None:

@@ -85,8 +85,31 @@ def is_worth_a_look(name: str) -> bool:
     return not stem or (extension not in _SOURCE_EXTENSIONS and any(hint in name for hint in _KEY_HINTS))
 
 
+def may_gain_secrets(folder_name: str, name: str) -> bool:
+    """Whether a person is likely to type a secret into it, though it has none now."""
+    return _kind(folder_name, name) in (_ENV, _SETTINGS, _GIT_SETTINGS)
+
+
+def is_source(name: str) -> bool:
+    return name.lower().rpartition(".")[2] in _SOURCE_EXTENSIONS and "." in name
+
+
+# For the supervisor's tables. Each matches all that its function above does, and some more.
+SUSPECT_GLOBS = (
+    *_KIND_BY_NAME,
+    *{name for names in _KIND_BY_FOLDER.values() for name in names},
+    *(f"*.{extension}" for extension in _KIND_BY_EXTENSION),
+    *(f"*{ending}" for ending in _BACKUP_ENDINGS),
+    *(f"{start}*" for start in _SSH_KEY_NAMES),
+    *(f"*{hint}*json" for hint in _JSON_HINTS),
+    *(".env*", "*.env", "sa.json"),
+)
+SUSPECT_FOLDER = ".ssh"
+WORTH_A_LOOK_GLOBS = ("", *(f"*{hint}*" for hint in _KEY_HINTS))
+
+
 def _kind(folder_name: str, name: str) -> str | None:
-    folder_name, name = folder_name.lower(), name.lower()
+    folder_name, name = folder_name.casefold(), name.casefold()
     if name.endswith(_BACKUP_ENDINGS):
         name = name.strip("#~")
         if name.endswith(_BACKUP_ENDINGS):
@@ -188,6 +211,9 @@ _PKCS5_ENCRYPTION = bytes.fromhex("2a864886f70d0105")
 _PKCS12_ENCRYPTION = bytes.fromhex("2a864886f70d010c01")
 _PKCS12_KEY_BAGS = (bytes.fromhex("2a864886f70d010c0a0101"), bytes.fromhex("2a864886f70d010c0a0102"))
 _PGP_SECRET_KEY, _PGP_PUBLIC_KEY = 5, 6
+# What `holds_private_key` accepts starts with one of the first, or has one of the second in it.
+KEY_STARTS = (*(bytes([first]) for first in b"\x30\x94\x95\xc5\xfe\xff\xce"), b"\0\0\xfe\xff")
+KEY_SIGNS = (b"-----BEGIN", b"PuTTY-User-Key-File-", b"SSH2 ENCRYPTED", b"AGE-SECRET-KEY-1", b'"kty"')
 
 
 def holds_private_key(content: bytes) -> bool:

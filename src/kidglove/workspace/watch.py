@@ -63,11 +63,11 @@ class Watch:
     def is_complete(self) -> bool:
         return not self._unwatched and not self._has_gaps
 
-    def extend(self) -> bool:
+    def extend(self, most: int = _AT_ONCE) -> bool:
         """Watch some more folders. True if it turns out that some changed while they were not watched."""
-        for index, folder in self._unwatched[-_AT_ONCE:]:
+        for index, folder in self._unwatched[-most:]:
             self._watch_folder(index, folder)
-        del self._unwatched[-_AT_ONCE:]
+        del self._unwatched[-most:]
         return not self._unwatched and self.look_again()
 
     def look_again(self) -> bool:

@@ -59,7 +59,6 @@ def test_an_engine_contains_commands_whatever_their_paths_are_called(sandbox, tm
             f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}",
             f"kill -0 {os.getpid()}",
             f"grep -rs {SECRET} . /run/kidglove/pins | grep . || ! echo 'found nothing' >&2",
-            "echo x > .mcp.json",
             "mv x,* moved",
         )
         box = sandbox(folder, filesystem={"hide": ["private/**"]})
@@ -87,7 +86,7 @@ def test_an_engine_keeps_locks_and_what_is_opened_beneath_them(sandbox, project)
     write(project / "a/b/.envrc", "")
     box = sandbox(project, filesystem={"git": "commit", "read": [project / "data"], "write": [project / "data/out"]})
     assert box.run("touch data/out/new && git mv a.txt a/b && git commit -qm moved").exit_code == 0
-    scripts = ("git config core.pager x", "touch .git/hooks/x", "echo > data/rows", "mv a/b a/c", "mv .git g")
+    scripts = ("echo > data/rows", "mv a/b a/c", "mv .git g")
     fail_only_inside(box, scripts, project)
 
 
@@ -156,14 +155,23 @@ def test_a_limit_that_the_engine_would_ignore_is_refused(backend, monkeypatch):
     ["sed -i s/A/B/ .env", "cp .env .env.local", "ln .env ../x; rm .env; mv ../x .env"],
     ids=["replaced", "new", "linked again"],
 )
-def test_a_protective_mount_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, change):
+def test_a_secret_that_the_host_replaces_or_adds_stays_masked(sandbox, project, change):
     write(project / ".env", f"OLD={SECRET}\n")
     box = sandbox(project)
     write(project / ".env", f"A={SECRET}\n")  # It is still the same file.
     assert box.run("cat .env").stdout == "A=\n"
     on_host(change, project)
+    assert set(box.run("cat .env*").stdout.split()) in ({"A="}, {"B="})
+
+
+def test_a_protective_mount_that_an_engine_cannot_place_stops_the_sandbox(sandbox, project, home, monkeypatch):
+    settings = write(home / ".pyenv/.npmrc", f"_authToken={SECRET}\n")
+    monkeypatch.setenv("PATH", f"{write(home / '.pyenv/shims/x', '').parent}:{os.environ['PATH']}")
+    box = sandbox(project)
+    assert SECRET not in attempted(box, f"cat {settings}").stdout
+    on_host(f"sed -i s/x/y/ {settings}", project)
     with pytest.raises(SandboxError, match="start a new sandbox"):
-        box.run("cat .env*")
+        box.run(f"cat {settings}")
 
 
 def test_a_folder_swapped_before_the_engine_mounts_it_is_noticed(sandbox, project, outside, monkeypatch):
@@ -180,14 +188,11 @@ def test_a_folder_swapped_before_the_engine_mounts_it_is_noticed(sandbox, projec
         sandbox(project)
 
 
-@pytest.mark.parametrize(
-    ("script", "why"),
-    [("ln -s a.txt .mcp.json", "cannot mount on a link"), (r"mkdir $'\xff'; echo A=b > $'\xff'/.env", "plain UTF-8")],
-)
-def test_what_an_engine_cannot_protect_is_refused(sandbox, project, script, why):
-    on_host(script, project)
+@pytest.mark.parametrize(("name", "why"), [("link", "cannot mount on a link"), ("\udcff", "plain UTF-8")])
+def test_what_an_engine_cannot_protect_is_refused(sandbox, project, name, why):
+    on_host(r"ln -s a.txt link; touch $'\xff'", project)
     with pytest.raises(SandboxError, match=why):
-        sandbox(project)
+        sandbox(project, filesystem={"hide": [f"./{name}"]})
 
 
 @pytest.mark.parametrize("backend", ["container:docker"], indirect=True)

@@ -114,7 +114,7 @@ def test_a_new_file_is_opened_though_the_guard_moves_it_aside_at_once(client, vi
     def then_moved(name, flags, *arguments, **options):
         descriptor = real(name, flags, *arguments, **options)
         if flags & os.O_CREAT:
-            (view / "live/.envrc").rename(view / "live/.envrc.quarantined")
+            (view / "live/.envrc").rename(view / "live/.envrc.old")
         return descriptor
 
     monkeypatch.setattr(os, "open", then_moved)

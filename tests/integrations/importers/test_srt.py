@@ -25,7 +25,7 @@ def test_imported_denials_hold_in_a_sandbox_wherever_the_policy_is_saved(importe
     script = f"cat secrets/a; echo x > Makefile; echo y > new; echo z > {outside}/f"
     with Sandbox(project, result.policy) as box:
         result = attempted(box, script)
-        assert result.stdout == "" and "cat: secrets/a" in result.stderr and "Makefile: Read-only" in result.stderr
+        assert result.stdout == "" and "cat: secrets/a" in result.stderr and "Makefile" in result.denials[-1].target
     assert [path.read_text() for path in (project / "Makefile", project / "new", outside / "f")] == [
         "kept",
         "y\n",

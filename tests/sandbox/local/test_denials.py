@@ -57,7 +57,6 @@ def test_a_write_outside_suggests_its_folder(project, outside, tool):
     ("script", "flags"),
     [
         ("git commit -q --allow-empty -m next", []),
-        ("git remote add origin ../elsewhere", ["--git", "commit"]),
         ("echo > a.txt", ["--sandbox", "read-only"]),
         ("echo A=2 >> .env", []),
         ("sed -i s/a/b/ .envrc", []),
@@ -100,7 +99,7 @@ def test_removing_a_stale_lock_file_needs_no_more_than_commit_mode(project):
     assert granted(project, "rm .git/index.lock")["fix"] == "--git commit"
 
 
-@pytest.mark.parametrize("backend", ["native", "landlock"])
+@pytest.mark.parametrize("backend", ["landlock"])
 def test_git_in_a_part_of_a_repository_suggests_its_root(project, backend):
     require(backend)
     part = write(project / "a/b/f", "").parent
@@ -114,12 +113,11 @@ def test_neither_a_home_nor_a_plain_folder_is_suggested_as_a_repository(sandbox,
 
 
 @pytest.mark.parametrize("path", [".pyenv/versions/3/lib/python3/site-packages/x", ".local/lib/python3"])
-def test_a_recorded_refusal_of_pip_suggests_a_virtual_environment(sandbox, project, home, monkeypatch, path):
-    for folder in (".pyenv/shims", ".local/bin", ".local/lib"):
+def test_a_refusal_of_pip_suggests_a_virtual_environment(sandbox, project, home, monkeypatch, path):
+    for folder in (".pyenv/shims", ".pyenv/versions/3/lib/python3/site-packages", ".local/bin", ".local/lib"):
         (home / folder).mkdir(parents=True)
     monkeypatch.setenv("PATH", f"{home}/.pyenv/shims:{home}/.local/bin:{os.environ['PATH']}")
-    said = f"ERROR: Could not install packages due to an OSError: [Errno 30] Read-only file system: '{home}/{path}'"
-    [denial] = sandbox(project).run("cat >&2; exit 1", stdin=said).denials
+    [denial] = sandbox(project).run(f"exec -a pip mkdir -p {home}/{path}").denials
     assert "python3 -m venv" in denial.fix and "--write" not in denial.fix
 
 

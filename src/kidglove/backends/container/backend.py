@@ -24,7 +24,7 @@ _FLAGS = {"runc": ("--rootless", "true"), "crun": ("--cgroup-manager", "disabled
 
 class Container(Nested):
     enforces = Nested.enforces | {"devices"}
-    mounts_proc = True
+    mounts_proc = dials_judge = True
 
     def __init__(self, flavour: str | None) -> None:
         self.name = f"container:{flavour}" if flavour else "container"
@@ -51,7 +51,7 @@ class Container(Nested):
             argv=(program, *flags, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
             jail=(oci.bundle(plan, [Mount(HOST, "/dev", writable=True)], shares_kernel=True), *cgroups),
             plain_file=program if self._runtime == "runc" and _is_plain(program) else None,
-            after=hear_renames(tuple(each.target for each in plan.overlays)),
+            after=b"" if plan.supervisor else hear_renames(tuple(each.target for each in plan.overlays)),
         )
 
 

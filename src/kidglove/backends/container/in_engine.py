@@ -35,8 +35,16 @@ if TYPE_CHECKING:
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
 
-# For init to check its mounts, wire its network and become the client. It gives them up before any command.
-_STARTING_CAPABILITIES = ("DAC_READ_SEARCH", "NET_ADMIN", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID")
+# For init to check its mounts, wire its network, become the client and start the supervisor. No command gets any.
+_STARTING_CAPABILITIES = (
+    "DAC_READ_SEARCH",
+    "NET_ADMIN",
+    "NET_BIND_SERVICE",
+    "SETGID",
+    "SETPCAP",
+    "SETUID",
+    "SYS_PTRACE",
+)
 _HARDENED = (
     *("run", "--interactive", "--rm", "--pull=never", "--sig-proxy=false", "--init=false"),
     "--log-driver=none",  # All that crosses would be written to the engine's log.
@@ -52,6 +60,7 @@ _TIMEOUT = 20.0
 
 class InEngine(native.Native):
     has_layers = False
+    dials_judge = True
     enforces = features.LIMITS | {"files", "masks", "offline", "egress"}
 
     def __init__(self, flavour: str) -> None:
@@ -238,7 +247,8 @@ def _plan(spec: Spec, abilities: Abilities) -> Plan:
     rules = dict(plan.landlock_rules)
     if os.geteuid() == 0:  # Root owns the kernel's files there, and an engine protects only some.
         rules["/proc"] = landlock.READ
-    return plan._replace(budget=budget, landlock_rules=tuple(rules.items()))
+    supervisor = plan.supervisor and plan.supervisor._replace(hears_sockets=True)  # An engine may forbid Landlock.
+    return plan._replace(budget=budget, landlock_rules=tuple(rules.items()), supervisor=supervisor)
 
 
 def _limit_flags(policy: Policy, abilities: Abilities) -> list[str]:

@@ -15,7 +15,7 @@ from kidglove.backends.mount_plan import has_image
 from kidglove.backends.nested import Nested, installed
 from kidglove.core import helpers, operations
 from kidglove.core.linux import landlock, numbers
-from kidglove.core.plan import DEVICE, FILE, HOST, LAYERED, Mount, Runtime
+from kidglove.core.plan import DEVICE, FILE, HOST, LAYERED, VIEW, Mount, Runtime
 from kidglove.core.wire import record as op
 from kidglove.errors import PolicyError
 from kidglove.policy.paths import is_within
@@ -43,6 +43,8 @@ _LANDLOCK_RULES = (("/", landlock.WRITE), ("/dev", landlock.EDIT | landlock.CONT
 
 class MicroVM(Nested):
     kernel = "own"
+    served_at = VIEW
+    serves_as_users = True
 
     def __init__(self, flavour: str | None = None) -> None:
         if flavour not in (None, *FLAVOURS):
@@ -159,7 +161,7 @@ def _interpreter() -> list[Mount]:
 
 def _confinement(plan: Plan) -> bytes:
     """The file server and the hypervisor hold only the rights of a native sandbox's command."""
-    made = op("step", "confining the VM") + op("capabilities", plan.capabilities)
+    made = op("step", "confining the VM") + op("capabilities", plan.capabilities, 0)
     if plan.landlock_abi:
         made += operations.ruleset(plan.landlock_abi, _LANDLOCK_RULES, is_scoped=True, has_openat2=False)
         made += op("landlock_enforce", "ruleset")
@@ -171,8 +173,9 @@ def _is_live(mount: Mount, spec: Spec) -> bool:
     if mount.kind != HOST or not mount.personal:
         return mount.kind == LAYERED
     is_granted = mount.source in map(os.path.realpath, spec.policy.filesystem.read)
+    is_judged = spec.supervisor is not None and VIEW + mount.target in spec.supervisor.roots
     is_repository = os.path.exists(f"{mount.source}/HEAD")  # that of a worktree
-    return mount.writable or mount.target == spec.layout.workspace or is_granted or is_repository
+    return mount.writable or mount.target == spec.layout.workspace or is_granted or is_judged or is_repository
 
 
 def _has_fixed_usr(spec: Spec, plan: Plan) -> bool:

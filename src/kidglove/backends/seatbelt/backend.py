@@ -11,6 +11,7 @@ from kidglove.backends.base import Backend, Layout
 from kidglove.backends.seatbelt import profile
 from kidglove.backends.seatbelt.entrance import Entrance
 from kidglove.core import monitor
+from kidglove.core.plan import MASK, ProtectiveMount
 from kidglove.errors import PolicyError, SandboxError
 from kidglove.host import system
 
@@ -67,6 +68,10 @@ class _Confined(launch.Portable):
         self._entrance = entrance
         rules = profile.generate(spec, _surroundings(entrance.port))
         super().__init__([SANDBOX_EXEC, *rules.arguments()], spec.largest_file, spec.protective_mounts)
+
+    def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
+        """The profile refuses what is protected by its name, whenever that appears. A new secret it may not."""
+        super().protect([each for each in protective_mounts if each.kind == MASK])
 
     def adjust_variables(self, variables: dict[str, str]) -> dict[str, str]:
         return {name: value.replace(*self._entrance.respelled) for name, value in variables.items()}

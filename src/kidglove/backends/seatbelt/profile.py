@@ -86,6 +86,8 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
     for path, may_write in sorted(writable, key=lambda rule: len(rule[0])):  # so that the innermost wins
         writer.add(f"({'allow' if may_write else 'deny'} file-write* (subpath {{}}))", path)
 
+    _deny_by_name(writer, spec)
+
     blanked = [f"{share.source}/{name}" for share in spec.shares for name in share.blanked]
     for path in (*_protected(spec, MASK), *blanked):
         writer.add("(deny file-read* file-write* (subpath {}))", path)
@@ -109,6 +111,30 @@ def generate(spec: Spec, host: Surroundings) -> Profile:
     if host.proxy_port is not None:
         writer.lines.append(f'(allow network-outbound (remote tcp "localhost:{host.proxy_port:d}"))')
     return Profile("\n".join(writer.lines) + "\n", tuple((name, path) for path, name in writer.names.items()))
+
+
+def _deny_by_name(writer: _Writer, spec: Spec) -> None:
+    """These hold for files that are not there yet. Only the fixed names of kidglove's own lists get into the text."""
+    stated = spec.policy.filesystem
+    above = {name.lower() for share in spec.shares for name in share.source.split("/")}
+    names = [name for name in spec.protected_names if name not in above]
+    outside_packages = '(require-not (regex #"/(node_modules|site-packages)/"))'
+    if names:
+        protected = f'(regex #"/({"|".join(map(_any_case, sorted(names)))})(/|$)")'
+        writer.lines.append(f"(deny file-write* (require-all {protected} {outside_packages}))")
+    parts = "|".join(map(_any_case, ("config", "config.worktree", "commondir", "hooks")))
+    writer.lines.append(f'(deny file-write* (regex #"/{_any_case(".git")}/((modules|worktrees)/.*/)?({parts})(/|$)"))')
+    env = f'(regex #"/{_any_case(".env")}([.][^/]*)?$") (require-not (regex #"[.](example|sample|template|dist)$"))'
+    writer.lines.append(
+        f"(deny file-read* file-write* (require-all {env} (vnode-type REGULAR-FILE) {outside_packages}))"
+    )
+    for path in {*stated.write, *stated.read} - {share.source for share in spec.shares}:
+        if any(name in (*names, ".git") or name.startswith(".env") for name in path.lower().split("/")):
+            writer.add(f"(allow file-read*{' file-write*' * (path in stated.write)} (subpath {{}}))", path)
+
+
+def _any_case(name: str) -> str:
+    return "".join(f"[{char}{char.upper()}]" if char.isalpha() else f"[{char}]" for char in name)
 
 
 def _protected(spec: Spec, kind: str) -> list[str]:

@@ -112,7 +112,8 @@ bool is_same_file(const struct stat *one, const struct stat *other) {
 
 // What the event loop waits for, indexed by descriptor.
 static struct pollfd *polled;
-static size_t polled_capacity, wanted_count;
+static size_t polled_capacity;
+static _Thread_local size_t wanted_count; // 0 in the supervisor's thread, which has no part in that loop
 static bool has_waited;
 static double soonest = NEVER;
 
@@ -220,8 +221,10 @@ int receive_message(int socket, struct buffer *content, struct descriptors *rece
     clear(content);
     if (receive_with(socket, &size, sizeof size, received) != sizeof size) return refuse(EPIPE);
     if (size > MAX_BUFFER) return refuse(EMSGSIZE);
-    TRY(read_all(socket, content, size));
-    return length(content) == size ? 0 : refuse(EPIPE);
+    content->data = resized(NULL, content->capacity = size + 1, 1);
+    for (ssize_t count = 1; content->data[content->end] = 0, content->end < size; content->end += count)
+        if ((count = read(socket, content->data + content->end, size - content->end)) <= 0) return refuse(EPIPE);
+    return 0;
 }
 
 double now(void) {

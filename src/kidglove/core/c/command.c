@@ -4,7 +4,6 @@
 #include <termios.h>
 
 enum { TIMED_OUT = 124, CANNOT_RUN = 126 };
-enum { NUMBER, FOLDER, TIMEOUT_MS, HAS_INPUT, ANNOUNCE, MERGE_STDERR, ON_TERMINAL, ROWS, COLUMNS }; // of a request
 #define GRACE 0.1 // after the command exits, for a child such as `>(tee log)` to finish its output
 #define TERMINAL_BUFFER (1 << 17)
 #define FULL_PIPE (1 << 16)
@@ -69,7 +68,7 @@ static void report(struct command *command, int kind, const void *payload, size_
 }
 
 static int spawn(struct command *command, struct request *request, int theirs[4]) {
-    TRY(chdir(request->arg[FOLDER].text));
+    TRY(try_folder(request->arg[FOLDER].text));
     TRY(open_streams(command, request->arg, theirs));
     // A group that the command does not lead takes a further process for a moment, and there may be room for one only.
     for (int may_lead = 0; may_lead < 2; may_lead++) {

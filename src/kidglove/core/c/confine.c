@@ -56,23 +56,19 @@ OPERATION(processors) {
     return syscall(SYS_sched_setaffinity, 0, sizeof set, set);
 }
 
-struct capabilities {
-    uint32_t effective, permitted, inheritable;
-};
-#define OF_THIS_PROCESS ((uint32_t[]){0x20080522, 0})
-
 // New files belong to this user and group, while root's powers are kept.
 OPERATION(create_as) {
     struct capabilities held[2];
-    TRY(syscall(SYS_capget, OF_THIS_PROCESS, held));
+    TRY(syscall(SYS_capget, OF_THIS_THREAD, held));
     syscall(SYS_setfsgid, arg[0].number);
     syscall(SYS_setfsuid, arg[0].number);
-    return syscall(SYS_capset, OF_THIS_PROCESS, held);
+    return syscall(SYS_capset, OF_THIS_THREAD, held);
 }
 
-// Hold no other capability, and never gain one, not even by running a setuid program or as user 0.
+// Hold no other capability, and never gain one, not even by running a setuid program or as user 0. Those of the second
+// argument are held only until a program is run.
 OPERATION(capabilities) {
-    uint32_t kept = arg[0].number;
+    uint32_t kept = arg[0].number, held = kept | arg[1].number;
     for (long capability = 0; capability < 64; capability++) {
         if ((uint64_t)kept >> capability & 1 || !prctl(PR_CAPBSET_DROP, capability, 0L, 0L, 0L)) continue;
         // EINVAL: past the last one. EPERM: an ordinary user, for whom the next line is enough.
@@ -80,7 +76,7 @@ OPERATION(capabilities) {
         break;
     }
     TRY(prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L));
-    return syscall(SYS_capset, OF_THIS_PROCESS, (struct capabilities[2]){{kept, kept, 0}});
+    return syscall(SYS_capset, OF_THIS_THREAD, (struct capabilities[2]){{held, held, 0}});
 }
 
 // The rules' paths are opened now, before any command can have changed where they lead.
@@ -107,7 +103,7 @@ OPERATION(landlock_enforce) {
     return syscall(NR_LANDLOCK_RESTRICT, ruleset, 0);
 }
 
-int install_filter(const struct field *program, unsigned flags) {
+static int install_filter(const struct field *program, unsigned flags) {
     if (program->size % 8 || program->size / 8 > USHRT_MAX) return refuse(EINVAL);
     struct {
         unsigned short length;
@@ -117,5 +113,15 @@ int install_filter(const struct field *program, unsigned flags) {
 }
 
 OPERATION(seccomp) { return install_filter(&arg[0], 0); }
+
+bool waits_killably;
+
+// Linux has `killably` since 5.19. Since 6.6 the listener is woken on the caller's processor, which is quicker.
+int listen_to_calls(const struct field *program, bool killably) {
+    enum { NEW_LISTENER = 1 << 3, KILLABLY = 1 << 5, ON_THIS_PROCESSOR = 1 };
+    int listener = install_filter(program, NEW_LISTENER | KILLABLY * (waits_killably = killably));
+    if (listener >= 0) syscall(SYS_ioctl, listener, SET_FLAGS, ON_THIS_PROCESSOR);
+    return listener;
+}
 
 #endif

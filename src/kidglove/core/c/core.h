@@ -291,6 +291,7 @@ void run_watchdog(void);
 
 // entries.c and transfers.c: file calls, each served by a helper process that has a command's rights.
 
+enum { NUMBER, FOLDER, TIMEOUT_MS, HAS_INPUT, ANNOUNCE, MERGE_STDERR, ON_TERMINAL, ROWS, COLUMNS }; // of a request
 enum { START_FOLDER, PATH, DESTINATION, AMOUNT }; // a file call's arguments
 #define DEEPEST 2048
 
@@ -340,6 +341,13 @@ struct mount {
     char *device, *root, *point;
 };
 size_t parse_mounts(char *text, struct mount **);
+
+// supervisor.c: supervisor.h has the rest.
+
+void submit_to_supervisor(void);
+void expire_tables(void);
+int try_folder(const char *path);
+int enter_folder(const char *path);
 
 // mux.c: many streams over one, between the shim outside a runtime and init inside it.
 

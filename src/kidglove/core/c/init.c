@@ -129,6 +129,7 @@ static int start_file_call(struct request *request, struct link *link, file_call
             setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
         bool is_ready =
             !chdir(request->arg[START_FOLDER].text) && !become(request->account.fields, request->account.count);
+        submit_to_supervisor();
         if (is_ready && call(request) >= 0) reply(DONE, NULL, 0);
         else reply(FAILED, &(uint8_t){LESSER(errno, 255)}, 1);
         _exit(0);
@@ -233,6 +234,7 @@ static bool hear(struct arrival *arrival) {
 }
 
 void accept_request(int stream) {
+    expire_tables();
     struct arrival **last = &arrivals;
     while (*last) last = &(*last)->next;
     *last = zeroed(sizeof **last);

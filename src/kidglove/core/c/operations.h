@@ -38,7 +38,7 @@ X(umask, "n")
 X(raise_files, "n")
 X(processors, "n*n")
 X(create_as, "n")
-X(capabilities, "n")
+X(capabilities, "nn")
 X(landlock, "snnnn*sn")
 X(landlock_enforce, "d")
 X(seccomp, "b")
@@ -67,6 +67,9 @@ X(proxy, "d*snsn")
 // renames.c and rebuild.c
 X(renames, "b*s")
 X(rebuild, "dsdsn")
+// supervisor.c
+X(dial, "ss")
+X(supervise, "dbbnnn")
 // shim.c and nested.c
 X(runtime, "n*s")
 X(shim, "dbnnoo")

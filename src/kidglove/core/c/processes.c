@@ -47,7 +47,7 @@ int open_proc(pid_t pid, const char *name, int flags) {
 
 // Empty if the process has gone or will not tell. It lasts until the next call.
 char *read_proc(pid_t pid, const char *name) {
-    static char text[4096];
+    static _Thread_local char text[4096];
     SCOPED int file = open_proc(pid, name, O_RDONLY);
     ssize_t size = file < 0 ? 0 : read(file, text, sizeof text - 1);
     text[GREATER(size, 0)] = 0;

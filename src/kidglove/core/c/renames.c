@@ -8,15 +8,6 @@
 
 #include <sys/uio.h>
 
-enum {
-    NEW_LISTENER = 1 << 3,
-    WAIT_KILLABLY = 1 << 5
-}; // Linux 5.19: once a call is heard, no handled signal interrupts it.
-enum { CONTINUE = 1, WAKE_ON_THIS_PROCESSOR = 1 };
-#define RECEIVE 0xC0502100
-#define SEND 0xC0182101
-#define IS_VALID 0x40082102
-#define SET_FLAGS 0x40082104
 #define LONGEST_RUN 32 // calls answered before the main loop has its turn
 
 struct call {
@@ -38,9 +29,7 @@ OPERATION(renames) {
     struct stat status;
     for (size_t index = 1; index < count && device_count < COUNT(devices); index++)
         if (!stat(arg[index].text, &status) && S_ISDIR(status.st_mode)) devices[device_count++] = status.st_dev;
-    listener = install_filter(&arg[0], NEW_LISTENER | WAIT_KILLABLY);
-    syscall(SYS_ioctl, listener, SET_FLAGS,
-            WAKE_ON_THIS_PROCESSOR); // Before Linux 6.6 each call takes a little longer.
+    listener = listen_to_calls(&arg[0], true);
     return 0;
 }
 
@@ -50,7 +39,7 @@ static bool is_first_waiting(void) { return !syscall(SYS_ioctl, listener, IS_VAL
 
 // The kernel carries the call out as if it had never been held.
 static void resume(const struct call *call) {
-    syscall(SYS_ioctl, listener, SEND, (uint64_t[]){call->id, 0, (uint64_t)CONTINUE << 32});
+    syscall(SYS_ioctl, listener, SEND, &(struct response){call->id, 0, 0, CONTINUE});
 }
 
 static unsigned flags_of(const struct call *call) { return call->number == SYS_renameat2 ? call->arguments[4] : 0; }

@@ -40,6 +40,7 @@ static pid_t start(int line, const int streams[3]) {
     must(pid, "fork");
     if (pid) return pid;
     report_to = -1;
+    submit_to_supervisor();
     for (int stream = 0; stream < 3; stream++) must(dup2(streams[stream], stream), "dup2");
     // Each time that a process with threads outgrows its table of descriptors, the kernel stalls it for some 15 ms.
     // With this one inherited, gVisor's processes start with a large table.
@@ -191,6 +192,7 @@ OPERATION(shim) {
         if (!ready(requests)) continue;
         // One descriptor is a request for init. Two ask for its memory to be saved.
         if (receive_with(requests, chunk, 1, &sent) <= 0) finish(0);
+        expire_tables();
         if (sent.count == 1) mux_open(sent.each[--sent.count], OPEN_REQUEST, &(struct buffer){0});
         if (sent.count) save(sent.each[0], timeout);
         while (sent.count) release(&sent.each[--sent.count]);

@@ -106,10 +106,11 @@ static _Noreturn void start_child(struct request *request, const int streams[3],
     bool is_placed =
         terminal >= 0 ? setsid() >= 0 && ioctl(terminal, TIOCSCTTY, 0) >= 0 : !setpgid(0, group) || !setpgid(0, 0);
     for (int stream = 0; stream < 3; stream++) is_placed &= dup2(streams[stream], stream) >= 0;
-    if (!is_placed) _exit(125);
+    if (!is_placed || enter_folder(request->arg[FOLDER].text) < 0) _exit(125);
     mark_process(request->arg[0].number);
     if (confinement.at < confinement.end || request->account.count) {
         confine_child();
+        submit_to_supervisor();
         struct stat nothing, status;
         must(stat("/dev/null", &nothing), "stat");
         // So that it can open /dev/stdout. gVisor lets no pipe change hands.
@@ -118,6 +119,7 @@ static _Noreturn void start_child(struct request *request, const int streams[3],
                 fchown(stream, request->account.fields[0].number, -1) && errno != EPERM && errno != EACCES)
                 fail("chown");
         must(become(request->account.fields, request->account.count), "changing user");
+        submit_to_supervisor();
     }
     restore_signals();
     execute(words, environment);

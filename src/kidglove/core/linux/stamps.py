@@ -13,6 +13,7 @@ _AT_SYMLINK_NOFOLLOW = 0x100
 _CTIME_AND_INODE = 0x80 | 0x100
 # struct statx, in 64-bit words.
 _SIZE, _INODE, _CTIME_SECONDS, _CTIME_NANOSECONDS = 32, 4, 12, 13
+_BIRTH, _BIRTH_SECONDS = 0x800, 10
 _BATCH = 256
 
 _syscall = ctypes.PyDLL(None).syscall  # PyDLL keeps the interpreter's lock between these short calls.
@@ -35,6 +36,13 @@ def change_stamps(folder: int, paths: list[bytes]) -> list[int | None]:
             for error, seconds, nanoseconds, inode in zip(errors, *columns, strict=False)
         ]
     return stamps
+
+
+def birth(path: str) -> int:
+    """In nanoseconds, or 0 if that is not known. Unlike an inode's number, it is not used again."""
+    buffer = (ctypes.c_uint64 * _SIZE)()
+    _syscall(numbers.table(numbers.MACHINE)["statx"], -1, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _BIRTH, buffer)
+    return int(buffer[_BIRTH_SECONDS] * 1_000_000_000 + buffer[_BIRTH_SECONDS + 1])
 
 
 def settled_stamp(status: os.stat_result) -> int:

@@ -30,8 +30,8 @@ def pidfd_open(pid: int) -> int:
     return syscall("pidfd_open", pid, 0)
 
 
-def memfd_create(name: str) -> int:
-    return syscall("memfd_create", name.encode(), _MFD_CLOEXEC)
+def memfd_create(name: str, flags: int = 0) -> int:
+    return syscall("memfd_create", name.encode(), _MFD_CLOEXEC | flags)
 
 
 def append(descriptor: int, data: bytes) -> int:

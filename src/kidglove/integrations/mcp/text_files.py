@@ -154,7 +154,7 @@ class Files:
             raise Unfit(f"{path} is no longer as it was read, so nothing was written: read it again")
         _check(result, f"writing {path} failed")
         full = os.path.normpath(os.path.join(self._sandbox.workspace, path))
-        for denial in result.denials:  # The write may have succeeded, and the file have been set aside afterwards.
+        for denial in result.denials:  # The write may have succeeded, and be withheld from the host.
             if f"{full}/".startswith(f"{denial.target}/"):
                 raise Unfit(str(denial))
 

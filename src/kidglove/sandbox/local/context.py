@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from functools import lru_cache
 
 from kidglove.core import protocol
@@ -18,6 +19,7 @@ from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
 from kidglove.sandbox.local.exchange import Exchange, Lost
 from kidglove.sandbox.local.guarded_view import TRUST_BUNDLE, build_spec
+from kidglove.sandbox.results import Denial
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
@@ -26,12 +28,15 @@ if TYPE_CHECKING:
     from typing import Any
 
     from kidglove.backends.base import Backend, Instance, Spec
+    from kidglove.host.sessions import Session
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.guarded_view import GuardedView
     from kidglove.sandbox.local.state import State
-    from kidglove.sandbox.results import Denial
+    from kidglove.sandbox.local.supervision import Supervision
     from kidglove.storage.images.layout import Image
+    from kidglove.workspace.file_rules import Restriction
+    from kidglove.workspace.live.judge import Notice
 
 _CONTROL_TIMEOUT = 60.0
 
@@ -82,7 +87,8 @@ class MountContext:
         self._pid = os.getpid()
         self._guard = view.guard
         self._is_closed = False
-        self._unreported, view.left_over = view.left_over, []
+        self._refusals = denials.Refusals()
+        self.supervision: Supervision | None = None
 
     def start(
         self,
@@ -90,17 +96,35 @@ class MountContext:
         egress: Egress | None,
         beside: Instance | None,
         *,
-        scratch_folders: list[str],
+        session: Session,
         disk_limit: int | None,
+        on_denial: Callable[[Denial], None],
         on_failure: Callable[[str], None],
     ) -> None:
-        """`on_failure` must stop the sandbox: it is called if the workspace can no longer be protected."""
+        """`on_failure` must stop the sandbox: it is called if the workspace can no longer be protected.
+
+        `on_denial` is told of each refused file call as it happens, from another thread.
+        """
         backend, view, image = self.backend, self.view, state.image
         egress = egress if backend.isolates else None
-        written = [*view.written, *scratch_folders, *(f"{each.folder}/upper" for each in state.overlays)]
+        written = [*view.written, *session.scratch_folders, *(f"{each.folder}/upper" for each in state.overlays)]
         asked = self.policy.limits.disk
         if written and disk_limit and (asked or backend.isolates):
             self.disk = DiskWatchdog(written, disk_limit, exact=bool(asked))
+        self._refusals.on_new = on_denial
+        if view.visible and view.visible.live:
+            from kidglove.sandbox.local.supervision import Supervision
+
+            self.supervision = Supervision(
+                backend,
+                view.visible,
+                view.layout,
+                session,
+                report=self._note,
+                report_read_only=self._note_read_only,
+                on_failure=on_failure,
+            )
+            self.supervision.start()
         has_memory = "checkpoints" in backend.enforces and not beside
         self.spec = spec = build_spec(
             self.policy,
@@ -111,14 +135,26 @@ class MountContext:
             largest_file=asked + self.disk.largest_file if asked and self.disk else None,
             subordinate_ids=_subordinate_ids() if image or backend.wants_ids else None,
             memory_folders=state.memory_folders(backend.memory_kind(self.policy)) if has_memory else (None, None),
+            supervisor=self.supervision.wanted if self.supervision else None,
             beside=beside,
         )
         variables = (
             _variables(spec, image, egress) if backend.isolates else command_environment.inherited(self.policy.env)
         )
-        self.explainer = denials.Explainer(spec, view.scan, has_own_root=backend.can_protect, in_image=bool(image))
+        if view.visible and view.visible.enclosing:  # The workspace is a mount of its own.
+            variables.setdefault("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")
+        self.explainer = denials.Explainer(
+            spec,
+            view.scan,
+            has_own_root=backend.can_protect,
+            in_image=bool(image),
+            ask_judge=self._ask_judge if self.supervision and backend.served_at else None,
+            hears_calls=bool(self.supervision) and not backend.served_at,
+        )
         self.instance = backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
         self.environment = _encoded(tuple(self.instance.adjust_variables(variables).items())).copy()
+        if self.supervision:
+            self.supervision.attach(self.instance)
         if self._guard:
             self._guard.attach(self.instance, spec.protective_mounts, on_failure)
         if self.disk:
@@ -170,19 +206,31 @@ class MountContext:
     def before_command(self) -> None:
         if self._guard:
             self._guard.before_command()
+        if self.supervision:
+            self.supervision.before_command()
 
-    def after_command(self, *, others_alive: bool) -> list[Denial]:
-        if not (self._guard or self._unreported):
+    def file_denials(self, since: float, *, keeps: bool = False) -> list[Denial]:
+        """Once a command has ended: those from that time on, and any that no result has reported.
+
+        With `keeps`, they are still news for the next result.
+        """
+        if not self.supervision:
             return []
-        moved = self._guard.after_command(others_alive=others_alive) if self._guard else []
-        earlier, self._unreported = self._unreported, []
-        return [denials.for_quarantined(each) for each in earlier + moved]
+        if not self.ended:
+            self.supervision.after_command()
+        return self._refusals.since(since) if keeps else self._refusals.take(since)
 
-    def after_unreported_work(self, *, others_alive: bool | None = None) -> list[Denial]:
-        """What was set aside is also kept for the next result."""
-        moved = self._guard.after_command(others_alive=others_alive) if self._guard else []
-        self._unreported += moved
-        return [denials.for_quarantined(each) for each in moved]
+    def _note(self, notice: Notice) -> None:
+        self._refusals.add(Denial(notice.kind, notice.path, notice.why.reason, notice.why.fix), time.monotonic())
+
+    def _note_read_only(self, path: str, words: list[str]) -> None:
+        if denial := self.explainer.read_only(path, words):
+            self._refusals.add(denial, time.monotonic())
+
+    def _ask_judge(self, path: str, is_written: bool) -> Restriction | None:
+        assert self.supervision
+        with self.supervision.lock:
+            return None if self.ended else self.supervision.judge().restriction(path, is_written=is_written)
 
     def freeze(self) -> Exchange:
         """Its processes go on when the exchange is closed."""
@@ -211,11 +259,12 @@ class MountContext:
 
     def close(self, why: str) -> list[Denial]:
         self.stop(why)
-        moved, self._unreported = self._unreported, []
         if not self._is_closed:
             self._is_closed = True
-            moved += self.view.release()
-        return [denials.for_quarantined(each) for each in moved]
+            self.view.release()
+            if self.supervision:
+                self.supervision.close()
+        return self._refusals.take(float("inf"))
 
     def _stop_filling_the_disk(self) -> None:
         try:

@@ -1,8 +1,13 @@
-"""Telling which of a command's complaints the policy caused, and what would grant each."""
+"""The denials of a command, and what would grant each.
+
+A supervisor tells of the file calls that it refuses. The rest is read from the command's complaints: a path that is
+absent inside, the network, and files in a sandbox that has no supervisor.
+"""
 
 from __future__ import annotations
 
 import os
+import threading
 
 from kidglove.host import system
 from kidglove.host.shares import share_holding
@@ -18,23 +23,24 @@ from kidglove.sandbox.local.symptoms import (
     REFUSED,
     UNRESOLVED,
     UNSIGNED,
+    Symptom,
     symptoms,
 )
 from kidglove.sandbox.results import Denial
 from kidglove.text import shell_word
-from kidglove.workspace.repos import Repository, is_git_folder
+from kidglove.workspace.repos import GIT_READERS, Repository, is_git_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from kidglove.backends.base import Spec
-    from kidglove.sandbox.local.symptoms import Symptom
-    from kidglove.workspace.file_rules import Quarantined, Restriction
+    from kidglove.workspace.file_rules import Restriction
     from kidglove.workspace.scan import Scan
 
 
 _MOST = 10
+_MOST_KEPT = 1000
 _COULD_NOT_RUN = (126, 127)
 _PRIVATE_TEMP = ("/tmp", "/var/tmp")
 _NETWORK_FILES = ("/etc/hosts", "/etc/resolv.conf")
@@ -49,15 +55,56 @@ _UNSIGNED = Denial(
 _USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
 
 
-def for_quarantined(moved: Quarantined) -> Denial:
-    reason = f"{moved.restriction.reason}, so it was moved to {os.path.basename(moved.moved_to)}"
-    return Denial("write", moved.path, reason, moved.restriction.fix)
+class Refusals:
+    """What a supervisor has refused. Of those with the same fix, one stands for all."""
+
+    def __init__(self) -> None:
+        self.on_new: Callable[[Denial], None] = lambda _: None
+        self._lock = threading.Lock()
+        self._latest: dict[str, tuple[float, Denial]] = {}
+        self._unreported: set[str] = set()
+
+    def add(self, denial: Denial, when: float) -> None:
+        with self._lock:
+            is_new = denial.fix not in self._unreported
+            first = self._latest.pop(denial.fix, (0, denial))[1]
+            self._latest[denial.fix] = when, denial if is_new else first
+            self._unreported.add(denial.fix)
+            if len(self._latest) > _MOST_KEPT:
+                self._unreported.discard(oldest := next(iter(self._latest)))
+                del self._latest[oldest]
+            is_logged = is_new and len(self._unreported) < _MOST_KEPT  # A loop must not fill the log.
+        if is_logged:
+            self.on_new(denial)
+
+    def since(self, began: float) -> list[Denial]:
+        with self._lock:
+            return [denial for when, denial in self._latest.values() if when >= began]
+
+    def take(self, began: float) -> list[Denial]:
+        with self._lock:
+            unreported, self._unreported = self._unreported, set()
+            return [each for when, each in self._latest.values() if when >= began or each.fix in unreported][:_MOST]
 
 
 class Explainer:
-    """A complaint counts only if the policy does forbid that path. With no `scan`, nothing is forbidden."""
+    """A complaint counts only if the policy does forbid that path. With no `scan`, nothing is forbidden.
 
-    def __init__(self, spec: Spec, scan: Scan | None, *, has_own_root: bool, in_image: bool) -> None:
+    A supervisor `hears_calls` of commands, or else only a file server's. Then a command's own kernel refuses some, and
+    `ask_judge` says why a path may not be read, or written.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        scan: Scan | None,
+        *,
+        has_own_root: bool,
+        in_image: bool,
+        hears_calls: bool = False,
+        ask_judge: Callable[[str, bool], Restriction | None] | None = None,
+    ) -> None:
+        self._hears_calls, self._ask_judge = hears_calls, ask_judge
         self._spec = spec
         self._scan = scan
         self._has_own_root = has_own_root
@@ -71,6 +118,8 @@ class Explainer:
         found = symptoms(stderr) + [each for each in symptoms(stdout) if status or each.kind not in unconfirmed]
         explained = []
         for each in found:
+            if self._hears_calls and each.kind == READ_ONLY:
+                continue
             # A shell words a program that it cannot run as it does a file that it cannot write.
             symptom = each._replace(writing=False) if status in _COULD_NOT_RUN else each
             if symptom.kind == BUSY:
@@ -81,6 +130,18 @@ class Explainer:
         for denial in _merge_removals(explained, self._scan.locks.repositories):
             denials.setdefault(denial.fix, denial)
         return list(denials.values())[:_MOST]
+
+    def read_only(self, path: str, words: list[str]) -> Denial | None:
+        """For a call that a read-only mount has refused. Programs try their caches, and do as well without."""
+        is_cache = (
+            "__pycache__" in path
+            or is_within(path, "/var/cache")
+            or (path.endswith("/index.lock") and not GIT_READERS.isdisjoint(words))
+        )
+        if self._scan is None or is_cache or not path.startswith("/"):
+            return None
+        symptom = Symptom(READ_ONLY, (path,), True, installing=any(word.endswith(("pip", "pip3")) for word in words))
+        return self._protected(symptom, path) or self._ungranted(symptom, path)
 
     def _explain(self, symptom: Symptom, cwd: str) -> Denial | None:
         if symptom.kind in _NETWORK_FAILURES:
@@ -147,6 +208,9 @@ class Explainer:
         scan = self._scan
         if symptom.kind == MISSING:
             return None
+        is_written = symptom.writing or symptom.kind != FORBIDDEN
+        if self._ask_judge and (why := self._ask_judge(path, is_written)):
+            return Denial("write" if is_written else "read", path, why.reason, why.fix)
         for masked, why in scan.masked.items():
             if is_within(path, masked) and (symptom.kind != FORBIDDEN or why.content is None):
                 if symptom.kind == FORBIDDEN and not symptom.writing:

@@ -6,38 +6,36 @@ import threading
 
 from kidglove.backends.base import Spec
 from kidglove.core.plan import Wiring
-from kidglove.errors import PolicyError, SandboxError
+from kidglove.errors import PolicyError
 from kidglove.host import sessions, shares
 from kidglove.host.shares import Share
 from kidglove.text import printable
-from kidglove.workspace import recovery
 from kidglove.workspace.filesystem_view import view_of
-from kidglove.workspace.guard import Guard
 from kidglove.workspace.scan import Scan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance
-    from kidglove.core.plan import Overlay
+    from kidglove.core.plan import Overlay, Supervisor
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.origin import Origin
-    from kidglove.workspace.file_rules import Quarantined
+    from kidglove.workspace.filesystem_view import FilesystemView
+    from kidglove.workspace.guard import Guard
 
 TRUST_BUNDLE = "certificates.pem"
 
 
 class GuardedView:
-    """Taking it costs a scan of the workspace. Where nothing of the host is written, resets and forks share one."""
+    """Beneath a layer, taking it costs a scan of the workspace. Resets and forks share one."""
 
     def __init__(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
         self.guard: Guard | None = None
         self.scan: Scan | None = None
-        self.left_over: list[Quarantined] = []  # by clients that were killed
+        self.visible: FilesystemView | None = None
         self.links: tuple[tuple[str, str], ...] = ()
         self.sockets: tuple[str, ...] = ()
         self.devices: tuple[tuple[str, str], ...] = ()
         self.settings: tuple[tuple[str, bytes], ...] = ()
-        self._journal_session = sessions.Session()
         self._users = 1
         self._lock = threading.Lock()
         workspace = origin.folder
@@ -60,8 +58,14 @@ class GuardedView:
 
     def _confine(self, backend: Backend, policy: Policy, origin: Origin, session: sessions.Session) -> None:
         workspace = origin.folder
-        visible = view_of(
-            workspace, policy, can_protect=backend.can_protect, named=origin.named, with_tools=not origin.image
+        is_supervised = backend.has_supervisor and not origin.review
+        self.visible = visible = view_of(
+            workspace,
+            policy,
+            can_protect=backend.can_protect,
+            is_supervised=is_supervised,
+            named=origin.named,
+            with_tools=not origin.image,
         )
         for share in visible.shares if origin.review else ():
             if share.writable and share.source != workspace:
@@ -71,13 +75,15 @@ class GuardedView:
                 )
         layout = backend.lay_out(workspace, visible.shares, origin.kept_home, session)
         if visible.grants.shares or session.scratch_folders:
-            self.left_over = recovery.sweep([share.source for share in visible.grants.shares])[1]
-        self.scan = Scan(visible.rules, visible.shares, visible.scanned, visible.fixed)
-        if backend.can_protect and (visible.scanned or visible.fixed):
-            is_written = not origin.review and any(share.writable for share in visible.shares)
-            self.guard = Guard(self.scan, self._journal_session, is_written=is_written)
+            sessions.remove_abandoned()
+        scanned, fixed = () if is_supervised else visible.scanned, visible.mounted()
+        self.scan = Scan(visible.rules, visible.shares, scanned, fixed, by_path=not backend.has_supervisor)
+        if backend.can_protect and (scanned or any(not visible.is_live(path) for path, _ in fixed)):
+            from kidglove.workspace.guard import Guard
+
+            self.guard = Guard(self.scan)
         else:
-            self.scan.take(sandbox_active=False)
+            self.scan.take()
         if origin.image:
             layout = layout._replace(home="/root")
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":
@@ -86,7 +92,7 @@ class GuardedView:
         self.links, self.sockets = visible.links, visible.grants.sockets
         self.devices = shares.find_devices(policy.devices)
         self.settings = visible.git_settings.files(
-            layout.settings, visible.may_copy_in, self.scan.read_only_lfs_repositories(), f"{layout.temp}/git-lfs"
+            layout.settings, visible.may_copy_in, visible.read_only_lfs_repositories(), f"{layout.temp}/git-lfs"
         )
 
     def share(self) -> GuardedView:
@@ -94,27 +100,15 @@ class GuardedView:
             self._users += 1
         return self
 
-    def release(self) -> list[Quarantined]:
-        """Call once the caller's sandbox has no process left. The last user sweeps up."""
+    def release(self) -> None:
         with self._lock:
             self._users -= 1
             if self._users:
-                return []
-        moved = []
-        try:
-            if self.guard:
-                moved = self.guard.close()
-                if self.guard.lost_track:
-                    self._journal_session.release()
-                    moved += recovery.sweep(self.written)[1]
-            elif self.scan:
-                self.scan.close()
-        except (OSError, SandboxError) as error:
-            self._journal_session.release()  # The next start, or `gc`, tries again.
-            why = printable(str(error))
-            raise SandboxError(f"a shared folder could not be searched for planted files: {why}") from None
-        self._journal_session.remove()
-        return moved
+                return
+        if self.guard:
+            self.guard.close()
+        elif self.scan:
+            self.scan.close()
 
 
 def build_spec(
@@ -127,6 +121,7 @@ def build_spec(
     largest_file: int | None,
     subordinate_ids: int | None,
     memory_folders: tuple[str | None, str | None],
+    supervisor: Supervisor | None,
     beside: Instance | None,
 ) -> Spec:
     """The only place where a Spec is made, and none is changed afterwards. Pure."""
@@ -136,6 +131,7 @@ def build_spec(
         shares=view.shares,
         links=view.links,
         protective_mounts=view.scan.protective_mounts if view.scan else (),
+        protected_names=view.scan.rules.protected_names if view.scan else frozenset(),
         sockets=view.sockets,
         devices=view.devices,
         kept_home=view.kept_home,
@@ -146,5 +142,6 @@ def build_spec(
         subordinate_ids=subordinate_ids,
         exchange=memory_folders[0],
         memory=memory_folders[1],
+        supervisor=supervisor,
         beside=beside,
     )

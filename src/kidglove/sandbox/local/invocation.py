@@ -101,16 +101,12 @@ class LocalInvocation(Invocation):
     def finish(self, exit_code: int, output: bytes, limit: str | None) -> Result:
         execution, self._execution = self._execution, None
         assert execution
-        so_far = Result(
-            exit_code, output, b"", execution.duration, limit, self.context.after_command(others_alive=True)
-        )
+        so_far = Result(exit_code, output, b"", execution.duration, limit, [])
         excerpt = Excerpt()
         excerpt.add(output)
         return execution.conclude(so_far, said := excerpt.text(), b"", said)
 
     def __exit__(self, *_: object) -> None:
-        if self._execution:
-            self.context.after_unreported_work(others_alive=True)
         self.close()
 
     def _admit(self, access: Access | None) -> None:

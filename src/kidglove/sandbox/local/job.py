@@ -10,6 +10,7 @@ import time
 from kidglove.core import protocol
 from kidglove.core.posix import signal
 from kidglove.errors import SandboxError
+from kidglove.policy.paths import is_within
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.exchange import Lost, error_from, input_frames, whole_input
 from kidglove.sandbox.local.symptoms import Excerpt
@@ -50,13 +51,14 @@ class Execution:
         """Complete the result, and log it. Refusals are sought in `said` and `complaints`, limits in `evidence`."""
         status = so_far.exit_code
         refused = self._runtime.network_denials(self._began)
-        so_far.denials.extend(refused)
+        logged = [*so_far.denials, *self._context.file_denials(self._began), *refused]
+        so_far.denials[:] = dict.fromkeys(logged)
         if said or complaints:
             inferred = self._context.explainer.explain(said, complaints, status=status, cwd=self._cwd, argv=self._argv)
-            so_far.denials.extend(each for each in inferred if not (refused and each.kind == "network"))
+            so_far.denials.extend(each for each in inferred if not any(_covers(known, each) for known in logged))
         limit = None if so_far.limit else self._limit_from_evidence(status, evidence)
         result = so_far._replace(limit=limit) if limit else so_far
-        self._runtime.audit.result(self._number, result, refused)
+        self._runtime.audit.result(self._number, result, logged)
         return result
 
     def _limit_from_evidence(self, status: int, complaints: bytes) -> str | None:
@@ -148,11 +150,10 @@ class LocalJob(Job):
         try:
             self._exchange = context.open(**request)
         except BaseException:
-            self._finish(others_alive=True)
+            self._finish()
             raise
         if resident:
             self._is_counted = False
-            context.after_unreported_work(others_alive=True)
         else:
             runtime.audit.command(self.number, argv, env.values() if env else ())
         if given is not None:
@@ -218,14 +219,14 @@ class LocalJob(Job):
 
     def abandon(self) -> None:
         self.hang_up()  # Init then kills the command.
-        self._finish(others_alive=True)
+        self._finish()
 
     def result(self, stdout: bytes, stderr: bytes, *, cut_short: bool) -> Result:
         status, limit, duration = self._status, "output" if cut_short else self._limit, self._execution.duration
         out, err = self._excerpts.pop(protocol.STDOUT).text(), self._excerpts.pop(protocol.STDERR).text()
         if not self._is_counted:
             return Result(status, stdout, stderr, duration, limit, [])
-        so_far = Result(status, stdout, stderr, duration, limit, self._finish(others_alive=self.left_processes))
+        so_far = Result(status, stdout, stderr, duration, limit, self._finish())
         # What a successful command prints as its output is data, such as a log of earlier failures.
         return self._execution.conclude(so_far, out if status or self._streams_are_one else b"", err, err or out)
 
@@ -239,12 +240,18 @@ class LocalJob(Job):
             return SandboxError(f"too many commands are running to start another ({error.strerror}): end some")
         return error
 
-    def _finish(self, *, others_alive: bool) -> list[Denial]:
+    def _finish(self) -> list[Denial]:
         if self._in_setup:
             self._in_setup = False
             self._runtime.setup.end_command(self._runtime.egress)
-        moved = self._context.after_command(others_alive=others_alive) if self._is_counted else []
-        return moved + self._on_end()
+        return self._on_end()
+
+
+def _covers(known: Denial, inferred: Denial) -> bool:
+    """What the proxy or the supervisor has reported is exact, and what is read from the output adds nothing to it."""
+    if "network" in (known.kind, inferred.kind):
+        return known.kind == inferred.kind
+    return known.fix == inferred.fix or is_within(inferred.target, known.target)
 
 
 def _mentions(text: bytes, *codes: int) -> bool:

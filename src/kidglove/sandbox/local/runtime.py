@@ -86,6 +86,7 @@ class Runtime:
         self.egress: Egress | None = None
         self.broker: Broker | None = None
         self.contexts: list[MountContext] = []  # the sandbox's own first, then those of grants
+        self.on_denial: Callable[[Denial], object] = lambda _: None  # told of a refused file call; it must not block
         self.changed_paths = 0  # in a pending change, once closed
         self._secrets: tuple[Secret, ...] = ()
         self._published: dict[int, int] = {}
@@ -148,8 +149,19 @@ class Runtime:
             self.egress.monitors_end.close()
 
     def _start_context(self, context: MountContext, beside: Instance | None) -> None:
-        scratch, limit = self.session.scratch_folders, self.limits.disk
-        context.start(self.state, self.egress, beside, scratch_folders=scratch, disk_limit=limit, on_failure=self.stop)
+        context.start(
+            self.state,
+            self.egress,
+            beside,
+            session=self.session,
+            disk_limit=self.limits.disk,
+            on_denial=self._note_denial,
+            on_failure=self.stop,
+        )
+
+    def _note_denial(self, denial: Denial) -> None:
+        self.audit.denials([denial])
+        self.on_denial(denial)
 
     def _log_lost_memory(self) -> None:
         if self.state.has_lost_memory and self.state.start:
@@ -300,9 +312,7 @@ class Runtime:
             except SandboxError:
                 self.stop("processes that held a grant could not be ended")
             self.contexts.remove(context)
-            late = context.close("its grant has ended")
-            self.audit.denials(late)
-            return late
+            return context.close("its grant has ended")
 
     def publish(self, port: int, host_port: int) -> int:
         if self.egress is None or not self.backend.can_publish:
@@ -369,7 +379,6 @@ class Runtime:
             if self._is_reviewing and self.origin.pending:
                 self._is_reviewing = False
                 self.changed_paths = self.origin.pending.end()
-            self.audit.denials(late)
             if failures:
                 raise failures[0]
             return late + refused

@@ -16,7 +16,7 @@ from kidglove.core import protocol
 from kidglove.core.protocol import CHANGES, FIELDS
 from kidglove.sandbox.local.exchange import Lost, error_from, input_frames
 from kidglove.sandbox.local.runtime import Runtime
-from kidglove.sandbox.threads import on_thread, start_thread, wait_for_event
+from kidglove.sandbox.threads import on_thread, wait_for_event
 
 MOST_ENTRIES = 200_000
 _MOST_BYTES = 64 << 20
@@ -88,15 +88,8 @@ class Stream:
         for name in fields.keys() & {"path", "destination", "address"}:
             fields[name] = os.fsencode(fields[name])
         account = runtime.ids(user)
-        # Masks must be up to date, as for a command. Where the host's files are written, it is one until it closes.
-        self._needs_sweep = False
         context.before_command()
-        try:
-            self._socket = socket.socket(fileno=context.open(op=action, account=account, **fields).detach())
-            self._needs_sweep = bool(context.view.written)
-        finally:
-            if not self._needs_sweep:
-                context.after_unreported_work()
+        self._socket = socket.socket(fileno=context.open(op=action, account=account, **fields).detach())
         self._socket.setblocking(False)
 
     async def await_start(self) -> None:
@@ -144,9 +137,6 @@ class Stream:
             self._socket.shutdown(socket.SHUT_RDWR)
         if not self._waiting:
             self._socket.close()
-        if self._needs_sweep:
-            self._needs_sweep = False
-            start_thread(self._context.after_unreported_work)
 
     async def _send(self, frames: Iterable[bytes]) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
@@ -58,14 +59,13 @@ def _transfer(
 ) -> bytes:
     name = validation.encoded(path, "the path")
     context.before_command()
+    began = time.monotonic()
     try:
         data = _converse(context, name, content, account, most or validation.MOST_READ)
     except (Lost, protocol.ProtocolError) as error:
         raise context.explain(Lost(f"the transfer of {os.fspath(path)!r} was cut off: {error}")) from None
-    finally:
-        moved = context.after_unreported_work()
     written = os.path.normpath(os.path.join(context.spec.layout.workspace, path))
-    for denial in moved if content is not None else ():
+    for denial in context.file_denials(began, keeps=True) if content is not None else ():  # It may be withheld.
         if f"{written}/".startswith(f"{denial.target}/"):
             raise PermissionError(errno.EACCES, str(denial), os.fspath(path))
     return data

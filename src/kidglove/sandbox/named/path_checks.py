@@ -1,6 +1,6 @@
 """Whether a sandbox would let a command use a path, for an agent whose file tools run on the host.
 
-The answers come from the live sandbox's own scan, which is what placed its masks and locks.
+The answers come from the sandbox's own judge, and from the scan that placed its protective mounts.
 """
 
 import os
@@ -15,9 +15,9 @@ from kidglove.policy.paths import is_within, nearest_existing
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.results import Denial
 from kidglove.text import shell_word
-from kidglove.workspace.file_rules import EXECUTED, GIT, GIT_HEAD, Restriction
-from kidglove.workspace.locks import RUNS_IN_GIT, RUNS_ON_HOST
-from kidglove.workspace.repos import is_git_folder
+from kidglove.workspace import git_rules
+from kidglove.workspace.file_rules import RUNS_IN_GIT, Restriction
+from kidglove.workspace.live.judge import Judge
 from kidglove.workspace.scan import Scan
 
 READ, WRITE = "read", "write"
@@ -31,17 +31,19 @@ def refusal(handle: LocalHandle, path: str, use: str) -> Denial | None:
     if scan is None:  # danger-full-access
         return None
     real, links = follow(path)
-    # The guard's thread rebuilds the scan in place.
-    with context._guard._lock if context._guard else nullcontext():
-        context.before_command()
-        context.after_unreported_work()
-        if context.ended:
-            raise SandboxError(context.ended)
+    guard, supervision = context.view.guard, context.supervision
+    context.before_command()
+    if context.ended:
+        raise SandboxError(context.ended)
+    with guard.lock if guard else nullcontext():
         why = _unseen(scan, real, links, use)
         if use == WRITE:
             why = why or _unwritable(scan, real, is_read_only=context.policy.sandbox == READ_ONLY)
         elif use != READ:
-            why = why or _masked_beneath(scan, real, use)
+            why = why or _masked_beneath(scan.masked, real, use)
+    if supervision and not why:
+        with supervision.lock:
+            why = _judged(supervision.judge(), real, use)
     if not why and share_holding(real, scan.shares) is None:
         why = _closed_in_system(handle, real, use)
     return Denial(WRITE if use == WRITE else READ, real, why.reason, why.fix) if why else None
@@ -68,24 +70,28 @@ def _unwritable(scan: Scan, real: str, *, is_read_only: bool) -> Restriction | N
         if is_read_only:
             return Restriction("the sandbox is read-only", "--sandbox workspace-write")
         return Restriction("it is outside the workspace", f"--write {shell_word(nearest_existing(real))}")
-    if lock := scan.locks.lock_above(real):
-        return scan.locks.locked[lock]
-    # What a command creates here is set aside or vetted afterwards. What the host creates is not.
-    roots = {share.source for share in scan.shares} | scan.rules.writable
-    step = real
-    while step not in roots and step != "/":
-        folder, name = os.path.split(step)
-        kind = scan.rules.kind_by_name(folder, name)
-        if kind == EXECUTED or step in scan.locks.reserved:
-            return Restriction(RUNS_ON_HOST, f"create it on the host, and --write {shell_word(step)}")
-        if kind in (GIT, GIT_HEAD) or is_git_folder(folder):
-            return Restriction(RUNS_IN_GIT, "use git itself")
-        step = folder
-    return None
+    lock = scan.locks.lock_above(real)
+    return scan.locks.locked[lock] if lock else None
 
 
-def _masked_beneath(scan: Scan, real: str, use: str) -> Restriction | None:
-    for masked, why in sorted(scan.masked.items()):
+def _judged(judge: Judge, real: str, use: str) -> Restriction | None:
+    """A file tool's write is the host's, so none of it would be withheld."""
+    if why := judge.restriction(real, is_written=use == WRITE):
+        return why
+    if use == WRITE:
+        folder, name = os.path.split(real)
+        is_gits = judge.live.roles.of(real).git_folder or name in git_rules.SIGNS or git_rules.is_git_folder(folder)
+        return Restriction(RUNS_IN_GIT, "use git itself") if is_gits else None
+    if use == READ:
+        return None
+    references = judge.live.references
+    beneath = (path for path in (*references.closed, *references.hidden, *references.suspects, *references.aliases))
+    found = {path: judge.restriction(path, is_written=False) for path in beneath if is_within(path, real)}
+    return _masked_beneath({path: why for path, why in found.items() if why}, real, use)
+
+
+def _masked_beneath(masks: dict[str, Restriction], real: str, use: str) -> Restriction | None:
+    for masked, why in sorted(masks.items()):
         if is_within(masked, real) and (use == SEARCH or os.path.isdir(masked)):
             fix = "name a narrower path, or search with a shell command, which runs in the sandbox"
             return Restriction(f"it holds {masked}, and {why.reason}", fix)

@@ -21,7 +21,7 @@ DEFAULT_IDLE = 30 * 60.0
 STARTER, LOCK, LISTENER = 3, 4, 5  # the descriptors that a daemon is born with
 
 _MAIN = "import sys; sys.path.append(sys.argv[1]); from kidglove.sandbox.named.daemon import main; main(sys.argv[2])"
-_TIMEOUT = 60.0  # for the last daemon of the name to finish sweeping
+_TIMEOUT = 60.0  # for the last daemon of the name to end
 
 
 def parse_idle(text: str | None) -> float | None:

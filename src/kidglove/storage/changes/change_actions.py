@@ -39,6 +39,11 @@ def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
         return compare(store, store.find(id), binary=binary)
 
 
+def has_pending(workspace: str) -> bool:
+    with _store(workspace) as store:
+        return bool(store.ids())
+
+
 def compare(store: ChangeStore, id: str, *, binary: bool) -> Difference:
     sections, left_out = host_rights.call(_sections, store, id, binary)
     return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(store.change(id)))

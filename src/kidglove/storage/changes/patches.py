@@ -24,9 +24,17 @@ _LINE_LENGTHS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 Section = tuple[str, bytes, str]  # a path, its part of the patch, and a summary
 
 
-class _Blob(NamedTuple):
+class Blob(NamedTuple):
     mode: bytes
     content: bytes | None  # None if it is too large
+
+    @property
+    def is_link(self) -> bool:
+        return self.mode == b"120000"
+
+    @property
+    def is_program(self) -> bool:
+        return self.mode == b"100755"
 
     @property
     def name(self) -> bytes:
@@ -55,14 +63,17 @@ def _section(comparison: Comparison, pair: Pair, binary: bool) -> tuple[bytes, s
             f"{printable(pair.path)} is larger than {LARGEST_FILE >> 20} MiB, too large for a patch: use"
             " `kidglove diff --stat`, or apply that path first"
         )
-    if old and new and old.mode[:2] != new.mode[:2]:
-        parts = [_file(pair.path, old, None, binary), _file(pair.path, None, new, binary)]
-    elif (old or new) and not (pair.same_content and old == new):
-        parts = [_file(pair.path, old, new, binary)]
+    part, counts = (b"", []) if pair.same_content and old == new else between(pair.path, old, new, binary=binary)
+    return part, ", ".join(filter(None, [_what_happened(pair), *counts]))
+
+
+def between(path: str, old: Blob | None, new: Blob | None, *, binary: bool) -> tuple[bytes, list[str]]:
+    """One path's part of a patch, and its counts of lines."""
+    if old and new and old.is_link != new.is_link:
+        parts = [_file(path, old, None, binary), _file(path, None, new, binary)]
     else:
-        parts = []
-    words = [_what_happened(pair), *(counts for _, counts in parts)]
-    return b"".join(part for part, _ in parts), ", ".join(filter(None, words))
+        parts = [_file(path, old, new, binary)] if old or new else []
+    return b"".join(part for part, _ in parts), [counts for _, counts in parts]
 
 
 def _what_happened(pair: Pair) -> str:
@@ -81,16 +92,16 @@ def _kind(status: os.stat_result | None) -> str:
     )
 
 
-def _blob(tree: Tree, path: str, status: os.stat_result | None) -> _Blob | None:
+def _blob(tree: Tree, path: str, status: os.stat_result | None) -> Blob | None:
     if status and stat.S_ISLNK(status.st_mode):
-        return _Blob(b"120000", os.fsencode(tree.target(path)))
+        return Blob(b"120000", os.fsencode(tree.target(path)))
     if status and stat.S_ISREG(status.st_mode):
         content = tree.read(path, status.st_size) if status.st_size <= LARGEST_FILE else None
-        return _Blob(b"100755" if status.st_mode & stat.S_IXUSR else b"100644", content)
+        return Blob(b"100755" if status.st_mode & stat.S_IXUSR else b"100644", content)
     return None
 
 
-def _file(path: str, old: _Blob | None, new: _Blob | None, binary: bool) -> tuple[bytes, str]:
+def _file(path: str, old: Blob | None, new: Blob | None, binary: bool) -> tuple[bytes, str]:
     left, right = _quoted(f"a/{path}"), _quoted(f"b/{path}")
     head = b"diff --git %s %s\n" % (left, right)
     if old and new:

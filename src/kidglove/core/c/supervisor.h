@@ -1,0 +1,109 @@
+// The supervisor: a thread of init, or of the shim, that answers the file calls which seccomp intercepts.
+//
+// It copies a call's arguments once, finds the entry that they lead to, and makes the call itself on that very entry.
+// So nothing that a caller changes afterwards counts. Calls that only look at an entry's status are let go on instead.
+// It knows no policy. Tables say which entries matter, and the client, which is the judge, gives a verdict on those.
+#pragma once
+#include "core.h"
+#if LINUX
+
+#include <sys/un.h>
+
+// What a call does. The judge is told the same numbers: see core/supervisor.py.
+enum kind {
+    READ,
+    WRITE,
+    LOOK,
+    RUN,
+    LIST,
+    MAKE,
+    MAKE_FOLDER,
+    MAKE_LINK,
+    REMOVE,
+    REMOVE_FOLDER,
+    RENAME,
+    LINK,
+    CHANGE,
+    CONNECT,
+    REFUSED,
+    UNJUDGED,
+    UNJUDGED_NAME
+};
+enum verdict { GO, GO_AND_REMEMBER, ANSWER, SUBSTITUTE, FOLLOW, LATER, AMEND };
+
+// An entry of a folder, which need not exist.
+struct place {
+    int parent, handle; // The first is -1 for what a descriptor leads to, and the second if nothing is there.
+    char name[NAME_MAX + 2], path[PATH_MAX + NAME_MAX + 2];
+    bool ends_in_slash, is_substitute;
+    struct kernel_statx status;
+};
+void leave(struct place *);
+#define PLACE(name)                                                                                                    \
+    __attribute__((cleanup(leave))) struct place name;                                                                 \
+    name.parent = name.handle = -1
+
+struct question {
+    enum kind kind;
+    int64_t flags, mode;
+    bool follows;
+    const char *text;           // a new link's target
+    const struct place *target; // of a rename or a hard link
+};
+
+// caller.c: the thread that is being answered.
+
+extern struct notification current;
+extern int listener;
+extern bool serves_runtime; // The callers are a runtime's file server, which is let go on unless the judge is asked.
+
+void open_own_descriptors(void);
+void forget_caller(void);
+int read_text(uint64_t address, char text[PATH_MAX]);
+int read_memory(uint64_t address, void *data, size_t size);
+int write_memory(uint64_t address, const void *data, size_t size);
+int take_descriptor(int number);
+int64_t caller_status(const char *key, int base);
+int caller_umask(void);
+int take_credentials(void);
+void restore_tracing(void);
+const char *path_of(int handle, char path[48]);
+int reopen(int handle, int flags);
+enum { PROCFS = 0x9FA0, OVERLAYFS = 0x794C7630 };
+bool is_on(int handle, long type);
+int describe_place(struct place *);
+bool is_dots(const char *name);
+int hold(struct place *, int handle);
+int reach(struct place *, int folder, char *path);
+int follow_link(struct place *, const char *target);
+
+// judge.c: the tables, and asking.
+
+enum { ON_LOOK = 1, ON_READ = 2, ON_CHANGE = 4, ON_LIST = 8, ON_HARD_LINK = 16, ON_CONTENT = 32 };
+extern int judge;
+extern enum verdict verdict;
+extern struct record answer; // the verdict, a number, and texts
+extern bool owes_report, was_diverted;
+
+int read_tables(struct reader);
+bool glob_matches(const char *glob, const char *name, size_t size);
+bool may_matter(const char *path, int use);
+bool is_live(const char *path);
+bool is_stale(void);
+void remember(const struct place *);
+bool is_remembered(const struct place *);
+int consult(struct place *, const struct question *);
+int ask(struct place *, const struct question *);
+void report_done(int code);
+
+// supervisor.c and calls.c
+
+enum { GO_ON_ITSELF = -2, NOT_YET = -3, ANSWERED = -4 }; // besides a call's result, or -1 with errno
+extern int half_open;                                    // a FIFO's end, kept while its caller waits for the other
+extern bool has_users;
+void queue_call(void);
+int give_descriptor(int fd, int flags);
+long serve_call(void);
+bool changes_entries(void);
+
+#endif
