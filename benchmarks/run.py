@@ -10,6 +10,7 @@ import desktop
 import egress
 import fleet
 import images
+import live_folder
 import microvm
 import runtimes
 import sandbox
@@ -24,6 +25,7 @@ def main():
         measure.__name__: measure
         for measure in (
             *sandbox.MEASURES,
+            *live_folder.MEASURES,
             *state.MEASURES,
             *desktop.MEASURES,
             *training.MEASURES,

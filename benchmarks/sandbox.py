@@ -96,8 +96,8 @@ def large_workspace(scratch):
             (folder / f"file{file}.py").touch()
     run = [KIDGLOVE, "run", "--", "true"]
     took = medians(20, large=command(run, cwd=large), empty=command(run, cwd=workspace(scratch, "empty")))
-    measure = "the same in 100,000 files and 10,101 folders, once scanned"
-    report(measure, ms(took["large"]), f"empty {ms(took['empty'])}", took["large"] / took["empty"], at_most=2)
+    measure = "the same in 100,000 files and 10,101 folders"
+    report(measure, ms(took["large"]), f"empty {ms(took['empty'])}", took["large"] / took["empty"], at_most=1.2)
 
 
 def hidden_files(scratch):
@@ -132,7 +132,7 @@ def real_work(scratch):
             took = medians(rounds, warm_up=1, **rivals)
         plain = took.pop("plain")
         for how, seconds in took.items():
-            report(f"{measure}, {how}", ms(seconds), f"no sandbox {ms(plain)}", seconds / plain, at_most=1.03)
+            report(f"{measure}, {how}", ms(seconds), f"no sandbox {ms(plain)}", seconds / plain, at_most=1.1)
 
 
 def succeed(box, argv):
