@@ -236,9 +236,8 @@ static int reach_from(struct place *place, int start, char *path) {
     char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     if (slash) *slash = 0;
     int folder = slash ? walk(start, slash == path ? (char[]){"/"} : path) : fcntl(start, F_DUPFD_CLOEXEC, 3);
-    TRY(enter(place, folder, *name ? name : "."));
     place->ends_in_slash = ends_in_slash;
-    return 0;
+    return enter(place, folder, *name ? name : ".");
 }
 
 // Where a path leads from one of the caller's folders, without following a link in its last part. It spoils `path`.
