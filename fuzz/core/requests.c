@@ -13,8 +13,8 @@ static bool check_request(struct reader payload) {
     for (size_t index = 1; index < request.head.count; index++) assert(request.head.fields[index].number >= 0);
     OWNED char **words = strings_of(&request.list), **environment = strings_of(&request.variables);
     if (!strcmp(name, "run")) assert(request.head.count == 2 + COLUMNS + 1 && words[1]);
-    if (!strcmp(name, "write") || !strcmp(name, "dial"))
-        assert(request.head.count == 2 + AMOUNT + 1 && request.list.count % 2 == 0);
+    if (!strcmp(name, "write") || !strcmp(name, "dial")) assert(request.head.count == 2 + AMOUNT + 1);
+    if (!strcmp(name, "write")) assert(request.list.count % 2 == 0);
     assert(!words[request.list.count + 1] && !environment[request.variables.count + 1]);
     return true;
 }

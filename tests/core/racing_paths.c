@@ -11,7 +11,8 @@ static char path[64], **words;
 static void *swap(void *unused) {
     for (unsigned turn = 0;; turn++) {
         strcpy(path, words[2 + turn % 2]);
-        for (volatile int wait = 0; wait < 200; wait++) {}
+        for (volatile int wait = 0; wait < 200; wait++) {
+        }
     }
     return unused;
 }

@@ -14,11 +14,12 @@ class Denial(Record):
     fix: str
 
     @property
-    def _is_withheld(self) -> bool:
+    def is_withheld(self) -> bool:
+        """The write holds in the sandbox, and waits for a person before it reaches the host."""
         return self.kind == "write" and self.fix.startswith(APPLY)
 
     def __str__(self) -> str:
-        if self._is_withheld:
+        if self.is_withheld:
             return printable(
                 f"withheld {self.target}: {self.reason}. To see it: kidglove diff. To accept it: {self.fix}"
             )

@@ -103,7 +103,7 @@ def test_the_four_tools_share_one_sandbox(project, outside):
             await client.call_tool("write", {"path": "link", "content": "lost"})
             assert "--read" in await fails(client, "read", path=str(outside / "f"))
             assert "denied writing" in await fails(client, "write", path=".git/hooks/pre-commit", content="x")
-            assert "denied writing" in await fails(client, "write", path=".mcp.json", content="{}")
+            assert "withheld" in await fails(client, "write", path=".mcp.json", content="{}")
             assert "No such file" in await fails(client, "edit", path="absent", old_text="a", new_text="b")
             assert "over 8 MiB" in await fails(client, "read", path="big")
             assert "not expanded" in await fails(client, "write", path="~/a", content="")

@@ -70,7 +70,7 @@ def _refusal(denial: Denial, may_ask: bool) -> str:
             f"The command was not run: {denial.reason}. Do not try to get the same effect another way. "
             f"Go on without it, or tell the user. To allow it: {denial.fix}"
         )
-    if denial._is_withheld:
+    if denial.is_withheld:
         return (
             f"The change to {denial.target} holds in the sandbox only: {denial.reason}. Tell the user, who can read it"
             f" with `kidglove diff` and accept it with: {denial.fix}"
