@@ -6,6 +6,7 @@ A folder's change time moves whenever an entry comes, goes or is renamed, and no
 
 from __future__ import annotations
 
+import errno
 import marshal
 import os
 import stat
@@ -140,7 +141,9 @@ class Index:
             # Its owner, the sandbox, could open it up later and find what was never looked at.
             self.stamps[folder], self.notable[folder] = UNSETTLED, {"": UNLISTABLE}
             return []
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                raise
             return []
         try:
             self.stamps[folder] = settled_stamp(os.fstat(descriptor))
