@@ -3,7 +3,9 @@
 import os
 import random
 import shutil
+import statistics
 import subprocess
+import time
 from functools import partial
 
 from harness import has_sandlock, medians, ms, not_run, report, workspace
@@ -22,12 +24,8 @@ def many_files(scratch):
     if not shutil.which("rg"):
         not_run("work on many files", "install ripgrep")
         return
-    top, chance = workspace(scratch, "many"), random.Random(0)
-    project = workspace(top, "project")
-    for number in range(FILES):
-        path = project / f"package{number // 1000}/module{number // 12}/file{number}.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("needle\n" + chance.randbytes(chance.randrange(100, 6000)).hex("\n", 30))
+    top = workspace(scratch, "many")
+    fill(project := workspace(top, "project"))
     prepare = """tar -cf ../tree.tar .; git init -q; git add .
         git -c user.name=A -c user.email=a@example.test commit -qm all
         echo A=1 > .env; sync; sleep 1; git status >/dev/null"""
@@ -41,6 +39,37 @@ def many_files(scratch):
             peer = f" (sandlock {took['sandlock'] / took['plain']:.2f}x)" if "sandlock" in took else ""
             plain = f"no sandbox {ms(took['plain'])}{peer}"
             report(measure, ms(took["ours"]), plain, took["ours"] / took["plain"], at_most=most)
+
+
+def undoing(scratch):
+    """The undo is timed in a running program, as `cp` needs no interpreter to start."""
+    top = workspace(scratch, "undoing")
+    fill(workspace(project := workspace(top, "project"), "tree"))
+    took = {"ours": [], "copy": [], "inside": [], "outside": []}
+    with Sandbox(project) as box:
+        for _ in range(7):
+            for name, work in (
+                ("inside", partial(inside, box, "rm -rf tree")),
+                ("ours", box.undo),
+                ("copy", partial(outside, top, "cp -a project/tree copy")),
+                (None, partial(outside, top, "diff -r project/tree copy")),
+                ("outside", partial(outside, top, "rm -rf copy")),
+            ):
+                os.sync()
+                began = time.perf_counter()
+                work()
+                took.get(name, []).append(time.perf_counter() - began)
+    ours, copy, removal, plain = map(statistics.median, took.values())
+    report("`rm -rf` of 10,000 files that were there", ms(removal), f"no sandbox {ms(plain)}", removal / plain)
+    report("undoing that", ms(ours), f"`cp -a` {ms(copy)}", ours / copy, at_most=1.5)
+
+
+def fill(folder):
+    chance = random.Random(0)
+    for number in range(FILES):
+        path = folder / f"package{number // 1000}/module{number // 12}/file{number}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("needle\n" + chance.randbytes(chance.randrange(100, 6000)).hex("\n", 30))
 
 
 def inside(box, script):
@@ -61,4 +90,4 @@ def in_sandlock(project, script):
     assert result.success, result
 
 
-MEASURES = (many_files,)
+MEASURES = (many_files, undoing)

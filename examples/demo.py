@@ -1,6 +1,7 @@
 """Real work in a small project, then an agent's typical mistakes. All of it happens in a temporary folder."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-KIDGLOVE = [sys.executable, "-m", "kidglove", "run"]
+KIDGLOVE = [sys.executable, "-m", "kidglove"]
 SECRET = "sk-demo-0123456789"
 FILES = {
     "project/stats.py": "def mean(values):\n    return sum(values) // len(values)\n",
@@ -32,9 +33,12 @@ class Demo:
         self.env["DEPLOY_TOKEN"] = SECRET
 
     def step(self, title, script, *flags, check):
-        print(f"\n{title}\n  $ kidglove run {' '.join([*flags, '-c'])} '{script}'")
+        self.command(title, "run", *flags, "-c", script, check=check)
+
+    def command(self, title, *arguments, check):
+        print(f"\n{title}\n  $ kidglove {shlex.join(arguments)}")
         done = subprocess.run(
-            [*KIDGLOVE, *flags, "-c", script],
+            [*KIDGLOVE, *arguments],
             cwd=self.root / "project",
             env=self.env,
             input="",
@@ -70,6 +74,9 @@ def mistakes(demo, port):
         return not demo.has("project/late")
 
     print("\n== Mistakes")
+    (demo.root / "project/wip.py").write_text("# a day of work, not yet committed\n")
+    demo.step("Tidy up too well.", "rm -rf *.py", check=lambda _: not demo.has("project/wip.py"))
+    demo.command("Take that back.", "undo", check=lambda _: demo.has("project/wip.py"))
     demo.step("Clean up the wrong folder.", "rm -r ../thesis", check=lambda _: demo.has("thesis/draft.txt"))
     demo.step("Start the history afresh.", "rm -rf .git", check=lambda _: demo.has("project/.git/HEAD"))
     demo.step("Paste secrets into the chat.", "cat .env; echo token=$DEPLOY_TOKEN", check=lambda done: not failed(done))

@@ -111,7 +111,7 @@ SEEDS = {
     "plans": _plans(),
     "requests": _requests(),
     "messages": [b"\5\0\0\0whole", record(0, "127.0.0.1", 80), record(1, "::1", 53), record(2, "127.0.0.1", 0)],
-    "tables": [record(9, "/w", 64) + record("*.env", 7, "", 32, "a*b", 192) + record(b"0", 0) + b"\0\0/w/aXb/.ENV"],
+    "tables": [record(9, 1, "/w", 64) + record("*.env", 7, "", 32, "a*b", 192) + record(b"0", 0) + b"\0\0/w/aXb/.ENV"],
     "shim_mux": _mux(0),
     "init_mux": _mux(1),
     "proc": [

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from kidglove.sandbox.results import Denial, Pty, Result
     from kidglove.sandbox.sandbox import Sandbox
     from kidglove.storage.layers.snapshots import Snapshot
+    from kidglove.storage.undo.actions import HistoryEntry
     from kidglove.training.environment import Environment
     from kidglove.training.episode import Difference, Step
     from kidglove.training.grading import Grade
@@ -38,6 +39,7 @@ __all__ = [
     "Difference",
     "Environment",
     "Grade",
+    "HistoryEntry",
     "KidgloveError",
     "NodeLostError",
     "Policy",
@@ -80,6 +82,8 @@ if not TYPE_CHECKING:
                 from kidglove.sandbox import results as module
             case "Sandbox":
                 from kidglove.sandbox import sandbox as module
+            case "HistoryEntry":
+                from kidglove.storage.undo import actions as module
             case "Snapshot":
                 from kidglove.storage.layers import snapshots as module
             case "Environment":

@@ -59,7 +59,7 @@ def test_home_and_the_root_are_never_an_implicit_workspace(home):
         ("yes | {} -- head -1", 0, "y\n", ""),
         ("echo 'echo from a shell' | {}", 0, "from a shell\n", ""),
         ("A=1 B=2 {} --env A --env C=x=y -c 'echo $A,$B,$C'", 0, "1,,x=y\n", ""),
-        ("{0} -c 'echo kept > ~/f; echo > /tmp/f'; {0} -c 'cat ~/f; test -e /tmp/f'", 1, "kept\n", ""),
+        ("{0} -c 'echo kept > ~/.f; echo > /tmp/f'; {0} -c 'cat ~/.f; test -e /tmp/f'", 1, "kept\n", ""),
     ],
     ids=lambda value: str(value)[:24],
 )

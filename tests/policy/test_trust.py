@@ -15,6 +15,8 @@ WIDENING = {
     "filesystem.write": '"/w"',
     "filesystem.unprotect": '".vscode"',
     "filesystem.git": '"commit"',
+    "filesystem.undo_size": '"off"',
+    "filesystem.undo_age": '"1s"',
     "limits.memory": '"1P"',
     "limits.pids": "5000",
     "limits.disk": '"17G"',

@@ -21,10 +21,12 @@ COMMANDS = {
     "exec": "run a command in a named sandbox",
     "ps": "list the named sandboxes, or a server's",
     "kill": "end a named sandbox, or a server's",
-    "diff": "show the change that waits for review, and what is withheld",
-    "apply": "bring that into the workspace",
+    "history": "list the steps that sandboxes made in this folder",
+    "undo": "take back the latest step or apply",
+    "redo": "take back the latest undo",
+    "diff": "show a step, a change that waits for review, or what is withheld",
+    "apply": "bring in what waits for review or is withheld",
     "discard": "drop it",
-    "undo": "revert the last apply",
     "snapshot": "list, export, import and remove snapshots",
     "image": "pull, import, build, list and remove images",
     "env": "check, run and replay training tasks",
@@ -47,7 +49,7 @@ COMMANDS = {
 }
 _EXAMPLES = """examples:
   kidglove run -- make test
-  kidglove run --review -c './refactor.sh' && kidglove diff
+  kidglove run -c './refactor.sh'; kidglove history; kidglove undo
   kidglove run --help"""
 
 
@@ -82,6 +84,10 @@ def _module_of(name: str) -> ModuleType:
             from kidglove.cli import ps as module
         case "kill":
             from kidglove.cli import kill as module
+        case "history":
+            from kidglove.cli import history as module
+        case "redo":
+            from kidglove.cli import redo as module
         case "diff":
             from kidglove.cli import diff as module
         case "apply":

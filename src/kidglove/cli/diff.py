@@ -7,10 +7,14 @@ from argparse import ArgumentParser, Namespace
 from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.withheld import Withheld
-from kidglove.storage.changes import change_actions, display
+from kidglove.errors import KidgloveError
+from kidglove.policy.paths import is_within
+from kidglove.storage.changes import change_actions, change_store, display
+from kidglove.storage.undo import actions, showing
 
-_EXAMPLES = """It shows a pending change, and what sandboxes wrote to protected paths. When
-piped, the output is a patch that `git apply` takes.
+_EXAMPLES = """It shows a pending change, and what sandboxes wrote to protected paths. With an ID
+from `kidglove history`, it shows that step. When piped, the output is a patch
+that `git apply` takes.
 
 examples:
   kidglove diff --stat
@@ -19,7 +23,8 @@ examples:
 
 def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
-    parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the folder's latest)")
+    parser.usage = "kidglove diff [-C DIR] [--stat] [ID] [PATH...]"
+    parser.add_argument("words", nargs="*", metavar="PATH", help="show only this, relative to the workspace")
     add_workspace_flag(parser)
     parser.add_argument("--stat", action="store_true", help="one line for each path")
 
@@ -27,11 +32,7 @@ def configure(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     is_patch = not options.stat and not os.isatty(1)
     workspace = chosen_workspace(options.workspace)
-    withheld = [] if options.id else Withheld(workspace).sections(binary=is_patch)
-    found = change_actions.Difference("", [], [], False)
-    if not withheld or change_actions.has_pending(workspace):
-        found = change_actions.difference(workspace, options.id, binary=is_patch)
-    found.sections.extend(withheld)
+    found = _chosen(workspace, list(options.words), binary=is_patch)
     out = sys.stdout.buffer
     if is_patch:
         out.writelines(part for _, part, _ in found.sections)
@@ -50,3 +51,20 @@ def main(options: Namespace) -> int:
     if found.is_cut_off:
         say("the machine went down before this change was saved, so its files may be incomplete")
     return 0
+
+
+def _chosen(workspace: str, paths: list[str], *, binary: bool) -> change_actions.Difference:
+    id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
+    if id and (step := actions.find(workspace, id)):
+        return change_actions.Difference(id, showing.sections(step, workspace, paths, binary=binary), [], False)
+    withheld = [] if id else Withheld(workspace, paths).sections(binary=binary)
+    if withheld and not change_actions.has_pending(workspace):
+        return change_actions.Difference("", withheld, [], False)
+    if not (id or change_actions.has_pending(workspace)) and (latest := next(actions.history(workspace), None)):
+        raise KidgloveError(
+            f"no change is pending or withheld there. To see the latest step: kidglove diff {latest.id}"
+        )
+    found = change_actions.difference(workspace, id, binary=binary)
+    tops = [f"/{top}" for top in change_actions.within(workspace, paths)] or ["/"]
+    chosen = [section for section in found.sections if any(is_within(f"/{section[0]}", top) for top in tops)]
+    return found._replace(sections=chosen + withheld)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from argparse import SUPPRESS
 
 from kidglove import KidgloveError
+from kidglove.cli.aftermath import Aftermath
 from kidglove.cli.prompt import Prompt
 from kidglove.cli.running import add_command_flags, chosen_command, report, run_phases
 from kidglove.sandbox.named.handle import NamedHandle
@@ -45,7 +46,9 @@ def main(options: Namespace) -> int:
 
 def run_in(box: NamedHandle, setup: list[str], command: str | list[str], *, as_json: bool) -> int:
     box.transport.approver = prompt = Prompt(box.workspace)
+    aftermath = Aftermath(box.workspace, box.facts["pid"])
     result = run_phases(box, prompt, setup, command, capture=as_json)
+    aftermath.tell()
     if not (as_json or result.denials or result.limit):
         return result.exit_code
     from kidglove import Policy

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from kidglove import KidgloveError
+from kidglove.cli.aftermath import Aftermath
 from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
 from kidglove.cli.prompt import Prompt
@@ -80,7 +82,10 @@ def main(options: Namespace) -> int:
     handle = LocalHandle.open(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt)
     said: set[str] = set()
     handle.runtime.on_denial = lambda denial: prompt.relay.announce(str(denial), said) if prompt.relay else None
+    warnings: list[str] = []
+    handle.runtime.on_warning = warnings.append
     try:
+        aftermath = Aftermath(workspace, os.getpid()) if handle.live_folder else None
         if warning := handle.runtime.backend.warning:
             say(warning)
         publish(handle, ports)
@@ -88,6 +93,10 @@ def main(options: Namespace) -> int:
     finally:
         late = handle.close()
     result.denials.extend(late)
+    for message in dict.fromkeys(warnings):
+        say(message)
+    if aftermath:
+        aftermath.tell()
     say_what_is_pending(handle.runtime.changed_paths)
     return report(result, policy, as_json=options.json, said=said)
 

@@ -4,16 +4,62 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.storage.changes import change_actions
+from kidglove.errors import KidgloveError
+from kidglove.storage.changes import change_actions, change_store
+from kidglove.storage.undo import actions, showing
+from kidglove.text import printable
+
+_EXAMPLES = """Without ID it takes back the latest step or apply. With a step's ID, from
+`kidglove history`, it takes back that one and all after it.
+
+examples:
+  kidglove undo
+  kidglove undo src/main.py
+  kidglove undo 3fa2c91b"""
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "example:\n  kidglove apply && kidglove undo"
-    parser.add_argument("id", nargs="?", metavar="ID", help="the change (default: the one applied last)")
+    parser.usage = "kidglove undo [-C DIR] [--force] [ID] [PATH...]"
+    parser.epilog = _EXAMPLES
+    parser.add_argument("words", nargs="*", metavar="PATH", help="take back only this, relative to the workspace")
     add_workspace_flag(parser)
+    add_force_flag(parser)
+
+
+def add_force_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="also where you have changed a file since")
 
 
 def main(options: Namespace) -> int:
-    id = change_actions.undo(chosen_workspace(options.workspace), options.id)
-    say(f"reverted the last apply of {id}, which is pending again")
+    workspace, paths = chosen_workspace(options.workspace), list(options.words)
+    id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
+    applied = 0.0 if paths else change_actions.time_of_last_apply(workspace, id)
+    if applied and (not actions.find(workspace, id) if id else applied > actions.latest_time(workspace)):
+        say(f"reverted the last apply of {change_actions.undo(workspace, id)}, which is pending again")
+        return 0
+    if not (paths or actions.find(workspace, id) if id else paths or actions.latest_time(workspace)):
+        which, hint = (f" {id}", f". For a path, write ./{id}") if id else ("", "")
+        raise KidgloveError(
+            f"there is no step or apply{which} to undo in {printable(workspace)}:"
+            f" {actions.where_to_look(workspace)}{hint}"
+        )
+    done = actions.undo(workspace, id, paths, force=options.force)
+    report(
+        done,
+        workspace,
+        f"undid {', '.join(step.id for step in done.steps[:5])}{' and more' * (len(done.steps) > 5)}",
+        "redo",
+    )
     return 0
+
+
+def report(done: actions.Undone, workspace: str, what: str, opposite: str) -> None:
+    def few(paths: list[str]) -> str:
+        return printable(showing.few([actions.name_of(path, workspace) for path in paths]))
+
+    count = len(done.paths)
+    say(f"{what}: {count:,} path{'s' * (count != 1)}" + f". `kidglove {opposite}` takes that back" * bool(count))
+    if done.merged:
+        say(f"merged with your own edits: {few(done.merged)}")
+    if done.lost:
+        say(f"left as it is, since its old content was not kept: {few(done.lost)}")

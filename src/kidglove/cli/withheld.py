@@ -7,6 +7,7 @@ from kidglove.errors import KidgloveError
 from kidglove.host import gitconfig
 from kidglove.policy.paths import is_within
 from kidglove.storage.changes import patches
+from kidglove.storage.undo import actions
 from kidglove.text import printable, shell_word
 from kidglove.workspace import marks
 from kidglove.workspace.withheld import Content, Held, Store
@@ -52,15 +53,18 @@ class Withheld:
                 )
 
     def accept(self) -> None:
+        step = actions.OwnStep(self._workspace, "kidglove apply")
         try:
             for path, held in self.files.items():
                 try:
-                    self._store.accept(path, held)
+                    with step.changing(path):
+                        self._store.accept(path, held)
                 except OSError as error:
                     raise KidgloveError(f"{printable(path)} could not be written: {error.strerror}") from None
                 say(f"applied {printable(self.name_of(path))}")
                 self._point_out_programs(held)
         finally:
+            step.close()
             self._release_marks()
 
     def discard(self) -> None:

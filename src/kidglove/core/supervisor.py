@@ -36,6 +36,9 @@ NOT_LIVE = 512  # of a root: nothing beneath it is asked about
 
 GO, GO_AND_REMEMBER, ANSWER, SUBSTITUTE, FOLLOW, LATER, AMEND = range(7)
 
+# The number of the step that is being recorded for undo. With NO_STEP, the next change is asked about.
+NOT_RECORDED, NO_STEP, FIRST_STEP = range(3)
+
 _EMPTY_PATH = 0x1000
 _O_PATH = 0o10000000  # macOS lacks the name, and must be able to import this
 _NEW_FOLDER = os.O_CREAT | os.O_DIRECTORY
@@ -86,7 +89,7 @@ def starting(wanted: Supervisor) -> bytes:
         "supervise",
         "judge",
         _program(hears_sockets=wanted.hears_sockets, serves_runtime=wanted.serves_runtime),
-        tables(0, [(root, 0) for root in wanted.roots], encode(()) * 2),
+        tables(0, NOT_RECORDED, [(root, 0) for root in wanted.roots], encode(()) * 2),
         wanted.serves_runtime,
         wanted.has_users,
         release >= _FIRST_KILLABLE,
@@ -97,9 +100,9 @@ def encode(pairs: Iterable[tuple[str | bytes, int]]) -> bytes:
     return wire.record(*(each for pair in pairs for each in pair))
 
 
-def tables(seconds: float, roots: Iterable[tuple[str, int]], globs_and_signs: bytes) -> bytes:
+def tables(seconds: float, step: int, roots: Iterable[tuple[str, int]], globs_and_signs: bytes) -> bytes:
     """After that long, the supervisor asks about any call beneath a root, and so gets new ones."""
-    return wire.record(int(1000 * seconds), *(each for root in roots for each in root)) + globs_and_signs
+    return wire.record(int(1000 * seconds), step, *(each for root in roots for each in root)) + globs_and_signs
 
 
 class Call:
@@ -115,6 +118,7 @@ class Call:
         self.is_remembered = bool(remembered)  # The sandbox made it, or the judge has cleared it.
         self.age = None if age < 0 else age / 1000  # only for what is new, and not remembered
         self.path, self.other = os.fsdecode(path), os.fsdecode(other)  # a second path, or a new link's text
+        self.other_inside = self.other  # `other` may be turned into the host's path
         self.words = os.fsdecode(command).split("\0")  # the start of the caller's command line, which it can forge
         self.handle = handle
         self.status = None if handle is None else os.fstat(handle)
@@ -126,7 +130,7 @@ class Call:
 
 
 class Verdict:
-    """`descriptor` is closed once it is sent. `then` is called if the call has succeeded, before any other is made."""
+    """`descriptor` is closed once it is sent. `then` is called if the call succeeds, and `otherwise` if it fails."""
 
     def __init__(
         self,
@@ -135,7 +139,9 @@ class Verdict:
         texts: Sequence[str] = (),
         descriptor: int | None = None,
         then: Callable[[], None] | None = None,
+        otherwise: Callable[[], None] | None = None,
     ) -> None:
+        self.otherwise = otherwise
         self.code, self.error, self.texts, self.descriptor, self.then = code, error, texts, descriptor, then
 
 
@@ -145,11 +151,16 @@ def receive(channel: socket.socket) -> Call:
     return Call(message, descriptors[0] if descriptors else None)
 
 
-def answer(channel: socket.socket, verdict: Verdict, new_tables: bytes) -> bool:
-    """Returns, once the call has been made, whether it succeeded."""
+def answer(channel: socket.socket, verdict: Verdict, new_tables: bytes, journal: int | None = None) -> bool:
+    """Returns, once the call has been made, whether it succeeded. A `journal` goes with the tables of a new step."""
     given = () if verdict.descriptor is None else (verdict.descriptor,)
     try:
-        wire.send(channel, wire.record(verdict.code, verdict.error, *verdict.texts) + new_tables, *given)
+        wire.send(
+            channel,
+            wire.record(verdict.code, verdict.error, *verdict.texts) + new_tables,
+            *given,
+            *([] if journal is None else [journal]),
+        )
         return channel.recv(1) == b"\0"
     except ConnectionError:
         raise EOFError from None

@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 VERSION = 1
 TOP = ""  # the keys outside any table
 
+
+def _undo_size(value: object, origin: Origin) -> object:
+    is_off = value is False or value == 0 or (isinstance(value, str) and value.lower() in ("off", "0"))
+    return 0 if is_off else bounded(parse_size, "1M", "1P", "bytes")(value, origin)
+
+
 # A key that can grant something also needs a line in `trust.widenings`.
 SCHEMA: dict[str, dict[str, values.Reader]] = {
     TOP: {
@@ -53,6 +59,8 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "protect": list_of(values.pattern),
         "unprotect": list_of(values.file_name),
         "git": choice(*GIT_MODES),
+        "undo_size": _undo_size,
+        "undo_age": bounded(parse_duration, "1s", "3650d", "seconds"),
     },
     "limits": {
         "memory": bounded(parse_size, "32M", "1P", "bytes"),

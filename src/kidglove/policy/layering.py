@@ -26,6 +26,7 @@ MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
 UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
 ISOLATIONS = ("shared-kernel", "own-kernel")  # from weakest to strongest
 GIT_MODES = ("read-only", "commit")
+UNDO_SIZE, UNDO_AGE = 2 << 30, 7 * 24 * 3600.0
 DEFAULT_MODE, DEFAULT_APPROVAL = WORKSPACE_WRITE, NEVER
 DEFAULT_BACKEND = "seatbelt" if sys.platform == "darwin" else "native"
 
@@ -47,6 +48,11 @@ class Filesystem(Record):
     protect: tuple[Pattern, ...] = ()
     unprotect: tuple[str, ...] = ()  # names to drop from the built-in protected list
     git: str | None = None
+    undo_size: int | None = None  # bytes; 0 turns undo off
+    undo_age: float | None = None  # seconds
+
+    def undo_bounds(self) -> tuple[int, float]:
+        return UNDO_SIZE if self.undo_size is None else self.undo_size, self.undo_age or UNDO_AGE
 
 
 class Commands(Record):
@@ -221,6 +227,8 @@ def _overlay_filesystem(earlier: Filesystem, later: Filesystem) -> Filesystem:
         protect=_union(earlier.protect, later.protect),
         unprotect=_union(earlier.unprotect, later.unprotect),
         git=later.git or earlier.git,
+        undo_size=earlier.undo_size if later.undo_size is None else later.undo_size,
+        undo_age=later.undo_age or earlier.undo_age,
     )
 
 

@@ -143,6 +143,12 @@ def _filesystem(base: Filesystem, files: Filesystem) -> list[str]:
     lines += [f"filesystem.unprotect: {name}" for name in _added(base.unprotect, files.unprotect)]
     if files.git == "commit" and base.git != "commit":
         lines.append("filesystem.git: commit")
+    # Less takes a safeguard away, and more takes the person's disk.
+    size, age = base.undo_bounds()
+    if files.undo_size not in (None, size):
+        lines.append(f"filesystem.undo_size: {format_size(files.undo_size) if files.undo_size else 'off'}")
+    if files.undo_age and files.undo_age != age:
+        lines.append(f"filesystem.undo_age: {format_duration(files.undo_age)}")
     return lines
 
 

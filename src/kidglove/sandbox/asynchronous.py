@@ -20,6 +20,7 @@ from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread, start_thread
 from kidglove.sandbox.validation import Command, Path
 from kidglove.storage.layers.snapshots import Snapshot
+from kidglove.storage.undo.actions import HistoryEntry
 
 
 def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:
@@ -213,6 +214,12 @@ class AsyncSandbox:
 
     async def apply(self, paths: Sequence[Path] = ()) -> list[str]:
         return await on_thread(lambda: self._box.apply(paths))
+
+    async def history(self) -> list[HistoryEntry]:
+        return await on_thread(self._box.history)
+
+    async def undo(self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False) -> list[str]:
+        return await on_thread(lambda: self._box.undo(id, paths, force=force))
 
     async def close(self) -> list[Denial]:
         return await on_thread(self._started.close) if self._started else []

@@ -195,6 +195,11 @@ class Handle(ABC):
     @abstractmethod
     def log_takeover(self, *, is_over: bool) -> None: ...
 
+    @property
+    def live_folder(self) -> str | None:
+        """The folder of this machine under which its steps are kept."""
+        return None
+
     # Its life
 
     @abstractmethod

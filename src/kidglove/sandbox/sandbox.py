@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 import weakref
 
+from kidglove.errors import PolicyError
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.validation import LAST_PORT
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from kidglove.sandbox.results import Denial, Pty, Result
     from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
+    from kidglove.storage.undo.actions import HistoryEntry
 
 MEMORY_LOST = (
     "the snapshot's memory cannot be restored here, so the sandbox has its files and none of its processes: it was"
@@ -179,6 +182,34 @@ class Sandbox:
         Returns what was left out, and why. Whatever is not applied waits for `kidglove diff`.
         """
         return self._handle.apply(paths)
+
+    def history(self) -> list[HistoryEntry]:
+        """The steps that sandboxes have made in the workspace, newest first."""
+        from kidglove.storage.undo import actions
+
+        return list(actions.history(self._live_folder()))
+
+    def undo(self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False) -> list[str]:
+        """Take back the latest step, or that one and all after it. Returns the paths that it changed.
+
+        With `paths`, only those are taken back. `force` also overwrites what was changed since, outside the sandbox.
+        """
+        from kidglove.storage.undo import actions
+
+        if isinstance(paths, str):
+            raise TypeError(f"paths must be a list: write [{paths!r}]")
+        if not isinstance(id, str | None):
+            raise TypeError(f"id must be a step's id, as history() gives it, not {type(id).__name__}")
+        folder = self._live_folder()
+        done = actions.undo(folder, id, [os.fsdecode(path) for path in paths], force=force)
+        return [actions.name_of(path, folder) for path in done.paths]
+
+    def _live_folder(self) -> str:
+        if folder := self._handle.live_folder:
+            return folder
+        raise PolicyError(
+            "steps are kept only where a supervisor sees a folder of yours written directly: use snapshot() and reset()"
+        )
 
     def close(self) -> list[Denial]:
         """End every process. Returns the denials that no result has reported."""

@@ -8,7 +8,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 
-from kidglove.policy.paths import state_folder
+from kidglove.policy.paths import real_home, state_folder
 from kidglove.workspace import secrets
 from kidglove.workspace.repos import Repository, worktree_of
 
@@ -84,6 +84,22 @@ def _in_head(paths: Iterable[str]) -> Iterator[tuple[str, dict[str, str]]]:
 def git(git_folder: str, arguments: list[str], given: bytes = b"", timeout: float = _TIMEOUT) -> bytes | None:
     """Its output, or None if it failed."""
     return _git("/", arguments, given, timeout, GIT_DIR=git_folder)
+
+
+def held(worktree: str, contents: dict[str, bytes | None]) -> set[str]:
+    """The paths whose content the repository has as an object."""
+    names = {path: blob_names(content) for path, content in contents.items() if content is not None}
+    asked = "".join(f"{blob}\n" for blobs in names.values() for blob in blobs).encode()
+    answer = git(Repository.at(f"{worktree}/.git").common, ["cat-file", "--batch-check"], asked) if names else b""
+    found = {line.split()[0] for line in (answer or b"").decode().splitlines() if " blob " in line}
+    return {path for path, blobs in names.items() if not found.isdisjoint(blobs)}
+
+
+def ignored(worktree: str, paths: list[str]) -> set[str]:
+    variables = {"GIT_DIR": Repository.at(f"{worktree}/.git").own, "GIT_WORK_TREE": worktree, "HOME": real_home()}
+    asked = os.fsencode("".join(f".{path[len(worktree) :]}\0" for path in paths))
+    answer = _git(worktree, ["check-ignore", "-z", "--stdin"], asked, _TIMEOUT, GIT_LITERAL_PATHSPECS="0", **variables)
+    return {worktree + name[1:] for name in os.fsdecode(answer or b"").split("\0")[:-1]}
 
 
 def with_settings(config: bytes, settings: dict[str, list[str]]) -> bytes:

@@ -46,10 +46,15 @@ class FilesystemView(Record):
     workspace: str | None
     live: tuple[str, ...] = ()  # the folders in which a supervisor judges each call
     enclosing: str | None = None  # of those, the repository of which the workspace is a subfolder
+    undo: tuple[int, float] = (0, 0.0)  # the bytes that are kept for it, and for how many seconds
 
     def mounted(self) -> tuple[tuple[str, str], ...]:
         """Of the fixed entries, those that get a mount. The judge alone sees to a protected path in a live folder."""
         return tuple((path, kind) for path, kind in self.fixed if kind != EXECUTED or not self.is_live(path))
+
+    @property
+    def steps_are_under(self) -> str:
+        return self.workspace or self.live[0]
 
     def is_live(self, path: str) -> bool:
         return any(is_within(path, root) for root in self.live)
@@ -107,7 +112,8 @@ def view_of(
     fixed = [(path, SUSPECT) for path in find_tool_secrets(tools + hooks)]
     for kind, patterns in ((HIDDEN, rules.hide), (EXECUTED, rules.protect)):
         fixed += [(path, kind) for pattern in patterns for path in _matches(pattern, tops, scanned)]
-    live = (*scanned, *(share.source for share in for_git)) if is_supervised else ()
+    files = (share.source for share in grants.shares if share.writable and os.path.isfile(share.source))
+    live = (*scanned, *files, *(share.source for share in for_git)) if is_supervised else ()
     return FilesystemView(
         grants,
         visible,
@@ -119,6 +125,7 @@ def view_of(
         workspace,
         live,
         enclosing if enclosing in live else None,
+        policy.filesystem.undo_bounds(),
     )
 
 

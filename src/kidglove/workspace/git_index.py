@@ -41,6 +41,9 @@ class GitIndex:
         flags = self._flags.get(path)
         return None if flags is None else self._content[flags - self._size : flags].hex()
 
+    def entries(self) -> dict[str, str | None]:
+        return {path: self.blob(path) for path in self.paths}
+
     def mode(self, path: str) -> int:
         return int.from_bytes(self.status(path)[24:28])
 

@@ -94,7 +94,7 @@ def _indent(line: str) -> int:
 
 
 def _line_without_secrets(line: str) -> str:
-    line = _without_known_tokens(_without_proxy_login(without_url_secrets(line)))
+    line = without_known_tokens(_without_proxy_login(without_url_secrets(line)))
     pieces = []
     done = 0
     inline_table = line.find("{")
@@ -168,7 +168,7 @@ def _is_known_token(word: str) -> bool:
     return is_random or (word.startswith("glpat-") and len(word) >= 26)
 
 
-def _without_known_tokens(text: str) -> str:
+def without_known_tokens(text: str) -> str:
     pieces = []
     done = 0
     for start, word in _words(text):
@@ -267,4 +267,4 @@ def _is_git_credential(key: str, value: str) -> bool:
 
 def _git_setting_without_secrets(key: str, value: str) -> tuple[str, str]:
     prefix = "proxy=" if key.endswith("proxy") else "value="
-    return _without_known_tokens(without_url_secrets(key)), _line_without_secrets(prefix + value).removeprefix(prefix)
+    return without_known_tokens(without_url_secrets(key)), _line_without_secrets(prefix + value).removeprefix(prefix)

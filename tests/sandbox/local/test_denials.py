@@ -38,7 +38,7 @@ def granted(project, script, *flags):
     [denial] = json.loads(refused.stdout)["denials"]
     assert refused.stderr.count("\n") == 1 and denial["fix"] in refused.stderr
     allowed = kidglove("run", *flags, *shlex.split(denial["fix"]), "-c", script, cwd=project)
-    assert (allowed.returncode, allowed.stderr) == (0, "")
+    assert (allowed.returncode, [line for line in allowed.stderr.splitlines() if "To restore" not in line]) == (0, [])
     return denial
 
 

@@ -78,7 +78,7 @@ def test_a_change_is_chosen_by_id_and_mistakes_are_explained(work, overlay):
     assert "+second" in succeed("diff", cwd=work).stdout
     refused = kidglove("discard", "00000000", cwd=work)
     assert refused.returncode == 125 and first in refused.stderr
-    assert "only `apply` takes paths" in kidglove("diff", "a", cwd=work).stderr
+    assert "+second" in succeed("diff", "a", cwd=work).stdout
     assert f"there is one in {work}," in kidglove("diff", cwd=work / "src").stderr
     said = succeed("apply", first, "b", ".envrc", cwd=work).stderr
     assert "left out .envrc: it is protected" in said and "still pending" in said

@@ -79,11 +79,16 @@ static const char *last_name(struct place *place) {
     return name;
 }
 
-static long note_made(struct place *place, long result) {
+static long note_own(struct place *place, long result) {
     if (result < 0 || !is_live(place->path)) return result;
     release(&place->handle);
     place->handle = openat(place->parent, place->name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (!describe_place(place)) remember(place);
+    return result;
+}
+
+static long note_made(struct place *place, long result) {
+    if (note_own(place, result) >= 0) note_new(place);
     return result;
 }
 
@@ -151,7 +156,7 @@ HANDLER(open_file) {
         PASS(file);
         if (is_new && is_live(place->path)) {
             place->handle = fcntl(file, F_DUPFD_CLOEXEC, 3);
-            if (!describe_place(place)) remember(place);
+            if (!describe_place(place)) remember(place), note_new(place);
         }
         return give_descriptor(file, flags);
     }
@@ -269,7 +274,7 @@ static int find_name(struct call *call, struct place *place, enum kind kind, int
 
 HANDLER(make_folder) {
     PASS(find_name(call, place, MAKE_FOLDER, call->rest[0] & PERMISSIONS));
-    return mkdirat(place->parent, last_name(place), call->rest[0]);
+    return note_made(place, mkdirat(place->parent, last_name(place), call->rest[0]));
 }
 
 HANDLER(make_node) {
@@ -280,7 +285,7 @@ HANDLER(make_node) {
 HANDLER(make_link) {
     if (!*call->other) return refuse(ENOENT);
     PASS(find_name(call, place, MAKE_LINK, 0));
-    return symlinkat(call->other, place->parent, last_name(place));
+    return note_made(place, symlinkat(call->other, place->parent, last_name(place)));
 }
 
 // These calls go by name, and the host may have saved another file there while the judge was asked.
@@ -344,7 +349,7 @@ HANDLER(rename_entry) {
         result =
             syscall(SYS_renameat2, place->parent, last_name(place), target.parent, last_name(&target), call->flags);
     }
-    return is_own ? note_made(&target, result) : result;
+    return is_own ? note_own(&target, result) : result;
 }
 
 HANDLER(link_entry) {
@@ -354,7 +359,7 @@ HANDLER(link_entry) {
     PASS(find_both(call, place, &target, LINK));
     if (place->handle < 0) return refuse(ENOENT);
     long result = linkat(AT_FDCWD, path_of(place->handle, path), target.parent, last_name(&target), AT_SYMLINK_FOLLOW);
-    return is_remembered(place) || !place->status.links ? note_made(&target, result) : result;
+    return is_remembered(place) || !place->status.links ? note_own(&target, result) : result;
 }
 
 // Changing an entry's own status

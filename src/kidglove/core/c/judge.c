@@ -32,9 +32,10 @@ static double clock_time(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-// Three records: milliseconds and pairs of root and flags, pairs of glob and flags, and pairs of sign and where.
+// Three records: milliseconds, the step's number and pairs of root and flags, pairs of glob and flags, and pairs of
+// sign and where.
 int read_tables(struct reader reader) {
-    static const char *const signatures[] = {"n*sn", "*sn", "*bn"};
+    static const char *const signatures[] = {"nn*sn", "*sn", "*bn"};
     if (!started) started = clock_time() - 0.02; // File times lag the clock.
     clear(&tables_text);
     append(&tables_text, reader.at, reader.end - reader.at);
@@ -48,7 +49,7 @@ int read_tables(struct reader reader) {
     valid_until = now() + tables[ROOTS].fields[0].number / 1e3;
     is_expired = false;
     uses_anywhere = 0;
-    for (size_t index = 1; index < tables[ROOTS].count; index += 2)
+    for (size_t index = 2; index < tables[ROOTS].count; index += 2)
         uses_anywhere |= tables[ROOTS].fields[index + 1].number;
     for (size_t index = 0; index < tables[GLOBS].count; index += 2)
         uses_anywhere |= tables[GLOBS].fields[index + 1].number;
@@ -92,7 +93,7 @@ static int flags_for(const char *name, size_t size, int wanted, bool is_skipped)
 // The innermost root that holds the path, as a pair of fields, if that is live.
 static const struct field *root_of(const char *path) {
     const struct field *best = NULL;
-    for (size_t index = 1; index < tables[ROOTS].count; index += 2) {
+    for (size_t index = 2; index < tables[ROOTS].count; index += 2) {
         const struct field *root = &tables[ROOTS].fields[index];
         bool holds = !strncmp(path, root->text, root->size) && (!path[root->size] || path[root->size] == '/');
         if (holds && (!best || root->size > best->size)) best = root;
@@ -134,28 +135,34 @@ static bool shows_sign(int handle) {
     return size < 0;
 }
 
-// A set of the entries that the sandbox made, or that the judge has cleared. An inode's number is soon used again, so
-// its birth and its name count too. When the set is full it forgets, which costs a question.
-static uint64_t *slot_for(const struct place *place, uint64_t *key) {
+// A set of entries. With the number 0, it has those that the sandbox made or the judge has cleared, under that name.
+// With a step's, those that were made in the step. An inode's number is soon used again, so its birth counts too. When
+// the set is full it forgets, which costs a question.
+static uint64_t *slot_for(const struct place *place, int64_t number, uint64_t *key) {
     static uint64_t set[REMEMBERED];
     *key = place->status.inode * 0x9E3779B97F4A7C15 ^ place->status.born.seconds << 30 ^ place->status.born.fraction;
-    for (const char *at = place->name; *at; at++) *key = (*key ^ (uint8_t)*at) * 0x100000001B3;
-    *key |= 1;
+    *key = (*key ^ number) * 0x100000001B3;
+    for (const char *at = place->name; !number && *at; at++) *key = (*key ^ (uint8_t)*at) * 0x100000001B3;
+    *key = *key << 1 | 1;
     uint64_t first = *key * 0x9E3779B97F4A7C15 >> 46, *slot = NULL;
     for (int probe = 0; probe < PROBES && (!slot || (*slot && *slot != *key)); probe++)
         slot = &set[(first + probe) % REMEMBERED];
     return slot;
 }
 
-void remember(const struct place *place) {
-    uint64_t key, *slot = slot_for(place, &key);
+void add_to_set(const struct place *place, int64_t number) {
+    uint64_t key, *slot = slot_for(place, number, &key);
     if (place->handle >= 0) *slot = key;
 }
 
-bool is_remembered(const struct place *place) {
-    uint64_t key, *slot = slot_for(place, &key);
+bool is_in_set(const struct place *place, int64_t number) {
+    uint64_t key, *slot = slot_for(place, number, &key);
     return place->handle >= 0 && *slot == key;
 }
+
+void remember(const struct place *place) { add_to_set(place, 0); }
+
+bool is_remembered(const struct place *place) { return is_in_set(place, 0); }
 
 // In seconds, or -1 for what is older than the sandbox or than NEW_FOR.
 static double age_of(const struct place *place) {
@@ -201,8 +208,11 @@ static void await_answer(struct descriptors *given) {
     struct reader reader = reader_of(&received);
     must(read_record(&reader, &answer), "reading a verdict");
     must(check_record(&answer, 0, "nn*s"), "reading a verdict");
-    if (reader.at < reader.end) must(read_tables(reader), "reading the tables");
     verdict = answer.fields[0].number;
+    if (reader.at == reader.end) return;
+    must(read_tables(reader), "reading the tables");
+    begin_step(tables[ROOTS].fields[1].number,
+               given->count > (verdict == SUBSTITUTE) ? given->each[--given->count] : -1);
 }
 
 // 0 if the call is to be made on `place`, which may now hold a substitute. Otherwise what `serve_call` returns.
@@ -240,7 +250,9 @@ int ask(struct place *place, const struct question *question) {
 
 int consult(struct place *place, const struct question *question) {
     verdict = GO;
-    return needs_verdict(place, question) ? ask(place, question) : 0;
+    int result = needs_verdict(place, question) || needs_keeping(place, question) ? ask(place, question) : 0;
+    if (!result && verdict <= GO_AND_REMEMBER) note_change(place, question);
+    return result;
 }
 
 // The judge changes nothing between its verdict and this.

@@ -80,6 +80,7 @@ static void serve(bool has_waited) {
     if (result == NOT_YET) result = has_users && take_credentials() < 0 ? -1 : serve_call();
     int code = result == -1 ? errno : 0;
     restore_tracing();
+    note_done();
     report_done(result == NOT_YET ? EAGAIN : code);
     if (result == NOT_YET && has_waited && has_signal()) result = -1, code = RESTART_CALL;
     if (result == NOT_YET) {

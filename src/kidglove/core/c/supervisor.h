@@ -90,11 +90,21 @@ bool glob_matches(const char *glob, const char *name, size_t size);
 bool may_matter(const char *path, int use);
 bool is_live(const char *path);
 bool is_stale(void);
+void add_to_set(const struct place *, int64_t number);
+bool is_in_set(const struct place *, int64_t number);
 void remember(const struct place *);
 bool is_remembered(const struct place *);
 int consult(struct place *, const struct question *);
 int ask(struct place *, const struct question *);
 void report_done(int code);
+
+// journal.c: undo.
+
+void begin_step(int64_t number, int descriptor);
+bool needs_keeping(const struct place *, const struct question *);
+void note_change(const struct place *, const struct question *);
+void note_new(const struct place *);
+void note_done(void);
 
 // supervisor.c and calls.c
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from kidglove.host import audit
+from kidglove.text import shell_word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,12 +47,19 @@ class AuditLog:
     def _short(self, text: str) -> str:
         return self.concealed(text)[:_LONGEST_COMMAND]
 
+    def as_typed(self, argv: list[bytes], variables: Iterable[str]) -> str:
+        words = self._words(argv, variables)
+        return words[-1] if words[-2:-1] == ["-c"] and words[0].endswith("sh") else " ".join(map(shell_word, words))
+
     def command(self, number: int, argv: list[bytes], variables: Iterable[str]) -> None:
+        self.log.write("command", number=number, argv=self._words(argv, variables))
+
+    def _words(self, argv: list[bytes], variables: Iterable[str]) -> list[str]:
         text = b"\0".join(argv)
         own = [os.fsencode(each) for each in variables if len(each) >= _SHORTEST_SECRET] if variables else []
         for value in self._concealed + own:
             text = text.replace(value, b"[concealed]")
-        self.log.write("command", number=number, argv=os.fsdecode(text[:_LONGEST_COMMAND]).split("\0"))
+        return os.fsdecode(text[:_LONGEST_COMMAND]).split("\0")
 
     def result(self, number: int, result: Result, already_recorded: list[Denial]) -> None:
         if result.denials:

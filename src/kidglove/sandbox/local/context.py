@@ -99,6 +99,7 @@ class MountContext:
         session: Session,
         disk_limit: int | None,
         on_denial: Callable[[Denial], None],
+        on_warning: Callable[[str], None],
         on_failure: Callable[[str], None],
     ) -> None:
         """`on_failure` must stop the sandbox: it is called if the workspace can no longer be protected.
@@ -122,6 +123,7 @@ class MountContext:
                 session,
                 report=self._note,
                 report_read_only=self._note_read_only,
+                on_warning=on_warning,
                 on_failure=on_failure,
             )
             self.supervision.start()
@@ -203,11 +205,12 @@ class MountContext:
             self.disk.check()
         return self.disk_hits > hits_before
 
-    def before_command(self) -> None:
+    def before_command(self, command: str | None = None) -> None:
+        """`command` is what the history will call its changes."""
         if self._guard:
             self._guard.before_command()
         if self.supervision:
-            self.supervision.before_command()
+            self.supervision.before_command(command)
 
     def file_denials(self, since: float, *, keeps: bool = False) -> list[Denial]:
         """Once a command has ended: those from that time on, and any that no result has reported.

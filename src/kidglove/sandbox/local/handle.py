@@ -172,6 +172,11 @@ class LocalHandle(Handle):
     def log_takeover(self, *, is_over: bool) -> None:
         self.runtime.audit.log.write("hand_back" if is_over else "takeover")
 
+    @property
+    def live_folder(self) -> str | None:
+        view = self.runtime.contexts[0].view.visible
+        return view.steps_are_under if view and view.live else None
+
     def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
         return self.runtime.snapshot(name, memory=memory)
 

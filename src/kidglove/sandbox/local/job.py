@@ -19,7 +19,7 @@ from kidglove.sandbox.results import Result
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterable, Mapping
 
     from kidglove.sandbox.local.context import MountContext
     from kidglove.sandbox.local.runtime import Runtime
@@ -36,11 +36,22 @@ next_number = itertools.count(1).__next__
 class Execution:
     """One command's running time, from which its denials and any limit that it hit are worked out."""
 
-    def __init__(self, runtime: Runtime, context: MountContext, number: int, argv: list[bytes], cwd: str) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        context: MountContext,
+        number: int,
+        argv: list[bytes],
+        cwd: str,
+        variables: Iterable[str] = (),
+        *,
+        is_resident: bool = False,
+    ) -> None:
         self._runtime, self._context = runtime, context
         self._number, self._argv, self._cwd = number, argv, cwd
         self._disk_hits = context.disk_hits
-        context.before_command()
+        is_named = context.supervision and not is_resident  # A resident shell works for the commands that it is given.
+        context.before_command(runtime.audit.as_typed(argv, variables) if is_named else None)
         self._began = time.monotonic()
 
     @property
@@ -146,7 +157,8 @@ class LocalJob(Job):
             runtime.setup.begin_command(runtime.egress)
         else:
             runtime.setup.leave_behind()
-        self._execution = Execution(runtime, context, self.number, argv, cwd)
+        values = env.values() if env else ()
+        self._execution = Execution(runtime, context, self.number, argv, cwd, values, is_resident=resident)
         try:
             self._exchange = context.open(**request)
         except BaseException:

@@ -87,6 +87,7 @@ class Runtime:
         self.broker: Broker | None = None
         self.contexts: list[MountContext] = []  # the sandbox's own first, then those of grants
         self.on_denial: Callable[[Denial], object] = lambda _: None  # told of a refused file call; it must not block
+        self.on_warning: Callable[[str], None] = _warn  # told of what undo cannot keep
         self.changed_paths = 0  # in a pending change, once closed
         self._secrets: tuple[Secret, ...] = ()
         self._published: dict[int, int] = {}
@@ -156,12 +157,17 @@ class Runtime:
             session=self.session,
             disk_limit=self.limits.disk,
             on_denial=self._note_denial,
+            on_warning=self._note_warning,
             on_failure=self.stop,
         )
 
     def _note_denial(self, denial: Denial) -> None:
         self.audit.denials([denial])
         self.on_denial(denial)
+
+    def _note_warning(self, message: str) -> None:
+        self.audit.log.write("not_kept", reason=message)
+        self.on_warning(message)
 
     def _log_lost_memory(self) -> None:
         if self.state.has_lost_memory and self.state.start:
@@ -382,3 +388,12 @@ class Runtime:
             if failures:
                 raise failures[0]
             return late + refused
+
+
+def _warn(message: str) -> None:
+    import warnings
+
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    except RuntimeWarning:
+        pass  # Warnings are errors here, and this is the judge's thread, which must go on.

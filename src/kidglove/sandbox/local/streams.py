@@ -88,7 +88,7 @@ class Stream:
         for name in fields.keys() & {"path", "destination", "address"}:
             fields[name] = os.fsencode(fields[name])
         account = runtime.ids(user)
-        context.before_command()
+        context.before_command(f"{action} {os.fsdecode(fields['path'])}" if "path" in fields else None)
         self._socket = socket.socket(fileno=context.open(op=action, account=account, **fields).detach())
         self._socket.setblocking(False)
 

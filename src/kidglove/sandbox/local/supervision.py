@@ -45,8 +45,10 @@ class Supervision:
         *,
         report: Callable[[Notice], None],
         report_read_only: Callable[[str, list[str]], None],
+        on_warning: Callable[[str], None],
         on_failure: Callable[[str], None],
     ) -> None:
+        self._on_warning, self._command, self._step = on_warning, "", supervisor.NOT_RECORDED
         self._view, self._prefix = view, backend.served_at
         self._report, self._report_read_only, self._on_failure = report, report_read_only, on_failure
         self.lock = threading.RLock()
@@ -78,7 +80,7 @@ class Supervision:
 
     def start(self) -> None:
         """Before the launch, since a runtime opens the live folders while it starts."""
-        for root in self._view.live:
+        for root in filter(os.path.isdir, self._view.live):
             self._roots[root] = os.open(root, os.O_PATH)
         self._running.acquire()
         try:
@@ -97,8 +99,8 @@ class Supervision:
         if self._judge is None:
             from kidglove.workspace.live.judge import Judge
 
-            self._judge = Judge(self._view, self._report)
-            self._judge.live.sees_callers = not self._prefix
+            self._judge = Judge(self._view, self._report, self._prefix, self._on_warning)
+            self._judge.live.recorder.command = self._command
         began = time.monotonic()
         self.require_in_place()
         self._judge.refresh()
@@ -127,8 +129,13 @@ class Supervision:
             if not is_there and held.st_nlink:  # Nothing can be done in one that is deleted.
                 raise SandboxError(f"{printable(root)} has been moved: start a new sandbox where it is now")
 
-    def before_command(self) -> None:
+    def before_command(self, command: str | None) -> None:
+        """A step begins with each command, under its name."""
         with self.lock:
+            self._command = command or self._command
+            if command and (judge := self._judge):
+                self._failing_closed(judge.live.recorder.end_step)
+                judge.live.recorder.command = command
             self._failing_closed(self.require_in_place)
 
     def after_command(self) -> None:
@@ -214,8 +221,14 @@ class Supervision:
                 verdict = self._verdict(judge, call)
                 if verdict.then and call.kind == supervisor.RENAME and judge.live.withholding.paths():
                     self._valid_until, self._sent = 0.0, ()  # What is withheld may move along.
-                if supervisor.answer(self._channel, verdict, self._new_tables(judge)) and verdict.then:
-                    verdict.then()
+                recorder = judge.live.recorder
+                recorder.retire()
+                step, journal = recorder.for_supervisor
+                tables = self._new_tables(judge, step)
+                journal, self._step = journal if step != self._step else None, step
+                has_succeeded = supervisor.answer(self._channel, verdict, tables, journal)
+                if follow_up := verdict.then if has_succeeded else verdict.otherwise:
+                    follow_up()
         finally:
             if call.handle is not None:
                 os.close(call.handle)
@@ -246,9 +259,9 @@ class Supervision:
         """A file server that has changed its root finds the path without the prefix."""
         return self._prefix * (self._prefix == VIEW) + path
 
-    def _new_tables(self, judge: Judge) -> bytes:
+    def _new_tables(self, judge: Judge, step: int) -> bytes:
         served, view = judge.live.withholding.paths(), self._view
-        state = judge.live.references.changes, served, bool(judge.live.records[MARKS])
+        state = judge.live.references.changes, served, bool(judge.live.records[MARKS]), step
         if state == self._sent:
             return b""
         self._sent = state
@@ -265,7 +278,7 @@ class Supervision:
         rest = judge.live.roles.globs_and_signs(
             served, serves_index=bool(judge.live.records[MARKS]), serves_exclude=view.rules.git_commit
         )
-        return supervisor.tables(max(self._valid_until - time.monotonic(), 0), roots.items(), rest)
+        return supervisor.tables(max(self._valid_until - time.monotonic(), 0), step, roots.items(), rest)
 
 
 def _listening(folder: str) -> tuple[socket.socket, str]:

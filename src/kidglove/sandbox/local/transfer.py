@@ -10,6 +10,7 @@ from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.sandbox import validation
 from kidglove.sandbox.local.exchange import Lost, error_from, whole_input
+from kidglove.text import shell_word
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _transfer(
     most: int | None = None,
 ) -> bytes:
     name = validation.encoded(path, "the path")
-    context.before_command()
+    context.before_command(None if content is None else f"write_file {shell_word(os.fsdecode(name))}")
     began = time.monotonic()
     try:
         data = _converse(context, name, content, account, most or validation.MOST_READ)

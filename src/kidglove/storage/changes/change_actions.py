@@ -88,6 +88,13 @@ def discard(workspace: str, id: str | None) -> str:
         return id
 
 
+def time_of_last_apply(workspace: str, id: str | None) -> float:
+    """Of the one that `undo` would revert, or 0."""
+    with ChangeStore.of(workspace) as store:
+        found = [each for each in journal.journals(store.applies) if id is None or each.id == id.lower()]
+    return max((int(each.time_ns) / 1e9 for each in found if each.state != journal.KEPT), default=0.0)
+
+
 def undo(workspace: str, id: str | None = None) -> str:
     """Revert the last apply, of this change or of any, and make it pending again. Returns the change's id."""
     with ChangeStore.of(workspace) as store:

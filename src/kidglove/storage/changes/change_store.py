@@ -78,7 +78,7 @@ class ChangeStore:
                 fix = f"there is one in {printable(above)}, so run this there, or name that folder with -C"
             raise KidgloveError(f"no change is pending in {printable(self.workspace)}: {fix}")
         if id is not None and not is_id(id.lower()):
-            raise KidgloveError(f"'{printable(id)}' is not the ID of a change, and only `apply` takes paths")
+            raise KidgloveError(f"'{printable(id)}' is not the ID of a change, and a change is discarded whole")
         if id is not None and id.lower() not in ids:
             raise KidgloveError(f"no change {id} is pending here, only {', '.join(ids)}. For a path, write ./{id}")
         return ids[-1] if id is None else id.lower()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kidglove.errors import KidgloveError
 from kidglove.storage.changes.compare import Comparison, Pair, left_out
+from kidglove.storage.changes.merging import common_start
 from kidglove.storage.changes.tree import Tree, is_folder, parent_of
 from kidglove.text import printable
 
@@ -167,8 +168,8 @@ class _Matcher(difflib.SequenceMatcher[bytes]):
 
     def get_matching_blocks(self) -> list[difflib.Match]:
         old, new = self._old, self._new
-        start = _common(old, new)
-        end = _common(old[start:][::-1], new[start:][::-1])
+        start = common_start(old, new)
+        end = common_start(old[start:][::-1], new[start:][::-1])
         middles = old[start : len(old) - end], new[start : len(new) - end]
         is_small = max(map(len, middles)) <= _MOST_LINES_MATCHED
         inner = difflib.SequenceMatcher(None, *middles).get_matching_blocks()[:-1] if is_small else []
@@ -177,8 +178,3 @@ class _Matcher(difflib.SequenceMatcher[bytes]):
             *(difflib.Match(start + match.a, start + match.b, match.size) for match in inner),
             difflib.Match(len(old) - end, len(new) - end, end),
         ]
-
-
-def _common(old: list[bytes], new: list[bytes]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((index for index, (left, right) in pairs if left != right), min(len(old), len(new)))

@@ -6,4 +6,5 @@ folders                            what those share
 roles, references                  what a path is to the policy, and the supervisor's tables
 masks                              whether a file is a secret of the host's, right now
 withholding, history               writes to protected paths, and which may go through
+    recorder                           keeps the old state of what is changed, for undo
 """

@@ -11,6 +11,7 @@ from kidglove.core.supervisor import ANSWER, LATER, Call, Verdict
 from kidglove.workspace import secrets
 from kidglove.workspace.file_rules import Restriction
 from kidglove.workspace.live.masks import Finding, LiveMasks
+from kidglove.workspace.live.recorder import Recorder
 from kidglove.workspace.live.references import References
 from kidglove.workspace.live.roles import Role, Roles
 from kidglove.workspace.live.withholding import Withholding
@@ -18,6 +19,8 @@ from kidglove.workspace.withheld import Store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from kidglove.workspace.filesystem_view import FilesystemView
     from kidglove.workspace.live.history import History
 
@@ -35,16 +38,19 @@ class Refusal(Exception):
 
 
 class LiveFolders:
-    def __init__(self, view: FilesystemView) -> None:
+    def __init__(self, view: FilesystemView, prefix: str, warn: Callable[[str], None]) -> None:
         self.view, self.rules = view, view.rules
+        self.recorder = Recorder(view.steps_are_under, *view.undo, prefix, warn)
         self.store = Store()
         self.records = self.store.records
         self.references = References(view)
         self.roles = Roles(view, self.references)
         self.masks = LiveMasks(view, self.references, self.records)
-        self.withholding = Withholding(self.store, self.roles, lambda: self.history, view.workspace)
+        self.withholding = Withholding(
+            self.store, self.roles, lambda: self.history, view.workspace, self.recorder.before_replacing
+        )
         self.owner = -1  # the host's id of the sandbox's user, where that is not ours
-        self.sees_callers = True  # False: all calls are a runtime's, on behalf of commands that it does not name.
+        self.sees_callers = not prefix  # False: all calls are a runtime's, on behalf of commands that it does not name.
 
     @cached_property
     def history(self) -> History:
@@ -70,6 +76,7 @@ class LiveFolders:
             if "history" in vars(self):
                 self.history.close()
             self.withholding.close()
+            self.recorder.close()
         finally:
             self.masks.close()
             self.references.close()

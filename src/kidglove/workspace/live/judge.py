@@ -9,6 +9,7 @@ import time
 
 from kidglove.core import supervisor as calls
 from kidglove.core.supervisor import ANSWER, FOLLOW, Call, Verdict
+from kidglove.host.shares import share_holding
 from kidglove.record import Record
 from kidglove.text import shell_word
 from kidglove.workspace import repos
@@ -46,11 +47,16 @@ class Notice(Record):
 
 
 class Judge:
-    """`report` is told of each refusal at once, and of what is withheld when that has lasted a moment."""
+    """`report` is told of each refusal at once, and of what is withheld when that has lasted a moment.
 
-    def __init__(self, view: FilesystemView, report: Callable[[Notice], None]) -> None:
+    With a `prefix`, the calls are a runtime's, whose paths start with that. `warn` is told of what undo cannot keep.
+    """
+
+    def __init__(
+        self, view: FilesystemView, report: Callable[[Notice], None], prefix: str, warn: Callable[[str], None]
+    ) -> None:
         self._report = report
-        self._live = live = LiveFolders(view)
+        self._live = live = LiveFolders(view, prefix, warn)
         self._git = GitCalls(live)
         self._reads = Reads(live, self._git)
         self._writes = Writes(live, self._git, self._reads)
@@ -70,6 +76,7 @@ class Judge:
             self._live.close()
 
     def refresh(self) -> None:
+        self._live.recorder.settle()
         self._live.records.catch_up()
         self._live.references.refresh()
         self._live.withholding.restore_folders()
@@ -78,12 +85,16 @@ class Judge:
     @property
     def is_busy(self) -> bool:
         """Whether `settle` has work left."""
-        return bool(self._live.masks.written or self._live.withholding.unsettled or self._live.withholding.changed_at)
+        live = self._live
+        return bool(
+            live.masks.written or live.withholding.unsettled or live.withholding.changed_at or live.recorder.is_busy
+        )
 
     def settle(self, *, is_quiet: bool = False, is_over: bool = False) -> None:
         """`is_quiet`: no call has come for a moment. `is_over`: a command has ended."""
         self._live.masks.settle(even_if_open=is_over)
         self._live.withholding.settle(even_if_open=is_over, removals=is_quiet or is_over)
+        self._live.recorder.after_command() if is_over else self._live.recorder.settle()
         if is_quiet or is_over:
             self._release_marks()
             self._report_withheld(older_than=0 if is_over else 1)
@@ -114,7 +125,7 @@ class Judge:
             # A link that makes a new file a secret may be as new as that.
             if call.age is not None and 0 <= call.age - SAVING < time.monotonic() - self._live.references.refreshed:
                 self._live.references.refresh()
-            return self._decide(call)
+            return self._recorded(call, self._decide(call))
         except Refusal as refusal:
             if refusal.why:
                 self._git.note_failure(call)
@@ -123,6 +134,14 @@ class Judge:
             return Verdict(ANSWER, refusal.error)
         except OSError as error:
             return Verdict(ANSWER, error.errno or errno.EIO)
+
+    def _recorded(self, call: Call, verdict: Verdict) -> Verdict:
+        is_passing = call.follows and call.status is not None and stat.S_ISLNK(call.status.st_mode)
+        if verdict.code != calls.GO or call.kind in READING or is_passing:
+            return verdict
+        share = share_holding(call.path, self._live.view.shares)
+        otherwise = self._live.recorder.before_call(call) if share and share.writable else None
+        return Verdict(then=verdict.then, otherwise=otherwise) if otherwise else verdict
 
     def _is_a_mere_try(self, call: Call) -> bool:
         if not self._live.sees_callers:  # A file server opens a file to learn of it.

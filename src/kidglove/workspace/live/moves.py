@@ -111,13 +111,18 @@ class Moves:
             self._writes.hold(call, new, target, content, mode)
         elif content.is_link:
             self._require_place_for_link(new)
+            self._live.recorder.before_replacing(new)
             withheld.publish(new, content)
         else:
+            self._live.recorder.before_replacing(new)
             host_files.replace(new, content.data, is_program=bool(mode & stat.S_IXUSR))
             self._live.masks.note_written(new)
         self._live.withholding.settle()  # while git's lock on a config is still there
-        if call.kind == calls.RENAME:
-            self._writes.hold(call, old, role, None, 0) if held or role.reason else host_files.remove(old)
+        if call.kind == calls.RENAME and (held or role.reason):
+            self._writes.hold(call, old, role, None, 0)
+        elif call.kind == calls.RENAME:
+            self._live.recorder.before_replacing(old)
+            host_files.remove(old)
         return DONE
 
     def _move_folder(self, call: Call, role: Role, target: Role) -> Verdict:

@@ -25,7 +25,16 @@ _EMPTY = Content("100644", b"")
 
 
 class Withholding:
-    def __init__(self, store: Store, roles: Roles, history: Callable[[], History], workspace: str | None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        roles: Roles,
+        history: Callable[[], History],
+        workspace: str | None,
+        keep: Callable[[str], None],
+    ) -> None:
+        """`keep` is called with each path of the host's before that is changed."""
+        self._keep = keep
         self._store, self._records, self._roles = store, store.records, roles
         self._history, self._workspace = history, workspace
         # Served to this sandbox alone. Most have gone through, and stay so that a program sees the file that it wrote.
@@ -225,6 +234,7 @@ class Withholding:
         version = withheld.version(content)
         if version != held.base:
             is_brought = not held.base or self.is_brought(path)
+            self._keep(path)
             withheld.publish(path, content)
             if part := self._roles.of(path).part:
                 self._note_places(part, path, content.data if content else b"")
@@ -236,6 +246,7 @@ class Withholding:
         folder = os.path.dirname(path)
         with suppress(OSError):  # It is not empty yet.
             while content is None and folder in self._unwanted_folders:
+                self._keep(folder)
                 host_files.remove(folder, is_folder=True)
                 self._unwanted_folders.remove(folder)
                 folder = os.path.dirname(folder)
@@ -264,6 +275,7 @@ class Withholding:
                 from kidglove.workspace.committed import with_settings
 
                 self._note_removed_remotes(path, {k: v for k, v in _remotes_in(shown).items() if accepted.get(k) == []})
+                self._keep(path)
                 is_whole = not refused and shown == real
                 withheld.publish(
                     path, _EMPTY._replace(data=content.data if is_whole else with_settings(real, accepted))
