@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import sys
@@ -31,7 +32,9 @@ def main() -> NoReturn:
             sys.stdout.flush()
     except (KidgloveError, OSError) as error:
         status = 128 + 13 if isinstance(error, BrokenPipeError) else FAILED
-        if status == FAILED:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            say(f"{error}. If that is the state folder, `kidglove gc` or `kidglove discard` makes room")
+        elif status == FAILED:
             say(str(error))
     except KeyboardInterrupt:
         status = 128 + 2

@@ -8,9 +8,9 @@ from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.withheld import Withheld
 from kidglove.errors import KidgloveError
-from kidglove.policy.paths import is_within
 from kidglove.storage.changes import change_actions, change_store, display
 from kidglove.storage.undo import actions, showing
+from kidglove.text import printable
 
 _EXAMPLES = """It shows a pending change, and what sandboxes wrote to protected paths. With an ID
 from `kidglove history`, it shows that step. When piped, the output is a patch
@@ -45,7 +45,11 @@ def main(options: Namespace) -> int:
     out.flush()
     for path, part, summary in found.sections:
         if is_patch and not part:
-            say(f"a patch cannot express {path!r}: {summary}")
+            say(
+                printable(
+                    f"{'the patch lacks' if path.endswith('/') else 'a patch cannot express'} {path!r}: {summary}"
+                )
+            )
     for line in found.left_out:
         say(f"left out {line}")
     if found.is_cut_off:
@@ -64,7 +68,7 @@ def _chosen(workspace: str, paths: list[str], *, binary: bool) -> change_actions
         raise KidgloveError(
             f"no change is pending or withheld there. To see the latest step: kidglove diff {latest.id}"
         )
-    found = change_actions.difference(workspace, id, binary=binary)
-    tops = [f"/{top}" for top in change_actions.within(workspace, paths)] or ["/"]
-    chosen = [section for section in found.sections if any(is_within(f"/{section[0]}", top) for top in tops)]
-    return found._replace(sections=chosen + withheld)
+    found = change_actions.difference(workspace, id, binary=binary, shown=change_actions.within(workspace, paths))
+    if paths and not (found.sections or found.left_out or withheld):
+        raise KidgloveError("the change has nothing at those paths: see `kidglove diff --stat`")
+    return found._replace(sections=found.sections + withheld)

@@ -95,11 +95,21 @@ def held(worktree: str, contents: dict[str, bytes | None]) -> set[str]:
     return {path for path, blobs in names.items() if not found.isdisjoint(blobs)}
 
 
-def ignored(worktree: str, paths: list[str]) -> set[str]:
-    variables = {"GIT_DIR": Repository.at(f"{worktree}/.git").own, "GIT_WORK_TREE": worktree, "HOME": real_home()}
-    asked = os.fsencode("".join(f".{path[len(worktree) :]}\0" for path in paths))
-    answer = _git(worktree, ["check-ignore", "-z", "--stdin"], asked, _TIMEOUT, GIT_LITERAL_PATHSPECS="0", **variables)
-    return {worktree + name[1:] for name in os.fsdecode(answer or b"").split("\0")[:-1]}
+def ignored(top: str, paths: list[str], *, is_trusted: bool = True) -> set[str]:
+    """By the ignore files beneath `top`, and by its repository if it has one that can be trusted."""
+    import tempfile
+
+    if not paths:
+        return set()
+    asked = os.fsencode("".join(f".{path[len(top) :]}\0" for path in paths))
+    with tempfile.TemporaryDirectory() as empty:
+        if is_trusted and os.path.lexists(f"{top}/.git"):
+            git_folder = Repository.at(f"{top}/.git").own
+        else:
+            _git(git_folder := empty, ["init", "--quiet", "--bare", "--template="])
+        variables = {"GIT_DIR": git_folder, "GIT_WORK_TREE": top, "HOME": real_home(), "GIT_LITERAL_PATHSPECS": "0"}
+        answer = _git(top, ["check-ignore", "-z", "--stdin"], asked, _TIMEOUT, **variables)
+    return {top + name[1:] for name in os.fsdecode(answer or b"").split("\0")[:-1]}
 
 
 def with_settings(config: bytes, settings: dict[str, list[str]]) -> bytes:

@@ -6,6 +6,7 @@ import os
 import stat
 import time
 from _blake2 import blake2b
+from contextlib import suppress
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within, parents_of
@@ -197,5 +198,6 @@ def collect() -> int:
             old.discard(held.file or "")
     for name in old:
         host_files.remove(store.path_of(name))
-    store.records.compact()
+    with suppress(OSError):  # On a full disk, the rest of the clearing up matters more.
+        store.records.compact()
     return len(old)

@@ -106,7 +106,7 @@ class MountContext:
 
         `on_denial` is told of each refused file call as it happens, from another thread.
         """
-        backend, view, image = self.backend, self.view, state.image
+        backend, view, image, self._state = self.backend, self.view, state.image, state
         egress = egress if backend.isolates else None
         written = [*view.written, *session.scratch_folders, *(f"{each.folder}/upper" for each in state.overlays)]
         asked = self.policy.limits.disk
@@ -207,6 +207,7 @@ class MountContext:
 
     def before_command(self, command: str | None = None) -> None:
         """`command` is what the history will call its changes."""
+        self._state.before_command()
         if self._guard:
             self._guard.before_command()
         if self.supervision:

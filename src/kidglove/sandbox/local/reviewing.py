@@ -13,7 +13,7 @@ from kidglove.storage.changes import adopting, change_actions, constraints
 
 def diff(runtime: Runtime) -> bytes:
     workspace = _reviewed(runtime)
-    return adopting.patch(runtime.snapshot(None), _constraints(runtime, workspace))
+    return adopting.patch(runtime.snapshot(None), _constraints(runtime, workspace), _noted(runtime))
 
 
 def apply(runtime: Runtime, paths: Sequence[Path]) -> list[str]:
@@ -23,9 +23,13 @@ def apply(runtime: Runtime, paths: Sequence[Path]) -> list[str]:
     stages = [(snapshot, state.began_ns)]
     if state.start and state.start._layers(WORKSPACE):
         stages.insert(0, (state.start, state.start._since_ns))
-    change = adopting.keep(stages, _constraints(runtime, workspace))
+    change = adopting.keep(stages, _constraints(runtime, workspace), _noted(runtime))
     runtime.close()  # Changing a folder beneath a mounted layer is undefined.
     return change_actions.apply(workspace, change, [path or "." for path in chosen]) if change else []
+
+
+def _noted(runtime: Runtime) -> str | None:
+    return runtime.state.noting.folder if runtime.state.noting else None
 
 
 def _reviewed(runtime: Runtime) -> str:

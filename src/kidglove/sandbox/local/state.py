@@ -18,6 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Instance, Layout
     from kidglove.sandbox.local.origin import Origin
+    from kidglove.storage.changes.noting import Noting
     from kidglove.storage.layers.snapshots import Snapshot, Source
 
 WORKSPACE = "workspace"
@@ -33,6 +34,8 @@ class State:
         self.has_lost_memory = any(part.startswith(_MEMORY_PART) for part in snapshot._parts) if snapshot else False
         self.start = snapshot  # Holding it keeps its layers.
         self.began_ns = time.time_ns()
+        self.noting: Noting | None = None
+        self._is_to_be_noted = bool(origin.review and origin.folder)
         self._session = sessions.Session()
         self._discarding = threading.RLock()  # A finalizer may close the sandbox on the thread that holds it.
         self._targets = {WORKSPACE: layout.workspace, **_TEMPORARY}
@@ -62,6 +65,15 @@ class State:
             self.discard()
             raise
         self.overlays = tuple(self._overlays.values())
+
+    def before_command(self) -> None:
+        if self._is_to_be_noted:
+            from kidglove.storage.changes.noting import Noting
+
+            with self._discarding:
+                if self._is_to_be_noted and self._origin.folder:
+                    self.noting = Noting(self._overlays[WORKSPACE].folder, self._origin.folder, self.began_ns)
+                self._is_to_be_noted = False
 
     def _writable_layer(self, part: str) -> str:
         """The overlay's top folder gets its mode and owner from this one."""
@@ -181,6 +193,9 @@ class State:
     def discard(self) -> None:
         """Call once the overlays are no longer in use."""
         with self._discarding:
+            noting, self.noting, self._is_to_be_noted = self.noting, None, False
+            if noting:
+                noting.end()
             if self._session.exists:
                 try:
                     _remove(self._session.folder)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kidglove.errors import KidgloveError
 from kidglove.storage.changes import change_actions, change_store, flushing, gc
 from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage.changes.compare import EARLY
 from kidglove.storage.layers.snapshots import Snapshot, flatten
 from kidglove.text import printable
 
@@ -18,14 +20,16 @@ DatedSnapshot = tuple[Snapshot, int]
 _PART = "workspace"
 
 
-def patch(snapshot: Snapshot, constraints: dict[str, Any]) -> bytes:
-    """No command ever takes this for a pending change."""
+def patch(snapshot: Snapshot, constraints: dict[str, Any], noted: str | None = None) -> bytes:
+    """No command ever takes this for a pending change. `noted` is a folder with the notes of its run."""
     with _draft(constraints) as (store, draft):
         _fill(store, draft, snapshot, constraints)
+        if _take_notes(noted, store.change(draft)):
+            gc.settle(store, draft, keep_empty=True)
         return change_actions.compare(store, draft, binary=True).patch
 
 
-def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str | None:
+def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any], noted: str | None = None) -> str | None:
     """Make the last snapshot a pending change. Returns its id, unless it changes nothing.
 
     Each path is compared with the host as of the first snapshot that has it, just as with several runs.
@@ -34,6 +38,7 @@ def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str
         count = 0
         for snapshot, since_ns in snapshots:
             _fill(store, draft, snapshot, constraints | {"since_ns": since_ns})
+            _take_notes(noted if snapshot is snapshots[-1][0] else None, store.change(draft))
             count = gc.settle(store, draft, keep_empty=True)
         if not count:
             return None
@@ -42,6 +47,15 @@ def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any]) -> str
         os.rename(store.change(draft), store.change(id))
         flushing.flush_names(store.changes)
         return id
+
+
+def _take_notes(noted: str | None, folder: str) -> bool:
+    if not noted or not os.path.exists(f"{noted}/{EARLY}"):
+        return False
+    with suppress(shutil.Error, FileNotFoundError):  # The sandbox is still running, and a copy may be half made.
+        shutil.copytree(f"{noted}/originals", f"{folder}/originals", dirs_exist_ok=True)
+    shutil.copyfile(f"{noted}/{EARLY}", f"{folder}/{EARLY}")
+    return True
 
 
 @contextmanager

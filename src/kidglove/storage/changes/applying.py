@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
-from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
+from kidglove.storage.changes import baseline, change_store, commits, file_nodes, flushing, git_parts
 from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.compare import SET_ID, Comparison, Pair, left_out
 from kidglove.storage.changes.file_nodes import Node
@@ -24,21 +24,25 @@ def apply(store: ChangeStore, id: str, paths: Sequence[str]) -> tuple[int, list[
     baseline.settle(store.change(id))
     with Comparison(store.change(id)) as comparison:
         chosen = _choose(comparison.changes, paths)
-        pairs = [pair for pair in chosen if pair.exclusion is None]
+        pairs = [pair for pair in chosen if not pair.exclusion and git_parts.kind_of(pair.path) != git_parts.OBJECT]
         if conflicts := [(pair.path, how) for pair in pairs if (how := baseline.conflict(comparison, pair))]:
             raise KidgloveError(
                 f"nothing was applied, since the host's files are no longer as the sandbox saw them:\n"
                 f"{listed(conflicts)}\nApply other paths by name, merge `kidglove diff` by hand, or discard the change"
             )
-        if not pairs:
-            return 0, left_out(chosen)
-        journal = _prepare(Journal.start(store.applies, id), comparison, pairs)
-        flushing.flush_all(journal.folder)
-        journal.advance(APPLYING)
-        _write(journal, comparison, pairs)
-        flushing.flush(comparison.host, (pair.path for pair in pairs))
-    journal.advance(APPLIED)
-    return len(pairs), left_out(chosen)
+        said = left_out(chosen) + comparison.baseline.get("remarks", [])
+        with commits.delivering(comparison, chosen) as new_commits:
+            if not pairs:
+                return 0, said
+            journal = Journal.start(store.applies, id)
+            journal.commits = new_commits
+            _prepare(journal, comparison, pairs)
+            flushing.flush_all(journal.folder)
+            journal.advance(APPLYING)
+            _write(journal, comparison, pairs)
+            flushing.flush(comparison.host, (pair.path for pair in pairs))
+            journal.advance(APPLIED)
+    return len(pairs), said
 
 
 def finish(store: ChangeStore, journal: Journal) -> None:
@@ -67,7 +71,7 @@ def _choose(changes: list[Pair], paths: Sequence[str]) -> list[Pair]:
     for path in paths:
         if not any(is_within(pair.path, path) for pair in changes):
             raise KidgloveError(f"the change has nothing to apply at {printable(path)}: see `kidglove diff --stat`")
-    named = set(paths)
+    named = {git_parts.split(path)[0] or path for path in paths}  # A repository comes whole.
     above = {folder for path in paths for folder in folders_above(path)}
     return [
         pair
@@ -77,7 +81,7 @@ def _choose(changes: list[Pair], paths: Sequence[str]) -> list[Pair]:
     ]
 
 
-def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> Journal:
+def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> None:
     host = comparison.host
     journal.constraints = comparison.constraints
     for number, pair in enumerate(pairs):
@@ -90,11 +94,12 @@ def _prepare(journal: Journal, comparison: Comparison, pairs: list[Pair]) -> Jou
         elif pair.old:
             before = file_nodes.describe(pair.old, host.content(pair.path, pair.old), host.attributes(pair.path))
         journal.steps.append(Step(pair.path, before, _outcome(comparison.upper, pair, before)))
+        if git_parts.is_index(pair.path) and pair.new and not is_folder(pair.new):
+            journal.staged[pair.path] = git_parts.staged(comparison.upper, pair.path)
     for folder in dict.fromkeys(parent_of(pair.path) for pair in pairs):
         if (status := host.look(folder)) and is_folder(status):
             journal.folder_times[folder] = [status.st_atime_ns, status.st_mtime_ns]
     journal.save()
-    return journal
 
 
 def _outcome(upper: Tree, pair: Pair, before: Node | None) -> Node | None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
-from kidglove.storage.changes import change_store
-from kidglove.storage.changes.compare import Comparison, Pair
-from kidglove.storage.changes.tree import folders_above, is_folder, parent_of
+from kidglove.storage.changes import change_store, file_nodes, git_parts, originals, references
+from kidglove.storage.changes.compare import EARLY, Comparison, Pair
+from kidglove.storage.changes.merging import merge
+from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
 
 Note = list[Any] | str | None
 
@@ -20,37 +22,126 @@ DURING_RUN = "during the run"
 
 
 def settle(folder: str, renewed: Collection[str] = ()) -> int:
-    """Note the paths that are new in the change, and count those that differ. `renewed` are ones we just wrote."""
+    """Note the paths that are new in the change, and count those that differ. `renewed` are ones we just wrote.
+
+    What the host has changed since is merged into the change, where that is clean.
+    """
     with Comparison(folder) as comparison:
-        known, cleared = comparison.baseline["paths"], set(comparison.baseline["cleared"])
-        renewed = frozenset(renewed)
-        changes = comparison.changes
-        needed = {""}
-        for pair in changes:
-            path = pair.path
-            while path not in needed:
-                needed.add(path)
-                path = parent_of(path)
-        notes: dict[str, Note] = {}
-        idle = []
-        for pair in comparison.pairs:
-            path = pair.path
-            if path not in needed and not (pair.shadowed and parent_of(path) in notes):
-                if parent_of(path) in needed:
-                    idle.append(pair)
-            elif path in renewed:
-                notes[path] = _note(comparison, pair)
-            elif path in known:
-                notes[path] = known[path]
-            elif parent_of(path) in cleared:
-                notes[path] = None  # All that the folder held was noted when it was deleted.
-            else:
-                notes[path] = DURING_RUN if _changed_during_run(comparison, pair) else _note(comparison, pair)
+        notes, idle = _notes(comparison, frozenset(renewed))
         cleared = {pair.path for pair in comparison.pairs if pair.clears and pair.path in notes}
-        change_store.save(f"{folder}/baseline.json", {"paths": notes, "cleared": sorted(cleared)})
+        comparison.baseline |= {"paths": notes, "cleared": sorted(cleared)}
+        change_store.save(f"{folder}/baseline.json", comparison.baseline)
+        with suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{EARLY}")
         for pair in idle:
             _prune(comparison, pair)
-        return len(changes)
+        caught_up = _catch_up(comparison, renewed)
+        if caught_up is not None or comparison.constraints.get("commits"):
+            change_store.save(f"{folder}/baseline.json", comparison.baseline)
+        if caught_up is None:
+            originals.keep_only(folder, {note[5] for note in notes.values() if isinstance(note, list)})
+            return len(comparison.changes)
+    return settle(folder, caught_up)
+
+
+def _notes(comparison: Comparison, renewed: frozenset[str]) -> tuple[dict[str, Note], list[Pair]]:
+    """And the topmost paths that the change does not need."""
+    folder, host, since_ns = comparison.folder, comparison.host, comparison.constraints["since_ns"]
+    known, cleared = comparison.baseline["paths"], set(comparison.baseline["cleared"])
+    early = comparison.early
+    needed = {""}
+    for pair in comparison.changes:
+        path = pair.path
+        while path not in needed:
+            needed.add(path)
+            path = parent_of(path)
+    notes: dict[str, Note] = {}
+    idle, moved_in, absent = [], set(), set()
+    for pair in comparison.pairs:
+        path, parent = pair.path, parent_of(pair.path)
+        if is_folder(pair.old) and (parent in moved_in or was_moved_in(host, path, since_ns)):
+            moved_in.add(path)
+        if path not in known and (parent in absent or early.get(path, "") is None):
+            absent.add(path)
+        if path not in needed and not (pair.shadowed and parent in notes):
+            idle += [pair] * (parent in needed)
+        elif path in renewed:
+            notes[path] = note_of(folder, host, pair)
+        elif path in known:
+            notes[path] = known[path]
+        elif parent in cleared or path in absent:
+            notes[path] = None  # All that a folder held was noted when it was deleted.
+        elif path in early:
+            notes[path] = early[path]
+        elif changed_since(host, comparison.upper, pair, since_ns) or (
+            parent in moved_in and pair.old and pair.differs
+        ):
+            notes[path] = DURING_RUN
+        else:
+            notes[path] = note_of(folder, host, pair)
+    return notes, idle
+
+
+def _catch_up(comparison: Comparison, renewed: Collection[str]) -> list[str] | None:
+    """Returns the paths that it made, or None if it did nothing."""
+    notes, has_acted = comparison.baseline["paths"], False
+    made: list[str] = []
+    for pair in comparison.changes:
+        if (content := merged(comparison, pair)) is not None and pair.old:
+            note, now = note_of(comparison.folder, comparison.host, pair), comparison.host.look(pair.path)
+            if now and is_unchanged(stamp(pair.old), now):
+                _rewrite(comparison, pair, content)
+                notes[pair.path], has_acted = note, True
+    found = references.of_change(comparison) if comparison.constraints.get("commits") else []
+    fresh = {git_parts.split(path)[0] for path in renewed}
+    noted = comparison.baseline.get("references", {})
+    comparison.baseline["references"] = {each.top: noted[each.top] for each in found if each.top in noted}
+    for each in found:
+        conflicts = conflicts_in(comparison, each)
+        if each.top in fresh:
+            comparison.baseline["references"][each.top] = each.base = dict(each.hosts)
+        each.note(conflicts)
+        if each.has_diverged(conflicts):
+            kept = each.kept_aside()
+            comparison.baseline["remarks"] = [each.remark(kept)] * bool(kept or each.written)
+            made += each.set_aside(kept)
+            has_acted = True
+        else:
+            for pair in map(each.pairs.__getitem__, conflicts):
+                notes[pair.path] = note_of(comparison.folder, comparison.host, pair)
+    return made if has_acted else None
+
+
+def conflicts_in(comparison: Comparison, repository: references.References) -> set[str]:
+    return {name for name, pair in repository.pairs.items() if conflict(comparison, pair)}
+
+
+def merged(comparison: Comparison, pair: Pair) -> bytes | None:
+    """The file with both sides' edits, if the host has changed it and they are far enough apart."""
+    note, old, new = comparison.baseline["paths"].get(pair.path, comparison.early.get(pair.path)), pair.old, pair.new
+    if not (isinstance(note, list) and note[5] and old and new) or pair.exclusion or is_unchanged(note, old):
+        return None
+    are_small = all(stat.S_ISREG(each.st_mode) and each.st_size <= originals.LARGEST for each in (old, new))
+    if not are_small or note[0] != old.st_mode or git_parts.split(pair.path)[0]:
+        return None
+    base, hosts = originals.read(comparison.folder, note[5]), comparison.host.read(pair.path, originals.LARGEST)
+    return None if base in (None, hosts) else merge(base or b"", hosts, comparison.upper.read(pair.path, new.st_size))
+
+
+def _rewrite(comparison: Comparison, pair: Pair, content: bytes) -> None:
+    """If this is cut off before the new note is saved, the same merge is made again."""
+    assert pair.new
+    with Tree(os.path.realpath(comparison.folder)) as change:
+        file_nodes.remove(change, "draft")
+        with open(f"{comparison.folder}/draft", "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        file_nodes.set_metadata(change, "draft", file_nodes.describe(pair.new, "")._replace(times=None))
+    parent, name = comparison.upper.at(pair.path)
+    os.rename(f"{comparison.folder}/draft", name, dst_dir_fd=parent)
+    os.fsync(folder := comparison.upper.open_folder(parent_of(pair.path)))
+    os.close(folder)
 
 
 def conflict(comparison: Comparison, pair: Pair) -> str | None:
@@ -77,30 +168,39 @@ def is_unchanged(noted: list[Any], status: os.stat_result) -> bool:
     return noted[:4] == stamp(status)[:4] and noted[4] in (0, status.st_ctime_ns)
 
 
-def _note(comparison: Comparison, pair: Pair) -> Note:
+def note_of(folder: str, host: Tree, pair: Pair) -> Note:
     """With a digest, `touch` or `git stash` and back is no conflict. Deleted trees are too large to be read."""
     if pair.old is None:
         return None
-    is_read = pair.exclusion is None and (pair.new or not pair.shadowed)
-    try:
-        content = comparison.host.content(pair.path, pair.old) if is_read else ""
-    except PermissionError:
-        content = ""
+    content = ""
+    with suppress(PermissionError):
+        if pair.exclusion is None and pair.new:
+            content = originals.keep(folder, host, pair.path, pair.old)
+        elif pair.exclusion is None and not pair.shadowed:
+            content = host.content(pair.path, pair.old)
     return [*stamp(pair.old), content]
 
 
-def _changed_during_run(comparison: Comparison, pair: Pair) -> bool:
-    since_ns: int = comparison.constraints["since_ns"]
+def changed_since(host: Tree, upper: Tree, pair: Pair, since_ns: int) -> bool:
     if pair.old:
         is_mere_parent = is_folder(pair.old) and not pair.clears and not pair.differs
         return pair.old.st_ctime_ns > since_ns and not is_mere_parent
     if pair.new is None or pair.shadowed or pair.exclusion:
         return False
     # Nothing on the host says what a folder used to hold. But the kernel marks what it copied from there.
-    if "user.overlay.origin" not in comparison.upper.attributes(pair.path):
+    if "user.overlay.origin" not in upper.attributes(pair.path):
         return False
-    nearest = next(filter(None, map(comparison.host.look, (*folders_above(pair.path), ""))))
+    nearest = next(filter(None, map(host.look, (*folders_above(pair.path), ""))))
     return nearest.st_ctime_ns > since_ns
+
+
+def was_moved_in(host: Tree, folder: str, since_ns: int) -> bool:
+    """A move leaves the times of all that a folder holds as they were, and its own time of modification too."""
+    own = host.look(folder)
+    if not own or own.st_ctime_ns <= since_ns or own.st_ctime_ns == own.st_mtime_ns:
+        return False
+    parent = host.look(parent_of(folder))
+    return bool(parent and parent.st_mtime_ns > since_ns)
 
 
 def _prune(comparison: Comparison, pair: Pair) -> None:

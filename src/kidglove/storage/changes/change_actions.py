@@ -33,10 +33,10 @@ class Applied(Record):
     is_still_pending: bool
 
 
-def difference(workspace: str, id: str | None, *, binary: bool) -> Difference:
+def difference(workspace: str, id: str | None, *, binary: bool, shown: Sequence[str] | None = None) -> Difference:
     """It works while a sandbox has the change, and then shows that moment."""
     with _store(workspace) as store:
-        return compare(store, store.find(id), binary=binary)
+        return compare(store, store.find(id), binary=binary, shown=shown)
 
 
 def has_pending(workspace: str) -> bool:
@@ -44,8 +44,8 @@ def has_pending(workspace: str) -> bool:
         return bool(store.ids())
 
 
-def compare(store: ChangeStore, id: str, *, binary: bool) -> Difference:
-    sections, left_out = host_rights.call(_sections, store, id, binary)
+def compare(store: ChangeStore, id: str, *, binary: bool, shown: Sequence[str] | None = None) -> Difference:
+    sections, left_out = host_rights.call(_sections, store, id, binary, shown)
     return Difference(id, sections, [printable(line) for line in left_out], flushing.is_cut_off(store.change(id)))
 
 
@@ -67,6 +67,7 @@ def apply_and_report(workspace: str, id: str | None, paths: Sequence[str] = ()) 
         id = store.find(id)
         store.require(id)
         gc.require_whole(store, id)
+        gc.release_reserve(store, id)
         try:
             count, left_out = host_rights.call(_apply, store, id, inside)
         except OSError as error:
@@ -168,8 +169,10 @@ def _relative(path: str, workspace: str) -> str:
     raise KidgloveError(f"'{printable(path)}' is not a path in {printable(workspace)}: see `kidglove diff --stat`")
 
 
-def _sections(store: ChangeStore, id: str, binary: bool) -> tuple[list[patches.Section], list[str]]:
-    return patches.sections(store.change(id), binary=binary)
+def _sections(
+    store: ChangeStore, id: str, binary: bool, shown: Sequence[str] | None
+) -> tuple[list[patches.Section], list[str]]:
+    return patches.sections(store.change(id), binary=binary, shown=shown)
 
 
 def _apply(store: ChangeStore, id: str, paths: list[str]) -> tuple[int, list[str]]:

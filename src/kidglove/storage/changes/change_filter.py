@@ -8,6 +8,7 @@ from typing import Any
 
 from kidglove.policy.patterns import Pattern
 from kidglove.record import Record
+from kidglove.storage.changes import git_parts
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join
 from kidglove.workspace import secrets
 from kidglove.workspace.file_rules import EXECUTED, GIT, HIDDEN, SUSPECT, Rules
@@ -15,6 +16,7 @@ from kidglove.workspace.file_rules import EXECUTED, GIT, HIDDEN, SUSPECT, Rules
 LONGEST_PATH = 3500  # as far as a workspace is searched for secrets
 _RUN_BY_GIT = ("hooks", "config", "config.worktree", "commondir", "modules", "worktrees")
 _BESIDE_HEAD = ("objects", "commondir")
+_GITS = "git's own files are never applied, except commits and branches made with --git commit"
 _IN_BARE_REPOSITORY = "it can make git run code in a bare repository"
 
 
@@ -38,6 +40,7 @@ class ChangeFilter:
         self._workspace: str = constraints["workspace"].rstrip("/")
         self._host, self._upper = host, upper
         self._granted = frozenset(constraints["granted"])
+        self._has_commits = constraints.get("commits", False)
         self._masked_or_locked = frozenset(constraints["covered"])
         self._rules = Rules(
             protected_names=frozenset(constraints["protected_names"]),
@@ -68,6 +71,10 @@ class ChangeFilter:
     def judge(
         self, path: str, context: FolderContext, old: os.stat_result | None, new: os.stat_result | None
     ) -> Exclusion | None:
+        top = git_parts.split(path)[0]
+        if top and self._has_commits and context.exclusion in (None, Exclusion(top, _GITS)):
+            is_plain = len(os.fsencode(path)) <= LONGEST_PATH and git_parts.is_deliverable(self._upper, path, old, new)
+            return None if is_plain else Exclusion(top, _GITS)
         if context.exclusion and context.exclusion.is_final:
             return context.exclusion
         folder, name = self._split(path)
@@ -89,6 +96,13 @@ class ChangeFilter:
                 return Exclusion(path, f"it is {what}")
         return None
 
+    def is_protected(self, path: str) -> bool:
+        return any(
+            self._rules.kind_by_name(*self._split(each)) == EXECUTED
+            or f"{self._workspace}/{each}" in self._masked_or_locked
+            for each in (path, *folders_above(path))
+        )
+
     def _never(
         self,
         path: str,
@@ -102,7 +116,7 @@ class ChangeFilter:
         if kind == HIDDEN:
             return "the policy hides it"
         if kind == GIT:
-            return "git's own files are never applied"
+            return _GITS
         if (context.is_bare and name in _RUN_BY_GIT) or (context.is_armed and name in ("head", *_BESIDE_HEAD)):
             return _IN_BARE_REPOSITORY
         if len(os.fsencode(path)) > LONGEST_PATH:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import stat
 
-from kidglove.storage.changes import change_store
+from kidglove.storage.changes import change_store, git_parts
 from kidglove.storage.changes.change_filter import ChangeFilter, Exclusion, FolderContext
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, is_whiteout, join
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
+EARLY = "early.json"  # the notes that were taken during the latest run
 
 
 class Pair:
@@ -36,6 +37,8 @@ class Comparison:
         self.constraints = change_store.load(f"{folder}/change.json")
         is_noted = os.path.exists(f"{folder}/baseline.json")
         self.baseline = change_store.load(f"{folder}/baseline.json") if is_noted else {"paths": {}, "cleared": []}
+        is_early = os.path.exists(f"{folder}/{EARLY}")
+        self.early = change_store.load(f"{folder}/{EARLY}")["paths"] if is_early else {}
         self.pairs: list[Pair] = []
 
     def __enter__(self) -> Comparison:
@@ -46,7 +49,7 @@ class Comparison:
             self.host.__exit__()
             raise
         try:
-            self._filter = ChangeFilter(self.constraints, self.host, self.upper)
+            self.filter = ChangeFilter(self.constraints, self.host, self.upper)
             self._walk()
         except BaseException:
             self.__exit__()
@@ -72,8 +75,10 @@ class Comparison:
             pair = Pair(path, old, own, parent.clears or parent.shadowed)
             self.pairs.append(pair)
             try:
-                pair.exclusion = self._filter.judge(path, context, pair.old, pair.new)
+                pair.exclusion = self.filter.judge(path, context, pair.old, pair.new)
                 self._measure(pair, parent)
+                if pair.exclusion is None and pair.differs and git_parts.split(path)[0]:
+                    pair.differs = self._matters_to_git(pair)
                 waiting += self._children(pair, context)
             except PermissionError:
                 if old is None or old.st_uid == os.geteuid():
@@ -90,7 +95,7 @@ class Comparison:
             names = list({*names, *self.host.names(path)})
         if not names:
             return []
-        context = self._filter.enter(path, above, pair.exclusion, names, on_host=is_folder(pair.old))
+        context = self.filter.enter(path, above, pair.exclusion, names, on_host=is_folder(pair.old))
         return [(join(path, name), pair, context) for name in sorted(names, reverse=True)]
 
     def _measure(self, pair: Pair, parent: Pair) -> None:
@@ -112,6 +117,15 @@ class Comparison:
             # A folder is copied up with whatever is written in it. Its mode may then change on the host.
             is_untouched = is_folder(new) and isinstance(note, list) and note[0] == new.st_mode
             pair.differs = (old.st_mode != pair.mode or pair.loses_set_id) and not is_untouched
+
+    def _matters_to_git(self, pair: Pair) -> bool:
+        """The host's objects are never changed or removed, whatever a `git gc` inside did."""
+        kind = git_parts.kind_of(pair.path)
+        if kind != git_parts.STATE:
+            return kind == git_parts.OBJECT and pair.old is None
+        if git_parts.is_index(pair.path) and pair.old and pair.new and not is_folder(pair.new):
+            return git_parts.staged(self.host, pair.path) != git_parts.staged(self.upper, pair.path)
+        return True
 
     def _keep_folders_of_excluded(self) -> None:
         by_path = {pair.path: pair for pair in self.pairs}

@@ -33,4 +33,5 @@ def extended(constraints: dict[str, Any], policy: Policy, masked_or_locked: Coll
         "protected_names": sorted(rules.protected_names),
         "covered": sorted({*constraints["covered"], *masked_or_locked, *rules.read_only}),
         "granted": sorted(rules.writable),
+        "commits": constraints.get("commits", False) or rules.git_commit,
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
@@ -12,6 +13,7 @@ from kidglove.storage.changes.change_store import ChangeStore
 
 MOST_APPLIES = 10
 MOST_BYTES = 1 << 30  # for all but the latest apply
+_RESERVE = 8 << 20
 LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 
 
@@ -44,12 +46,25 @@ def conclude(store: ChangeStore) -> None:
 
 def settle(store: ChangeStore, id: str, *, keep_empty: bool = False) -> int:
     """Count the paths that differ in a change that the caller has claimed."""
+    release_reserve(store, id)
     count = host_rights.call(_settle, store, id)
     if not count and not keep_empty:
         discard(store, id)
     elif count:
         flushing.secure(store.change(id))
     return count
+
+
+def take_reserve(folder: str) -> None:
+    """So that a run which fills the disk leaves room to end it, and to apply or mend its change."""
+    with suppress(OSError), open(f"{folder}/reserve", "wb") as file:
+        room = os.fstatvfs(file.fileno())
+        os.posix_fallocate(file.fileno(), 0, min(_RESERVE, room.f_bavail * room.f_frsize // 4))
+
+
+def release_reserve(store: ChangeStore, id: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(f"{store.change(id)}/reserve")
 
 
 def require_whole(store: ChangeStore, id: str) -> None:

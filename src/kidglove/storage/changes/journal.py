@@ -38,6 +38,8 @@ class Journal:
         self.constraints: dict[str, Any] = {}
         self.steps: list[Step] = []
         self.folder_times: dict[str, list[int]] = {}
+        self.commits: dict[str, str] = {}  # for each repository, the range that it brings
+        self.staged: dict[str, str] = {}  # for each git index that it applies
 
     @classmethod
     def start(cls, applies: str, id: str) -> Journal:
@@ -55,11 +57,13 @@ class Journal:
     def save(self) -> None:
         steps = [[s.path, s.before and s.before._asdict(), s.after and s.after._asdict()] for s in self.steps]
         record = {"terms": self.constraints, "steps": steps, "folder_times": self.folder_times}
+        record |= {"commits": self.commits, "staged": self.staged}
         change_store.save(f"{self.folder}/apply.json", record)
 
     def load(self) -> Journal:
         record = change_store.load(f"{self.folder}/apply.json")
         self.constraints, self.folder_times = record["terms"], record["folder_times"]
+        self.commits, self.staged = record.get("commits", {}), record.get("staged", {})
         self.steps = [Step(path, old and Node(**old), new and Node(**new)) for path, old, new in record["steps"]]
         return self
 

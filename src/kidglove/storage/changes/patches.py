@@ -8,14 +8,18 @@ import hashlib
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kidglove.errors import KidgloveError
+from kidglove.policy.paths import is_within
+from kidglove.storage.changes import baseline, git_parts, references
 from kidglove.storage.changes.compare import Comparison, Pair, left_out
 from kidglove.storage.changes.merging import common_start
-from kidglove.storage.changes.tree import Tree, is_folder, parent_of
+from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
 from kidglove.text import printable
+from kidglove.workspace import committed, repos
 
 LARGEST_FILE = 256 << 20
 _CONTEXT = 3
@@ -43,22 +47,58 @@ class Blob(NamedTuple):
         return hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False).hexdigest().encode()
 
 
-def sections(folder: str, *, binary: bool) -> tuple[list[Section], list[str]]:
-    """Also returns what is left out. What git has no words for gets a summary and an empty part."""
+def sections(folder: str, *, binary: bool, shown: Sequence[str] | None = None) -> tuple[list[Section], list[str]]:
+    """Also returns what is left out. What git has no words for gets a summary and an empty part.
+
+    `shown` is for a person: only those paths, if any, and one line for each other folder that git ignores.
+    """
     with Comparison(folder) as comparison:
-        changes = comparison.changes
+        changes = [pair for pair in comparison.changes if not shown or _is_among(pair.path, shown)]
         parents = {parent_of(pair.path) for pair in changes}
-        found = []
-        for pair in changes:
-            if pair.exclusion is None:
-                part, summary = _section(comparison, pair, binary)
-                if part or pair.path not in parents or pair.same_content:
-                    found.append((pair.path, part, summary))
-        return found, left_out(changes)
+        ignored = set() if shown is None else _ignored(comparison, changes, shown)
+        found, folded = [], Counter[str]()
+        for pair in (pair for pair in changes if pair.exclusion is None and not git_parts.split(pair.path)[0]):
+            if above := [each for each in (pair.path, *folders_above(pair.path)) if each in ignored]:
+                folded[above[-1]] += 1
+                continue
+            part, summary = _section(comparison, pair, binary)
+            if part or pair.path not in parents or pair.same_content:
+                found.append((pair.path, part, summary))
+        for top, count in folded.items():
+            found.append((f"{top}/", b"", f"{count:,} path{'s' * (count > 1)} that git ignores; name it to see them"))
+        remarks = list(comparison.baseline.get("remarks", []))
+        for each in (each for each in references.of_change(comparison) if not shown or _is_among(each.top, shown)):
+            found.append((each.top, b"", each.summary()))
+            if each.top in comparison.baseline.get("references", {}):
+                has_diverged = each.has_diverged(baseline.conflicts_in(comparison, each))
+                remarks += [each.remark(each.kept_aside())] if has_diverged else []
+        return found, left_out(changes) + remarks
+
+
+def _is_among(path: str, tops: Sequence[str]) -> bool:
+    return any(not top or is_within(path, top) for top in tops)
+
+
+def _ignored(comparison: Comparison, changes: list[Pair], shown: Sequence[str]) -> set[str]:
+    """Folders, with all that has changed in them. The sandbox's own ignore files count only for what it made."""
+    workspace, upper = comparison.constraints["workspace"], f"{comparison.folder}/upper"
+    files = {pair.path for pair in changes if not (is_folder(pair.new or pair.old) or git_parts.split(pair.path)[0])}
+    folders = {f"{folder}/" for path in files for folder in folders_above(path)}
+    new = {pair.path + "/" * is_folder(pair.new) for pair in changes if pair.old is None}
+    worktree, found = repos.worktree_of(f"{workspace}/.") or workspace, set()
+    for top, place, asked in ((worktree, workspace, files | folders), (upper, upper, new)) if folders else ():
+        paths = committed.ignored(top, [f"{place}/{each}" for each in asked], is_trusted=top == worktree)
+        found |= {path[len(place) + 1 :] for path in paths}
+    ignored = {folder[:-1] for folder in found & folders}
+    opened = [top for top in shown if not ignored.isdisjoint((top, *folders_above(top)))]
+    ignored -= {folder for path in (*(files - found), *shown) for folder in folders_above(path)}
+    return {folder for folder in ignored if not _is_among(folder, opened)}
 
 
 def _section(comparison: Comparison, pair: Pair, binary: bool) -> tuple[bytes, str]:
     old, new = _blob(comparison.host, pair.path, pair.old), _blob(comparison.upper, pair.path, pair.new)
+    if new and (content := baseline.merged(comparison, pair)) is not None:
+        new = new._replace(content=content)
     if binary and any(blob and blob.content is None for blob in (old, new)):
         raise KidgloveError(
             f"{printable(pair.path)} is larger than {LARGEST_FILE >> 20} MiB, too large for a patch: use"

@@ -42,6 +42,7 @@ class Pending:
         change_store.save(
             path, constraints.extended(change_store.load(path), policy, masked_or_locked) | {"since_ns": time.time_ns()}
         )
+        gc.take_reserve(self.folder)
 
     def end(self) -> int:
         """Call once no process is left. Returns how many paths differ; if none does, the change is dropped."""

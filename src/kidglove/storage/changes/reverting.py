@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import baseline, change_store, file_nodes, flushing
+from kidglove.storage.changes import baseline, change_store, commits, file_nodes, flushing, git_parts
 from kidglove.storage.changes.applying import listed
 from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.journal import KEPT, UNDOING, Journal, Step
@@ -19,6 +19,7 @@ from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join, 
 def begin_undo(store: ChangeStore, journal: Journal) -> None:
     """Recovering the store then carries it out."""
     with Tree(store.workspace) as host:
+        _follow_indexes(host, journal)
         paths = {step.path for step in journal.steps}
         conflicts = [found for step in journal.steps for found in _conflicts(host, step, paths)]
     if conflicts:
@@ -27,6 +28,17 @@ def begin_undo(store: ChangeStore, journal: Journal) -> None:
             f"{listed(list(dict.fromkeys(conflicts)))}\nPut those back or move them away, then try again"
         )
     journal.advance(UNDOING)
+
+
+def _follow_indexes(host: Tree, journal: Journal) -> None:
+    """One that the host's git has only refreshed is still as it was applied."""
+    for number, step in enumerate(journal.steps):
+        path, after = step.path, step.after
+        status = host.look(path) if path in journal.staged else None
+        if after and status and stat.S_ISREG(status.st_mode) and git_parts.staged(host, path) == journal.staged[path]:
+            now = after._replace(mode=status.st_mode, content=host.content(path, status))
+            journal.steps[number] = step._replace(after=now)
+            journal.save()
 
 
 def finish_undo(store: ChangeStore, journal: Journal) -> None:
@@ -39,6 +51,12 @@ def finish_undo(store: ChangeStore, journal: Journal) -> None:
         for step in journal.steps:
             if _shows_host(change, parent_of(step.path), shows_host) and file_nodes.is_at(host, step.path, step.after):
                 _copy_up(host, change, step.path)
+        for top, range in journal.commits.items():
+            packs = f"{top}/objects/pack"
+            if is_folder(host.look(packs)):
+                _copy_up(host, change, packs)
+            if is_folder(change.look(f"upper/{packs}")):
+                commits.pack(f"{store.workspace}/{top}", range, f"{folder}/upper/{packs}")
     flushing.flush_all(folder)
     flushing.flush_names(store.changes)
     roll_back(store, journal)

@@ -1,0 +1,83 @@
+"""Which parts of a repository a change can bring to the host: objects, references and the index. None can run code."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+from typing import Protocol, TypeVar
+
+from kidglove.storage.changes.tree import Tree, is_folder
+from kidglove.workspace import git_index
+
+OBJECT, STATE, DERIVED = "object", "state", "derived"  # The last is what git makes again, and is dropped.
+TIP = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
+
+_KINDS = (
+    (OBJECT, re.compile(r"objects(/[0-9a-f]{2}(/[0-9a-f]{38,62})?|/pack(/pack-[0-9a-f]+\.(pack|idx|rev))?)?")),
+    (DERIVED, re.compile(r"objects/(info|pack|tmp_).*|info/refs|gc\.log|COMMIT_EDITMSG|AUTO_MERGE|.*\.lock")),
+    (STATE, re.compile(r"(ORIG_|FETCH_)?HEAD|index|packed-refs|(refs|logs)(/.+)?")),
+)
+_NEEDED = ("HEAD", "refs", "objects")
+_REFERENCE = re.compile(rf"({TIP.pattern}|ref: refs/[^\s]+)\n")
+
+
+class _Judged(Protocol):
+    path: str
+
+    @property
+    def exclusion(self) -> object: ...
+
+
+Pair = TypeVar("Pair", bound=_Judged)
+
+
+def split(path: str) -> tuple[str, str]:
+    """The git folder that holds it, if any, and its name in there."""
+    top, found, name = f"/{path}".partition("/.git/")
+    return (f"{top}/.git"[1:], name) if found else ("", "")
+
+
+def kind_of(path: str) -> str | None:
+    name = split(path)[1]
+    return next((kind for kind, pattern in _KINDS if pattern.fullmatch(name)), None)
+
+
+def by_repository(pairs: list[Pair], kind: str) -> dict[str, list[Pair]]:
+    found: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        if pair.exclusion is None and (top := split(pair.path)[0]) and kind_of(pair.path) == kind:
+            found.setdefault(top, []).append(pair)
+    return found
+
+
+def is_deliverable(upper: Tree, path: str, old: os.stat_result | None, new: os.stat_result | None) -> bool:
+    name = split(path)[1]
+    types = {stat.S_IFMT(status.st_mode) for status in (old, new) if status}
+    if not kind_of(path) or len(types) > 1 or not types <= {stat.S_IFREG, stat.S_IFDIR}:
+        return False
+    if new is None:
+        return name not in _NEEDED
+    is_reference = (name == "HEAD" or name.startswith("refs/")) and kind_of(path) == STATE and not is_folder(new)
+    return not is_reference or bool(_REFERENCE.fullmatch(os.fsdecode(upper.read(path, 1000))))
+
+
+def is_index(path: str) -> bool:
+    return split(path)[1] == "index"
+
+
+def staged(tree: Tree, path: str) -> str:
+    """A digest of what an index holds. Git rewrites the rest of it even when it only looks."""
+    return staged_in(tree.read(path, git_index.LARGEST))
+
+
+def staged_in(content: bytes) -> str:
+    try:
+        index = git_index.GitIndex(content)
+        content = repr(
+            [(name, blob, blob and index.mode(name)) for name, blob in sorted(index.entries().items())]
+        ).encode()
+    except ValueError:
+        pass
+    return hashlib.sha256(content).hexdigest()
