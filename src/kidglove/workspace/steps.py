@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 VERSION = 1
 MOST_STEPS = 1000
 COMMAND, UNDO, REDO = "command", "undo", "redo"
-CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"))
+CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"))
 
 # The records, and their fields. A state is seven fields.
 HEADER = "H"  # version, kind, command, what the supervisor's paths start with, the writer's process
