@@ -86,6 +86,7 @@ class MountContext:
         self._takeover = takeover
         self._pid = os.getpid()
         self._guard = view.guard
+        self._state: State | None = None
         self._is_closed = False
         self._refusals = denials.Refusals()
         self.supervision: Supervision | None = None
@@ -207,7 +208,8 @@ class MountContext:
 
     def before_command(self, command: str | None = None) -> None:
         """`command` is what the history will call its changes."""
-        self._state.before_command()
+        if state := self._state:
+            state.before_command()
         if self._guard:
             self._guard.before_command()
         if self.supervision:
@@ -262,6 +264,7 @@ class MountContext:
             self.instance.close()
 
     def close(self, why: str) -> list[Denial]:
+        self._state = None  # or it would keep its snapshot stored
         self.stop(why)
         if not self._is_closed:
             self._is_closed = True
