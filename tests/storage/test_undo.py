@@ -230,6 +230,25 @@ def test_what_has_taken_a_moved_files_place_is_not_carried_back(sandbox, folder,
     assert box.undo() == ["a"] and (folder / "a").read_text() == "A=1\nB=2\n"
 
 
+def test_a_draft_goes_back_to_its_own_command_and_a_save_is_not_split(sandbox, folder):
+    write(folder / "f", LINES)
+    box = sandbox(folder)
+    box.run("seq 60 > draft")
+    before = tree(folder)
+    box.run("mv draft f")
+    box.undo()
+    assert tree(folder) == before
+    running = box.start("rm draft; sed -i 1s/.*/box/ f; read; sed -i 60s/.*/box/ f")
+    eventually(lambda: "box" in (folder / "f").read_text())
+    time.sleep(0.3)
+    on_host("sed -i 30s/.*/me/ f", folder)
+    before = tree(folder)
+    running.write("\n")
+    running.wait()
+    box.undo()
+    assert tree(folder) == before
+
+
 def test_a_path_is_followed_through_later_steps_and_gets_its_folders_mode(sandbox, folder):
     write(folder / "src/w", "w").parent.chmod(0o700)
     box, before = sandbox(folder), tree(folder)

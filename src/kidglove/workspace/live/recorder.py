@@ -86,7 +86,7 @@ class Recorder:
             return None
         if kind == calls.WRITE and call.status and not stat.S_ISREG(call.status.st_mode):
             return None
-        earlier = self._step
+        earlier = self._step if self._step and not self._step.is_over else None
         step = self._step_for(path, call.other * is_moving)
         if step is None:
             return None
@@ -111,7 +111,7 @@ class Recorder:
         """A file is being saved by a rename, and the step began in the middle of that."""
         is_fresh = time.monotonic() < earlier.changed + QUIET / 4 and draft in earlier.safe - earlier.had_content
         if is_fresh and State.of(draft).is_file and State.of(target).is_file:
-            with open(f"{earlier.journal.folder}/journal", "ab") as file:
+            with suppress(FileNotFoundError), open(f"{earlier.journal.folder}/journal", "ab") as file:
                 file.write(steps.encoded((AFTER, draft, *State().fields())))
             earlier.unsettled.discard(draft)
             step.journal.write((KEPT, draft, *State().fields()))
