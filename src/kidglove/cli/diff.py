@@ -45,11 +45,8 @@ def main(options: Namespace) -> int:
     out.flush()
     for path, part, summary in found.sections:
         if is_patch and not part:
-            say(
-                printable(
-                    f"{'the patch lacks' if path.endswith('/') else 'a patch cannot express'} {path!r}: {summary}"
-                )
-            )
+            how = "the patch lacks" if path.endswith("/") else "a patch cannot express"
+            say(printable(f"{how} {path!r}: {summary}"))
     for line in found.left_out:
         say(f"left out {line}")
     if found.is_cut_off:
@@ -62,12 +59,13 @@ def _chosen(workspace: str, paths: list[str], *, binary: bool) -> change_actions
     if id and (step := actions.find(workspace, id)):
         return change_actions.Difference(id, showing.sections(step, workspace, paths, binary=binary), [], False)
     withheld = [] if id else Withheld(workspace, paths).sections(binary=binary)
-    if withheld and not change_actions.has_pending(workspace):
-        return change_actions.Difference("", withheld, [], False)
-    if not (id or change_actions.has_pending(workspace)) and (latest := next(actions.history(workspace), None)):
-        raise KidgloveError(
-            f"no change is pending or withheld there. To see the latest step: kidglove diff {latest.id}"
-        )
+    if not (id or change_actions.has_pending(workspace)):
+        if withheld:
+            return change_actions.Difference("", withheld, [], False)
+        if latest := next(actions.history(workspace), None):
+            raise KidgloveError(
+                f"no change is pending or withheld there. To see the latest step: kidglove diff {latest.id}"
+            )
     found = change_actions.difference(workspace, id, binary=binary, shown=change_actions.within(workspace, paths))
     if paths and not (found.sections or found.left_out or withheld):
         raise KidgloveError("the change has nothing at those paths: see `kidglove diff --stat`")

@@ -33,16 +33,18 @@ def add_force_flag(parser: ArgumentParser) -> None:
 def main(options: Namespace) -> int:
     workspace, paths = chosen_workspace(options.workspace), list(options.words)
     id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
-    applied = 0.0 if paths else change_actions.time_of_last_apply(workspace, id)
-    if applied and (not actions.find(workspace, id) if id else applied > actions.latest_time(workspace)):
-        say(f"reverted the last apply of {change_actions.undo(workspace, id)}, which is pending again")
-        return 0
-    if not (paths or actions.find(workspace, id) if id else paths or actions.latest_time(workspace)):
-        which, hint = (f" {id}", f". For a path, write ./{id}") if id else ("", "")
-        raise KidgloveError(
-            f"there is no step or apply{which} to undo in {printable(workspace)}:"
-            f" {actions.where_to_look(workspace)}{hint}"
-        )
+    if not paths:
+        applied = change_actions.time_of_last_apply(workspace, id)
+        step = actions.find(workspace, id) if id else actions.latest(workspace)
+        if applied and (step is None or (not id and applied > step.time)):
+            say(f"reverted the last apply of {change_actions.undo(workspace, id)}, which is pending again")
+            return 0
+        if step is None:
+            which, hint = (f" {id}", f". For a path, write ./{id}") if id else ("", "")
+            raise KidgloveError(
+                f"there is no step or apply{which} to undo in {printable(workspace)}:"
+                f" {actions.where_to_look(workspace)}{hint}"
+            )
     done = actions.undo(workspace, id, paths, force=options.force)
     report(
         done,

@@ -96,10 +96,10 @@ def name_of(path: str, workspace: str) -> str:
 def history(workspace: str) -> Iterator[HistoryEntry]:
     for step, changes in remaining(workspace):
         if step.kind != UNDO and matters(step.changes):
-            yield described(step, workspace, is_undone=not matters(changes))
+            yield _described(step, workspace, is_undone=not matters(changes))
 
 
-def described(step: StoredStep, workspace: str, *, is_undone: bool = False) -> HistoryEntry:
+def _described(step: StoredStep, workspace: str, *, is_undone: bool) -> HistoryEntry:
     groups: tuple[list[str], ...] = [], [], [], []
     for path, change in sorted(step.changes.items()):
         old, new = change.before, after(path, change)
@@ -117,9 +117,9 @@ def find(workspace: str, id: str) -> StoredStep | None:
     )
 
 
-def latest_time(workspace: str) -> float:
-    """Of the step that `undo` would take back, or 0."""
-    return next((step.time for step, changes in remaining(workspace) if step.kind != UNDO and matters(changes)), 0.0)
+def latest(workspace: str) -> StoredStep | None:
+    """The step that `undo` would take back."""
+    return next((step for step, changes in remaining(workspace) if step.kind != UNDO and matters(changes)), None)
 
 
 def undo(workspace: str, id: str | None = None, paths: Sequence[str] = (), *, force: bool = False) -> Undone:
@@ -130,7 +130,7 @@ def undo(workspace: str, id: str | None = None, paths: Sequence[str] = (), *, fo
     with _locked(workspace):
         chain = _chain(workspace, id and id.lower(), tops)
         # What was moved is taken back at all of its paths, also in later steps.
-        while tops and (more := _moved(chain) - {path for path in _moved(chain) if _is_among(path, tops)}):
+        while tops and (more := {path for path in _moved(chain) if not _is_among(path, tops)}):
             tops += more
             chain = _chain(workspace, chain[-1][0].id, tops)
         return _take_back(workspace, chain, UNDO, force=force, is_partial=bool(tops))
