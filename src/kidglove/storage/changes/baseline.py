@@ -11,7 +11,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from kidglove.storage.changes import change_store, file_nodes, git_parts, originals, references
+from kidglove.storage.changes import change_store, file_nodes, git_parts, git_refs, originals
 from kidglove.storage.changes.compare import EARLY, Comparison, Pair
 from kidglove.storage.changes.merging import merge
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
@@ -92,7 +92,7 @@ def _catch_up(comparison: Comparison, renewed: Collection[str]) -> list[str] | N
             if now and is_unchanged(stamp(pair.old), now):
                 _rewrite(comparison, pair, content)
                 notes[pair.path], has_acted = note, True
-    found = references.of_change(comparison) if comparison.constraints.get("commits") else []
+    found = git_refs.of_change(comparison) if comparison.constraints.get("commits") else []
     fresh = {git_parts.split(path)[0] for path in renewed}
     noted = comparison.baseline.get("references", {})
     comparison.baseline["references"] = {each.top: noted[each.top] for each in found if each.top in noted}
@@ -112,7 +112,7 @@ def _catch_up(comparison: Comparison, renewed: Collection[str]) -> list[str] | N
     return made if has_acted else None
 
 
-def conflicts_in(comparison: Comparison, repository: references.References) -> set[str]:
+def conflicts_in(comparison: Comparison, repository: git_refs.GitRefs) -> set[str]:
     return {name for name, pair in repository.pairs.items() if conflict(comparison, pair)}
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import file_nodes, flushing, git_parts
-from kidglove.storage.changes.compare import Comparison, Pair
+from kidglove.storage.changes import file_nodes, flushing
+from kidglove.storage.changes.compare import Comparison, Pair, by_repository
 from kidglove.storage.changes.git_parts import OBJECT, STATE, TIP
-from kidglove.storage.changes.references import References
+from kidglove.storage.changes.git_refs import GitRefs
 from kidglove.storage.changes.tree import is_whiteout
 from kidglove.text import printable
 from kidglove.workspace import committed, records
@@ -27,10 +27,10 @@ def delivering(comparison: Comparison, pairs: list[Pair]) -> Iterator[dict[str, 
 
     Objects are only ever added, so they are no part of what can be undone.
     """
-    repositories = [References(comparison, *each) for each in git_parts.by_repository(pairs, STATE).items()]
+    repositories = [GitRefs(comparison, *each) for each in by_repository(pairs, STATE).items()]
     for each in repositories:
         _require_ready(comparison, each)
-    for objects in git_parts.by_repository(pairs, OBJECT).values():
+    for objects in by_repository(pairs, OBJECT).values():
         _add(comparison, objects)
     if not repositories:
         yield {}
@@ -49,7 +49,7 @@ def delivering(comparison: Comparison, pairs: list[Pair]) -> Iterator[dict[str, 
     history.close()  # What the commits hold at protected paths must not pass for the host's own in a later checkout.
 
 
-def _require_ready(comparison: Comparison, references: References) -> None:
+def _require_ready(comparison: Comparison, references: GitRefs) -> None:
     top = references.top
     for status in (comparison.upper.look(f"{top}/{name}") for name in _UNFINISHED):
         if status and not is_whiteout(status):
@@ -60,7 +60,7 @@ def _require_ready(comparison: Comparison, references: References) -> None:
         raise _refusal(references, f"git holds {name}.lock", "try again")
 
 
-def _refusal(references: References, why: str, fix: str = "discard the change") -> KidgloveError:
+def _refusal(references: GitRefs, why: str, fix: str = "discard the change") -> KidgloveError:
     return KidgloveError(printable(f"nothing was applied, since {why} in {references.top}: {fix}, or name other paths"))
 
 

@@ -141,6 +141,15 @@ class Comparison:
                 pair.exclusion = pair.exclusion or parent.exclusion
 
 
+def by_repository(pairs: list[Pair], kind: str) -> dict[str, list[Pair]]:
+    """Those that are parts of that kind, and are not left out."""
+    found: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        if pair.exclusion is None and (top := git_parts.split(pair.path)[0]) and git_parts.kind_of(pair.path) == kind:
+            found.setdefault(top, []).append(pair)
+    return found
+
+
 def left_out(changes: list[Pair]) -> list[str]:
     """Each line is a path and a reason."""
     lines = []

@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import stat
-from typing import Protocol, TypeVar
 
 from kidglove.storage.changes.tree import Tree, is_folder
 from kidglove.workspace import git_index
@@ -23,16 +22,6 @@ _NEEDED = ("HEAD", "refs", "objects")
 _REFERENCE = re.compile(rf"({TIP.pattern}|ref: refs/[^\s]+)\n")
 
 
-class _Judged(Protocol):
-    path: str
-
-    @property
-    def exclusion(self) -> object: ...
-
-
-Pair = TypeVar("Pair", bound=_Judged)
-
-
 def split(path: str) -> tuple[str, str]:
     """The git folder that holds it, if any, and its name in there."""
     top, found, name = f"/{path}".partition("/.git/")
@@ -42,14 +31,6 @@ def split(path: str) -> tuple[str, str]:
 def kind_of(path: str) -> str | None:
     name = split(path)[1]
     return next((kind for kind, pattern in _KINDS if pattern.fullmatch(name)), None)
-
-
-def by_repository(pairs: list[Pair], kind: str) -> dict[str, list[Pair]]:
-    found: dict[str, list[Pair]] = {}
-    for pair in pairs:
-        if pair.exclusion is None and (top := split(pair.path)[0]) and kind_of(pair.path) == kind:
-            found.setdefault(top, []).append(pair)
-    return found
 
 
 def is_deliverable(upper: Tree, path: str, old: os.stat_result | None, new: os.stat_result | None) -> bool:

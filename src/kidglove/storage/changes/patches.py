@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
-from kidglove.storage.changes import baseline, git_parts, references
+from kidglove.storage.changes import baseline, git_parts, git_refs
 from kidglove.storage.changes.compare import Comparison, Pair, left_out
 from kidglove.storage.changes.merging import common_start
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
@@ -67,7 +67,7 @@ def sections(folder: str, *, binary: bool, shown: Sequence[str] | None = None) -
         for top, count in folded.items():
             found.append((f"{top}/", b"", f"{count:,} path{'s' * (count > 1)} that git ignores; name it to see them"))
         remarks = list(comparison.baseline.get("remarks", []))
-        for each in (each for each in references.of_change(comparison) if not shown or _is_among(each.top, shown)):
+        for each in (each for each in git_refs.of_change(comparison) if not shown or _is_among(each.top, shown)):
             found.append((each.top, b"", each.summary()))
             if each.top in comparison.baseline.get("references", {}):
                 has_diverged = each.has_diverged(baseline.conflicts_in(comparison, each))

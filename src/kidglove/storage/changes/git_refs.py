@@ -6,7 +6,7 @@ import os
 import stat
 
 from kidglove.storage.changes import change_store, file_nodes, flushing, git_parts, originals
-from kidglove.storage.changes.compare import Comparison, Pair
+from kidglove.storage.changes.compare import Comparison, Pair, by_repository
 from kidglove.storage.changes.git_parts import STATE, TIP
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder
 from kidglove.workspace import committed
@@ -17,11 +17,11 @@ _UNKNOWN = "unknown"
 _STASH = "refs/stash"
 
 
-def of_change(comparison: Comparison) -> list[References]:
-    return [References(comparison, *each) for each in git_parts.by_repository(comparison.changes, STATE).items()]
+def of_change(comparison: Comparison) -> list[GitRefs]:
+    return [GitRefs(comparison, *each) for each in by_repository(comparison.changes, STATE).items()]
 
 
-class References:
+class GitRefs:
     """Of the repository in `top`. `base` is what the host had when the sandbox wrote, and `written` what it wrote."""
 
     def __init__(self, comparison: Comparison, top: str, pairs: list[Pair]) -> None:
