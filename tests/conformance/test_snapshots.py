@@ -237,7 +237,7 @@ def test_closed_sandboxes_let_go_of_their_snapshots(backend, home):
             original = fork.snapshot()
             fork.reset(pickle.loads(pickle.dumps(original)))
             del original
-    eventually(lambda: not os.listdir(home / ".local/state/kidglove/snapshots/1/layers"))
+    eventually(lambda: not os.listdir(home / ".local/state/kidglove/store/2/layers"))
 
 
 def test_an_exported_snapshot_starts_elsewhere_and_a_spoiled_one_is_refused(start, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from kidglove.sandbox.garbage import collect_garbage
 from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
 from kidglove.storage.images import image_store, importing, layout
+from kidglove.storage.undo import actions
 
 PAGE = 4096
 CHANCE = random.Random(os.environ.get("KIDGLOVE_FAULT_SEED", "1"))
@@ -129,7 +130,7 @@ def applying(disk, scene):
         change_actions.apply(str(scene.work), None)
 
     def undo():
-        change_actions.undo(str(scene.work))
+        actions.undo(str(scene.work))
 
     move(apply, original, changed)
     move(undo, changed, original)

@@ -13,8 +13,9 @@ from support import attempted, write
 
 from kidglove import KidgloveError, Sandbox, SandboxError
 from kidglove.host import sessions, system
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage.changes.pending import Pending
 from kidglove.storage.images.importing import import_archive
+from kidglove.storage.workspace_store import WorkspaceStore
 
 
 @contextmanager
@@ -58,8 +59,8 @@ def test_a_session_that_cannot_be_locked_is_not_tried_for_ever():
 @pytest.mark.timeout(20)
 def test_a_review_that_finds_the_disk_full_leaves_no_lock_to_wait_for(project):
     with failing("mkdir", errno.ENOSPC, lambda path: path.endswith("/changes")), pytest.raises(OSError):
-        ChangeStore.of(str(project)).__enter__()
-    with ChangeStore.of(str(project)) as store:
+        Pending.open(str(project))
+    with WorkspaceStore.of(str(project)) as store:
         assert store.ids() == []
 
 

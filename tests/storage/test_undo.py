@@ -17,8 +17,9 @@ from support import eventually, kidglove, on_host, unsandboxed, write
 
 from kidglove import BashTool, KidgloveError, Policy, PolicyError
 from kidglove.policy.paths import state_folder
-from kidglove.storage.changes.merging import merge
-from kidglove.storage.undo import actions, restoring
+from kidglove.storage import restoring
+from kidglove.storage.merging import merge
+from kidglove.storage.undo import actions
 from kidglove.workspace import steps
 
 CHANGES = (Path(__file__).parent / "random_changes.py").read_text()
@@ -368,7 +369,7 @@ def test_a_removal_keeps_the_very_file_and_a_move_keeps_none(sandbox, folder):
     inode = write(folder / "big/data", b"x" * (4 << 20)).stat().st_ino
     box = sandbox(folder)
     box.run("mv big other; chmod -R go-rwx other")
-    assert sum(path.stat().st_size for path in Path(state_folder("steps")).rglob("*") if path.is_file()) < 10_000
+    assert sum(path.stat().st_size for path in Path(state_folder("store")).rglob("*") if path.is_file()) < 10_000
     box.run("rm -r other")
     box.undo(box.history()[-1].id)
     found = (folder / "big/data").stat()

@@ -6,7 +6,7 @@ import os
 import time
 
 from kidglove.cli.output import say
-from kidglove.host import sessions
+from kidglove.host import sessions, store
 from kidglove.policy.paths import is_within, real_home, state_folder
 from kidglove.text import printable, shell_word
 
@@ -18,8 +18,8 @@ class Aftermath:
 
     def __init__(self, workspace: str, writer: int) -> None:
         self._workspace, self._writer, self._began = workspace, writer, time.time_ns()
-        label = sessions.label_for(workspace)
-        self._steps, self._home = f"{state_folder()}/steps/{label}", f"{state_folder()}/homes/1/{label}"
+        self._steps = f"{store.workspace_folder(workspace)}/steps"
+        self._home = f"{state_folder()}/homes/1/{sessions.label_for(workspace)}"
         self._at_home = self._files_at_home()
 
     def _files_at_home(self) -> dict[str, int]:

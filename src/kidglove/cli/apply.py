@@ -6,7 +6,8 @@ from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.withheld import Withheld
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import change_actions, change_store
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import change_actions
 from kidglove.text import shell_word
 
 _EXAMPLES = """Without ID it takes the folder's latest change. Write ./NAME for a path that looks like an ID.
@@ -27,7 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     paths = list(options.words)
-    id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
+    id = paths.pop(0) if paths and workspace_store.is_id(paths[0].lower()) else None
     workspace = chosen_workspace(options.workspace)
     if id is None and ((withheld := Withheld(workspace, paths)).files or Withheld(workspace).files):
         is_pending = change_actions.has_pending(workspace)

@@ -8,7 +8,8 @@ from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.withheld import Withheld
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import change_actions, change_store, display
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import change_actions, display
 from kidglove.storage.undo import actions, showing
 from kidglove.text import printable
 
@@ -55,7 +56,7 @@ def main(options: Namespace) -> int:
 
 
 def _chosen(workspace: str, paths: list[str], *, binary: bool) -> change_actions.Difference:
-    id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
+    id = paths.pop(0) if paths and workspace_store.is_id(paths[0].lower()) else None
     if id and (step := actions.find(workspace, id)):
         return change_actions.Difference(id, showing.sections(step, workspace, paths, binary=binary), [], False)
     withheld = [] if id else Withheld(workspace, paths).sections(binary=binary)

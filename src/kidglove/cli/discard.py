@@ -6,7 +6,8 @@ from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.withheld import Withheld
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import change_actions, change_store
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import change_actions
 from kidglove.text import shell_word
 
 _EXAMPLES = """With no word it drops the folder's latest change or, if there is none, all that is withheld there.
@@ -30,7 +31,7 @@ def main(options: Namespace) -> int:
     withheld = Withheld(workspace, words)
     if withheld.files and not withheld.other_words and (words or not change_actions.has_pending(workspace)):
         withheld.discard()
-    elif len(words) > 1 or (words and not change_store.is_id(words[0].lower())):
+    elif len(words) > 1 or (words and not workspace_store.is_id(words[0].lower())):
         raise KidgloveError(
             f"{shell_word(withheld.other_words[0])} is neither a change nor withheld: see `kidglove diff --stat`"
         )

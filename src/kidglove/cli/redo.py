@@ -8,7 +8,7 @@ from kidglove.storage.undo import actions
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.epilog = "After the undo of an apply, use `kidglove apply`.\n\nexample:\n  kidglove redo"
+    parser.epilog = "example:\n  kidglove redo"
     add_workspace_flag(parser)
     add_force_flag(parser)
 

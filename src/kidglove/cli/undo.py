@@ -4,8 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
-from kidglove.errors import KidgloveError
-from kidglove.storage.changes import change_actions, change_store
+from kidglove.storage import workspace_store
 from kidglove.storage.undo import actions, showing
 from kidglove.text import printable
 
@@ -32,19 +31,7 @@ def add_force_flag(parser: ArgumentParser) -> None:
 
 def main(options: Namespace) -> int:
     workspace, paths = chosen_workspace(options.workspace), list(options.words)
-    id = paths.pop(0) if paths and change_store.is_id(paths[0].lower()) else None
-    if not paths:
-        applied = change_actions.time_of_last_apply(workspace, id)
-        step = actions.find(workspace, id) if id else actions.latest(workspace)
-        if applied and (step is None or (not id and applied > step.time)):
-            say(f"reverted the last apply of {change_actions.undo(workspace, id)}, which is pending again")
-            return 0
-        if step is None:
-            which, hint = (f" {id}", f". For a path, write ./{id}") if id else ("", "")
-            raise KidgloveError(
-                f"there is no step or apply{which} to undo in {printable(workspace)}:"
-                f" {actions.where_to_look(workspace)}{hint}"
-            )
+    id = paths.pop(0) if paths and workspace_store.is_id(paths[0].lower()) else None
     done = actions.undo(workspace, id, paths, force=options.force)
     report(
         done,
@@ -52,6 +39,8 @@ def main(options: Namespace) -> int:
         f"undid {', '.join(step.id for step in done.steps[:5])}{' and more' * (len(done.steps) > 5)}",
         "redo",
     )
+    for change in done.pending:
+        say(f"what was applied of {change} is pending again")
     return 0
 
 

@@ -26,7 +26,7 @@ MODES = (READ_ONLY, WORKSPACE_WRITE, FULL_ACCESS)  # from narrowest to widest
 UNTRUSTED, ON_REQUEST, ON_FAILURE, NEVER = APPROVALS = ("untrusted", "on-request", "on-failure", "never")
 ISOLATIONS = ("shared-kernel", "own-kernel")  # from weakest to strongest
 GIT_MODES = ("read-only", "commit")
-UNDO_SIZE, UNDO_AGE = 2 << 30, 7 * 24 * 3600.0
+UNDO_SIZE, UNDO_AGE = 2 << 30, 30 * 24 * 3600.0
 DEFAULT_MODE, DEFAULT_APPROVAL = WORKSPACE_WRITE, NEVER
 DEFAULT_BACKEND = "seatbelt" if sys.platform == "darwin" else "native"
 

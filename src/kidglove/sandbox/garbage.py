@@ -11,7 +11,7 @@ def collect_garbage() -> dict[str, int]:
     from kidglove.storage.changes import change_actions
     from kidglove.storage.images import image_store
     from kidglove.storage.layers import privileged, snapshots
-    from kidglove.workspace import steps, withheld
+    from kidglove.workspace import withheld
 
     sessions = remove_abandoned()
     for session in abandoned():
@@ -23,8 +23,7 @@ def collect_garbage() -> dict[str, int]:
         except FileNotFoundError:
             pass
     counts = {"abandoned sandboxes": sessions, **launch.collect_garbage(), "cached scans": len(indexes)}
-    counts |= {"snapshots": snapshots.collect(), "reviews": change_actions.collect()}
+    counts |= {"snapshots": snapshots.collect(), "steps and changes": change_actions.collect()}
     counts["image layers"] = image_store.collect(snapshots.images_in_use())
     counts["withheld files"] = withheld.collect()
-    counts["steps"] = steps.collect()
     return counts

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from kidglove.backends.base import Instance
 from kidglove.core.linux import mounts
 from kidglove.errors import SandboxError, TaskError
+from kidglove.host.nodes import OPAQUE
 from kidglove.host.sessions import Session
 from kidglove.policy.paths import is_within
 from kidglove.record import Record
@@ -22,7 +23,7 @@ from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of, sandb
 from kidglove.storage.images.layout import part_name
 from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
-from kidglove.storage.layers.walk import FOLDER, OPAQUE
+from kidglove.storage.layers.walk import FOLDER
 from kidglove.text import decode_file, excerpt, printable
 from kidglove.training import outputs, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition

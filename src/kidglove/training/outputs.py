@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from kidglove.host import nodes
+from kidglove.host.nodes import OPAQUE
 from kidglove.storage.layers import copying
-from kidglove.storage.layers.walk import FOLDER, OPAQUE, walk
+from kidglove.storage.layers.walk import FOLDER, walk
 
 
 class Output(NamedTuple):
@@ -71,7 +73,7 @@ def _make_way(output: Output, above: list[os.stat_result | None]) -> str:
 def _on_folder(place: str, owner: tuple[int, int], mode: int) -> None:
     folder = os.open(place, FOLDER)
     try:
-        copying.describe(folder, owner, mode, {})
+        nodes.describe(folder, owner, mode, {})
     finally:
         os.close(folder)
 
@@ -84,7 +86,7 @@ def _place(found: list[str], hides_baseline: bool, destination: str) -> None:
     folder = os.open(os.path.dirname(destination), FOLDER)
     try:
         if kind != stat.S_IFDIR:  # It was deleted, or is a link that could lead the grader to its own answers.
-            copying.make_whiteout(folder, os.path.basename(destination))
+            nodes.make_whiteout(folder, os.path.basename(destination))
             return
     finally:
         os.close(folder)
@@ -104,6 +106,6 @@ def _drop_traps(top: str) -> None:
                 target = entry.target().split("/") if entry.kind == stat.S_IFLNK else ["."]
                 if not target[0] or ".." in target or entry.kind == stat.S_IFIFO:
                     os.unlink(entry.name, dir_fd=entry.parent)
-                    copying.make_whiteout(entry.parent, entry.name)
+                    nodes.make_whiteout(entry.parent, entry.name)
     finally:
         os.close(folder)

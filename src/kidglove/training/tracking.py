@@ -17,17 +17,18 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from kidglove.core.linux.stamps import TICK_NS
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import extents
 from kidglove.sandbox.local.runtime import Runtime
 from kidglove.storage.layers import privileged
-from kidglove.storage.layers.walk import Entry, extents, walk
+from kidglove.storage.layers.walk import Entry, walk
 from kidglove.training import watching
 from kidglove.training.definition import digest
 
 UNSETTLED = "changing while it was read"
 _BLOCK = 1 << 20
 _LONGEST_PATH = 2048
-_TICK_NS = 20_000_000  # File times may come from a clock that is this coarse.
 _TRIES = 3
 _FOLDERS = ("folder", "new folder")
 _WORTH_WATCHING = 500  # paths
@@ -82,7 +83,7 @@ class Tracker:
         sources = runtime.state.open_parts(runtime.context.instance)
         self._layers = {part: _Layer(source.descriptor, source.owner_shift) for part, source in sources.items()}
         self.close = weakref.finalize(self, _close, list(self._layers.values()))
-        self._since_ns = runtime.state.began_ns - _TICK_NS
+        self._since_ns = runtime.state.began_ns - TICK_NS
 
     def look(self, seconds: int) -> dict[str, str | None]:
         """What has changed since the last look, by path: None for what has gone. It all gets that time."""
@@ -223,7 +224,7 @@ def scan(top: int, shift: int, before: dict[str, Seen], stirred: set[str], stamp
             description = _describe(entry, shift)
             if stamp.since_ns <= entry.status.st_mtime_ns <= latest_ns and not entry.whiteout:
                 fresh[path] = entry.status.st_mtime_ns
-            elif entry.kind == stat.S_IFREG and time.time_ns() - entry.status.st_ctime_ns < _TICK_NS:
+            elif entry.kind == stat.S_IFREG and time.time_ns() - entry.status.st_ctime_ns < TICK_NS:
                 signature = ()  # It could be written again, with its time kept, and show no sign.
             now[path] = Seen(description, signature)
     for path, known in before.items():

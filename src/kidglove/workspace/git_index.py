@@ -81,3 +81,12 @@ def _varint(content: bytes, at: int) -> tuple[int, int]:
         if not content[end] & 0x80:
             return value, end + 1
     raise ValueError("a git index with an impossible name")
+
+
+def staged(content: bytes) -> object:
+    """What an index holds, for comparing. Git rewrites the rest of it even when it only looks."""
+    try:
+        index = GitIndex(content)
+    except ValueError:
+        return content
+    return {name: (blob, blob and index.mode(name)) for name, blob in index.entries().items()}

@@ -1,22 +1,20 @@
-"""The steps that sandboxes made in a workspace's live folders: where they are kept, and their journal.
+"""The steps that were made in a workspace's live folders, by sandboxes, `apply` and `undo`, and their journal.
 
 A step is a folder with a journal and numbered copies of files. The journal is written ahead of each change, by the
-judge and by the supervisor. docs/undo.md describes it.
+judge and by the supervisor. docs/storage.md describes it.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
-import stat
 import time
-from contextlib import suppress
 
 from kidglove.errors import KidgloveError
-from kidglove.host import sessions
-from kidglove.policy.layering import UNDO_AGE
-from kidglove.policy.paths import parents_of, state_folder
+from kidglove.host import nodes, sessions, store
+from kidglove.host.nodes import State
+from kidglove.policy.layering import UNDO_AGE, UNDO_SIZE
+from kidglove.policy.paths import parents_of
 from kidglove.workspace import host_files
 
 TYPE_CHECKING = False
@@ -25,7 +23,9 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MOST_STEPS = 1000
-COMMAND, UNDO, REDO = "command", "undo", "redo"
+COMMAND, APPLY, UNDO, REDO = "command", "apply", "undo", "redo"
+# What a step left is copied too, so that it can be shown, and told from an edit that the person makes later.
+LARGEST_RESULT, LARGEST_INDEX, MOST_NEW_RESULTS = 1 << 20, 32 << 20, 200
 CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"))
 
 # The records, and their fields. A state is seven fields.
@@ -39,56 +39,13 @@ AFTER = "A"  # path, state
 LEFT = "L"  # path, where it was to be moved to, outside the live folders
 CANCELS = "C"  # in an undo: a step's id, and the paths that were taken back
 WHERE = "W"  # in an undo: path, the path that holds its old content now
-DONE = "D"  # an undo is whole
+ATTRIBUTES = "X"  # path, then pairs of a name and `=` with a value in hex: what it had before the step
+FOLDER_TIME = "F"  # in an apply: a folder that it writes in, and its time before
+PENDING = "P"  # a pending change that the step is to or from: its id, JSON about it, and the paths
+DONE = "D"  # an apply or undo is whole
 
 _END = b"\0\0"
-_CLONE = 0x40049409  # FICLONE
-
-
-class State:
-    """What is at a path. `text` is a link's target, or the name of a file's copy in the step's folder."""
-
-    __slots__ = ("at", "group", "inode", "mode", "modified", "size", "text", "user")
-
-    def __init__(
-        self,
-        mode: int = 0,
-        size: int = 0,
-        modified: int = 0,
-        inode: int = 0,
-        user: int = 0,
-        group: int = 0,
-        text: str = "",
-    ) -> None:
-        self.mode, self.size, self.modified, self.inode = mode, size, modified, inode
-        self.user, self.group, self.text = user, group, text
-        self.at = ""  # For a file with no copy: the path that holds its content after the step.
-
-    @classmethod
-    def of(cls, path: str, folder: int | None = None) -> State:
-        try:
-            found = os.lstat(path, dir_fd=folder)
-            text = os.readlink(path, dir_fd=folder) if stat.S_ISLNK(found.st_mode) else ""
-        except OSError:
-            return cls()
-        return cls(found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino, found.st_uid, found.st_gid, text)
-
-    def fields(self, *, is_kept: bool = True) -> tuple[int | str, ...]:
-        text = self.text if is_kept or not self.is_file else ""
-        return self.mode, self.size, self.modified, self.inode, self.user, self.group, f"={text}"
-
-    @property
-    def is_file(self) -> bool:
-        return stat.S_ISREG(self.mode)
-
-    @property
-    def is_folder(self) -> bool:
-        return stat.S_ISDIR(self.mode)
-
-    def is_like(self, other: State) -> bool:
-        if self.is_file:
-            return (self.mode, self.size, self.modified) == (other.mode, other.size, other.modified)
-        return self.mode == other.mode and (not stat.S_ISLNK(self.mode) or self.text == other.text)
+_BOUNDS = ".bounds"
 
 
 class States(dict[str, State]):
@@ -117,25 +74,21 @@ def is_out_of_reach(path: str) -> bool:
 
 
 def folder_for(workspace: str) -> str:
-    return f"{state_folder('steps')}/{sessions.label_for(workspace)}"
+    return f"{store.workspace_folder(workspace)}/steps"
 
 
 class Journal:
     """A new step. It is locked until `unlock`, so that an undo can tell that it is still being written."""
 
-    def __init__(self, workspace: str, kind: str, command: str, prefix: str = "") -> None:
+    def __init__(self, steps: str, kind: str, command: str, prefix: str = "", *, began_ns: int = 0) -> None:
         self.id = os.urandom(4).hex()
-        self.folder = f"{folder_for(workspace)}/{time.time_ns():020}-{self.id}"
+        self.folder = f"{steps}/{began_ns or time.time_ns():020}-{self.id}"
         self.size = 0  # of its copies
-        self._count = 0
-        os.makedirs(self.folder, 0o700)
+        self.descriptor, self._count = -1, 0
+        self._lock = store.lock(self.folder, waits=True)
         try:
+            os.makedirs(self.folder, 0o700)
             self.descriptor = os.open(f"{self.folder}/journal", os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-        except OSError:
-            sessions.remove_tree(self.folder)
-            raise
-        try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX)
             self.write((HEADER, VERSION, kind, f"={command}", f"={prefix}", os.getpid()))
         except OSError:
             self.remove()
@@ -160,14 +113,30 @@ class Journal:
         os.close(os.open(f"{self.folder}.{self.size + os.fstat(self.descriptor).st_size}", os.O_CREAT, 0o600))
 
     def unlock(self) -> None:
-        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        if self._lock is not None:
+            store.unlock(self._lock, self.folder)
+            self._lock = None
 
     def close(self) -> None:
-        os.close(self.descriptor)
+        self.unlock()
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
 
     def remove(self) -> None:
         self.close()
-        sessions.remove_tree(self.folder)
+        remove(self.folder)
+
+
+def remove(step: str) -> None:
+    """The journal goes first, so that a kill leaves no half of a step."""
+    host_files.remove(f"{step}/journal")
+    sessions.remove_tree(step)
+
+
+def kept(path: str, state: State) -> list[tuple[int | str, ...]]:
+    """The records of what is at the path before a step."""
+    pairs = [each for name, value in state.attributes.items() for each in (name, f"={value.hex()}")]
+    return [(KEPT, path, *state.fields()), *[(ATTRIBUTES, path, *pairs)] * bool(pairs)]
 
 
 def _link(path: str, copy: str, inode: int) -> bool:
@@ -186,8 +155,8 @@ def copy_file(path: str, copy: str, *, is_durable: bool = False) -> None:
     if source is None:
         raise OSError(errno.EACCES, "it cannot be read")
     try:
-        with open(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0) as file:
-            pour(source, file.fileno())
+        with open(nodes.create_file(None, copy), "wb", buffering=0) as file:
+            nodes.copy_data(source, file.fileno())
             if is_durable:
                 os.fdatasync(file.fileno())
     except OSError:
@@ -195,14 +164,6 @@ def copy_file(path: str, copy: str, *, is_durable: bool = False) -> None:
         raise
     finally:
         os.close(source)
-
-
-def pour(source: int, target: int) -> None:
-    try:
-        fcntl.ioctl(target, _CLONE, source)
-    except OSError:  # The filesystem cannot share their blocks.
-        while os.sendfile(target, source, None, 1 << 30):
-            pass
 
 
 def encoded(*records: tuple[int | str, ...]) -> bytes:
@@ -231,6 +192,8 @@ class StoredStep:
         self.kind = self.command = self._prefix = ""
         self.left: dict[str, str] = {}
         self.cancels: dict[str, set[str]] = {}
+        self.pending: list[tuple[str, str, list[str]]] = []
+        self.folder_times: dict[str, int] = {}
         self.is_done, self.writer = False, 0
         self._all: dict[str, Change] = {}
         self._holders: dict[str, str] = {}  # a path: the one whose old content is there now
@@ -270,6 +233,18 @@ class StoredStep:
             self._touch(path, state)
             self._touch(fields[8], State())
             self._holders |= {fields[8]: origin} if origin else {}
+        elif kind == ATTRIBUTES:
+            if path in self._all and not (before := self._all[path].before).attributes:
+                before.attributes = {fields[at]: bytes.fromhex(fields[at + 1][1:]) for at in range(1, len(fields), 2)}
+        else:
+            self._take_about(kind, fields)
+
+    def _take_about(self, kind: str, fields: list[str]) -> None:
+        path = fields[0] if fields else ""
+        if kind == FOLDER_TIME:
+            self.folder_times[path] = int(fields[1])
+        elif kind == PENDING:
+            self.pending.append((fields[0], fields[1], fields[2:]))
         elif kind == LEFT:
             self.left[path] = fields[1]
         elif kind == CANCELS:
@@ -291,15 +266,14 @@ class StoredStep:
         return f"{self.folder}/{state.text}" if state.is_file and state.text and not state.at else None
 
 
-def ask_to_end(step: str) -> None:
-    """If a sandbox is still writing to that step's folder, have it begin another."""
-    with suppress(FileNotFoundError), open(f"{step}/journal", "rb") as file:
-        for _ in range(100):
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                host_files.create(f"{step}/end")
+def end_all(folder: str) -> None:
+    """Have each sandbox that is still writing to one of these steps begin another."""
+    with open(store.open_lock(folder), "rb", buffering=0) as lock:
+        for name in names_in(folder):
+            for _ in range(100):
+                if store.set_lock(lock.fileno(), name, store.SHARED):
+                    break
+                host_files.create(f"{folder}/{name}/end")
                 time.sleep(0.02)
 
 
@@ -324,14 +298,15 @@ def names_in(folder: str) -> list[str]:
     return sorted(name for name in host_files.names_in(folder) if "." not in name)
 
 
-def newest_first(workspace: str) -> Iterator[StoredStep]:
-    folder = folder_for(workspace)
+def newest_first(folder: str) -> Iterator[StoredStep]:
     return (StoredStep(f"{folder}/{name}") for name in reversed(names_in(folder)))
 
 
-def trim(folder: str, size: int, age: float) -> int:
-    """Remove the oldest steps until the rest are within the bounds. Returns how many."""
+def trim(folder: str) -> int:
+    """Remove the oldest steps until the rest are within the bounds that were last noted. Returns how many."""
     marks = [name for name in host_files.names_in(folder) if "." in name]
+    bounds = (map(int, name.removesuffix(_BOUNDS).split("-")) for name in marks if name.endswith(_BOUNDS))
+    size, age = next(bounds, (UNDO_SIZE, UNDO_AGE))
     sizes = {step: int(noted) for step, _, noted in (name.partition(".") for name in marks) if noted.isdigit()}
     total, outdated = 0, []
     for count, name in enumerate(reversed(names_in(folder))):
@@ -344,24 +319,16 @@ def trim(folder: str, size: int, age: float) -> int:
         if (count and total > size) or count >= MOST_STEPS or time.time() - int(name.partition("-")[0]) / 1e9 > age:
             outdated.append(name)
     for name in outdated:
-        sessions.remove_tree(f"{folder}/{name}")
+        remove(f"{folder}/{name}")
     for name in (name for name in marks if name.partition(".")[0] in outdated):
         host_files.remove(f"{folder}/{name}")
     return len(outdated)
 
 
-def collect() -> int:
-    """For workspaces that no sandbox has worked in for long. Each states how long its steps are kept."""
-    top = state_folder("steps")
-    count = 0
-    for folder in (f"{top}/{name}" for name in os.listdir(top)):
-        ages = [float(name.removesuffix(".age")) for name in host_files.names_in(folder) if name.endswith(".age")]
-        count += trim(folder, 1 << 62, max(ages, default=UNDO_AGE))
-    return count
-
-
-def note_age(folder: str, age: float) -> None:
+def note_bounds(folder: str, size: int, age: float) -> None:
+    """For `apply` and `gc`, which read no policy."""
+    noted = f"{size}-{age:.0f}{_BOUNDS}"
+    host_files.create(f"{folder}/{noted}")
     for name in host_files.names_in(folder):
-        if name.endswith(".age") and name != f"{age:.0f}.age":
+        if name.endswith(_BOUNDS) and name != noted:
             host_files.remove(f"{folder}/{name}")
-    host_files.create(f"{folder}/{age:.0f}.age")

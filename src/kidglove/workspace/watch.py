@@ -6,6 +6,7 @@ import errno
 import os
 
 from kidglove.core.linux import inotify
+from kidglove.core.linux.stamps import TICK_NS
 from kidglove.core.monitor import close_elsewhere
 
 TYPE_CHECKING = False
@@ -21,7 +22,6 @@ _ALL_CHANGES = _ARRIVALS | inotify.DELETED | inotify.MOVED_AWAY
 _AT_ONCE = 500
 # File times lag the clock: by a tick, or on a filesystem that keeps whole seconds, by up to two of those.
 _SECOND_NS = 1_000_000_000
-_TICK_NS = 20_000_000
 
 
 class Watch:
@@ -126,4 +126,4 @@ def _has_changed(path: str, since_ns: int) -> bool:
         changed_ns = os.lstat(path).st_ctime_ns
     except OSError:
         return False  # If it has only just gone, its folder has changed.
-    return changed_ns >= since_ns - (_TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS)
+    return changed_ns >= since_ns - (TICK_NS if changed_ns % _SECOND_NS else 2 * _SECOND_NS)

@@ -7,13 +7,15 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import missing, on_host, write
+from support import kidglove, missing, on_host, write
 
 from kidglove import KidgloveError
 from kidglove.host.sessions import remove_tree
-from kidglove.storage.changes import change_actions, gc
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
+from kidglove.storage.undo import actions
+from kidglove.storage.workspace_store import WorkspaceStore
+from kidglove.workspace import steps
 
 EVERY_KIND = r"""echo more >> a; chmod 755 b; rm blob; mkdir blob; echo x > blob/x; rm -r docs; ln -s src docs
 rm -r src; mkdir -p src/deep; echo new > src/new; ln -sfn b link; mkdir -p empty/inner; mkfifo pipe
@@ -42,7 +44,7 @@ def test_apply_then_undo_then_apply(work, overlay, picture, script):
         assert change_actions.apply(work, None) == []
         assert picture(work) == picture(direct)
         assert_nothing_pending(work)
-        change_actions.undo(work)
+        actions.undo(str(work))
     change_actions.discard(work, None)
     assert picture(work, times=True) == original
     assert_nothing_pending(work)
@@ -58,7 +60,7 @@ def test_state_may_be_on_another_filesystem(work, overlay, picture, monkeypatch)
         overlay(work, "echo new > a; rm -r src")
         change_actions.apply(work, None)
         assert (work / "a").read_text() == "new\n" and not (work / "src").exists()
-        change_actions.undo(work)
+        actions.undo(str(work))
         assert picture(work, times=True) == original
     finally:
         remove_tree(state)
@@ -82,8 +84,8 @@ def test_chosen_paths_are_applied_and_the_rest_stays_pending(work, overlay, pict
     assert on_host("cat a n/m/x; ls n src", work) == "one\n2\nn:\nm\n\nsrc:\nc\n"
     assert pending_paths(work) == ["a", "n/y", "src/c"]
     change_actions.apply(work, None)
-    change_actions.undo(work)
-    change_actions.undo(work)
+    actions.undo(str(work))
+    actions.undo(str(work))
     assert picture(work, times=True) == original
     assert pending_paths(work) == everything
 
@@ -92,7 +94,7 @@ def test_undo_keeps_what_a_later_run_wrote(work, overlay):
     overlay(work, "echo 1 > a; echo 1 > b")
     change_actions.apply(work, None, ["a"])
     overlay(work, "echo 2 >> a")
-    change_actions.undo(work)
+    actions.undo(str(work))
     assert (work / "a").read_text() == "one\n"
     change_actions.apply(work, None)
     assert (work / "a").read_text() == "1\n2\n"
@@ -142,14 +144,14 @@ def test_unrelated_work_on_the_host_is_no_conflict(work, overlay):
     assert on_host("cat a new h docs/*", work) == "s\ns\nh\nh\ns\n"
 
 
-@pytest.mark.parametrize("host_does", ["echo h > a", "chmod 600 a", "rm a", "echo h > b", "touch n/h", "rm -r docs"])
+@pytest.mark.parametrize("host_does", ["echo h > a", "rm a", "echo h > b"])
 def test_undo_refuses_where_the_host_changed(work, overlay, picture, host_does):
     overlay(work, "echo s > a; rm b docs/e; mkdir n")
     change_actions.apply(work, None)
     on_host(host_does, work)
     before = picture(work, times=True)
-    with pytest.raises(KidgloveError, match="nothing was undone"):
-        change_actions.undo(work)
+    with pytest.raises(KidgloveError, match="nothing was changed"):
+        actions.undo(str(work))
     assert picture(work, times=True) == before
 
 
@@ -160,7 +162,7 @@ def test_links_are_replaced_and_never_followed(work, outside, overlay, picture):
     assert b"keep" not in change_actions.patch(work, None)
     change_actions.apply(work, None)
     assert on_host("cat file folder/f", work) == "s\ns\n"
-    change_actions.undo(work)
+    actions.undo(str(work))
     assert picture(outside, times=True) == before
 
 
@@ -173,19 +175,19 @@ def test_closed_modes_and_sparse_files_survive(work, overlay, picture):
         change_actions.patch(work, None)
     change_actions.apply(work, None)
     assert on_host("stat -c %a n a docs; stat -c %s huge; cat docs/e", work) == f"0\n0\n555\n{1 << 40}\ns\n"
-    change_actions.undo(work)
+    actions.undo(str(work))
     assert picture(work, times=True) == original
     change_actions.discard(work, None)
-    assert change_actions.collect() == 0 and not os.path.exists(ChangeStore.of(work).folder)
+    assert change_actions.collect() == 0 and not os.listdir(WorkspaceStore.of(work).changes)
 
 
 def test_a_very_deep_tree_is_left_out_below_the_limit(work, overlay):
     overlay(work, "python3 -c \"import os\nfor _ in range(1100): os.mkdir('dddddddddd'); os.chdir('dddddddddd')\"")
     (line,) = change_actions.apply(work, None)
     assert "longer than 3,500" in line and (work / ("dddddddddd/" * 300)).is_dir()
-    change_actions.undo(work)
+    actions.undo(str(work))
     change_actions.discard(work, None)
-    assert not (work / "dddddddddd").exists() and not os.path.exists(ChangeStore.of(work).folder)
+    assert not (work / "dddddddddd").exists() and not os.listdir(WorkspaceStore.of(work).changes)
 
 
 def test_only_the_changed_folders_are_listed(work, overlay, monkeypatch):
@@ -214,22 +216,59 @@ def test_a_change_in_use_is_busy_but_can_be_seen(work, overlay):
     assert (other.end(), pending.end(), pending.end()) == (0, 1, 1)
 
 
-def test_what_is_kept_for_undo_is_bounded(work, overlay, monkeypatch):
-    monkeypatch.setattr(gc, "MOST_APPLIES", 2)
+def test_an_apply_is_a_step_of_the_history(work, overlay, sandbox):
+    write(work / "a", "".join(f"{number}\n" for number in range(30)))
+    overlay(work, "sed -i 1s/.*/box/ a; mkdir n; touch n/f")
+    change_actions.apply(work, None)
+    sandbox(work).run("rm b")
+    on_host("sed -i s/29/me/ a; touch n/mine", work)
+    later, applied = actions.history(str(work))
+    assert (later.deleted, applied.changed, applied.added) == (("b",), ("a",), ("n/", "n/f"))
+    assert "+box" in kidglove("diff", applied.id, cwd=work).stdout
+
+    assert "pending again" in kidglove("undo", applied.command.split()[-1], cwd=work).stderr
+    assert on_host("sed -n '1p;$p' a; ls n; test ! -e b", work) == "0\nme\nmine\n"
+    assert pending_paths(work) == ["a", "n/f"]
+    actions.redo(str(work))
+    assert on_host("sed -n '1p;$p' a; ls n", work) == "box\nme\nf\nmine\n"
+    assert_nothing_pending(work)
+
+
+def test_undoing_an_earlier_step_makes_the_applies_after_it_pending(work, overlay, sandbox, picture):
+    original, box = picture(work), sandbox(work)
+    box.run("rm b")
+    overlay(work, "echo applied > a")
+    change_actions.apply(work, None)
+    box.run("echo later > a")
+    box.undo(box.history()[-1].id)
+    assert picture(work) == original and b"+applied" in change_actions.patch(work, None)
+
+
+def test_attributes_stay_through_an_apply_and_come_back(work, overlay):
+    for name in ("a", "docs"):
+        os.setxattr(work / name, "user.note", b"mine")
+    overlay(work, "rm -r a docs; echo s > a")
+    change_actions.apply(work, None)
+    assert os.getxattr(work / "a", "user.note") == b"mine"
+    actions.undo(str(work))
+    assert [os.getxattr(work / name, "user.note") for name in ("a", "docs")] == [b"mine"] * 2
+
+
+def test_applies_are_bounded_as_other_steps_are(work, overlay):
     overlay(work, "touch 1 2 3")
     for name in "123":
         change_actions.apply(work, None, [name])
-    assert len(os.listdir(ChangeStore.of(work).applies)) == 2
-    monkeypatch.setattr(gc, "MOST_BYTES", 0)
+    folder = WorkspaceStore.of(work).steps
+    steps.note_bounds(folder, 1, 3600)
+    assert change_actions.collect() == 2
+    steps.note_bounds(folder, 1, 0)
     assert change_actions.collect() == 1
-    monkeypatch.setattr(gc, "LONGEST_KEPT_NS", 0)
-    assert change_actions.collect() == 1
-    with pytest.raises(KidgloveError, match="no apply to undo"):
-        change_actions.undo(work)
+    with pytest.raises(KidgloveError, match="no step or apply to undo"):
+        actions.undo(str(work))
 
 
 def test_version_1_is_read_and_a_later_one_is_refused(work):
-    store = Path(ChangeStore.of(work).folder)
+    store = Path(WorkspaceStore.of(work).version_1)
     constraints = f"""{{"version": 1, "workspace": {json.dumps(str(work))}, "since_ns": 4000000000000000000, "hide": [],
         "protected_names": [".envrc"], "protect": [["/", "**/x"]], "covered": [], "granted": []}}"""
     change = write(store / "changes/0123abcd/change.json", constraints)
@@ -241,7 +280,8 @@ def test_version_1_is_read_and_a_later_one_is_refused(work):
         f"""{{"version": 1, "terms": {constraints}, "folder_times": {{"": [1, 2]}}, "steps": [["old", {{"mode": 41471,
         "content": "a", "times": [3, 4], "owner": null, "attributes": {{}}}}, null]]}}""",
     )
-    assert change_actions.undo(work) == "0123abcd"
+    assert actions.undo(str(work)).pending == ["0123abcd"] and not store.exists()
+    change = Path(WorkspaceStore.of(work).change("0123abcd"), "change.json")
     assert os.readlink(work / "old") == "a"
     assert change_actions.apply(work, "0123ABCD") == ["x: it is protected"]
     assert (work / "new").read_text() == "s" and not (work / "old").exists()

@@ -16,6 +16,7 @@ from support import KIDGLOVE, kidglove, on_host, require, unsandboxed, write
 from kidglove import Sandbox
 from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
+from kidglove.storage.undo import actions
 
 
 def succeed(*arguments, cwd):
@@ -138,6 +139,6 @@ def test_random_operations_give_the_same_tree_as_doing_them_directly(work, pictu
         assert as_git_sees(picture(patched)) == as_git_sees(picture(direct))
         assert change_actions.apply(reviewed, None) == []
         assert picture(reviewed) == picture(direct)
-        change_actions.undo(reviewed)
+        actions.undo(str(reviewed))
         assert picture(reviewed, times=True) == original
         assert change_actions.patch(reviewed, None) == patch

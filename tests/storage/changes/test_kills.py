@@ -10,9 +10,10 @@ from support import on_host
 from kidglove import KidgloveError
 from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
+from kidglove.storage.undo import actions
 
 SCRIPT = "echo s >> a; rm -r docs; ln -s a docs; rm blob; mkdir blob; echo s > blob/x; chmod 700 src"
-WRITES = ("rename", "replace", "unlink", "rmdir", "mkdir", "symlink", "mknod", "chmod", "utime", "pwrite", "ftruncate")
+WRITES = ("rename", "replace", "unlink", "rmdir", "mkdir", "symlink", "mknod", "chmod", "utime", "write", "link")
 
 
 def is_killed_at(step, action):
@@ -46,12 +47,14 @@ def test_a_kill_at_any_step_is_finished_or_rolled_back(work, overlay, picture, a
     patch = change_actions.patch(work, None)
     change_actions.apply(work, None)
     applied = picture(work)
-    change_actions.undo(work)
+    actions.undo(str(work))
     outcomes, was_half_done = set(), False
     for step in itertools.count():
         if action == "undo":
             change_actions.apply(work, None)
-        if not is_killed_at(step, lambda: getattr(change_actions, action)(work, None)):
+        if not is_killed_at(
+            step, lambda: getattr(actions if action == "undo" else change_actions, action)(str(work), None)
+        ):
             break
         was_half_done |= picture(work) != applied and picture(work, times=True) != original
         is_killed_at(step // 2, lambda: Pending.open(str(work)).end())  # The recovery is killed too.
@@ -59,7 +62,7 @@ def test_a_kill_at_any_step_is_finished_or_rolled_back(work, overlay, picture, a
         outcomes.add(is_applied)
         if is_applied:
             assert picture(work) == applied, step
-            change_actions.undo(work)
+            actions.undo(str(work))
         assert picture(work, times=True) == original, step
         assert change_actions.patch(work, None) == patch, step
     assert outcomes == {True, False} and was_half_done

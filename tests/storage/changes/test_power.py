@@ -8,14 +8,15 @@ from support import kidglove
 
 from kidglove import KidgloveError
 from kidglove.storage.changes import change_actions, flushing
-from kidglove.storage.changes.change_store import ChangeStore
 from kidglove.storage.changes.pending import Pending
+from kidglove.storage.undo import actions
+from kidglove.storage.workspace_store import WorkspaceStore
 
 
 @pytest.fixture
 def restart(work):
     def restart():
-        for change in Path(ChangeStore.of(work).changes).iterdir():
+        for change in Path(WorkspaceStore.of(work).changes).iterdir():
             if (mark := change / "unflushed").is_symlink():
                 mark.unlink()
                 mark.symlink_to("an earlier boot")
@@ -32,7 +33,8 @@ def events(monkeypatch):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: (seen.append(describe(*a)), real(*a, **k))[1])
 
-    watch(os, "fsync", lambda file: os.readlink(f"/proc/self/fd/{file if isinstance(file, int) else file.fileno()}"))
+    for name in ("fsync", "fdatasync"):
+        watch(os, name, lambda file: os.readlink(f"/proc/self/fd/{file if isinstance(file, int) else file.fileno()}"))
     watch(os, "rename", lambda _, name: f"renamed to {name}")
     watch(os, "unlink", lambda name: f"removed {name}")
     watch(flushing.libc, "syncfs", lambda _: "everything")
@@ -85,7 +87,7 @@ def test_one_copy_of_each_file_is_always_on_disk(work, overlay, events):
     overlay(work, "echo s > a")
     events.clear()
     change_actions.apply(work, None)
-    assert in_order(events, ".preparing/0", ".applying", "/applies", "renamed to a", "wörk/a", ".applied", "removed a")
+    assert in_order(events, "/1", "/steps", "renamed to a", "wörk/a", "/journal", "removed a", "/unfinished")
     events.clear()
-    change_actions.undo(work)
-    assert in_order(events, ".undoing", "/applies", "upper/a", "renamed to a", "wörk/a", ".dropped")
+    actions.undo(str(work))
+    assert in_order(events, "upper/a", "/steps", "renamed to a", "wörk/a", "/journal", "/1", "/unfinished")

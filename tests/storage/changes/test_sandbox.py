@@ -9,7 +9,8 @@ from support import on_host, require, write
 
 from kidglove import AsyncSandbox, KidgloveError, PolicyError, Sandbox, Snapshot
 from kidglove.storage.changes import adopting, change_actions
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage.undo import actions
+from kidglove.storage.workspace_store import WorkspaceStore
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def test_diff_leaves_no_trace_and_apply_can_be_undone(work, picture):
         run(box, "echo later > lib/c")
         patch = box.diff()
         assert b"+new" in patch and b"+later" in patch and b"envrc" not in patch
-        assert picture(work, times=True) == original and not os.path.exists(ChangeStore.of(work).folder)
+        assert picture(work, times=True) == original and not os.listdir(WorkspaceStore.of(work).changes)
         assert box.apply() == [".envrc: it is protected"]
         with pytest.raises(KidgloveError, match="closed"):
             box.diff()
@@ -50,7 +51,7 @@ def test_diff_leaves_no_trace_and_apply_can_be_undone(work, picture):
         "later",
         "d",
     ]
-    change_actions.undo(work)
+    actions.undo(str(work))
     assert picture(work, times=True) == original
     assert change_actions.patch(work, None) == patch
 
@@ -130,6 +131,6 @@ def test_a_mistake_leaves_the_sandbox_open_and_nothing_pending(work, monkeypatch
         with monkeypatch.context() as patched, pytest.raises(KidgloveError, match="No space"):
             patched.setattr(adopting, "flatten", half)
             box.apply()
-        assert not os.path.exists(ChangeStore.of(work).folder)
+        assert not os.listdir(WorkspaceStore.of(work).changes)
         box.apply()
     assert (work / "a").read_text() == "s\n"

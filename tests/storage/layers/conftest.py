@@ -41,4 +41,4 @@ def snap():
 @pytest.fixture
 def stored():
     """The number of snapshots and layers on disk."""
-    return lambda: tuple(len(os.listdir(state_folder("snapshots", "1", kind))) for kind in ("snapshots", "layers"))
+    return lambda: tuple(len(os.listdir(state_folder("store", "2", kind))) for kind in ("snapshots", "layers"))

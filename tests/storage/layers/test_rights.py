@@ -59,7 +59,7 @@ for each in (first, snapshots.Snapshot.load("file")):
 privileged.remove(top)""")
         assert owners.split() == [str(FIRST_ID + 32), str(FIRST_ID + 43)] * 2
         assert os.listdir(user.project) == ["file"]
-        assert os.listdir(user.home / ".local/state/kidglove/snapshots/1/layers") == []
+        assert os.listdir(user.home / ".local/state/kidglove/store/2/layers") == []
 
 
 def test_calls_reach_closed_folders_and_bring_back_results_and_errors(tmp_path):

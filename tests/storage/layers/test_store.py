@@ -161,7 +161,7 @@ def test_a_damaged_snapshot_is_refused_and_can_be_removed(snap, source, stored, 
 def test_a_store_restored_without_hard_links_loses_nothing(snap, source):
     snap(source, name="kept")
     collect()
-    pin = next(Path(state_folder("snapshots")).glob("1/layers/*/pin"))
+    pin = next(Path(state_folder("store")).glob("2/layers/*/pin"))
     pin.unlink()
     pin.touch()
     snap(source, Snapshot.get("kept"))
@@ -170,7 +170,7 @@ def test_a_store_restored_without_hard_links_loses_nothing(snap, source):
 
 
 def test_a_version_1_store_opens():
-    root = Path(state_folder("snapshots", "1"))
+    root = Path(state_folder("store", "2"))
     file = write(root / "layers/00000000000000bb/tree/f", "content")
     file.chmod(0o644)
     file.parent.chmod(0o755)

@@ -18,6 +18,7 @@ _BATCH = 256
 
 _syscall = ctypes.PyDLL(None).syscall  # PyDLL keeps the interpreter's lock between these short calls.
 
+TICK_NS = 20_000_000  # File times come from a clock that can lag by this much.
 UNSETTLED = 0  # equals no real stamp
 
 

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import change_actions, change_store, flushing, gc
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import change_actions, flushing, gc
 from kidglove.storage.changes.compare import EARLY
 from kidglove.storage.layers.snapshots import Snapshot, flatten
+from kidglove.storage.workspace_store import WorkspaceStore
 from kidglove.text import printable
 
 # A snapshot, and the time before which its sandbox had changed nothing that the snapshots before it lack.
@@ -42,7 +43,7 @@ def keep(snapshots: Sequence[DatedSnapshot], constraints: dict[str, Any], noted:
             count = gc.settle(store, draft, keep_empty=True)
         if not count:
             return None
-        id = change_store.new_id()
+        id = workspace_store.new_id()
         flushing.flush_all(store.change(draft))
         os.rename(store.change(draft), store.change(id))
         flushing.flush_names(store.changes)
@@ -59,22 +60,21 @@ def _take_notes(noted: str | None, folder: str) -> bool:
 
 
 @contextmanager
-def _draft(constraints: dict[str, Any]) -> Iterator[tuple[ChangeStore, str]]:
+def _draft(constraints: dict[str, Any]) -> Iterator[tuple[WorkspaceStore, str]]:
     """Its name is no id, so what a kill leaves of it is swept away."""
     try:
-        with ChangeStore.of(constraints["workspace"]) as store:
-            gc.recover(store)
+        with gc.recovered(constraints["workspace"]) as store:
             try:
-                yield store, f"{change_store.new_id()}.draft"
+                yield store, f"{workspace_store.new_id()}.draft"
             finally:
                 gc.sweep(store)
     except OSError as error:
         raise KidgloveError(f"the sandbox's changes could not be read: {printable(str(error))}") from None
 
 
-def _fill(store: ChangeStore, draft: str, snapshot: Snapshot, constraints: dict[str, Any]) -> None:
+def _fill(store: WorkspaceStore, draft: str, snapshot: Snapshot, constraints: dict[str, Any]) -> None:
     upper = f"{store.change(draft)}/upper"
     if os.path.exists(upper):
-        change_store.drop(upper)
+        workspace_store.drop(upper)
     store.create(draft, constraints)
     flatten(snapshot, _PART, upper)

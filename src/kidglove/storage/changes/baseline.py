@@ -11,10 +11,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from kidglove.storage.changes import change_store, file_nodes, git_parts, git_refs, originals
+from kidglove.host import nodes
+from kidglove.host.nodes import State
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import git_parts, git_refs, originals
 from kidglove.storage.changes.compare import EARLY, Comparison, Pair
-from kidglove.storage.changes.merging import merge
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
+from kidglove.storage.merging import merge
+from kidglove.workspace import host_files
 
 Note = list[Any] | str | None
 
@@ -30,14 +34,14 @@ def settle(folder: str, renewed: Collection[str] = ()) -> int:
         notes, idle = _notes(comparison, frozenset(renewed))
         cleared = {pair.path for pair in comparison.pairs if pair.clears and pair.path in notes}
         comparison.baseline |= {"paths": notes, "cleared": sorted(cleared)}
-        change_store.save(f"{folder}/baseline.json", comparison.baseline)
+        workspace_store.save(f"{folder}/baseline.json", comparison.baseline)
         with suppress(FileNotFoundError):
             os.unlink(f"{folder}/{EARLY}")
         for pair in idle:
             _prune(comparison, pair)
         caught_up = _catch_up(comparison, renewed)
         if caught_up is not None or comparison.constraints.get("commits"):
-            change_store.save(f"{folder}/baseline.json", comparison.baseline)
+            workspace_store.save(f"{folder}/baseline.json", comparison.baseline)
         if caught_up is None:
             originals.keep_only(folder, {note[5] for note in notes.values() if isinstance(note, list)})
             return len(comparison.changes)
@@ -131,13 +135,12 @@ def merged(comparison: Comparison, pair: Pair) -> bytes | None:
 def _rewrite(comparison: Comparison, pair: Pair, content: bytes) -> None:
     """If this is cut off before the new note is saved, the same merge is made again."""
     assert pair.new
-    with Tree(os.path.realpath(comparison.folder)) as change:
-        file_nodes.remove(change, "draft")
-        with open(f"{comparison.folder}/draft", "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        file_nodes.set_metadata(change, "draft", file_nodes.describe(pair.new, "")._replace(times=None))
+    state = State.from_status(pair.new)
+    state.modified = 0
+    host_files.remove(f"{comparison.folder}/draft")
+    with open(nodes.create_file(None, f"{comparison.folder}/draft"), "wb", buffering=0) as file:
+        nodes.fill(file.fileno(), state, content)
+        os.fsync(file.fileno())
     parent, name = comparison.upper.at(pair.path)
     os.rename(f"{comparison.folder}/draft", name, dst_dir_fd=parent)
     os.fsync(folder := comparison.upper.open_folder(parent_of(pair.path)))
@@ -188,7 +191,7 @@ def changed_since(host: Tree, upper: Tree, pair: Pair, since_ns: int) -> bool:
     if pair.new is None or pair.shadowed or pair.exclusion:
         return False
     # Nothing on the host says what a folder used to hold. But the kernel marks what it copied from there.
-    if "user.overlay.origin" not in upper.attributes(pair.path):
+    if nodes.ORIGIN not in upper.attributes(pair.path):
         return False
     nearest = next(filter(None, map(host.look, (*folders_above(pair.path), ""))))
     return nearest.st_ctime_ns > since_ns
@@ -210,6 +213,6 @@ def _prune(comparison: Comparison, pair: Pair) -> None:
         aside = f"{comparison.folder}/{os.urandom(8).hex()}.dropped"
         os.rename(name, aside, src_dir_fd=parent)
         os.chmod(aside, 0o700)
-        change_store.drop(aside)
+        workspace_store.drop(aside)
     else:
         os.unlink(name, dir_fd=parent)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kidglove.errors import KidgloveError
-from kidglove.storage.changes import file_nodes, flushing
+from kidglove.host import nodes
+from kidglove.host.nodes import is_whiteout
+from kidglove.storage.changes import flushing
 from kidglove.storage.changes.compare import Comparison, Pair, by_repository
 from kidglove.storage.changes.git_parts import OBJECT, STATE, TIP
 from kidglove.storage.changes.git_refs import GitRefs
-from kidglove.storage.changes.tree import is_whiteout
 from kidglove.text import printable
 from kidglove.workspace import committed, records
 from kidglove.workspace.live.history import History
@@ -76,14 +76,14 @@ def pack(git_folder: str, commits: str, folder: str) -> None:
 def _add(comparison: Comparison, objects: list[Pair]) -> None:
     host, upper = comparison.host, comparison.upper
     for pair in sorted(objects, key=lambda pair: pair.path.endswith(".idx")):  # Git takes a pack once it has that.
-        assert pair.new
-        node = file_nodes.describe(pair.new, upper.content(pair.path, pair.new))._replace(mode=pair.mode)
-        draft = pair.path if node.is_folder else f"{os.path.dirname(pair.path)}/tmp_obj_{os.urandom(6).hex()}"
-        if host.look(pair.path) is None:
-            file_nodes.draft(host, draft, node, upper, pair.path)
-            if node.is_folder:
-                file_nodes.set_metadata(host, draft, node._replace(mode=node.mode | stat.S_IRWXU))
-            else:
-                parent, name = host.at(pair.path)
-                os.rename(os.path.basename(draft), name, src_dir_fd=parent, dst_dir_fd=parent)
+        if host.look(pair.path) is not None:
+            continue
+        state, (parent, name) = pair.outcome(), host.at(pair.path)
+        if state.is_folder:
+            os.mkdir(name, dir_fd=parent)
+            nodes.give(state.owner, name, parent)
+        else:
+            with upper.open(pair.path) as source:
+                nodes.make(parent, draft := f"tmp_obj_{os.urandom(6).hex()}", state, source.fileno())
+            os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
     flushing.flush(host, (pair.path for pair in objects))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+import time
 
-from kidglove.storage.changes import change_store, git_parts
+from kidglove.host.nodes import ANYONE, State, is_whiteout
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import git_parts, host_rights
 from kidglove.storage.changes.change_filter import ChangeFilter, Exclusion, FolderContext
-from kidglove.storage.changes.tree import Tree, folders_above, is_folder, is_whiteout, join
+from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 EARLY = "early.json"  # the notes that were taken during the latest run
@@ -28,17 +31,28 @@ class Pair:
         self.loses_set_id = False
         self.exclusion: Exclusion | None = None
 
+    def outcome(self, target: str = "") -> State:
+        """What applying makes of it. What is there already keeps its owner, and only root can give a new path away."""
+        if self.new is None:
+            return State()
+        is_edit = self.old and stat.S_IFMT(self.old.st_mode) == stat.S_IFMT(self.mode)
+        owner = self.old[4:6] if self.old and is_edit else self.new[4:6] if os.geteuid() == 0 else ANYONE
+        # An edit is dated now, or `make` would take what the host built since the run for up to date.
+        modified = time.time_ns() if is_edit and not self.same_content else self.new.st_mtime_ns or 1
+        user, group = ANYONE if host_rights.are_borrowed() else owner
+        return State(self.mode, self.new.st_size, modified, 0, user, group, target)
+
 
 class Comparison:
     """`pairs` has each folder before what it holds."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.constraints = change_store.load(f"{folder}/change.json")
+        self.constraints = workspace_store.load(f"{folder}/change.json")
         is_noted = os.path.exists(f"{folder}/baseline.json")
-        self.baseline = change_store.load(f"{folder}/baseline.json") if is_noted else {"paths": {}, "cleared": []}
+        self.baseline = workspace_store.load(f"{folder}/baseline.json") if is_noted else {"paths": {}, "cleared": []}
         is_early = os.path.exists(f"{folder}/{EARLY}")
-        self.early = change_store.load(f"{folder}/{EARLY}")["paths"] if is_early else {}
+        self.early = workspace_store.load(f"{folder}/{EARLY}")["paths"] if is_early else {}
         self.pairs: list[Pair] = []
 
     def __enter__(self) -> Comparison:

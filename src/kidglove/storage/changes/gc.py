@@ -3,48 +3,46 @@
 from __future__ import annotations
 
 import os
-import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
-from kidglove.storage.changes import change_store, flushing, host_rights
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import flushing, host_rights
+from kidglove.storage.workspace_store import WorkspaceStore
+from kidglove.workspace import host_files
 
-MOST_APPLIES = 10
-MOST_BYTES = 1 << 30  # for all but the latest apply
 _RESERVE = 8 << 20
-LONGEST_KEPT_NS = 30 * 24 * 3600 * 10**9
 
 
-def recover(store: ChangeStore) -> None:
+def recover(store: WorkspaceStore) -> None:
     """Finish or roll back what was interrupted. No sandbox can have that change, as each comes through here."""
-    if any(not name.endswith((".done", ".kept")) for name in os.listdir(store.applies)):
-        try:
-            host_rights.call(conclude, store)
-        except OSError as error:
-            raise KidgloveError(
-                f"an apply or undo is unfinished ({error.strerror}): put that right, and `kidglove diff` finishes it"
-                " or rolls it back"
-            ) from None
+    try:
+        if os.path.isdir(store.version_1):
+            from kidglove.storage.changes import migration
+
+            host_rights.call(migration.migrate, store)
+        if os.path.islink(store.unfinished):
+            from kidglove.storage.changes import transactions
+
+            host_rights.call(transactions.conclude, store)
+    except OSError as error:
+        raise KidgloveError(
+            f"an apply or undo is unfinished ({error.strerror}): put that right, and `kidglove diff` finishes it"
+            " or rolls it back"
+        ) from None
 
 
-def conclude(store: ChangeStore) -> None:
-    from kidglove.storage.changes import applying, journal, reverting
-
-    for each in journal.journals(store.applies):
-        if each.state == journal.PREPARING:
-            change_store.drop(each.folder)
-        elif each.state == journal.APPLYING:
-            reverting.roll_back(store, each.load())
-        elif each.state == journal.APPLIED:
-            applying.finish(store, each.load())
-        elif each.state == journal.UNDOING:
-            reverting.finish_undo(store, each.load())
-    _remove_dropped(store.applies)
+@contextmanager
+def recovered(workspace: str) -> Iterator[WorkspaceStore]:
+    """Enter a workspace's store."""
+    with WorkspaceStore.of(workspace) as store:
+        recover(store)
+        yield store
 
 
-def settle(store: ChangeStore, id: str, *, keep_empty: bool = False) -> int:
+def settle(store: WorkspaceStore, id: str, *, keep_empty: bool = False) -> int:
     """Count the paths that differ in a change that the caller has claimed."""
     release_reserve(store, id)
     count = host_rights.call(_settle, store, id)
@@ -62,12 +60,12 @@ def take_reserve(folder: str) -> None:
         os.posix_fallocate(file.fileno(), 0, min(_RESERVE, room.f_bavail * room.f_frsize // 4))
 
 
-def release_reserve(store: ChangeStore, id: str) -> None:
+def release_reserve(store: WorkspaceStore, id: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(f"{store.change(id)}/reserve")
 
 
-def require_whole(store: ChangeStore, id: str) -> None:
+def require_whole(store: WorkspaceStore, id: str) -> None:
     if flushing.is_cut_off(store.change(id)):
         raise KidgloveError(
             f"the machine went down before the pending change {id} was saved, so its files may be incomplete: "
@@ -76,7 +74,7 @@ def require_whole(store: ChangeStore, id: str) -> None:
     flushing.secure(store.change(id))  # what a killed run left
 
 
-def _settle(store: ChangeStore, id: str) -> int:
+def _settle(store: WorkspaceStore, id: str) -> int:
     names = os.listdir(f"{store.change(id)}/upper")
     if not names and not os.path.exists(f"{store.change(id)}/baseline.json"):
         return 0
@@ -87,36 +85,20 @@ def _settle(store: ChangeStore, id: str) -> int:
     return baseline.settle(store.change(id))
 
 
-def discard(store: ChangeStore, id: str) -> None:
-    change_store.drop(store.change(id))
+def discard(store: WorkspaceStore, id: str) -> None:
+    workspace_store.drop(store.change(id))
     sweep(store)
 
 
-def trim(store: ChangeStore) -> int:
-    """Forget the applies that are too many, too large or too old, and count them."""
-    from kidglove.storage.changes import journal
-
-    count = size = 0
-    for age, each in enumerate(reversed(journal.journals(store.applies))):
-        if each.state not in (journal.DONE, journal.KEPT):
-            continue
-        size += sum(entry.stat().st_blocks * 512 for entry in os.scandir(each.folder)) if age else 0
-        if age >= MOST_APPLIES or size > MOST_BYTES or time.time_ns() - int(each.time_ns) > LONGEST_KEPT_NS:
-            change_store.drop(each.folder)
-            count += 1
-    sweep(store)
-    return count
-
-
-def sweep(store: ChangeStore) -> None:
+def sweep(store: WorkspaceStore) -> None:
     host_rights.call(_sweep, store)
 
 
-def _sweep(store: ChangeStore) -> None:
+def _sweep(store: WorkspaceStore) -> None:
     """Whatever has no change.json was cut short while it was being made or dropped."""
-    for name in os.listdir(store.changes):
+    for name in host_files.names_in(store.changes):
         folder = store.change(name)
-        if change_store.is_id(name) and os.path.exists(f"{folder}/change.json"):
+        if workspace_store.is_id(name) and os.path.exists(f"{folder}/change.json"):
             _remove_dropped(folder)
         else:
             _remove(folder)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import stat
@@ -48,17 +47,5 @@ def is_index(path: str) -> bool:
     return split(path)[1] == "index"
 
 
-def staged(tree: Tree, path: str) -> str:
-    """A digest of what an index holds. Git rewrites the rest of it even when it only looks."""
-    return staged_in(tree.read(path, git_index.LARGEST))
-
-
-def staged_in(content: bytes) -> str:
-    try:
-        index = git_index.GitIndex(content)
-        content = repr(
-            [(name, blob, blob and index.mode(name)) for name, blob in sorted(index.entries().items())]
-        ).encode()
-    except ValueError:
-        pass
-    return hashlib.sha256(content).hexdigest()
+def staged(tree: Tree, path: str) -> object:
+    return git_index.staged(tree.read(path, git_index.LARGEST))

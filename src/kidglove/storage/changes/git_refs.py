@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import stat
 
-from kidglove.storage.changes import change_store, file_nodes, flushing, git_parts, originals
+from kidglove.host import nodes
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import flushing, git_parts, originals
 from kidglove.storage.changes.compare import Comparison, Pair, by_repository
 from kidglove.storage.changes.git_parts import STATE, TIP
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder
-from kidglove.workspace import committed
+from kidglove.workspace import committed, git_index
 
 _LARGEST_LIST = 64 << 20  # of packed references, or of stashes
 _TIMEOUT = 60
@@ -102,7 +104,7 @@ class GitRefs:
         if not self.pairs["index"].old:
             return True
         if original := isinstance(note, list) and note[5] and originals.read(comparison.folder, note[5]):
-            return git_parts.staged_in(original) != git_parts.staged(comparison.host, path)
+            return git_index.staged(original) != git_parts.staged(comparison.host, path)
         # Only with the log of HEAD in the change would a commit of the host's during the run have shown.
         return "logs/HEAD" not in self.pairs or self.git(["diff-index", "--cached", "--quiet", "HEAD", "--"]) is None
 
@@ -138,15 +140,14 @@ class GitRefs:
         names = sorted({*kept, *(folder for each in kept for folder in folders_above(each))})
         assert like
         os.mkdir(draft, 0o700)
-        with Tree(os.path.realpath(draft)) as tree:
-            for name in names:
-                if name in kept:
-                    with open(f"{draft}/{name}", "x") as file:
-                        file.write(f"{kept[name]}\n")
-                else:
-                    os.mkdir(f"{draft}/{name}")
-                mode = (comparison.host.look(f"{top}/{name}") or like).st_mode & (0o666 if name in kept else 0o7777)
-                file_nodes.set_metadata(tree, name, file_nodes.describe(like, "")._replace(mode=mode, times=None))
+        for name in names:
+            if name in kept:
+                with open(f"{draft}/{name}", "x") as file:
+                    file.write(f"{kept[name]}\n")
+            else:
+                os.mkdir(f"{draft}/{name}")
+            mode = (comparison.host.look(f"{top}/{name}") or like).st_mode & (0o666 if name in kept else 0o7777)
+            nodes.describe(f"{draft}/{name}", (like.st_uid, like.st_gid), mode, {})
         flushing.flush_all(draft)
         # The references go last, and the new ones come at once.
         for name in sorted(comparison.upper.names(top), key=lambda each: each in ("refs", "packed-refs")):
@@ -154,7 +155,7 @@ class GitRefs:
                 os.rename(name, f"{draft}/old-{name}", src_dir_fd=comparison.upper.at(f"{top}/{name}")[0])
         if kept:
             os.rename(f"{draft}/refs", "refs", dst_dir_fd=comparison.upper.at(f"{top}/refs")[0])
-        change_store.drop(draft)
+        workspace_store.drop(draft)
         return [f"{top}/{name}" for name in names]
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage.workspace_store import WorkspaceStore
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def are_borrowed() -> bool:
     return _are_borrowed
 
 
-def call(function: Callable[..., T], store: ChangeStore, *arguments: object) -> T:
+def call(function: Callable[..., T], store: WorkspaceStore, *arguments: object) -> T:
     """`function(store, *arguments)`, and once more with rights if it is refused. It must bear being repeated."""
     try:
         return function(store, *arguments)

@@ -8,12 +8,13 @@ import threading
 import time
 from contextlib import suppress
 
-from kidglove.storage.changes import baseline, change_store, originals
+from kidglove.core.linux.stamps import TICK_NS
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import baseline, originals
 from kidglove.storage.changes.compare import EARLY, Pair
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, join
 
 _PERIOD = 0.05
-_TICK_NS = 20_000_000  # File times lag the clock.
 
 
 class Noting:
@@ -41,7 +42,7 @@ class Noting:
                 if not self._has_ended.is_set():
                     self._look()
                 if len(self._notes) > count:  # at once, in case the client is killed
-                    change_store.save(f"{self.folder}/{EARLY}", {"paths": self._notes})
+                    workspace_store.save(f"{self.folder}/{EARLY}", {"paths": self._notes})
             took = time.thread_time() - began
 
     def _look(self) -> None:
@@ -51,7 +52,7 @@ class Noting:
                 changed = os.lstat(f"{self.folder}/upper/{folder}").st_ctime_ns
                 if changed != known:
                     pending.append(folder)
-                    self._listed[folder] = changed * (changed < time.time_ns() - _TICK_NS)
+                    self._listed[folder] = changed * (changed < time.time_ns() - TICK_NS)
         if pending:
             with Tree(self._workspace) as host, Tree(os.path.realpath(f"{self.folder}/upper")) as upper:
                 while pending:

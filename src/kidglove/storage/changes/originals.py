@@ -7,6 +7,7 @@ import stat
 from collections.abc import Collection
 from contextlib import suppress
 
+from kidglove.host import nodes
 from kidglove.storage.changes.tree import Tree, digest
 from kidglove.workspace import host_files
 
@@ -20,8 +21,9 @@ def keep(folder: str, host: Tree, path: str, status: os.stat_result) -> str:
         with suppress(OSError):
             with suppress(FileExistsError):
                 os.mkdir(f"{folder}/originals", 0o700)
-            with host.open(path) as source, open(draft, "xb") as copy:
-                content = digest(source.fileno(), copy.fileno())
+            with host.open(path) as source, open(draft, "xb+") as copy:
+                nodes.copy_data(source.fileno(), copy.fileno())
+                content = digest(copy.fileno())
             os.rename(draft, f"{folder}/originals/{content}")
             return content
     return host.content(path, status)

@@ -16,8 +16,8 @@ from kidglove.errors import KidgloveError
 from kidglove.policy.paths import is_within
 from kidglove.storage.changes import baseline, git_parts, git_refs
 from kidglove.storage.changes.compare import Comparison, Pair, left_out
-from kidglove.storage.changes.merging import common_start
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
+from kidglove.storage.merging import common_start
 from kidglove.text import printable
 from kidglove.workspace import committed, repos
 

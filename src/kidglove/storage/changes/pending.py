@@ -6,14 +6,15 @@ import time
 from collections.abc import Collection
 
 from kidglove.policy.model import Policy
-from kidglove.storage.changes import change_store, constraints, flushing, gc
-from kidglove.storage.changes.change_store import ChangeStore
+from kidglove.storage import workspace_store
+from kidglove.storage.changes import constraints, flushing, gc
+from kidglove.storage.workspace_store import WorkspaceStore
 
 
 class Pending:
     """`folder`/upper is the overlay's upper layer. The change is locked from `open` to `end`."""
 
-    def __init__(self, store: ChangeStore, id: str, lock: int) -> None:
+    def __init__(self, store: WorkspaceStore, id: str, lock: int) -> None:
         self.id = id
         self.folder = store.change(id)
         self._store = store
@@ -23,10 +24,9 @@ class Pending:
     @classmethod
     def open(cls, workspace: str, *, fresh: bool = False) -> Pending:
         """The folder's latest pending change, or a new one."""
-        with ChangeStore.of(workspace) as store:
-            gc.recover(store)
+        with gc.recovered(workspace) as store:
             ids = [] if fresh else store.ids()
-            id = ids[-1] if ids else change_store.new_id()
+            id = ids[-1] if ids else workspace_store.new_id()
             if not ids:
                 store.create(id, constraints.initial(store.workspace))
             store.require(id)
@@ -39,8 +39,9 @@ class Pending:
         """Call before the mount. `masked_or_locked` are paths of the host."""
         path = f"{self.folder}/change.json"
         flushing.mark(self.folder)
-        change_store.save(
-            path, constraints.extended(change_store.load(path), policy, masked_or_locked) | {"since_ns": time.time_ns()}
+        workspace_store.save(
+            path,
+            constraints.extended(workspace_store.load(path), policy, masked_or_locked) | {"since_ns": time.time_ns()},
         )
         gc.take_reserve(self.folder)
 

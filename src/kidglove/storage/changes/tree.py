@@ -9,6 +9,7 @@ from _blake2 import blake2b  # as in hashlib, which first loads OpenSSL
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from kidglove.host.nodes import OPAQUE, attributes_of
 from kidglove.workspace.host_files import descend, open_folder
 
 _BLOCK = 1 << 16
@@ -57,18 +58,11 @@ class Tree:
         return self._open(path, os.O_RDONLY | os.O_DIRECTORY)
 
     def is_opaque(self, path: str) -> bool:
-        return self.attributes(path).get("user.overlay.opaque") == b"y"
+        return self.attributes(path).get(OPAQUE) == b"y"
 
     def attributes(self, path: str) -> dict[str, bytes]:
         parent, name = self.at(path)
-        place = f"/proc/self/fd/{parent}/{name}"
-        try:
-            keys = os.listxattr(place, follow_symlinks=False)
-        except OSError as error:
-            if error.errno != errno.ENOTSUP:
-                raise
-            return {}
-        return {key: os.getxattr(place, key, follow_symlinks=False) for key in keys}
+        return attributes_of(f"/proc/self/fd/{parent}/{name}")
 
     def target(self, path: str) -> str:
         parent, name = self.at(path)
@@ -108,17 +102,12 @@ class Tree:
         return os.open(name, flags | os.O_NOFOLLOW, dir_fd=parent)
 
 
-def digest(source: int, copy_to: int | None = None) -> str:
+def digest(source: int) -> str:
     """Blocks of zeros are skipped, so a sparse file costs what it holds, however long it claims to be."""
     size = os.fstat(source).st_size
     hashed = blake2b(b"%d" % size, digest_size=20)
     for offset, block in _blocks(source, size):
         hashed.update(b":%d:" % offset + block)
-        while copy_to is not None and block:
-            written = os.pwrite(copy_to, block, offset)
-            offset, block = offset + written, block[written:]  # noqa: PLW2901
-    if copy_to is not None:
-        os.ftruncate(copy_to, size)
     return hashed.hexdigest()
 
 
@@ -139,10 +128,6 @@ def _blocks(source: int, size: int) -> Iterator[tuple[int, bytes]]:
 
 def is_folder(status: os.stat_result | None) -> bool:
     return status is not None and stat.S_ISDIR(status.st_mode)
-
-
-def is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
 def join(folder: str, name: str) -> str:

@@ -11,12 +11,13 @@ from contextlib import ExitStack, closing
 from hashlib import sha256
 
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import OPAQUE, extents
 from kidglove.storage.layers import privileged, tar
 from kidglove.storage.layers.extract import Allowance, extract
 from kidglove.storage.layers.manifest import Layer, Manifest, is_word
 from kidglove.storage.layers.snapshot_store import Draft
 from kidglove.storage.layers.tar import malformed
-from kidglove.storage.layers.walk import OPAQUE, Entry, closed_after, extents, opened_layers, walk
+from kidglove.storage.layers.walk import Entry, closed_after, opened_layers, walk
 from kidglove.text import printable
 
 _MOST_PARTS = 256

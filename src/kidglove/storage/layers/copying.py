@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Sequence
 
 from kidglove.errors import KidgloveError
+from kidglove.host import nodes
 from kidglove.host.sessions import remove_tree
 from kidglove.record import Record
-from kidglove.storage.layers.walk import (
-    FOLDER,
-    OPAQUE,
-    ORIGIN,
-    Cursor,
-    Entry,
-    closed_after,
-    extents,
-    opened_layers,
-    walk,
-)
+from kidglove.storage.layers.walk import FOLDER, Cursor, Entry, closed_after, opened_layers, walk
 from kidglove.text import printable
 
-_FICLONE = 0x40049409
-_CHUNK = 1 << 20
 _IDS = 65536
 
 
@@ -40,12 +28,12 @@ class CopyOptions(Record):
     only: tuple[tuple[str, ...], ...] = ((),)  # each is a way down, by names: what is on it or beyond its end
 
 
-def copy(source: int, destination: str, options: CopyOptions) -> tuple[int, int]:
-    """Fill an empty folder. Returns the number of entries, and the bytes of data."""
+def copy(source: int, destination: str, options: CopyOptions) -> tuple[int, int, bool]:
+    """Fill an empty folder. Returns the number of entries, the bytes of data, and whether it made hard links."""
     return _Copy(options).run([source], destination)
 
 
-def merge(layers: Sequence[str], destination: str, options: CopyOptions) -> tuple[int, int]:
+def merge(layers: Sequence[str], destination: str, options: CopyOptions) -> tuple[int, int, bool]:
     with opened_layers(layers) as opened:
         return _Copy(options).run(opened, destination)
 
@@ -78,7 +66,7 @@ class _Copy:
         self._open: list[tuple[Entry, dict[str, bytes], _Replacements]] = []
         self._longest_way = max(map(len, options.only))
 
-    def run(self, layers: list[int], destination: str) -> tuple[int, int]:
+    def run(self, layers: list[int], destination: str) -> tuple[int, int, bool]:
         self._destination = destination
         self._top = os.open(destination, FOLDER)
         try:
@@ -105,7 +93,7 @@ class _Copy:
             steps.close()
             self._cursor.close()
             os.close(self._top)
-        return self._entries, self._size
+        return self._entries, self._size, bool(self._linked)
 
     def _start(self, top: Entry) -> None:
         replacements = _Replacements()
@@ -130,7 +118,7 @@ class _Copy:
             self._cursor.down(entry.name)
             self._open.append((entry, attributes, replacement))
         elif entry.whiteout:
-            make_whiteout(folder, entry.name)
+            nodes.make_whiteout(folder, entry.name)
         elif entry.kind in (stat.S_IFCHR, stat.S_IFBLK):
             return
         elif self._options.link_files and self._link(entry.parent, entry.name, entry.name):
@@ -151,8 +139,8 @@ class _Copy:
         if top and self._linked:
             remove_tree(f"{self._destination}/{self._links}")
         if entry.opaque:
-            make_opaque(folder)
-        describe(folder, self._owner(entry), entry.status.st_mode, attributes)
+            nodes.make_opaque(folder)
+        nodes.describe(folder, self._owner(entry), entry.status.st_mode, attributes)
         is_emptied = self._options.drop_emptied and replacements.beneath and not entry.opaque and not os.listdir(folder)
         os.utime(folder, ns=_times(entry))
         self._open.pop()
@@ -184,20 +172,18 @@ class _Copy:
         self._linked.add(shared_name)
 
     def _make(self, entry: Entry) -> None:
-        folder = self._cursor.folder
-        if entry.kind == stat.S_IFREG:
-            with closed_after(create_file(folder, entry.name)) as file:
-                self._size += _copy_data(entry, file)
-                if entry.came_from_beneath():
-                    give_origin(file)  # By this, `apply` notices that the host's file has vanished.
-                describe(file, self._owner(entry), entry.status.st_mode, entry.attributes())
-                os.utime(file, ns=_times(entry))
-            return
-        if entry.kind == stat.S_IFLNK:
-            os.symlink(entry.target(), entry.name, dir_fd=folder)
+        state = entry.state()
+        state.user, state.group = self._owner(entry)
+        if state.is_file and entry.came_from_beneath():
+            state.attributes[nodes.ORIGIN] = b""  # By this, `apply` notices that the host's file has vanished.
+        if state.is_file and state.size:
+            with closed_after(entry.open()) as source:
+                nodes.make(self._cursor.folder, entry.name, state, source)
+            self._size += min(state.size, entry.status.st_blocks * 512)
         else:
-            os.mknod(entry.name, entry.kind | 0o600, dir_fd=folder)
-        describe_special(folder, entry.name, self._owner(entry), entry.status.st_mode, _times(entry))
+            nodes.make(self._cursor.folder, entry.name, state)
+        if not state.modified:  # which `make` takes for none
+            os.utime(entry.name, ns=_times(entry), dir_fd=self._cursor.folder, follow_symlinks=False)
 
     def _stand_in(self, entry: Entry, content: bytes) -> None:
         """A masked folder becomes an empty one. Attributes stay behind with the content."""
@@ -206,10 +192,10 @@ class _Copy:
             os.mkdir(entry.name, 0o700, dir_fd=folder)
             made, content = os.open(entry.name, FOLDER, dir_fd=folder), b""
         else:
-            made = create_file(folder, entry.name)
+            made = nodes.create_file(folder, entry.name)
         try:
-            write_at(made, content, 0)
-            describe(made, self._owner(entry), 0o644 if entry.kind == stat.S_IFLNK else entry.status.st_mode, {})
+            nodes.write_at(made, content, 0)
+            nodes.describe(made, self._owner(entry), 0o644 if entry.kind == stat.S_IFLNK else entry.status.st_mode, {})
             os.utime(made, ns=_times(entry))
         finally:
             os.close(made)
@@ -227,86 +213,6 @@ def _times(entry: Entry) -> tuple[int, int]:
     return entry.status.st_atime_ns, entry.status.st_mtime_ns
 
 
-def _copy_data(entry: Entry, target: int) -> int:
-    size = entry.status.st_size
-    if not size:
-        return 0
-    with closed_after(entry.open()) as source:
-        try:
-            fcntl.ioctl(target, _FICLONE, source)
-        except OSError:
-            for offset, length in extents(source, size):
-                _copy_range(source, target, offset, offset + length)
-            os.ftruncate(target, size)
-    return min(size, entry.status.st_blocks * 512)
-
-
-def _copy_range(source: int, target: int, offset: int, end: int) -> None:
-    """Stops early if the file has shrunk."""
-    try:
-        while offset < end and (count := os.copy_file_range(source, target, end - offset, offset, offset)):
-            offset += count
-    except (OSError, AttributeError):
-        pass  # Not between these file systems, or not in this build of Python. A real fault shows again below.
-    while offset < end and (data := os.pread(source, min(_CHUNK, end - offset), offset)):
-        write_at(target, data, offset)
-        offset += len(data)
-
-
-# Making one entry of a layer, in a folder that nobody else can change.
-
-
-def create_file(folder: int, name: str) -> int:
-    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-
-
-def write_at(file: int, data: bytes, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(file, data[done:], offset + done)
-
-
-def make_whiteout(folder: int, name: str) -> None:
-    os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
-    # Overlayfs lists the whiteouts of a folder that exists in one layer only, unless that folder has an origin.
-    give_origin(folder)
-
-
-def give_origin(opened: int) -> None:
-    """An empty one means "unknown", and points nowhere."""
-    os.setxattr(opened, ORIGIN, b"")
-
-
-def make_opaque(folder: int) -> None:
-    os.setxattr(folder, OPAQUE, b"y")
-
-
-def describe(opened: int, owner: tuple[int, int], mode: int, attributes: dict[str, bytes]) -> None:
-    """For a file or folder. The owner comes first, because changing it clears setuid bits."""
-    for name, value in attributes.items():
-        os.setxattr(opened, name, value)
-    _give(owner, opened)
-    os.chmod(opened, stat.S_IMODE(mode))
-
-
-def describe_special(folder: int, name: str, owner: tuple[int, int], mode: int, times: tuple[int, int]) -> None:
-    """For a symlink, FIFO or socket, none of which can be opened."""
-    _give(owner, name, folder)
-    if not stat.S_ISLNK(mode):
-        os.chmod(name, stat.S_IMODE(mode), dir_fd=folder)
-    os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
-
-
 def copy_owner(model: str, folder: str) -> None:
     status = os.stat(model)
-    _give((status.st_uid, status.st_gid), folder)
-
-
-def _give(owner: tuple[int, int], what: int | str, folder: int | None = None) -> None:
-    if os.geteuid() != 0:
-        return
-    try:
-        os.chown(what, *owner, dir_fd=folder, follow_symlinks=folder is None)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # An id that this user was not lent: the file stays the user's own.
-            raise
+    nodes.give((status.st_uid, status.st_gid), folder)

@@ -13,11 +13,12 @@ import tarfile
 from collections.abc import Callable
 
 from kidglove.errors import KidgloveError
+from kidglove.host import nodes
+from kidglove.host.nodes import OPAQUE, is_whiteout
 from kidglove.host.sessions import remove_tree
 from kidglove.policy.units import format_size
-from kidglove.storage.layers import copying
 from kidglove.storage.layers.tar import Member, Readable, Reader, malformed
-from kidglove.storage.layers.walk import DEEPEST, FOLDER, OPAQUE, Cursor, closed_after, is_kept, is_whiteout
+from kidglove.storage.layers.walk import DEEPEST, FOLDER, Cursor, closed_after, is_kept
 from kidglove.text import printable
 
 MOST_BYTES = 256 << 30
@@ -122,13 +123,11 @@ class _Extraction:
         elif member.kind == tarfile.SYMTYPE:
             self._vacate(name)
             os.symlink(member.target, name, dir_fd=folder)
-            copying.describe_special(folder, name, member.owner, stat.S_IFLNK, (member.modified, member.modified))
+            nodes.describe_special(folder, name, member.owner, stat.S_IFLNK, (member.modified, member.modified))
         elif member.kind == tarfile.FIFOTYPE:
             self._vacate(name)
             os.mkfifo(name, 0o600, dir_fd=folder)
-            copying.describe_special(
-                folder, name, member.owner, member.mode & 0o777, (member.modified, member.modified)
-            )
+            nodes.describe_special(folder, name, member.owner, member.mode & 0o777, (member.modified, member.modified))
         elif member.kind == tarfile.CHRTYPE and member.device == (0, 0) and not self._whiteouts:
             self._hide(name)
         self._take_data(member, None)
@@ -142,16 +141,16 @@ class _Extraction:
             self._allowance.spend(entries=-(status is None))  # `_enter` counts it
         self._go_to(names)
         if not self._whiteouts and member.attributes.get(OPAQUE) == b"y":
-            copying.make_opaque(self._cursor.folder)
-        copying.describe(self._cursor.folder, member.owner, member.mode & ~stat.S_ISUID, _attributes(member))
+            nodes.make_opaque(self._cursor.folder)
+        nodes.describe(self._cursor.folder, member.owner, member.mode & ~stat.S_ISUID, _attributes(member))
         self._times[-1] = member.modified
         self._take_data(member, None)
 
     def _add_file(self, member: Member, name: str) -> None:
-        with closed_after(copying.create_file(self._cursor.folder, name)) as file:
+        with closed_after(nodes.create_file(self._cursor.folder, name)) as file:
             self._take_data(member, file)
             os.ftruncate(file, member.size)
-            copying.describe(file, member.owner, member.mode & ~(stat.S_ISUID | stat.S_ISGID), _attributes(member))
+            nodes.describe(file, member.owner, member.mode & ~(stat.S_ISUID | stat.S_ISGID), _attributes(member))
             os.utime(file, ns=(member.modified, member.modified))
 
     def _take_data(self, member: Member, file: int | None) -> None:
@@ -161,7 +160,7 @@ class _Extraction:
             for offset in range(start, start + length, _CHUNK):
                 data = self._reader.read(min(_CHUNK, start + length - offset))
                 if file is not None:
-                    copying.write_at(file, data, offset)
+                    nodes.write_at(file, data, offset)
 
     def _add_link(self, member: Member, names: list[str]) -> None:
         target = _names(member.target, member)
@@ -182,12 +181,12 @@ class _Extraction:
     def _hide(self, name: str) -> None:
         """A whiteout hides what is in lower layers, never what its own layer holds."""
         if not name:
-            copying.make_opaque(self._cursor.folder)
+            nodes.make_opaque(self._cursor.folder)
         elif not (status := self._status(name)):
-            copying.make_whiteout(self._cursor.folder, name)
+            nodes.make_whiteout(self._cursor.folder, name)
         elif stat.S_ISDIR(status.st_mode):
             self._enter(name)
-            copying.make_opaque(self._cursor.folder)
+            nodes.make_opaque(self._cursor.folder)
 
     def _vacate(self, name: str) -> None:
         """The last member of a name wins."""
@@ -215,7 +214,7 @@ class _Extraction:
             self._cursor.down(name)
             os.chmod(self._cursor.folder, 0o755)
             if status:
-                copying.make_opaque(self._cursor.folder)
+                nodes.make_opaque(self._cursor.folder)
         else:
             self._cursor.down(name)
         self._here.append(name)

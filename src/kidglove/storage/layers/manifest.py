@@ -9,9 +9,10 @@ from _blake2 import blake2b
 
 from kidglove.core.linux.syscall import checked, libc
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import extents
 from kidglove.policy.paths import write_atomically
 from kidglove.record import Record
-from kidglove.storage.layers.walk import FOLDER, Entry, closed_after, entries_of, extents
+from kidglove.storage.layers.walk import FOLDER, Entry, closed_after, entries_of
 from kidglove.text import printable
 
 _LONGEST_NAME = 128
@@ -25,6 +26,7 @@ class Layer(Record):
     id: str
     entries: int
     size: int
+    has_links: bool = True  # A file may have several names in it. Version 1 does not say.
 
 
 class Manifest(Record):
@@ -40,7 +42,7 @@ class Manifest(Record):
         return [layer for chain in self.parts.values() for layer in chain]
 
     def encode(self) -> bytes:
-        parts = {part: [[layer.id, layer.entries, layer.size] for layer in chain] for part, chain in self.parts.items()}
+        parts = {part: [list(layer._asdict().values()) for layer in chain] for part, chain in self.parts.items()}
         body = json.dumps(self._asdict() | {"parts": parts}).encode()
         return _digest(body) + b"\n" + body
 

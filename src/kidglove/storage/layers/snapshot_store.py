@@ -23,22 +23,26 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kidglove.core.linux.syscall import words
 from kidglove.errors import KidgloveError
-from kidglove.policy.paths import state_folder, write_atomically
+from kidglove.host import store
+from kidglove.host.sessions import remove_tree
+from kidglove.policy.paths import write_atomically
 from kidglove.storage.layers import copying, privileged
 from kidglove.storage.layers.manifest import Layer, Manifest, is_id, is_word, new_id
 from kidglove.storage.layers.walk import closed_after
 
 LONGEST_CHAIN = 16
+_FOLDERS = ("snapshots", "layers", "names")
 
 
 class Store:
     def __init__(self) -> None:
-        self.root = state_folder("snapshots", "1")  # The number is the format's version.
+        self.root = store.root()
         if not os.path.isdir(f"{self.root}/names"):
-            for folder in ("layers", "snapshots", "names"):
+            for folder in _FOLDERS:
                 os.makedirs(f"{self.root}/{folder}", 0o700, exist_ok=True)
+        if os.path.isdir(old := os.path.normpath(f"{self.root}/../../snapshots/1")):
+            _migrate(old, self.root)
 
     def folder(self, identity: str) -> str:
         return f"{self.root}/snapshots/{identity}"
@@ -125,13 +129,30 @@ class Store:
         return cleared
 
 
+def _migrate(old: str, root: str) -> None:
+    """Version 1 had the same folders, in another place. It can be run again after being interrupted."""
+    try:
+        holds = os.open(f"{old}/holds", os.O_RDWR | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        return  # Another process has just done it.
+    with closed_after(holds):
+        fcntl.flock(holds, fcntl.LOCK_EX)
+        try:
+            fcntl.lockf(holds, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise KidgloveError("an older kidglove is using snapshots: end it, and try again") from None
+        for folder in (folder for folder in _FOLDERS if os.path.isdir(f"{old}/{folder}")):
+            for name in os.listdir(f"{old}/{folder}"):
+                is_taken = os.path.lexists(f"{root}/{folder}/{name}")
+                os.rename(f"{old}/{folder}/{name}", f"{root}/{folder}/{name}{f'-{new_id()}' * is_taken}")
+        remove_tree(os.path.dirname(old))
+
+
 def name_taken(name: str) -> KidgloveError:
     return KidgloveError(f"there is a snapshot named {name} already: choose another, or `kidglove snapshot rm {name}`")
 
 
-# Which snapshots some living process still needs.
-# A reference is a shared lock on one byte of one file, so any number of them costs one descriptor, and the kernel
-# lets go of them however the process ends.
+# Which snapshots some living process still needs. A reference is a shared lock.
 
 
 class _ReferenceLocks:
@@ -148,10 +169,10 @@ class _ReferenceLocks:
         """Waits if the snapshot is being cleared away, so look for it afterwards."""
         with self._lock:
             if root not in self._files:
-                self._files[root], self._counts[root] = _open_lock_file(root), {}
+                self._files[root], self._counts[root] = store.open_lock(root), {}
             counts = self._counts[root]
             if identity not in counts:
-                _set_lock(self._files[root], identity, fcntl.F_RDLCK, fcntl.F_OFD_SETLKW)
+                store.set_lock(self._files[root], identity, store.SHARED, waits=True)
             counts[identity] = counts.get(identity, 0) + 1
 
     def drop(self, root: str, identity: str) -> bool:
@@ -162,7 +183,7 @@ class _ReferenceLocks:
             if counts[identity]:
                 return False
             del counts[identity]
-            _set_lock(self._files[root], identity, fcntl.F_UNLCK)
+            store.set_lock(self._files[root], identity, store.FREE)
             if not counts:
                 del self._counts[root]
                 os.close(self._files.pop(root))
@@ -173,9 +194,9 @@ class _ReferenceLocks:
         self._lock.acquire()
         for root, counts in self._counts.items():
             try:
-                self._for_child[root] = _open_lock_file(root)
+                self._for_child[root] = store.open_lock(root)
                 for identity in counts:
-                    _set_lock(self._for_child[root], identity, fcntl.F_RDLCK)
+                    store.set_lock(self._for_child[root], identity, store.SHARED)
             except OSError:
                 continue  # The store has been deleted.
 
@@ -193,25 +214,11 @@ class _ReferenceLocks:
 @contextmanager
 def _unreferenced(root: str, identity: str) -> Iterator[bool]:
     """Whether nobody holds it. If so, nobody can until the block ends."""
-    file = _open_lock_file(root)
+    file = store.open_lock(root)
     try:
-        try:
-            _set_lock(file, identity, fcntl.F_WRLCK)
-            free = True
-        except (BlockingIOError, PermissionError):
-            free = False
-        yield free
+        yield store.set_lock(file, identity, store.EXCLUSIVE)
     finally:
-        _set_lock(file, identity, fcntl.F_UNLCK)  # Closing would not do, had another thread forked meanwhile.
-        os.close(file)
-
-
-def _open_lock_file(root: str) -> int:
-    return os.open(f"{root}/holds", os.O_RDWR | os.O_CREAT, 0o600)
-
-
-def _set_lock(file: int, identity: str, kind: int, command: int = fcntl.F_OFD_SETLK) -> None:
-    fcntl.fcntl(file, command, words(kind, int(identity, 16) >> 2, 1, 0))  # struct flock
+        store.unlock(file, identity)
 
 
 _locks = _ReferenceLocks()
@@ -319,8 +326,8 @@ class Draft:
         count = how_many_to_merge([layer.entries for layer in chain])
         merged, tree = self.new_layer()
         trees = [self._tree(layer.id) for layer in chain[:count]]
-        counts = privileged.call(copying.merge, trees, tree, copying.CopyOptions(link_files=True))
-        return Layer(merged, *counts), *chain[count:]
+        entries, size, _ = privileged.call(copying.merge, trees, tree, copying.CopyOptions(link_files=True))
+        return Layer(merged, entries, size, any(layer.has_links for layer in chain[:count])), *chain[count:]
 
     def publish(self, manifest: Manifest, parent: str | None = None) -> None:
         for layer in manifest.layers:

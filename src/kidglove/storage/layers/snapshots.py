@@ -31,7 +31,7 @@ class Source(Record):
     leave_out: frozenset[str] = frozenset()  # mount points, dropped with the folders that only hold them
     has_new_owner: bool = False  # which must be kept even if the folder is empty
 
-    def copy(self, tree: str, only: tuple[tuple[str, ...], ...] = ((),)) -> tuple[int, int]:
+    def copy(self, tree: str, only: tuple[tuple[str, ...], ...] = ((),)) -> tuple[int, int, bool]:
         """As `copying.copy`."""
         left_out = tuple((path, None) for path in self.leave_out)
         options = copying.CopyOptions(
@@ -131,6 +131,9 @@ class Snapshot:
         """Topmost first. They last as long as this object."""
         return tuple(self._store.tree(layer.id) for layer in self._chains().get(part, ()))
 
+    def _has_links(self, part: str) -> bool:
+        return any(layer.has_links for layer in self._chains().get(part, ()))
+
     def _chains(self) -> dict[str, tuple[Layer, ...]]:
         if not self._checked:
             self._check()
@@ -176,9 +179,9 @@ def take(
             if not source.has_new_owner and _is_plainly_empty(source.descriptor):
                 continue
             layer, tree = draft.new_layer()
-            entries, size = source.copy(tree)
-            if entries or source.has_new_owner:
-                parts[part] = draft.shortened((Layer(layer, entries, size), *parts.get(part, ())))
+            made = Layer(layer, *source.copy(tree))
+            if made.entries or source.has_new_owner:
+                parts[part] = draft.shortened((made, *parts.get(part, ())))
         return _published(draft, Manifest(time.time(), workspace, False, image, parts, since_ns), name, parent)
 
 

@@ -14,10 +14,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from kidglove.core.linux.syscall import syscall, words
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import OPAQUE, ORIGIN, OVERLAY_ATTRIBUTES, State, attributes_of, is_whiteout
 
-OVERLAY_ATTRIBUTES = "user.overlay."
-OPAQUE = "user.overlay.opaque"
-ORIGIN = "user.overlay.origin"
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 DEEPEST = 20_000
 _HANDLE = getattr(os, "O_PATH", 0) | os.O_NOFOLLOW | os.O_CLOEXEC  # macOS lacks it, and must be able to import this
@@ -61,13 +59,13 @@ class Entry:
     def attributes(self) -> dict[str, bytes]:
         if self.kind not in (stat.S_IFREG, stat.S_IFDIR):
             return {}
-        path = f"/proc/self/fd/{self.handle}"
-        try:
-            return {name: os.getxattr(path, name) for name in sorted(os.listxattr(path)) if is_kept(name)}
-        except OSError as error:
-            if error.errno != errno.ENOTSUP:
-                raise
-            return {}
+        found = attributes_of(f"/proc/self/fd/{self.handle}", is_handle=True)
+        return {name: value for name, value in found.items() if is_kept(name)}
+
+    def state(self) -> State:
+        state = State.from_status(self.status, self.target() if self.kind == stat.S_IFLNK else "")
+        state.accessed, state.attributes = self.status.st_atime_ns, self.attributes()
+        return state
 
 
 @contextmanager
@@ -93,26 +91,6 @@ def entries_of(folder: str) -> Iterator[Iterator[Entry | None]]:
 
 def is_kept(attribute: str) -> bool:
     return attribute.startswith("user.") and not attribute.startswith(OVERLAY_ATTRIBUTES)
-
-
-def is_whiteout(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
-
-
-def extents(file: int, size: int) -> Iterator[tuple[int, int]]:
-    """The offset and length of each stretch that is not a hole."""
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(file, end, os.SEEK_DATA)
-            end = min(os.lseek(file, start, os.SEEK_HOLE), size)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        if start >= end:
-            return
-        yield start, end - start
 
 
 class Cursor:

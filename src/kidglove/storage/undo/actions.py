@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import State
 from kidglove.policy.paths import is_within, parents_of
 from kidglove.record import Record
-from kidglove.storage.undo.planning import Plan
-from kidglove.storage.undo.restoring import Restoring, change_mode
+from kidglove.storage.changes import gc, host_rights, reopening, transactions
+from kidglove.storage.planning import Plan
+from kidglove.storage.restoring import Restoring, opened_up
+from kidglove.storage.workspace_store import WorkspaceStore
 from kidglove.text import printable, shell_word
 from kidglove.workspace import steps
-from kidglove.workspace.steps import CANCELS, REDO, UNDO, Change, Journal, State, StoredStep
+from kidglove.workspace.steps import CANCELS, REDO, UNDO, Change, Journal, StoredStep
 
 _MOST_NAMED = 5
 
@@ -40,13 +42,14 @@ class Undone(Record):
     paths: list[str]
     merged: list[str]
     lost: list[str]
+    pending: list[str]  # the changes that are pending again
 
 
 class OwnStep:
     """For what kidglove itself changes in the workspace."""
 
     def __init__(self, workspace: str, command: str) -> None:
-        self._journal = Journal(workspace, steps.COMMAND, command)
+        self._journal = Journal(steps.folder_for(workspace), steps.COMMAND, command)
 
     @contextmanager
     def changing(self, path: str) -> Iterator[None]:
@@ -70,7 +73,7 @@ class OwnStep:
 def remaining(workspace: str) -> Iterator[tuple[StoredStep, dict[str, Change]]]:
     """Newest first: each step, with those of its changes that have not been taken back."""
     cancelled: dict[str, set[str]] = {}
-    for step in steps.newest_first(workspace):
+    for step in steps.newest_first(steps.folder_for(workspace)):
         gone = cancelled.get(step.id, set())
         for id, paths in step.cancels.items() if step.is_done else ():
             cancelled.setdefault(id, set()).update(paths)
@@ -83,9 +86,10 @@ def after(path: str, change: Change) -> State:
     return State(stat.S_IFREG) if steps.is_out_of_reach(path) else steps.States()[path]
 
 
-def matters(changes: dict[str, Change]) -> bool:
+def matters(step: StoredStep, changes: dict[str, Change]) -> bool:
     return any(
-        not steps.is_incidental(path) and (each.before.mode or after(path, each).mode) for path, each in changes.items()
+        (step.pending or not steps.is_incidental(path)) and (each.before.mode or after(path, each).mode)
+        for path, each in changes.items()
     )
 
 
@@ -94,9 +98,11 @@ def name_of(path: str, workspace: str) -> str:
 
 
 def history(workspace: str) -> Iterator[HistoryEntry]:
+    with gc.recovered(workspace):
+        pass
     for step, changes in remaining(workspace):
-        if step.kind != UNDO and matters(step.changes):
-            yield _described(step, workspace, is_undone=not matters(changes))
+        if step.kind != UNDO and matters(step, step.changes):
+            yield _described(step, workspace, is_undone=not matters(step, changes))
 
 
 def _described(step: StoredStep, workspace: str, *, is_undone: bool) -> HistoryEntry:
@@ -117,23 +123,31 @@ def find(workspace: str, id: str) -> StoredStep | None:
     )
 
 
-def latest(workspace: str) -> StoredStep | None:
-    """The step that `undo` would take back."""
-    return next((step for step, changes in remaining(workspace) if step.kind != UNDO and matters(changes)), None)
-
-
 def undo(workspace: str, id: str | None = None, paths: Sequence[str] = (), *, force: bool = False) -> Undone:
-    """That step, or the latest, and all after it. With `paths`, only what lies at or beneath those."""
+    """That step, or the latest, and all after it. With `paths`, only what lies at or beneath those.
+
+    A change's id stands for its last apply alone.
+    """
     if "" in paths:
         raise KidgloveError("an empty word is no path: write . for the whole workspace")
     tops = [os.path.normpath(os.path.join(workspace, path)) for path in paths]
-    with _locked(workspace):
+    with _locked(workspace) as store:
+        if id and not find(workspace, id) and (applied := _last_apply(workspace, id.lower(), tops)):
+            return _take_back(store, applied, UNDO, force=force)
         chain = _chain(workspace, id and id.lower(), tops)
         # What was moved is taken back at all of its paths, also in later steps.
         while tops and (more := {path for path in _moved(chain) if not _is_among(path, tops)}):
             tops += more
             chain = _chain(workspace, chain[-1][0].id, tops)
-        return _take_back(workspace, chain, UNDO, force=force, is_partial=bool(tops))
+        return _take_back(store, chain, UNDO, force=force, is_partial=bool(tops))
+
+
+def _last_apply(workspace: str, id: str, tops: list[str]) -> Chain:
+    for step, changes in remaining(workspace):
+        chosen = _chosen(changes, tops) if tops else changes
+        if step.kind != UNDO and chosen and any(each[0] == id for each in step.pending):
+            return [(step, chosen)]
+    return []
 
 
 def _chain(workspace: str, id: str | None, tops: list[str]) -> Chain:
@@ -146,13 +160,14 @@ def _chain(workspace: str, id: str | None, tops: list[str]) -> Chain:
         chain.append((step, chosen := _chosen(changes, tops) if tops else changes))
         # Once a step has been undone and redone, the redo stands for it.
         is_meant = id is None or id == step.id or (step.kind == REDO and id in step.cancels)
-        if is_meant and step.kind != UNDO and (matters(chosen) or (id and chosen)):
+        if is_meant and step.kind != UNDO and (matters(step, chosen) or (id and chosen)):
             length = len(chain)
         if id == step.id or (id is None and length):
             break
     else:
-        what = f"no step {printable(id)}" if id else f"nothing to undo{there}"
-        raise KidgloveError(f"there is {what} in {printable(workspace)}: {where_to_look(workspace)}")
+        what = f"no step or apply{f' {printable(id)}' if id else ''} to undo{there}"
+        hint = f". For a path, write ./{printable(id)}" if id else ""
+        raise KidgloveError(f"there is {what} in {printable(workspace)}: {where_to_look(workspace)}{hint}")
     if not length:
         raise KidgloveError(f"nothing of step {id} is left to undo{there}: see `kidglove history`")
     return chain[:length]
@@ -166,10 +181,10 @@ def where_to_look(workspace: str) -> str:
 
 
 def redo(workspace: str, *, force: bool = False) -> Undone:
-    with _locked(workspace):
+    with _locked(workspace) as store:
         for step, changes in remaining(workspace):
             if step.kind == UNDO and changes:
-                return _take_back(workspace, [(step, changes)], REDO, force=force)
+                return _take_back(store, [(step, changes)], REDO, force=force)
     raise KidgloveError(f"there is no undo to take back in {printable(workspace)}")
 
 
@@ -193,59 +208,58 @@ def _moved(chain: Chain) -> set[str]:
     return {path for pair in pairs for path in pair}
 
 
-def _take_back(workspace: str, chain: Chain, kind: str, *, force: bool, is_partial: bool = False) -> Undone:
-    plan, opened = Plan(force=force), {}
+def _take_back(store: WorkspaceStore, chain: Chain, kind: str, *, force: bool, is_partial: bool = False) -> Undone:
+    ids = {each[0] for step, changes in chain if changes for each in step.pending}
+    for id in ids.intersection(store.ids()):
+        store.require(id)
+        gc.require_whole(store, id)
     try:
-        for folder in sorted({each for top in _folders_in(chain) for each in (top, *parents_of(top))}):
-            if not os.access(folder, os.R_OK | os.X_OK) and (state := plan.states[folder]).is_folder:
-                with suppress(OSError):
-                    change_mode(folder, state.mode | stat.S_IRWXU)
-                    opened[folder] = state.mode
-        for step, changes in chain:
-            plan.take_back(step, changes)
-        plan.finish()
-        if is_partial and plan.lost and not plan.wanted and not plan.conflicts:
-            raise KidgloveError(
-                f"nothing was changed, since {printable(name_of(plan.lost[0], workspace))} was not kept"
-            )
-        done = _carry_out(workspace, chain, kind, plan)
-        opened = {folder: mode for folder, mode in opened.items() if folder not in plan.wanted}
-        return done
-    finally:
-        for folder, mode in reversed(opened.items()):
-            with suppress(OSError):
-                change_mode(folder, mode)
-
-
-def _folders_in(chain: Chain) -> set[str]:
-    return {path.rpartition("/")[0] for _, changes in chain for path in changes}
-
-
-def _carry_out(workspace: str, chain: Chain, kind: str, plan: Plan) -> Undone:
-    if plan.conflicts:
-        raise _conflict(plan.conflicts, workspace, kind)
-    oldest = chain[-1][0]
-    # A redo names the steps that it brings back, with no paths: they stay undone, and it stands for them.
-    cancels = [(CANCELS, step.id, *changes) for step, changes in chain if changes]
-    cancels += [(CANCELS, id) for id in oldest.cancels if kind == REDO]
-    try:
-        journal = Journal(workspace, kind, oldest.command)
-    except OSError as error:
-        raise KidgloveError(
-            f"nothing was changed, since the {kind} itself could not be kept: {error.strerror}"
-        ) from None
-    try:
-        Restoring(plan, journal).run(*cancels)
-        journal.note_size()
+        if ids:
+            return host_rights.call(_carry_out, store, chain, kind, force, is_partial)
+        return _carry_out(store, chain, kind, force, is_partial)
     except OSError as error:
         raise KidgloveError(
             f"the {kind} stopped part-way ({printable(str(error))}). Nothing is lost: mend that, and run it again"
         ) from None
     finally:
-        journal.close()
-    return Undone(
-        [step for step, changes in chain if matters(changes)] or [oldest], sorted(plan.wanted), plan.merged, plan.lost
-    )
+        gc.recover(store)
+
+
+def _carry_out(store: WorkspaceStore, chain: Chain, kind: str, force: bool, is_partial: bool) -> Undone:
+    transactions.conclude(store)  # an attempt that lacked the rights
+    plan, workspace, oldest = Plan(force=force), store.workspace, chain[-1][0]
+    with opened_up(plan, [path for _, changes in chain for path in changes]):
+        taken = [(step, plan.take_back(step, changes)) for step, changes in chain]
+        plan.finish()
+        if plan.conflicts:
+            raise _conflict(plan.conflicts, workspace, kind)
+        if is_partial and plan.lost and not plan.wanted:
+            raise KidgloveError(
+                f"nothing was changed, since {printable(name_of(plan.lost[0], workspace))} was not kept"
+            )
+        # A redo names the steps that it brings back, with no paths: they stay undone, and it stands for them.
+        cancels = [(CANCELS, step.id, *changes) for step, changes in chain if changes]
+        cancels += [(CANCELS, id) for id in oldest.cancels if kind == REDO]
+        # What came from a pending change goes back to it.
+        returned = [
+            (id, about, {path: versions[path] for path in paths if path in versions})
+            for step, versions in taken
+            if versions
+            for id, about, paths in step.pending
+        ]
+        if returned:
+            records = [(steps.PENDING, id, about, *versions) for id, about, versions in returned]
+            with transactions.begun(store, kind, oldest.command, records) as journal:
+                for each in returned if kind == UNDO else ():
+                    reopening.reopen(store, plan, *each)
+                transactions.carry_out(store, plan, journal, *cancels)
+        else:
+            with closing(Journal(store.steps, kind, oldest.command)) as journal:
+                Restoring(plan, journal).run(*cancels)
+                journal.note_size()
+    undone = [step for step, changes in chain if matters(step, changes)] or [oldest]
+    pending = sorted({each[0] for each in returned if kind == UNDO})
+    return Undone(undone, sorted(plan.wanted), plan.merged, plan.lost, pending)
 
 
 def _conflict(conflicts: dict[str, str | None], workspace: str, kind: str) -> KidgloveError:
@@ -264,14 +278,7 @@ def _conflict(conflicts: dict[str, str | None], workspace: str, kind: str) -> Ki
 
 
 @contextmanager
-def _locked(workspace: str) -> Iterator[None]:
-    folder = steps.folder_for(workspace)
-    os.makedirs(folder, 0o700, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for name in steps.names_in(folder):
-            steps.ask_to_end(f"{folder}/{name}")
-        yield
-    finally:
-        os.close(lock)
+def _locked(workspace: str) -> Iterator[WorkspaceStore]:
+    with gc.recovered(workspace) as store:
+        steps.end_all(store.steps)
+        yield store

@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kidglove.errors import KidgloveError
+from kidglove.host.nodes import State
 from kidglove.policy.paths import is_within, parents_of
 from kidglove.storage.changes import patches
 from kidglove.storage.undo.actions import HistoryEntry, after, name_of
 from kidglove.workspace import committed, host_files, repos, secrets, steps
 from kidglove.workspace.file_rules import SKIPPED
-from kidglove.workspace.steps import State, StoredStep
+from kidglove.workspace.steps import StoredStep
 
 _MOST_NAMED = 3
 _MOST_HASHED = 300

@@ -12,12 +12,13 @@ from contextlib import suppress
 
 from kidglove.core import supervisor as calls
 from kidglove.core.supervisor import Call
+from kidglove.host.nodes import State, portable_attributes
 from kidglove.policy.paths import is_within, parents_of
 from kidglove.policy.units import format_size
 from kidglove.text import printable
 from kidglove.workspace import host_files, redact, steps
 from kidglove.workspace.file_rules import SKIPPED
-from kidglove.workspace.steps import AFTER, AGAIN, KEPT, LEFT, MOVED, TOUCHED, VOID, Journal, State
+from kidglove.workspace.steps import AFTER, AGAIN, KEPT, LEFT, MOVED, TOUCHED, VOID, Journal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ _MAKING_OR_REMOVING = (calls.WRITE, calls.MAKE, calls.MAKE_FOLDER, calls.MAKE_LI
 _CHANGING = (*_MAKING_OR_REMOVING, calls.RENAME, calls.LINK, calls.CHANGE)
 _LEFT_RUNNING = " # had ended: something left running"
 _PAUSE = 0.02
-# What a sandbox left is copied too, so that it can be shown, and told from an edit that the person makes later.
-_LARGEST_RESULT, _LARGEST_INDEX, _MOST_NEW_RESULTS = 1 << 20, 32 << 20, 200
 _MOST_SEARCHED = 100_000  # entries, for a file's other names
 _TRIM_EVERY = 50  # steps
 _RETRY = 5.0  # seconds after a step could not be begun
@@ -196,7 +195,9 @@ class Recorder:
                     " `kidglove history` marks any others"
                 )
             step.had_content.add(path)
-        step.journal.write((KEPT, path, *state.fields()))
+        if state.is_folder or (state.is_file and not is_linked):
+            state.attributes = portable_attributes(path)
+        step.journal.write(*steps.kept(path, state))
         step.safe.add(path)
         step.after[path] = state
         return is_linked and bool(state.text)
@@ -240,7 +241,7 @@ class Recorder:
             self.retire()
             try:
                 command = redact.without_url_secrets(redact.without_known_tokens(self.command))
-                self._step = _Step(Journal(self._workspace, steps.COMMAND, command, self._prefix))
+                self._step = _Step(Journal(steps.folder_for(self._workspace), steps.COMMAND, command, self._prefix))
                 self._count += 1
                 self._has_warned = False
             except OSError as error:
@@ -291,7 +292,7 @@ class Recorder:
         step.settled = now
         if not step.is_over and (now > step.changed + QUIET or os.path.lexists(f"{step.journal.folder}/end")):
             self.end_step()
-        elif now > step.changed + _PAUSE or len(step.unsettled) < _MOST_NEW_RESULTS:
+        elif now > step.changed + _PAUSE or len(step.unsettled) < steps.MOST_NEW_RESULTS:
             self._note_results(step, set(step.unsettled))
         self._settle_earlier()
 
@@ -330,9 +331,11 @@ class Recorder:
         if step.journal.size + state.size > self._size // 2 or not SKIPPED.isdisjoint(names):
             return False
         if ".git" in names:
-            return names[-1] == "index" and state.size <= _LARGEST_INDEX
+            return names[-1] == "index" and state.size <= steps.LARGEST_INDEX
         step.new_results += path not in step.had_content
-        return state.size <= _LARGEST_RESULT and (path in step.had_content or step.new_results <= _MOST_NEW_RESULTS)
+        return state.size <= steps.LARGEST_RESULT and (
+            path in step.had_content or step.new_results <= steps.MOST_NEW_RESULTS
+        )
 
     def end_step(self) -> None:
         """The supervisor may go on writing to it until its tables are renewed."""
@@ -355,7 +358,7 @@ class Recorder:
             self._earlier.append(step) if step.unsettled else self._put_away(step)
 
     def _put_away(self, step: _Step) -> None:
-        is_small = len(step.after) < _MOST_NEW_RESULTS
+        is_small = len(step.after) < steps.MOST_NEW_RESULTS
         if is_small and not (stored := steps.StoredStep(step.journal.folder)).changes and not stored.left:
             step.journal.remove()
             return
@@ -369,8 +372,8 @@ class Recorder:
     def _trim(self) -> None:
         self._untrimmed = 0
         with suppress(OSError):
-            steps.trim(folder := steps.folder_for(self._workspace), self._size, self._age)
-            steps.note_age(folder, self._age)
+            steps.note_bounds(folder := steps.folder_for(self._workspace), self._size, self._age)
+            steps.trim(folder)
 
     def close(self) -> None:
         self.end_step()

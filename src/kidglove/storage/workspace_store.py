@@ -1,59 +1,46 @@
-"""Where a workspace's pending changes are kept, and who may touch them. docs/review.md describes the format."""
+"""A workspace's part of the store: its steps and pending changes, and who may touch them."""
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import stat
 from typing import Any
 
 from kidglove.errors import KidgloveError
-from kidglove.host import sessions
-from kidglove.policy.paths import state_folder, write_atomically
+from kidglove.host import sessions, store
+from kidglove.policy.paths import write_atomically
 from kidglove.text import printable
+from kidglove.workspace import host_files
 
 VERSION = 1
 _ID_LENGTH = 8
 
 
-class ChangeStore:
-    """One workspace's changes and applies. Entering it waits for whoever else is in it."""
+class WorkspaceStore:
+    """Entering it waits for whoever else is in it."""
 
     def __init__(self, workspace: str, folder: str) -> None:
         self.workspace = workspace
         self.folder = folder
         self.changes = f"{folder}/changes"
-        self.applies = f"{folder}/applies"
+        self.steps = f"{folder}/steps"
+        self.unfinished = f"{folder}/unfinished"  # a link to the step of an apply or undo that is under way
+        self.version_1 = os.path.normpath(f"{folder}/../../../../review/{os.path.basename(folder)}")
         self.locks: list[int] = []
 
     @classmethod
-    def of(cls, workspace: str) -> ChangeStore:
+    def of(cls, workspace: str) -> WorkspaceStore:
         workspace = os.path.realpath(workspace)
-        return cls(workspace, f"{state_folder('review')}/{sessions.label_for(workspace)}")
+        return cls(workspace, store.workspace_folder(workspace))
 
-    def __enter__(self) -> ChangeStore:
-        while not self.locks:
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            try:
-                lock = _lock(self.folder, fcntl.LOCK_EX)
-            except FileNotFoundError:
-                continue  # It was empty, and was removed meanwhile.
-            self.locks.append(lock)
-        try:
-            for folder in (self.changes, self.applies):
-                os.makedirs(folder, 0o700, exist_ok=True)
-        except BaseException:
-            self.__exit__()  # or the next attempt would wait for this one's lock
-            raise
+    def __enter__(self) -> WorkspaceStore:
+        lock = store.lock(self.folder, waits=True)
+        assert lock is not None
+        self.locks.append(lock)
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            for folder in (self.changes, self.applies, self.folder):
-                os.rmdir(folder)
-        except OSError:
-            pass  # Something is kept.
         while self.locks:
             os.close(self.locks.pop())
 
@@ -63,7 +50,7 @@ class ChangeStore:
     def ids(self) -> list[str]:
         """The latest comes last."""
         used = {}
-        for name in filter(is_id, os.listdir(self.changes)):
+        for name in filter(is_id, host_files.names_in(self.changes)):
             try:
                 used[name] = os.stat(f"{self.change(name)}/change.json").st_mtime_ns
             except FileNotFoundError:
@@ -86,11 +73,9 @@ class ChangeStore:
     def _pending_above(self) -> str | None:
         folder = self.workspace
         while folder != (folder := os.path.dirname(folder)):
-            try:
-                if ChangeStore.of(folder).ids():
-                    return folder
-            except FileNotFoundError:
-                continue
+            above = WorkspaceStore.of(folder)
+            if above.ids() or host_files.names_in(f"{above.version_1}/changes"):
+                return folder
         return None
 
     def create(self, id: str, constraints: dict[str, Any]) -> None:
@@ -107,11 +92,9 @@ class ChangeStore:
 
     def claim(self, id: str) -> bool:
         """Lock a change until the store is left. False if a sandbox has it."""
-        try:
-            self.locks.append(_lock(self.change(id), fcntl.LOCK_EX | fcntl.LOCK_NB))
-        except BlockingIOError:
-            return False
-        return True
+        lock = store.lock(self.change(id), waits=False)
+        self.locks += [] if lock is None else [lock]
+        return lock is not None
 
     def require(self, id: str) -> None:
         if not self.claim(id):
@@ -149,15 +132,3 @@ def load(path: str) -> dict[str, Any]:
     if record["version"] > VERSION:
         raise KidgloveError(f"{printable(path)} was written by a newer kidglove: upgrade to use it")
     return record
-
-
-def _lock(folder: str, how: int) -> int:
-    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(lock, how)
-        if not os.path.samestat(os.fstat(lock), os.lstat(folder)):
-            raise FileNotFoundError(folder)
-    except BaseException:
-        os.close(lock)
-        raise
-    return lock

@@ -1,16 +1,18 @@
-"""What each path must hold once some steps are taken back. It changes nothing."""
+"""What each path must hold once some steps are taken back, or a change is applied. It changes nothing."""
 
 from __future__ import annotations
 
 import os
 import stat
+import time
 from collections import Counter
 from contextlib import suppress
 
+from kidglove.host.nodes import State, portable_attributes
 from kidglove.policy.paths import parents_of
-from kidglove.storage.changes.merging import merge
-from kidglove.workspace import host_files, marks, secrets, steps
-from kidglove.workspace.steps import Change, State, StoredStep
+from kidglove.storage.merging import merge
+from kidglove.workspace import git_index, host_files, secrets, steps
+from kidglove.workspace.steps import Change, StoredStep
 
 _LARGEST_COMPARED = 32 << 20
 _AFTER_A_KILL = 0.45  # seconds by which a sandbox's last write can be later than its journal's
@@ -19,11 +21,12 @@ _AFTER_A_KILL = 0.45  # seconds by which a sandbox's last write can be later tha
 class Version:
     """A state, with where a file's content is to be had: in a file, or in memory."""
 
-    __slots__ = ("data", "is_the_file", "source", "state")
+    __slots__ = ("data", "identity", "is_the_file", "source", "state")
 
     def __init__(self, state: State, source: str | None = None, data: bytes | None = None) -> None:
         self.state, self.source, self.data = state, source, data
         self.is_the_file = False  # The source is the very file that the state describes, unchanged.
+        self.identity: object = None  # Versions that have the same one are names of one file.
 
     def read(self) -> bytes | None:
         return host_files.read_whole(self.source, _LARGEST_COMPARED) if self.source else self.data
@@ -37,6 +40,7 @@ class Plan:
         self.conflicts: dict[str, str | None] = {}  # with the copy of the old version, if there is one
         self.lost: list[str] = []  # not kept, and so left as they are
         self.merged: list[str] = []
+        self.folder_times: dict[str, int] = {}
         self._force = force
         self.states = steps.States()
 
@@ -44,21 +48,25 @@ class Plan:
         state = self.states[path]
         return Version(state, path if state.is_file else None)
 
-    def _now(self, path: str) -> Version:
+    def now(self, path: str) -> Version:
+        """As it is planned so far."""
         return self.wanted.get(path) or self.present(path)
 
-    def take_back(self, step: StoredStep, changes: dict[str, Change]) -> None:
-        """Newer steps first."""
+    def take_back(self, step: StoredStep, changes: dict[str, Change]) -> dict[str, Version]:
+        """Newer steps first. For a step that has a pending change, it returns what it takes away."""
         holders = {at for path, each in changes.items() if (at := each.before.at) and self._holds(step, at, path)}
         decided = {}
         for path, change in changes.items():
             if version := self._decide(step, path, change, holders):
                 decided[path] = version
+        replaced = {path: self.now(path) for path in decided} if step.pending else {}
         self.wanted |= decided
+        self.folder_times |= step.folder_times if len(changes) == len(step.changes) else {}
+        return replaced
 
     def _holds(self, step: StoredStep, holder: str, origin: str) -> bool:
         """Whether what is there is still the file that was moved there, so that it can go back with its edits."""
-        left, now = step.changes.get(holder, Change(State())).after, self._now(holder)
+        left, now = step.changes.get(holder, Change(State())).after, self.now(holder)
         if left is None or holder == origin or (left.size, left.modified) == (now.state.size, now.state.modified):
             return True
         copy = step.copy_of(left)
@@ -69,7 +77,7 @@ class Plan:
         return old == new or (2 * (old & new).total() > old.total() and not secrets.is_suspect(*holder.split("/")[-2:]))
 
     def _decide(self, step: StoredStep, path: str, change: Change, holders: set[str]) -> Version | None:
-        now, before, is_moved_back = self._now(path), change.before, path in holders
+        now, before, is_moved_back = self.now(path), change.before, path in holders
         if before.at == path and not now.state.is_file and change.after and change.after.is_file:
             return None  # Only its mode was changed, and the person has since put it away.
         if not before.mode and _is_git_object(path, step):
@@ -102,14 +110,15 @@ class Plan:
             if found.inode == before.inode and found.size != before.size:  # The very file, which was still open.
                 return Version(found, copy)
             version = Version(before, copy)
+            version.identity = step.id, before.inode, before.modified, before.mode
             version.is_the_file = found.inode == before.inode and found.is_like(before)
             return version if found.mode and found.size == before.size else None
-        holder, left = self._now(before.at), step.changes.get(before.at, change).after
+        holder, left = self.now(before.at), step.changes.get(before.at, change).after
         if not is_held:
             copy = step.copy_of(left) if left else None
             return Version(before, copy) if copy else None
         if left is None and holder.state.inode != before.inode:  # Its sandbox was killed before it made the move.
-            holder = next((each for each in map(self._now, step.changes) if each.state.inode == before.inode), holder)
+            holder = next((each for each in map(self.now, step.changes) if each.state.inode == before.inode), holder)
         if not holder.state.is_file:
             return None
         is_edited = left is not None and (left.size, left.modified) != (holder.state.size, holder.state.modified)
@@ -123,14 +132,16 @@ class Plan:
         if after is None:
             is_real = path not in self.wanted and now.state.mode
             return not is_real or os.lstat(path).st_ctime <= step.written + _AFTER_A_KILL
-        if after.is_like(now.state):
+        # One that was cut off may have made room and no more, and a folder gets its mode last.
+        is_half_way = step.pending and not step.is_done and (not now.state.mode or now.state.is_folder)
+        if is_half_way or after.is_like(now.state):
             return True
         copy = step.copy_of(after)
         if not (copy and now.state.is_file):
             return False
-        if path.endswith("/index") and "/.git/" in path:  # Git rewrites it even when it only looks.
-            left, found = (each and marks.read_index(each) for each in (copy, now.source))
-            return bool(left and found and left.entries() == found.entries())
+        if path.endswith("/index") and "/.git/" in path:
+            left, found = Version(after, copy).read(), now.read()
+            return bool(left and found and git_index.staged(left) == git_index.staged(found))
         return (
             after.mode == now.state.mode and after.size == now.state.size and Version(after, copy).read() == now.read()
         )
@@ -145,7 +156,9 @@ class Plan:
         if data is None:
             return None
         mode = old.state.mode if now.state.mode == change.after.mode else now.state.mode
-        return Version(State(mode, len(data), 0, 0, now.state.user, now.state.group), data=data)
+        state = State(mode, len(data), time.time_ns(), 0, *now.state.owner)
+        state.attributes = portable_attributes(path)
+        return Version(state, data=data)
 
     def finish(self) -> None:
         """Keep the folders that hold something else, and drop what is already as it should be."""
@@ -162,8 +175,15 @@ class Plan:
                     break
                 if state.mode:
                     self.conflicts[step] = None
-                wanted[step] = Version(State(stat.S_IFDIR | 0o755, user=-1, group=-1))
+                wanted[step] = Version(State(stat.S_IFDIR | 0o755))
         self.wanted = {path: version for path, version in wanted.items() if not self._is_there(path, version)}
+
+    def leave_conflicts(self) -> None:
+        self.wanted = {
+            path: version
+            for path, version in self.wanted.items()
+            if self.conflicts.keys().isdisjoint((path, *parents_of(path)))
+        }
 
     def _holds_more(self, folder: str) -> bool:
         with suppress(OSError):
