@@ -47,7 +47,7 @@ def marks(box):
 
 def stored_files(home):
     """Each file in the store once, however many names it has."""
-    store = home / ".local/state/kidglove/snapshots"
+    store = home / ".local/state/kidglove/store"
     paths = (os.path.join(folder, name) for folder, _, names in os.walk(store) for name in names)
     return {status.st_ino: status for status in map(os.lstat, paths)}.values()
 
@@ -153,7 +153,7 @@ def test_a_masked_file_is_in_no_snapshot_and_stays_masked(start, project, home):
     out(box, "cat .env > copy || true; echo canary-in-work > work")
     box.reset(box.snapshot("kept"))
     assert out(box, "cat .env copy") == "TOKEN=\n" * 2
-    assert on_host("grep -rho 'canary-in-[a-z]*' .local/state/kidglove/snapshots", home) == "canary-in-work\n"
+    assert on_host("grep -rho 'canary-in-[a-z]*' .local/state/kidglove/store", home) == "canary-in-work\n"
 
 
 def test_the_mode_of_the_top_folder_and_its_being_empty_are_kept(start):

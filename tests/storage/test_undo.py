@@ -397,6 +397,8 @@ def test_undo_can_be_turned_off_and_needs_a_live_folder(sandbox, folder):
     box = sandbox(folder, filesystem={"undo_size": "off"})
     assert box.run("touch f").exit_code == 0 and box.history() == []
     assert Policy(filesystem={"undo_size": "Off"}) == Policy(filesystem={"undo_size": 0})
+    with pytest.raises(PolicyError, match="undo_size"):
+        sandbox(folder, backend="process", filesystem={"undo_size": "1G"})
     with pytest.raises(PolicyError, match="snapshot"):
         sandbox().undo()
 

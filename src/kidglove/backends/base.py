@@ -139,7 +139,7 @@ class Backend(ABC):
     def check(self, policy: Policy) -> None:
         """Raise PolicyError, naming the key, for any part of the policy that would not be enforced."""
         for key, feature in features.asked_for(policy):
-            if feature not in self.enforces:
+            if feature not in self.enforces and not (feature == "undo" and self.has_supervisor):
                 raise PolicyError(
                     f"the {self.name} back end cannot enforce {key}: remove that, or use another back end."
                     " `kidglove doctor` lists what each enforces"

@@ -38,6 +38,8 @@ def asked_for(policy: Policy) -> list[tuple[str, str]]:
         ("filesystem.hide", "masks", files.hide),
         ("filesystem.protect", "masks", files.protect),
         ("filesystem.git", "masks", files.git and not is_read_only),
+        ("filesystem.undo_size", "undo", files.undo_size),
+        ("filesystem.undo_age", "undo", files.undo_age),
         ("network.allow", "egress", network.allow),
         ("network.setup", "egress", network.setup),
         ("network.deny", "offline", network.deny),

@@ -25,12 +25,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from kidglove.core.plan import Budget, Caller, Plan, Runtime, Supervisor, Wiring
+    from kidglove.core.plan import Budget, Caller, Overlay, Plan, Runtime, Supervisor, Wiring
 
 VERSION = op("version", 1)
 # What a sandbox lends to one that joins it, in this order, before its scratch filesystem.
 LENT_NAMESPACES = ("user", "net", "ipc", "uts", "pid_for_children")
-# As a rename's unused sixth argument, this keeps init from being asked.
+# As a call's unused sixth argument, this keeps init from being asked.
 _UNHEARD = 0x6B676C76
 _MOST_DESCRIPTORS = 1 << 14
 _O_PATH = 0o10000000  # macOS lacks the name, and must be able to import this
@@ -250,11 +250,27 @@ def ruleset(abi: int, rules: tuple[tuple[str, int], ...], *, is_scoped: bool, ha
     return op("landlock", "ruleset", landlock.handled(abi), scopes, landlock.FOR_FILES, has_openat2, *fields)
 
 
-@lru_cache(1)
-def hear_renames(layered: tuple[str, ...]) -> bytes:
-    test = seccomp.Test(5, (_UNHEARD,), negate=True)
-    program = seccomp.compile_rules((seccomp.Rule(("rename", "renameat", "renameat2"), tests=(test,), notify=True),))
-    return op("renames", program, *layered) if layered else b""
+def hear_renames(overlays: tuple[Overlay, ...]) -> bytes:
+    fields = (each for overlay in overlays for each in (overlay.target, overlay.has_awkward_files))
+    return op("renames", _renames_program(any(each.has_awkward_files for each in overlays)), *fields) * bool(overlays)
+
+
+@lru_cache(2)
+def _renames_program(hears_changes: bool) -> bytes:
+    def heard(calls: str, *tests: seccomp.Test) -> seccomp.Rule:
+        return seccomp.Rule(
+            tuple(calls.split()), tests=(seccomp.Test(5, (_UNHEARD,), negate=True), *tests), notify=True
+        )
+
+    def writing(flags: int) -> tuple[seccomp.Test, ...]:
+        return seccomp.any_bit(flags, os.O_ACCMODE | os.O_TRUNC), seccomp.Test(flags, (0,), mask=os.O_EXCL)
+
+    changes = (
+        heard("open", *writing(1)),
+        heard("openat", *writing(2)),
+        heard("creat truncate link linkat chmod fchmodat fchmodat2 chown fchownat utimensat setxattr removexattr"),
+    )
+    return seccomp.compile_rules((heard("rename renameat renameat2"), *changes * hears_changes))
 
 
 def _init(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
@@ -281,9 +297,10 @@ def _init(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
         confinement += op("landlock_enforce", "ruleset") * bool(plan.landlock_abi) + op("seccomp", plan.seccomp)
     if plan.mounts:
         # As PID 1, init is safe from signals. So it confines itself once, and commands inherit that.
-        layered = tuple(overlay.target for overlay in plan.overlays if plan.seccomp)
         yield confinement + op("scratch", "/dev/shm")
-        yield _supervising(plan, plan.supervisor) if plan.supervisor else hear_renames(layered)
+        yield (
+            _supervising(plan, plan.supervisor) if plan.supervisor else hear_renames(plan.overlays * bool(plan.seccomp))
+        )
         yield op("serve", "requests")
     else:
         yield op("serve", "requests") + confinement

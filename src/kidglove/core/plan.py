@@ -42,6 +42,7 @@ class Overlay(Record):
     layers: tuple[str, ...]  # topmost first
     host_folder: str | None = None  # beneath the layers
     personal: bool = False  # whether that is the user's own
+    has_awkward_files: bool = False  # Some may have several names or another group: see core/c/copy_up.c.
 
 
 LOCK = "lock"  # read-only

@@ -65,6 +65,22 @@ class Index:
             for name, kind in kinds.items():
                 yield f"{self.path_of(folder)}/{name}", kind
 
+    def foreign_folders(self) -> list[str]:
+        """Those with another owner or group than this process's, each as a path from the top."""
+        found, own = [], (os.geteuid(), os.getegid())
+        pending = list(self.stamps)
+        while pending:
+            try:
+                if os.lstat(folder := pending.pop(), dir_fd=self.descriptor)[4:6] != own:
+                    found += [folder[1:]] * (folder != ".")
+                    inner = (
+                        each.name for each in os.scandir(self.path_of(folder)) if each.is_dir(follow_symlinks=False)
+                    )
+                    pending += [path for name in inner if (path := f"{folder}/{name}") not in self.stamps]
+            except OSError:
+                continue
+        return found
+
     def load(self) -> None:
         """Bring the index up to date, from the cache where that still holds."""
         rules = self._rules

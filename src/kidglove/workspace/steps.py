@@ -106,7 +106,8 @@ class Journal:
         if not (may_link and _link(path, copy, state.inode)):
             copy_file(path, copy, is_durable=is_durable)
         state.text = str(self._count)
-        self.size += state.size
+        is_large = state.size > LARGEST_RESULT  # and so perhaps mostly holes
+        self.size += min(state.size, os.lstat(copy).st_blocks * 512) if is_large else state.size
 
     def note_size(self) -> None:
         """In a name beside the step, so that one listing tells what all take up."""

@@ -2,14 +2,18 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
-from support import eventually, kidglove, on_host, require, unsandboxed, write
+from support import IS_ROOT, eventually, kidglove, on_host, require, unsandboxed, write
 
-from kidglove import Sandbox
+import kidglove as kidglove_package
+from kidglove import Sandbox, Snapshot
 from kidglove.workspace import records
 
 LINES = "".join(f"{number}\n" for number in range(1, 61))
@@ -216,3 +220,49 @@ def test_a_full_state_folder_stops_no_work(project, tmp_path):
     done = subprocess.run(argv, cwd=project, input="", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
     assert "not being kept for undo" in done.stderr and (project / "new").exists() and not (project / "b").exists()
+
+
+@pytest.mark.parametrize("change", ["echo new >> a", "mv a c; echo new >> c; mv c a", "chmod 600 a; echo new >> to-a"])
+@pytest.mark.parametrize("linked", ["by the host", "in an earlier run"])
+def test_a_write_shows_under_every_name_and_is_applied_so(project, linked, change):
+    on_host("echo old > a; mkdir d; ln -s a to-a", project)
+    on_host("ln a d/b", project) if linked == "by the host" else succeed(
+        "run", "--review", "ln", "a", "d/b", cwd=project
+    )
+    look = "cat d/b; stat -c %h a"
+    assert succeed("run", "--review", "-c", f"{change}; {look}", cwd=project).stdout == "old\nnew\n2\n"
+    assert "still pending" not in succeed("apply", cwd=project).stderr
+    assert on_host(look, project) == "old\nnew\n2\n"
+    succeed("undo", cwd=project)
+    assert on_host("cat a; stat -c %h a", project) == ("old\n2\n" if linked == "by the host" else "old\n1\n")
+    assert succeed("run", "--review", "-c", f"echo more >> a; {look}", cwd=project).stdout == "old\nnew\nmore\n2\n"
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_names_stay_together_after_a_snapshot(sandbox, tmp_path, exported):
+    box = sandbox()
+    box.run("mkdir d; for name in a e f; do echo old > $name; ln $name d/$name; done; mv d/f f2")
+    box.snapshot().export(tmp_path / "file")
+    box.reset(Snapshot.load(tmp_path / "file") if exported else box.snapshot())
+    assert box.run("echo 1 > a; mv d moved; echo 2 > e; echo 3 > f2; cat moved/a moved/e f").stdout == "1\n2\n3\n"
+
+
+@pytest.mark.skipif(not IS_ROOT, reason="only root can make a user with a second group")
+@pytest.mark.parametrize("shared", ["src/f run.sh link", "-R ."])
+def test_files_of_another_group_can_be_changed(shared):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as top:
+        shutil.copytree(Path(kidglove_package.__file__).parent, f"{top}/kidglove")
+        script = """echo box >> src/f; chmod +x run.sh; mv link moved; rm -f old/x; echo > src/new; mv old older
+            mkdir node_modules/p/q"""
+        write(Path(top, "script"), script)
+        said = on_host(
+            f"""mkdir -p home work/src work/old work/node_modules/p; cd work; echo old | tee src/f run.sh old/x old/y >&2
+            ln -s run.sh link; chown -Rh 1234:1234 {top}; chgrp -h 4321 {shared}; chmod g+s src
+            export HOME={top}/home PYTHONPATH={top} python=/usr/bin/python3
+            k() {{ setpriv --reuid 1234 --regid 1234 --groups 4321 /usr/bin/python3 -m kidglove "$@"; }}
+            k run --review -- sh -ec "$(cat ../script)"; k apply
+            cat src/f; stat -c '%n %g %a' src/f run.sh; ls older node_modules/p; readlink moved
+            test $(stat -c %g src/new) = $(stat -c %g src)""",
+            top,
+        )
+    assert said == "old\nbox\nsrc/f 4321 644\nrun.sh 4321 755\nnode_modules/p:\nq\n\nolder:\ny\nrun.sh\n"

@@ -134,3 +134,8 @@ def test_a_mistake_leaves_the_sandbox_open_and_nothing_pending(work, monkeypatch
         assert not os.listdir(WorkspaceStore.of(work).changes)
         box.apply()
     assert (work / "a").read_text() == "s\n"
+
+
+def test_a_command_gets_a_terminal_while_init_hears_of_writes(work):
+    with Sandbox(work, review=True) as box:
+        assert box.start("tty", pty=True).wait().stdout.startswith("/dev/pts/")

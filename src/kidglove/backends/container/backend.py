@@ -51,7 +51,7 @@ class Container(Nested):
             argv=(program, *flags, "run", "--bundle", oci.BUNDLE, oci.CONTAINER),
             jail=(oci.bundle(plan, [Mount(HOST, "/dev", writable=True)], shares_kernel=True), *cgroups),
             plain_file=program if self._runtime == "runc" and _is_plain(program) else None,
-            after=b"" if plan.supervisor else hear_renames(tuple(each.target for each in plan.overlays)),
+            after=b"" if plan.supervisor else hear_renames(plan.overlays),
         )
 
 

@@ -20,13 +20,22 @@ int resize_terminal(struct command *command, int rows, int columns) {
 
 static int duplicate(int fd) { return fcntl(fd, F_DUPFD_CLOEXEC, 3); }
 
+// Init cannot answer a call of its own: see renames.c.
+static int open_device(const char *path) {
+#if LINUX
+    return syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_NOCTTY | O_CLOEXEC, 0, 0, UNHEARD);
+#else
+    return open(path, O_RDWR | O_NOCTTY | O_CLOEXEC);
+#endif
+}
+
 static int open_terminal(struct command *command, struct field *arg, int *theirs) {
     struct termios modes;
-    TRY(command->terminal = private(posix_openpt(O_RDWR | O_NOCTTY)));
+    TRY(command->terminal = open_device("/dev/ptmx"));
     TRY(grantpt(command->terminal));
     TRY(unlockpt(command->terminal));
     char *name = ptsname(command->terminal);
-    TRY(*theirs = name ? open(name, O_RDWR | O_NOCTTY | O_CLOEXEC) : -1);
+    TRY(*theirs = name ? open_device(name) : -1);
     TRY(resize_terminal(command, FD(ROWS), FD(COLUMNS)));
     TRY(tcgetattr(*theirs, &modes));
     modes.c_iflag |= IUTF8;

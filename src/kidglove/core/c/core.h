@@ -309,6 +309,7 @@ void random_name(char *name, size_t size, const char *stem, const char *ending);
 int reply(int kind, const void *payload, size_t size);
 int open_regular(int folder, const char *path, int flags);
 int make_folders_above(char *path);
+int copy_tree(int parent, const char *name, int new_parent, const char *new_name, int depth);
 int describe(int folder, const char *name, const struct buffer *shown, const char *change);
 size_t extend_shown(struct buffer *shown, const char *name);
 void add_account_name(struct buffer *entry, const char *table, unsigned id);
@@ -328,8 +329,14 @@ void each_planned_port(port_handler *);
 void proxy_want(void);
 void proxy_advance(port_handler *on_request);
 
-// renames.c and rebuild.c: letting commands rename a folder of an overlay's lower layer.
+// renames.c, rebuild.c and copy_up.c: letting commands change what lies in an overlay's lower layer.
 
+#define UNHEARD 0x6B676C76       // As a call's unused sixth argument, this keeps init from being asked.
+extern struct names linked_tops; // the overlays in which hard links are kept
+extern int names_table;
+
+bool is_awkward(const struct stat *);
+int copy_up(int folder, const char *name, const struct stat *);
 void renames_want(void);
 void renames_advance(void);
 void renames_before_reaping(void);

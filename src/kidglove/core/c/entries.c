@@ -261,7 +261,7 @@ int call_make_home(struct request *request) {
     return request->list.count ? walk(AT_FDCWD, path, 0, give_entry, request->list.fields) : 0;
 }
 
-static int copy_tree(int parent, const char *name, int new_parent, const char *new_name, int depth) {
+int copy_tree(int parent, const char *name, int new_parent, const char *new_name, int depth) {
     struct stat status;
     TRY(fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW));
     if (S_ISLNK(status.st_mode)) {

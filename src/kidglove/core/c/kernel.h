@@ -70,6 +70,9 @@ enum { CONTINUE = 1, AND_ANSWER = 2 };
 
 // mounts.c
 int open_without_links(int folder, const char *path);
+// caller.c
+enum { PROCFS = 0x9FA0, OVERLAYFS = 0x794C7630 };
+bool is_on(int handle, long type);
 // confine.c
 struct field;
 extern bool waits_killably; // Once a call is heard, no handled signal interrupts it.

@@ -65,7 +65,7 @@ X(netlink, "b")
 X(listen, "snsn")
 X(proxy, "d*snsn")
 // renames.c and rebuild.c
-X(renames, "b*s")
+X(renames, "b*sn")
 X(rebuild, "dsdsn")
 // supervisor.c
 X(dial, "ss")

@@ -11,7 +11,6 @@
 #include <sys/un.h>
 #include <sys/xattr.h>
 
-#define UNHEARD 0x6B676C76 // As a rename's unused sixth argument, this keeps init from being asked.
 #define DEEPEST_REBUILT 200
 #define SWEEPS 8
 #define LONGEST_WAIT 30
@@ -121,13 +120,13 @@ static int link_again(const struct first_name *first, int folder, const char *na
         memcmp(&copy.st_mtim, &status->st_mtim, sizeof copy.st_mtim))
         return 0;
     random_name(spare, sizeof spare, "", ".kidglove");
-    if (linkat(holder, first->path.each[0], folder, spare, 0)) return 0;
+    if (syscall(SYS_linkat, holder, first->path.each[0], folder, spare, 0, UNHEARD)) return 0;
     if (!rename_at(folder, spare, folder, name, 0)) return 1;
     unlinkat(folder, spare, 0);
     return -1;
 }
 
-static int copy_up(int folder, const struct trail *trail, const struct stat *status) {
+static int copy_entry(int folder, const struct trail *trail, const struct stat *status) {
     struct first_name **known = status->st_nlink > 1 ? tfind(status, &first_names, by_identity) : NULL;
     int linked = known ? link_again(*known, folder, trail->name, status) : 0;
     if (linked) return linked;
@@ -141,8 +140,7 @@ static int copy_up(int folder, const struct trail *trail, const struct stat *sta
         if (!tsearch(first, &first_names, by_identity)) return -1;
     }
     // If it is another user's, moving it will copy it, if that can be done.
-    int result =
-        utimensat(folder, trail->name, (struct timespec[]){status->st_atim, status->st_mtim}, AT_SYMLINK_NOFOLLOW);
+    int result = copy_up(folder, trail->name, status);
     return result && errno != EPERM && errno != EACCES ? -1 : 0;
 }
 
@@ -156,7 +154,7 @@ static int walk_entries(int folder, const struct trail *trail, int depth, bool i
         struct stat status;
         if (fstatat(folder, next.name, &status, AT_SYMLINK_NOFOLLOW)) TRY(errno == ENOENT ? 0 : -1);
         else if (S_ISDIR(status.st_mode)) TRY(walk(folder, &next, depth + 1, is_replacing));
-        else if (!is_replacing) TRY(is_wanted() ? copy_up(folder, &next, &status) : -1);
+        else if (!is_replacing) TRY(is_wanted() ? copy_entry(folder, &next, &status) : -1);
     }
     return 0;
 }

@@ -69,8 +69,6 @@ int take_credentials(void);
 void restore_tracing(void);
 const char *path_of(int handle, char path[48]);
 int reopen(int handle, int flags);
-enum { PROCFS = 0x9FA0, OVERLAYFS = 0x794C7630 };
-bool is_on(int handle, long type);
 int describe_place(struct place *);
 bool is_dots(const char *name);
 int hold(struct place *, int handle);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 
 from kidglove.backends.base import Spec
+from kidglove.backends.native import can_shift_root
 from kidglove.core.plan import Wiring
 from kidglove.errors import PolicyError
 from kidglove.host import sessions, shares
@@ -36,6 +37,7 @@ class GuardedView:
         self.sockets: tuple[str, ...] = ()
         self.devices: tuple[tuple[str, str], ...] = ()
         self.settings: tuple[tuple[str, bytes], ...] = ()
+        self.foreign_folders: list[str] = []
         self._users = 1
         self._lock = threading.Lock()
         workspace = origin.folder
@@ -84,6 +86,8 @@ class GuardedView:
             self.guard = Guard(self.scan)
         else:
             self.scan.take()
+        if origin.review and workspace and not can_shift_root():
+            self.foreign_folders = next(each for each in self.scan.indexes if each.root == workspace).foreign_folders()
         if origin.image:
             layout = layout._replace(home="/root")
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":

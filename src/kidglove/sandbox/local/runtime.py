@@ -138,7 +138,7 @@ class Runtime:
             return self.contexts[0].view.share()
 
     def _start_first(self, context: MountContext, snapshot: Snapshot | None) -> None:
-        self._states.append(State(self.origin, context.view.layout, snapshot))
+        self._states.append(State(self.origin, context.view.layout, snapshot, context.view.foreign_folders))
         if self.backend.has_egress:
             self.egress = Egress(context.policy, self.audit.log, context.view.exposed, self._may_connect, self._secrets)
             if self.origin.narrowing:

@@ -13,9 +13,12 @@ import time
 from kidglove.core.plan import MEMORY, Overlay
 from kidglove.errors import KidgloveError
 from kidglove.host import sessions
+from kidglove.policy.paths import parents_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from kidglove.backends.base import Instance, Layout
     from kidglove.sandbox.local.origin import Origin
     from kidglove.storage.changes.noting import Noting
@@ -27,7 +30,8 @@ _TEMPORARY = {"tmp": "/tmp", "var-tmp": "/var/tmp", "shm": "/dev/shm"}
 
 
 class State:
-    def __init__(self, origin: Origin, layout: Layout, snapshot: Snapshot | None) -> None:
+    def __init__(self, origin: Origin, layout: Layout, snapshot: Snapshot | None, foreign: Sequence[str] = ()) -> None:
+        """`foreign` are the folders of the workspace, from its top, that have another owner or group."""
         self._origin = origin
         self.image = origin.image
         # Until a back end turns out to be able to restore it.
@@ -60,7 +64,10 @@ class State:
                 layers = (snapshot._layers(part) if snapshot else ()) + layers
                 if layers or host_folder:
                     personal = part == WORKSPACE and origin.review
-                    self._overlays[part] = Overlay(target, self._writable_layer(part), layers, host_folder, personal)
+                    layers += (self._own_folders(foreign),) if personal and foreign else ()
+                    is_awkward = personal or bool(snapshot and snapshot._has_links(part))
+                    folder = self._writable_layer(part)
+                    self._overlays[part] = Overlay(target, folder, layers, host_folder, personal, is_awkward)
         except BaseException:
             self.discard()
             raise
@@ -74,6 +81,24 @@ class State:
                 if self._is_to_be_noted and self._origin.folder:
                     self.noting = Noting(self._overlays[WORKSPACE].folder, self._origin.folder, self.began_ns)
                 self._is_to_be_noted = False
+
+    def _own_folders(self, foreign: Sequence[str]) -> str:
+        """A layer with those folders alone, as the user's own. The kernel refuses a write in the real ones."""
+        from contextlib import suppress
+
+        layer = f"{self._session.folder}/folders"
+        os.mkdir(layer)
+        made = {}
+        for path in sorted({each for inner in foreign for each in (inner, *parents_of(inner))} - {"/"}):
+            with suppress(OSError):  # It has gone, or its path is too long.
+                made[path] = os.lstat(f"{self._origin.folder}{path}")
+                os.mkdir(f"{layer}{path}")
+        for path, status in reversed(made.items()):
+            may_write = status.st_uid == os.geteuid() or os.access(f"{self._origin.folder}{path}", os.W_OK)
+            with suppress(OSError):
+                os.chmod(f"{layer}{path}", stat.S_IMODE(status.st_mode) & ~(0 if may_write else 0o222))
+                os.utime(f"{layer}{path}", ns=(status.st_atime_ns, status.st_mtime_ns))
+        return layer
 
     def _writable_layer(self, part: str) -> str:
         """The overlay's top folder gets its mode and owner from this one."""

@@ -69,6 +69,7 @@ class Comparison:
             self.__exit__()
             raise
         self._keep_folders_of_excluded()
+        self._keep_names_together()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -140,6 +141,18 @@ class Comparison:
         if git_parts.is_index(pair.path) and pair.old and pair.new and not is_folder(pair.new):
             return git_parts.staged(self.host, pair.path) != git_parts.staged(self.upper, pair.path)
         return True
+
+    def _keep_names_together(self) -> None:
+        """A file that has gained a name is a change under its old ones too."""
+        groups: dict[int, list[Pair]] = {}
+        for pair in self.pairs:
+            is_linked = pair.new and stat.S_ISREG(pair.new.st_mode) and pair.new.st_nlink > 1
+            if pair.new and is_linked and pair.exclusion is None and not git_parts.split(pair.path)[0]:
+                groups.setdefault(pair.new.st_ino, []).append(pair)
+        for group in groups.values():
+            if len({pair.old and pair.old.st_ino for pair in group}) > 1:
+                for pair in group:
+                    pair.differs = True
 
     def _keep_folders_of_excluded(self) -> None:
         by_path = {pair.path: pair for pair in self.pairs}
