@@ -227,3 +227,5 @@ def give(owner: tuple[int, int], what: int | str, folder: int | None = None) -> 
     except OSError as error:
         if error.errno not in _NOT_OURS_TO_SET:
             raise
+        if owner[0] != -1:
+            give((-1, owner[1]), what, folder)

@@ -26,6 +26,16 @@ def workspace_folder(workspace: str) -> str:
     return f"{root()}/workspaces/{sessions.label_for(workspace)}"
 
 
+def version_1_of(folder: str) -> str:
+    """Where a workspace's changes and applies lay."""
+    return os.path.normpath(f"{folder}/../../../../review/{os.path.basename(folder)}")
+
+
+def needs_recovery(workspace: str) -> bool:
+    folder = workspace_folder(workspace)
+    return os.path.islink(f"{folder}/unfinished") or os.path.isdir(version_1_of(folder))
+
+
 def open_lock(path: str) -> int:
     """The lock file of the store that holds this path."""
     top = f"{path}/".rpartition(f"/store/{VERSION}/")[0] + f"/store/{VERSION}"

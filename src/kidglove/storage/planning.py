@@ -42,6 +42,7 @@ class Plan:
         self.merged: list[str] = []
         self.folder_times: dict[str, int] = {}
         self._force = force
+        self._overridden: dict[str, Version] = {}  # what a step had left, where the person's edit is forced away
         self.states = steps.States()
 
     def present(self, path: str) -> Version:
@@ -59,7 +60,8 @@ class Plan:
         for path, change in changes.items():
             if version := self._decide(step, path, change, holders):
                 decided[path] = version
-        replaced = {path: self.now(path) for path in decided} if step.pending else {}
+        replaced = {path: self._overridden.get(path) or self.now(path) for path in decided if step.pending}
+        self._overridden.clear()
         self.wanted |= decided
         self.folder_times |= step.folder_times if len(changes) == len(step.changes) else {}
         return replaced
@@ -94,10 +96,13 @@ class Plan:
         if old.state.is_like(now.state) or (steps.is_incidental(path) and not path.endswith("/index")):
             return None
         if merged := self._merge(step, path, change, now, old):
-            self.merged.append(path)
-            return merged
+            is_new = merged.data != now.read() or merged.state.mode != now.state.mode
+            self.merged += [path] * is_new
+            return merged if is_new else None
         if not self._force:
             self.conflicts[path] = old.source
+        elif step.pending and (left := change.after) and (step.copy_of(left) or not left.is_file):
+            self._overridden[path] = Version(left, step.copy_of(left))
         return old
 
     def _old_version(self, step: StoredStep, path: str, change: Change, *, is_held: bool) -> Version | None:

@@ -26,7 +26,7 @@ class WorkspaceStore:
         self.changes = f"{folder}/changes"
         self.steps = f"{folder}/steps"
         self.unfinished = f"{folder}/unfinished"  # a link to the step of an apply or undo that is under way
-        self.version_1 = os.path.normpath(f"{folder}/../../../../review/{os.path.basename(folder)}")
+        self.version_1 = store.version_1_of(folder)
         self.locks: list[int] = []
 
     @classmethod

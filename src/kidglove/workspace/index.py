@@ -21,7 +21,7 @@ from kidglove.policy.paths import state_folder, write_atomically
 from kidglove.text import printable
 from kidglove.version import __version__
 from kidglove.workspace import host_files, secrets
-from kidglove.workspace.file_rules import GIT, HIDDEN, SOCKET, SUSPECT, UNLISTABLE, Rules
+from kidglove.workspace.file_rules import GIT, HIDDEN, SKIPPED, SOCKET, SUSPECT, UNLISTABLE, Rules
 
 MOST_FOLDERS = 300_000
 _LONGEST_PATH = 3500
@@ -68,10 +68,13 @@ class Index:
     def foreign_folders(self) -> list[str]:
         """Those with another owner or group than this process's, each as a path from the top."""
         found, own = [], (os.geteuid(), os.getegid())
-        pending = list(self.stamps)
+        unsearched = [f".{path[len(self.root) :]}" for path, kind in self.entries() if kind == GIT]
+        unsearched += [f"./{name}" for name in SKIPPED]
+        pending = list({*self.stamps, *unsearched})
         while pending:
             try:
-                if os.lstat(folder := pending.pop(), dir_fd=self.descriptor)[4:6] != own:
+                status = os.lstat(folder := pending.pop(), dir_fd=self.descriptor)
+                if status[4:6] != own and stat.S_ISDIR(status.st_mode):
                     found += [folder[1:]] * (folder != ".")
                     inner = (
                         each.name for each in os.scandir(self.path_of(folder)) if each.is_dir(follow_symlinks=False)

@@ -319,6 +319,8 @@ def trim(folder: str) -> int:
         )
         if (count and total > size) or count >= MOST_STEPS or time.time() - int(name.partition("-")[0]) / 1e9 > age:
             outdated.append(name)
+    unfinished = State.of(f"{os.path.dirname(folder)}/unfinished").text  # It has yet to be rolled back.
+    outdated = [name for name in outdated if name != unfinished]
     for name in outdated:
         remove(f"{folder}/{name}")
     for name in (name for name in marks if name.partition(".")[0] in outdated):

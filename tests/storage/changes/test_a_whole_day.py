@@ -248,7 +248,7 @@ def test_names_stay_together_after_a_snapshot(sandbox, tmp_path, exported):
 
 
 @pytest.mark.skipif(not IS_ROOT, reason="only root can make a user with a second group")
-@pytest.mark.parametrize("shared", ["src/f run.sh link", "-R ."])
+@pytest.mark.parametrize("shared", ["-R src/f run.sh link node_modules", "-R ."])
 def test_files_of_another_group_can_be_changed(shared):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as top:
         shutil.copytree(Path(kidglove_package.__file__).parent, f"{top}/kidglove")
@@ -256,8 +256,10 @@ def test_files_of_another_group_can_be_changed(shared):
             mkdir node_modules/p/q"""
         write(Path(top, "script"), script)
         said = on_host(
-            f"""mkdir -p home work/src work/old work/node_modules/p; cd work; echo old | tee src/f run.sh old/x old/y >&2
+            f"""mkdir -p home work/src work/old work/node_modules/p; cd work
+            echo old | tee src/f run.sh old/{{x,y}} >&2
             ln -s run.sh link; chown -Rh 1234:1234 {top}; chgrp -h 4321 {shared}; chmod g+s src
+            chown 999 src/f; chmod 664 src/f
             export HOME={top}/home PYTHONPATH={top} python=/usr/bin/python3
             k() {{ setpriv --reuid 1234 --regid 1234 --groups 4321 /usr/bin/python3 -m kidglove "$@"; }}
             k run --review -- sh -ec "$(cat ../script)"; k apply
@@ -265,4 +267,4 @@ def test_files_of_another_group_can_be_changed(shared):
             test $(stat -c %g src/new) = $(stat -c %g src)""",
             top,
         )
-    assert said == "old\nbox\nsrc/f 4321 644\nrun.sh 4321 755\nnode_modules/p:\nq\n\nolder:\ny\nrun.sh\n"
+    assert said == "old\nbox\nsrc/f 4321 664\nrun.sh 4321 755\nnode_modules/p:\nq\n\nolder:\ny\nrun.sh\n"

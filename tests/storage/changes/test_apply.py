@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -242,6 +243,26 @@ def test_undoing_an_earlier_step_makes_the_applies_after_it_pending(work, overla
     box.run("echo later > a")
     box.undo(box.history()[-1].id)
     assert picture(work) == original and b"+applied" in change_actions.patch(work, None)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("k undo; sed -i s/9/me/ a; k redo; k apply || true", "box 2 3 4 5 6 7 8 me"),
+        ("k run --review sed -i s/3/more/ a; sed -i s/9/me/ a; k undo; k apply; k apply", "box 2 more 4 5 6 7 8 me"),
+        (
+            "k run sed -i s/9/live/ a; k undo $(k history | tail -2 | cut -c-8); k redo; k apply || true",
+            "box 2 3 4 5 6 7 8 live",
+        ),
+        ("sed -i s/box/me/ a; k undo --force; k apply", "box 2 3 4 5 6 7 8 9"),
+        ("k undo; k apply; k redo; k undo", "1 2 3 4 5 6 7 8 9"),
+    ],
+)
+def test_applying_again_loses_no_edit(work, overlay, script, expected):
+    on_host("seq 9 > a", work)
+    overlay(work, "sed -i s/1/box/ a")
+    change_actions.apply(work, None)
+    assert on_host(f'k() {{ {sys.executable} -m kidglove "$@"; }}; {script}; cat a', work).split() == expected.split()
 
 
 def test_attributes_stay_through_an_apply_and_come_back(work, overlay):

@@ -11,6 +11,7 @@ from kidglove import KidgloveError
 from kidglove.storage.changes import change_actions
 from kidglove.storage.changes.pending import Pending
 from kidglove.storage.undo import actions
+from kidglove.workspace import steps
 
 SCRIPT = "echo s >> a; rm -r docs; ln -s a docs; rm blob; mkdir blob; echo s > blob/x; chmod 700 src"
 WRITES = ("rename", "replace", "unlink", "rmdir", "mkdir", "symlink", "mknod", "chmod", "utime", "write", "link")
@@ -79,6 +80,20 @@ def test_an_edit_made_after_the_kill_is_not_rolled_back(work, overlay):
     with pytest.raises(KidgloveError, match="a: changed"):
         change_actions.apply(work, None)
     assert on_host("cat a b", work) == "mine\ntwo\n"
+
+
+def test_a_killed_apply_is_not_trimmed_and_a_live_run_rolls_it_back(work, overlay, picture, sandbox):
+    original = picture(work)
+    overlay(work, "rm b; echo s > a")
+    for step in itertools.count():
+        change_actions.patch(work, None)
+        assert is_killed_at(step, lambda: change_actions.apply(work, None))
+        if not (work / "b").exists():
+            break
+    steps.note_bounds(steps.folder_for(str(work)), 1, 0)
+    steps.trim(steps.folder_for(str(work)))
+    sandbox(work)
+    assert picture(work) == original
 
 
 def test_a_full_disk_rolls_back(work, overlay, picture, monkeypatch):

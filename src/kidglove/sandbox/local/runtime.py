@@ -7,8 +7,8 @@ import os
 import threading
 
 from kidglove.backends.registry import backend_for
-from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import command_environment, sessions
+from kidglove.errors import KidgloveError, PolicyError, SandboxError
+from kidglove.host import command_environment, sessions, store
 from kidglove.network.egress import Egress
 from kidglove.sandbox.local.audit_log import AuditLog
 from kidglove.sandbox.local.context import MountContext, TakeoverLock
@@ -115,6 +115,8 @@ class Runtime:
 
     def _assemble(self, policy: Policy, parent: Runtime | None) -> None:
         origin = self.origin
+        if origin.folder and not origin.review and store.needs_recovery(origin.folder):
+            _recover(origin.folder)
         view = parent._share_view() if parent else GuardedView(self.backend, policy, origin, self.session)
         self.context = context = MountContext(self.backend, policy, view, self.takeover)  # for the next command
         self.contexts.append(context)
@@ -388,6 +390,17 @@ class Runtime:
             if failures:
                 raise failures[0]
             return late + refused
+
+
+def _recover(workspace: str) -> None:
+    """Before a sandbox builds on half of an apply, or changes a file that an old one is known by."""
+    from kidglove.storage.changes import gc
+
+    try:
+        with gc.recovered(workspace):
+            pass
+    except KidgloveError:
+        pass  # That must not stop the work. The next review command says why.
 
 
 def _warn(message: str) -> None:

@@ -90,11 +90,13 @@ def _catch_up(comparison: Comparison, renewed: Collection[str]) -> list[str] | N
     """Returns the paths that it made, or None if it did nothing."""
     notes, has_acted = comparison.baseline["paths"], False
     made: list[str] = []
+    first_names: dict[object, str] = {}
     for pair in comparison.changes:
         if (content := merged(comparison, pair)) is not None and pair.old:
             note, now = note_of(comparison.folder, comparison.host, pair), comparison.host.look(pair.path)
             if now and is_unchanged(stamp(pair.old), now):
-                _rewrite(comparison, pair, content)
+                first = first_names.setdefault((pair.new and pair.new.st_ino, hash(content)), pair.path)
+                _rewrite(comparison, pair, content, first)
                 notes[pair.path], has_acted = note, True
     found = git_refs.of_change(comparison) if comparison.constraints.get("commits") else []
     fresh = {git_parts.split(path)[0] for path in renewed}
@@ -132,15 +134,19 @@ def merged(comparison: Comparison, pair: Pair) -> bytes | None:
     return None if base in (None, hosts) else merge(base or b"", hosts, comparison.upper.read(pair.path, new.st_size))
 
 
-def _rewrite(comparison: Comparison, pair: Pair, content: bytes) -> None:
+def _rewrite(comparison: Comparison, pair: Pair, content: bytes, first_name: str) -> None:
     """If this is cut off before the new note is saved, the same merge is made again."""
     assert pair.new
     state = State.from_status(pair.new)
     state.modified = 0
     host_files.remove(f"{comparison.folder}/draft")
-    with open(nodes.create_file(None, f"{comparison.folder}/draft"), "wb", buffering=0) as file:
-        nodes.fill(file.fileno(), state, content)
-        os.fsync(file.fileno())
+    if first_name != pair.path:
+        parent, name = comparison.upper.at(first_name)
+        os.link(name, f"{comparison.folder}/draft", src_dir_fd=parent, follow_symlinks=False)
+    else:
+        with open(nodes.create_file(None, f"{comparison.folder}/draft"), "wb", buffering=0) as file:
+            nodes.fill(file.fileno(), state, content)
+            os.fsync(file.fileno())
     parent, name = comparison.upper.at(pair.path)
     os.rename(f"{comparison.folder}/draft", name, dst_dir_fd=parent)
     os.fsync(folder := comparison.upper.open_folder(parent_of(pair.path)))

@@ -30,8 +30,7 @@ def delivering(comparison: Comparison, pairs: list[Pair]) -> Iterator[dict[str, 
     repositories = [GitRefs(comparison, *each) for each in by_repository(pairs, STATE).items()]
     for each in repositories:
         _require_ready(comparison, each)
-    for objects in by_repository(pairs, OBJECT).values():
-        _add(comparison, objects)
+    add_objects(comparison, pairs)
     if not repositories:
         yield {}
         return
@@ -73,7 +72,8 @@ def pack(git_folder: str, commits: str, folder: str) -> None:
         committed.git(git_folder, ["index-pack", path], timeout=_TIMEOUT)
 
 
-def _add(comparison: Comparison, objects: list[Pair]) -> None:
+def add_objects(comparison: Comparison, pairs: list[Pair]) -> None:
+    objects = [pair for each in by_repository(pairs, OBJECT).values() for pair in each]
     host, upper = comparison.host, comparison.upper
     for pair in sorted(objects, key=lambda pair: pair.path.endswith(".idx")):  # Git takes a pack once it has that.
         if host.look(pair.path) is not None:

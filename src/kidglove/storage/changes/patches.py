@@ -105,7 +105,7 @@ def _section(comparison: Comparison, pair: Pair, binary: bool) -> tuple[bytes, s
             " `kidglove diff --stat`, or apply that path first"
         )
     part, counts = (b"", []) if pair.same_content and old == new else between(pair.path, old, new, binary=binary)
-    return part, ", ".join(filter(None, [_what_happened(pair), *counts]))
+    return part, ", ".join(filter(None, [_what_happened(pair), *counts])) or "has a new hard link"
 
 
 def between(path: str, old: Blob | None, new: Blob | None, *, binary: bool) -> tuple[bytes, list[str]]:

@@ -9,12 +9,22 @@ from itertools import takewhile
 
 from kidglove.host import nodes
 from kidglove.host.nodes import State
-from kidglove.storage.changes import commits, flushing, host_rights
+from kidglove.storage.changes import baseline, commits, flushing, host_rights
+from kidglove.storage.changes.compare import Comparison
 from kidglove.storage.changes.tree import Tree, folders_above, is_folder, parent_of
 from kidglove.storage.planning import Plan, Version
 from kidglove.storage.restoring import content_of
 from kidglove.storage.workspace_store import WorkspaceStore
 from kidglove.workspace import host_files
+
+
+def prepare(store: WorkspaceStore, id: str, *, is_redo: bool) -> set[str]:
+    """Take the person's edits into what is still pending. Returns the paths at which they conflict with it."""
+    baseline.settle(store.change(id))
+    with Comparison(store.change(id)) as comparison:
+        if is_redo:  # The host's git may have pruned them.
+            commits.add_objects(comparison, comparison.changes)
+        return {f"{store.workspace}/{pair.path}" for pair in comparison.changes if baseline.conflict(comparison, pair)}
 
 
 def reopen(store: WorkspaceStore, plan: Plan, id: str, about: str, versions: dict[str, Version]) -> None:

@@ -57,7 +57,8 @@ def conclude(store: WorkspaceStore) -> None:
         ours = [path[len(store.workspace) + 1 :] for path in paths if _is_as_left(step, path, states)]
         if step.is_done and step.kind != steps.UNDO:
             _drop_set_id(store, id, ours)
-        if not baseline.settle(store.change(id), ours):
+        # A redo can bring back more than the change has, which must then be merged into it.
+        if not baseline.settle(store.change(id), [] if step.is_done and step.kind == steps.REDO else ours):
             workspace_store.drop(store.change(id))
     if is_void:
         steps.remove(step.folder)

@@ -248,7 +248,12 @@ def _carry_out(store: WorkspaceStore, chain: Chain, kind: str, force: bool, is_p
             for id, about, paths in step.pending
         ]
         if returned:
-            records = [(steps.PENDING, id, about, *versions) for id, about, versions in returned]
+            present = {each[0] for each in returned}.intersection(store.ids())
+            conflicts = {id: reopening.prepare(store, id, is_redo=kind == REDO) for id in present}
+            records = [
+                (steps.PENDING, id, about, *(path for path in versions if path not in conflicts.get(id, ())))
+                for id, about, versions in returned
+            ]
             with transactions.begun(store, kind, oldest.command, records) as journal:
                 for each in returned if kind == UNDO else ():
                     reopening.reopen(store, plan, *each)
