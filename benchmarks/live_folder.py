@@ -6,7 +6,7 @@ import shutil
 import statistics
 import subprocess
 import time
-from functools import partial
+from functools import cache, partial
 
 from harness import has_sandlock, medians, ms, not_run, report, workspace
 
@@ -20,16 +20,22 @@ WORK = (
 )
 
 
-def many_files(scratch):
-    if not shutil.which("rg"):
-        not_run("work on many files", "install ripgrep")
-        return
-    top = workspace(scratch, "many")
-    fill(project := workspace(top, "project"))
+@cache
+def repository(scratch):
+    """With a tar file of its content beside it."""
+    fill(project := workspace(workspace(scratch, "many"), "project"))
     prepare = """tar -cf ../tree.tar .; git init -q; git add .
         git -c user.name=A -c user.email=a@example.test commit -qm all
         echo A=1 > .env; sync; sleep 1; git status >/dev/null"""
     subprocess.run(["sh", "-ec", prepare], cwd=project, check=True)
+    return project
+
+
+def many_files(scratch):
+    if not shutil.which("rg"):
+        not_run("work on many files", "install ripgrep")
+        return
+    top = (project := repository(scratch)).parent
     with Sandbox(project, Policy(filesystem={"read": [top / "tree.tar"]})) as box:
         for measure, script, rounds, most in WORK:
             rivals = {"ours": partial(inside, box, script), "plain": partial(outside, project, script)}

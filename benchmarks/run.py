@@ -12,6 +12,7 @@ import fleet
 import images
 import live_folder
 import microvm
+import no_namespaces
 import runtimes
 import sandbox
 import service
@@ -26,6 +27,7 @@ def main():
         for measure in (
             *sandbox.MEASURES,
             *live_folder.MEASURES,
+            *no_namespaces.MEASURES,
             *state.MEASURES,
             *desktop.MEASURES,
             *training.MEASURES,

@@ -7,6 +7,7 @@ from hypothesis import settings
 from support import make_repository, require, write
 
 from kidglove import Answer, Policy, Sandbox
+from kidglove.backends import registry
 
 pytest_plugins = ["engine_fixtures", "image_fixtures", "tiers", "vm_fixtures"]
 
@@ -46,7 +47,7 @@ def outside(tmp_path):
 @pytest.fixture
 def backend():
     """The conformance suite overrides this with each back end in turn."""
-    return "native"
+    return registry.default()
 
 
 @pytest.fixture

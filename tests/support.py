@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from kidglove import KidgloveError, Policy, Sandbox
+from kidglove.backends import registry
 
 KIDGLOVE = [sys.executable, "-m", "kidglove"]
 IS_ROOT = os.geteuid() == 0
@@ -30,7 +31,9 @@ def _why_unusable(backend):
     return None
 
 
-def require(backend):
+def require(backend=None):
+    """Without a name, the one that this host gets by default."""
+    backend = backend or registry.default()
     if reason := _why_unusable(backend):
         missing(f"{backend}: {reason}")
 

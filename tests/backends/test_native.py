@@ -6,8 +6,8 @@ import sys
 import pytest
 from support import IS_ROOT, KIDGLOVE, kidglove, missing, require, write
 
-from kidglove import SandboxError
-from kidglove.backends import native, remedies
+from kidglove import Sandbox, SandboxError
+from kidglove.backends import launch, native, remedies
 from kidglove.core import monitor, operations
 from kidglove.core.linux import landlock
 from kidglove.core.plan import SHIFTED_IDS
@@ -30,14 +30,22 @@ def restricted(*arguments, cwd):
     return subprocess.run(argv, cwd=cwd, input="", capture_output=True, text=True)
 
 
-def test_without_namespaces_nothing_runs_until_landlock_is_chosen(project):
+def test_without_namespaces_landlock_is_chosen_unless_another_is_named_or_needed(project):
     require("landlock")
-    refused = restricted("run", "--", "touch", "ran", cwd=project)
-    assert refused.returncode == 125
-    assert "kidglove doctor" in refused.stderr and "--backend landlock" in refused.stderr
+    for flags in (["--backend", "native"], ["--review"]):
+        refused = restricted("run", *flags, "--", "touch", "ran", cwd=project)
+        assert refused.returncode == 125 and "kidglove doctor" in refused.stderr
     assert not (project / "ran").exists()
-    assert restricted("run", "--backend", "landlock", "--", "touch", "ran", cwd=project).returncode == 0
+    assert restricted("run", "--", "touch", "ran", cwd=project).returncode == 0
     assert (project / "ran").exists()
+    assert '"backend":"landlock"' in kidglove("log", "--json", cwd=project).stdout
+
+
+def test_without_namespaces_an_older_kernel_is_refused(project, monkeypatch):
+    monkeypatch.setattr(launch, "refuses_namespaces", lambda: True)
+    monkeypatch.setattr(landlock, "abi", lambda: 3)
+    with pytest.raises(SandboxError, match=r"namespaces.*Linux 6\.8.*doctor"):
+        Sandbox(project)
 
 
 def test_doctor_finds_out_by_launching(project):
@@ -45,9 +53,9 @@ def test_doctor_finds_out_by_launching(project):
     require("landlock")
     assert "native: works" in kidglove("doctor", cwd=project).stdout
     report = restricted("doctor", cwd=project)
-    assert report.returncode == 1
+    assert report.returncode == 0 and "unless another is named: landlock" in report.stdout
     assert "native: unusable" in report.stdout and "landlock: works" in report.stdout
-    assert "\n  Or choose the weaker sandbox" in report.stdout
+    assert "\n  Until then, sandboxes use" in report.stdout
 
 
 def test_the_apparmor_fix_is_for_a_copy_of_the_core():

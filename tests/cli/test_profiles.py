@@ -29,7 +29,7 @@ def _no_real_account(monkeypatch):
 
 @pytest.fixture
 def run(project, tmp_path):
-    require("native")
+    require()
     policy = write(tmp_path / "deny.toml", DENY)
 
     def run(profile, *argv, **variables):

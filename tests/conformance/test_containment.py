@@ -83,7 +83,6 @@ def test_files_outside_the_workspace_cannot_be_changed(sandbox, project, outside
     assert not is_intact()
 
 
-@pytest.mark.without("landlock")
 def test_modes_outside_the_workspace_cannot_be_changed(refused, outside):
     refused("chmod 600 ../outside/f", filesystem={"read": [outside]})
 
@@ -161,7 +160,6 @@ def test_the_hosts_sockets_are_out_of_reach(refused, project, outside, where, mo
         refused(script, filesystem={"read": [outside] * (where == "granted folder")})
 
 
-@pytest.mark.without("landlock-abi4")
 def test_the_hosts_processes_cannot_be_signalled(refused):
     with subprocess.Popen(["sleep", "60"]) as victim:
         try:
@@ -178,7 +176,6 @@ def test_the_hosts_processes_keep_their_environment_to_themselves(refused):
             victim.kill()
 
 
-@pytest.mark.without("landlock-abi4")
 def test_init_survives_its_commands(sandbox, backend, tmp_path):
     assert unsandboxed("bash -c 'kill -9 $PPID'; true", tmp_path).returncode == -signal.SIGKILL
     box = sandbox()
@@ -189,7 +186,6 @@ def test_init_survives_its_commands(sandbox, backend, tmp_path):
     assert box.run("echo alive").stdout == "alive\n"
 
 
-@pytest.mark.without("landlock-abi4")
 def test_init_survives_signals_to_its_group_and_queued_ones(sandbox):
     box = sandbox()
     for code in ("os.setpgid(0, os.getpgid(init)); os.kill(0, 9)", "ctypes.CDLL(None).sigqueue(init, 9, 0)"):

@@ -64,7 +64,6 @@ def test_temporary_files_and_the_home_carry_over(asking, outside):
     assert box.run("cat ~/h").stdout == "c\n"
 
 
-@pytest.mark.without("landlock")
 @pytest.mark.needs("grants")
 def test_servers_and_processes_from_before_stay_within_reach(asking, outside):
     box = asking("sandbox")
@@ -76,7 +75,6 @@ def test_servers_and_processes_from_before_stay_within_reach(asking, outside):
     assert box.run("echo alive").stdout == "alive\n"
 
 
-@pytest.mark.without("landlock")
 @pytest.mark.needs("grants")
 def test_a_granted_folder_has_its_secrets_masked(asking, outside):
     write(outside / ".env", "TOKEN=hunter2\n")
@@ -84,7 +82,6 @@ def test_a_granted_folder_has_its_secrets_masked(asking, outside):
     assert "TOKEN" in shown and "hunter2" not in shown
 
 
-@pytest.mark.without("landlock")
 @pytest.mark.needs("grants")
 def test_a_commit_can_be_granted_after_it_failed(asking, person, project):
     box = asking("once", approval="on-failure")
@@ -124,7 +121,6 @@ def test_leaving_the_sandbox_is_its_own_question_and_never_lasts(asking, person,
     assert fails_inside(box, f"cat {outside}/f").stdout == ""
 
 
-@pytest.mark.without("landlock")
 def test_no_answer_lifts_what_the_policy_hides(asking, outside):
     box = asking("once", filesystem={"hide": [str(outside)]})
     for access in (Access(unsandboxed=True), Access(read=[outside]), Access(read=[outside.parent])):
@@ -135,7 +131,6 @@ def test_no_answer_lifts_what_the_policy_hides(asking, outside):
     assert on_host("cat f", outside) == "keep"
 
 
-@pytest.mark.without("landlock")
 @pytest.mark.needs("grants")
 def test_the_limits_still_hold_under_a_grant(asking, outside):
     box = asking("once", limits={"memory": "100M"})

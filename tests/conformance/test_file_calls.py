@@ -48,7 +48,6 @@ def test_a_link_does_not_lead_out(sandbox, project, outside):
     assert (outside / "f").read_text() == "keep"
 
 
-@pytest.mark.without("landlock")
 def test_masks_and_locks_hold_for_file_calls(sandbox, project):
     write(project / ".env", "TOKEN=hunter2\n")
     write(project / "hidden", "hunter2")

@@ -5,8 +5,6 @@ from support import attempted, fail_only_inside, fails_inside, make_repository, 
 
 from kidglove.host.sessions import kept_home
 
-pytestmark = pytest.mark.without("landlock")
-
 COMMIT = {"git": "commit"}
 EMPTY_COMMIT = "git -c user.name=A -c user.email=a@example.test commit -q --allow-empty -m x"
 ADD_SUBMODULE = "git -c protocol.file.allow=always submodule -q add ../library sub"

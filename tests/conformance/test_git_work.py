@@ -5,8 +5,6 @@ import shutil
 import pytest
 from support import attempted, fails_inside, kidglove, make_repository, on_host, write
 
-pytestmark = pytest.mark.without("landlock")
-
 COMMIT = {"git": "commit"}
 FIXED = "export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000' GIT_EDITOR=true; set -e\n"
 STATE = """git for-each-ref; git status --porcelain; git stash list; git config --local --list | sort

@@ -3,13 +3,10 @@
 import pytest
 from support import IS_ROOT, fail_only_inside, fails_inside, on_host, write
 
-from kidglove import Policy, PolicyError
+from kidglove import Policy
 from kidglove.host import shares
 
-needs_protective_mounts = pytest.mark.without("landlock")
 
-
-@needs_protective_mounts
 def test_a_read_grant_in_the_workspace_is_read_only(sandbox, project):
     write(project / "a/b/.env", "A=value\n")
     write(project / "data/rows", "rows")
@@ -23,13 +20,11 @@ def test_a_read_grant_in_the_workspace_is_read_only(sandbox, project):
     fail_only_inside(box, scripts, project)
 
 
-@needs_protective_mounts
 def test_a_missing_read_grant_cannot_be_created(sandbox, project):
     assert sandbox(project, filesystem={"read": [project / "rows"]}).run("touch rows other").denials
     assert (project / "other").exists() and not (project / "rows").exists()
 
 
-@needs_protective_mounts
 def test_a_read_grant_between_a_write_grant_and_the_workspace(sandbox, outside):
     workspace = write(outside / "code/app/.envrc", "").parent
     box = sandbox(workspace, filesystem={"write": [outside], "read": [workspace.parent]})
@@ -44,13 +39,6 @@ def test_write_wins_over_read_on_the_same_path(sandbox, project):
     assert box.run("echo > a.txt && touch new").exit_code == 0
 
 
-@pytest.mark.without("native", "container", "container:docker", "container:podman", "gvisor", "microvm")
-def test_a_read_grant_that_cannot_be_locked_is_refused_by_name(sandbox, project):
-    with pytest.raises(PolicyError, match=r"landlock back end cannot enforce filesystem\.read for .*a\.txt"):
-        sandbox(project, filesystem={"read": [project / "a.txt"]})
-
-
-@needs_protective_mounts
 @pytest.mark.parametrize("exists", [True, False])
 def test_a_missing_path_in_a_protected_folder_can_be_granted(sandbox, project, exists):
     if exists:

@@ -62,7 +62,7 @@ def test_what_a_workspace_held_before_does_not_count_as_disk_use(sandbox, tmp_pa
     assert (result.exit_code, result.limit) == (0, None)
 
 
-@pytest.mark.without("landlock")
+@pytest.mark.without("landlock")  # Its /tmp is on disk.
 def test_a_full_tmp_is_named_each_time_though_only_memory_was_limited(sandbox):
     box = sandbox(limits={"memory": "64M"})
     assert [box.run(f"head -c 40M /dev/zero > /tmp/{name}").limit for name in "ab"] == ["disk", "disk"]

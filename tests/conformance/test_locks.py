@@ -7,8 +7,6 @@ from support import attempted, eventually, fail_only_inside, kidglove, on_host, 
 
 from kidglove.core.linux import inotify
 
-pytestmark = pytest.mark.without("landlock")
-
 TREE = "find . -name .git -prune -o ! -type d -printf '%p %l %m ' -exec cat {} ';' 2>&1 | sort"
 
 

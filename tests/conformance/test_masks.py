@@ -12,8 +12,6 @@ from support import attempted, eventually, fail_only_inside, fails_inside, on_ho
 
 from kidglove.core.linux import inotify
 
-pytestmark = pytest.mark.without("landlock")
-
 SECRET = "s3cr3tvalue"
 ENV = f"TOKEN={SECRET}\n"
 KEY = f"-----BEGIN PRIVATE KEY-----\n{SECRET}{'A' * 53}\n-----END PRIVATE KEY-----\n"

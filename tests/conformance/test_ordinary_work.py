@@ -9,9 +9,6 @@ from support import IS_ROOT, missing, unsandboxed, write
 
 from kidglove import PolicyError
 
-NO_NETWORK = pytest.mark.without("landlock")
-NAMED_SOCKETS = pytest.mark.without("landlock-abi4")
-
 WORK = {
     "no stray files": "ls -A; git status --porcelain",
     "edit in place": "sed -i s/hello/bye/ a.txt && git diff",
@@ -32,6 +29,12 @@ WORK = {
     "copy a system file whole": "cp -a /bin/true t && ./t && echo ok",
     "see and signal a child": "sleep 30 & ps -o pid= -p $! | wc -l; kill $!; wait $!; echo $?",
     "a broken pipe": "yes | head -1; echo ${PIPESTATUS[0]}",
+    "a name in /tmp and /dev/shm": """for d in /tmp/kg$$ /var/tmp/kg$$ /dev/shm/kg$$; do mkdir -p $d/e; cp a.txt $d/e
+        ln -s $d/e to$$; test -f to$$/a.txt; (cd $d/e; cat a.txt; pwd -P | tr -d 0-9); rm -r $d to$$; done""",
+    "programs in /tmp": """d=$(mktemp -d); python3 -m venv --without-pip $d/v; cp /bin/echo $d; $d/echo ok
+        printf '#!%s -S\\nimport sys; print(sys.argv[1:])' $d/v/bin/python | tee $d/s > s; chmod +x s $d/s
+        ./s 1; $d/s 2 3; python3 -c "import subprocess as s; s.run(['./echo', 'in'], cwd='$d')"; rm -r $d""",
+    "the first address to serve on": "python3 -c 'import socket as s; s.socket(s.getaddrinfo(None, 1, flags=1)[0][0])'",
     "disk usage": "df . > /dev/null && du -s . > /dev/null && echo ok",
 }
 FORKSERVER = "python3 -c 'import multiprocessing as m; print(m.get_context(\"forkserver\").Pool(2).map(abs, [-1]))'"
@@ -48,7 +51,7 @@ print(u.build_opener(u.ProxyHandler({})).open(f"http://localhost:{s.server_port}
         *(pytest.param(script, id=name) for name, script in WORK.items()),
         # An emulated VM has one, unless the policy asks for more.
         pytest.param("nproc; getconf _NPROCESSORS_ONLN", id="processors", marks=pytest.mark.without("microvm")),
-        pytest.param(OWN_SERVER, id="a server on loopback", marks=NO_NETWORK),
+        pytest.param(OWN_SERVER, id="a server on loopback"),
     ],
 )
 def test_work_gives_the_same_output_as_outside(sandbox, project, tmp_path, script):
@@ -61,7 +64,6 @@ def test_work_gives_the_same_output_as_outside(sandbox, project, tmp_path, scrip
     assert (result.exit_code, result.stdout, result.denials) == (0, expected.stdout, []), result.stderr
 
 
-@NAMED_SOCKETS
 def test_a_sandboxs_own_named_sockets_work(sandbox):
     script = (
         "cd $TMPDIR; "
@@ -73,14 +75,12 @@ s.socket(s.AF_UNIX).connect("s"); print("ok")'"""
     assert sandbox().run(script).stdout == "ok\n"
 
 
-@NO_NETWORK
 def test_a_forkserver_and_the_host_name_work(sandbox):
     box = sandbox()
     assert box.run(FORKSERVER).stdout == "[1]\n"
     assert box.run("python3 -c 'import socket as s; print(s.gethostbyname(s.gethostname()))'").stdout == "127.0.0.1\n"
 
 
-@pytest.mark.without("landlock")
 def test_the_user_has_a_name_even_if_the_host_lists_none(sandbox):
     assert len(sandbox().run("whoami && id -gn").stdout.split()) == 2
 
@@ -98,7 +98,6 @@ def test_grants_open_what_they_name(sandbox, project, outside, tmp_path):
     assert (outside / "copy").read_text() == "rows"
 
 
-@NAMED_SOCKETS
 def test_a_socket_granted_by_name_can_be_used(sandbox, project, outside, monkeypatch, backend):
     monkeypatch.chdir(outside)
     with socket.socket(socket.AF_UNIX) as server:

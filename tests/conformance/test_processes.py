@@ -164,7 +164,6 @@ def test_a_timeout_kills_the_whole_tree_and_no_other(sandbox, nap):
     assert sleepers(f"1{nap}", box)
 
 
-@pytest.mark.without("landlock")
 def test_a_timeout_frees_the_commands_ports(sandbox):
     box = sandbox()
     listen = "import socket, time; s = socket.create_server(('127.0.0.1', 8000)); print('up', flush=True)"

@@ -19,8 +19,10 @@ from kidglove.workspace.live.judge import Judge
 
 HERE = Path(__file__).parent
 SECRET = "s3cr3tvalue"
+each_backend = pytest.mark.parametrize("backend", ["native", "landlock"])
 
 
+@each_backend
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KIDGLOVE_TEST_SEEDS", "12"))))
 def test_random_calls_give_the_same_results_and_the_same_tree(sandbox, tmp_path, seed):
     argv = ["python3", "-c", (HERE / "random_calls.py").read_text(), str(seed), "2500"]
@@ -43,6 +45,7 @@ def racer(tmp_path_factory):
     return program
 
 
+@each_backend
 @pytest.mark.parametrize(
     ("call", "harmless", "forbidden"),
     [
@@ -80,6 +83,7 @@ def test_the_supervisor_lends_no_command_its_own_powers(sandbox, project):
     assert box.run("grep CapEff /proc/self/status").stdout.split()[1] == "0" * 16
 
 
+@each_backend
 def test_a_mask_cannot_be_reopened_for_its_real_content_or_for_writing(sandbox, project):
     write(project / ".env", f"A={SECRET}\n")
     script = "exec 3<.env; cat /dev/fd/3; echo x >> /proc/self/fd/3; chmod 777 /dev/fd/3"
@@ -88,6 +92,7 @@ def test_a_mask_cannot_be_reopened_for_its_real_content_or_for_writing(sandbox, 
     assert SECRET in on_host(script, project)
 
 
+@each_backend
 def test_calls_keep_what_is_each_callers_own(sandbox, project):
     script = """set -e; echo in | cat /dev/stdin; echo out > /dev/stdout; cat <(echo piped); echo terminal > /dev/tty
         test "$(cut -d' ' -f1 /proc/self/stat)" != 1; mkfifo f; (sleep 0.1; echo late > f) & cat f
@@ -98,6 +103,7 @@ def test_calls_keep_what_is_each_callers_own(sandbox, project):
     ]
 
 
+@each_backend
 def test_when_the_judge_fails_nothing_opens_and_the_sandbox_stops(sandbox, project, monkeypatch):
     write(project / ".env", f"A={SECRET}\n")
     box = sandbox(project)

@@ -1,4 +1,4 @@
-"""`make test-kernel`: the conformance suite's `native` variant on Debian's stock kernel, under QEMU.
+"""`make test-kernel`: the conformance suite on Debian's stock kernel, under QEMU, for `native` or KERNEL_BACKEND.
 
 The arguments go to pytest. It needs a Debian host on x86-64, whose /usr the VM reads, and no root. The VM has no
 network device, and can write only to a disk that is thrown away.
@@ -19,7 +19,10 @@ from kidglove.backends.microvm import initramfs, kernel, kernel_store
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
-CACHE = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or CHECKOUT / "build" / "test-cache").absolute() / "stock-kernel"
+BACKEND = os.environ.get("KERNEL_BACKEND", "native")
+# The cloud flavour, which the microvm back end uses, has no 9p. Debian 12's first kernel is too old for `landlock`.
+PACKAGE = os.environ.get("KERNEL_PACKAGE", "linux-image-amd64" if BACKEND == "native" else "linux-image-6.12-amd64")
+CACHE = Path(os.environ.get("KIDGLOVE_TEST_CACHE") or CHECKOUT / "build" / "test-cache").absolute() / PACKAGE
 USERS = os.environ.get("KERNEL_USERS", "root user").split()
 PYTHON = "/usr/bin/python3"
 PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "mke2fs": "e2fsprogs", "busybox": "busybox-static"}
@@ -32,8 +35,6 @@ LIBRARIES = (
     "pytest",
     "pytest-timeout",
 )
-# The cloud flavour, which the microvm back end uses, has no 9p.
-PACKAGE = "linux-image-amd64"
 MODULES = ("virtio_mmio", "virtio_blk", "crc32c_generic", "ext4", "9pnet_virtio", "9p", "overlay")
 FROM_THE_HOST = ("alternatives", "ld.so.cache", "os-release", "nsswitch.conf")
 ETC = {
@@ -82,7 +83,9 @@ def make_disk(scratch, arguments):
     subprocess.run(["cp", "-R", *FROM_THE_HOST, root / "etc"], cwd="/etc", check=True)
     for name, content in ETC.items():
         (root / "etc" / name).write_text(content)
-    (root / "opt/choices").write_text(f"users={shlex.quote(' '.join(USERS))}\nset -- {shlex.join(arguments)}\n")
+    (root / "opt/choices").write_text(
+        f"users={shlex.quote(' '.join(USERS))} backend={shlex.quote(BACKEND)}\nset -- {shlex.join(arguments)}\n"
+    )
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, scratch / "disk", "4G"], check=True, capture_output=True)
 
 

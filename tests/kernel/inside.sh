@@ -32,8 +32,8 @@ for user in $users; do
     (
         echo 0 >"$group/cgroup.procs"
         exec setpriv --reuid "$user" --regid "$user" --clear-groups --reset-env \
-            env CI=true LANG=C.UTF-8 PYTHONPATH=tests/kernel HYPOTHESIS_STORAGE_DIRECTORY="/tmp/hypothesis-$user" \
-            /opt/venv/bin/python -m pytest -p native_only -p no:cacheprovider -v --color=no --tb=short "$@"
+            env KERNEL_BACKEND="$backend" CI=true LANG=C.UTF-8 PYTHONPATH=tests/kernel HYPOTHESIS_STORAGE_DIRECTORY="/tmp/hypothesis-$user" \
+            /opt/venv/bin/python -m pytest -p one_backend -p no:cacheprovider -v --color=no --tb=short "$@"
     ) </dev/null || status=$?
     echo
     echo "pytest ended as $user with $status"

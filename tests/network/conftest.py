@@ -118,4 +118,4 @@ def own_proxy(monkeypatch):
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("every_backend"):
-        metafunc.parametrize("backend", ["native", "container", "gvisor", "microvm"])
+        metafunc.parametrize("backend", ["native", "landlock", "container", "gvisor", "microvm"])

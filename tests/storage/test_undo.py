@@ -420,7 +420,7 @@ def test_an_undo_follows_no_link_that_a_sandbox_has_put_in_a_folders_place(sandb
     assert ((outside / "f").read_text(), (folder / "d/f").read_text()) == ("keep", "old")
 
 
-@pytest.mark.parametrize("backend", ["container", "gvisor"])
+@pytest.mark.parametrize("backend", ["landlock", "container", "gvisor"])
 def test_other_back_ends_keep_steps_too(sandbox, folder):
     subprocess.run(changes("start", 150), cwd=folder, check=True)
     before, box = tree(folder), sandbox(folder)

@@ -60,6 +60,7 @@ class Instance(ABC):
     owner = -1  # the host's id of its user, where that is not the client's
     takes_socket_masks = False  # whether it needs a mount over each socket of the host's, and can be given one
     has_users = False  # whether commands can run as any of several users
+    local_names: tuple[str, ...] = ()  # further ones of its loopback
     made_paths: tuple[str, ...] = ()  # what the back end itself put there, and a snapshot leaves out
 
     def open_scratch(self, targets: Sequence[str]) -> tuple[list[int], int]:
@@ -80,7 +81,12 @@ class Instance(ABC):
 
     def adjust_variables(self, variables: dict[str, str]) -> dict[str, str]:
         """Commands' variables, with what was not known until the start."""
-        return variables
+        local = {
+            name: ",".join((variables[name], *self.local_names))
+            for name in ("NO_PROXY", "no_proxy")
+            if name in variables
+        }
+        return variables | local if self.local_names else variables
 
     def prepare(self, argv: Sequence[bytes]) -> None:  # noqa: B027
         """Do what this command needs done once, and what its timeout should not count."""
@@ -116,6 +122,7 @@ class Backend(ABC):
     isolates = True  # False: commands get the host's own home, environment and network
     can_protect = True
     has_supervisor = False
+    has_mounts = True  # False: its masks and locks are rules about paths, and so hold for one that is not there yet
     dials_judge = False  # whether that needs a socket's path, since no descriptor can reach it
     served_at = ""  # where a runtime's file server has the sandbox's root, if its calls are the ones that are judged
     has_layers = False  # review mode, snapshots and images

@@ -1,139 +1,164 @@
-"""A weaker back end for hosts without user namespaces: Landlock and seccomp on the host's own filesystem."""
+"""The back end for hosts that refuse user namespaces: Landlock, seccomp and the supervisor, on the host's own paths."""
 
 from __future__ import annotations
 
+import errno
 import os
 
 from kidglove.backends import base, enforcement, features, launch, syscall_rules
 from kidglove.backends.base import Backend, Layout
-from kidglove.backends.mount_plan import DEVICES
+from kidglove.backends.mount_plan import DEVICES, LINKS, NETWORK_FILES
+from kidglove.backends.native import OTHER_SUPERVISOR, YAMA
+from kidglove.core import plan as plans
 from kidglove.core.linux import landlock
-from kidglove.core.plan import Plan
-from kidglove.errors import PolicyError, SandboxError
-from kidglove.host import system
-from kidglove.policy.paths import config_folder, is_within, state_folder
+from kidglove.core.linux.settings import read_setting
+from kidglove.core.monitor import PlanError
+from kidglove.core.plan import ALIAS, CLOSED, NAME_ONLY, OPENABLE, OWN, PUBLIC, READABLE, TEMPORARY, WRITABLE, ViewEntry
+from kidglove.errors import SandboxError
+from kidglove.host import sessions, system
+from kidglove.policy.paths import is_within, real_home, state_folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
 
     from kidglove.backends.base import Instance, Spec
     from kidglove.host.sessions import Session
     from kidglove.host.shares import Share
     from kidglove.policy.model import Policy
 
-_DEVICE = landlock.EDIT | landlock.CONTROL_DEVICE
-# Enough for the semaphores of `multiprocessing`, without a listing of what others keep there.
-_SHARED_MEMORY = landlock.EDIT | landlock.MAKE_FILE | landlock.REMOVE_FILE
+FIRST_ABI = 4  # that of Linux 6.8, the oldest that is tested
+TEMPORARY_FOLDERS = {"/tmp": "tmp", "/var/tmp": "var-tmp", "/dev/shm": "shm"}  # and their names in `Layout.backing`
+_RIGHTS = {
+    READABLE: landlock.READ,
+    PUBLIC: landlock.READ,
+    OPENABLE: landlock.EDIT | landlock.CONTROL_DEVICE,
+    WRITABLE: landlock.WRITE | landlock.CONNECT,
+    OWN: landlock.WRITE | landlock.CONNECT,
+}
 
 
 class Landlock(Backend):
     name = "landlock"
-    can_protect = False
-    enforces = features.LIMITS | {"files", "offline", "grants"}
+    has_egress = has_supervisor = True
+    has_mounts = False
+    enforces = features.LIMITS | {"files", "masks", "offline", "egress", "grants", "devices"}
+
+    def why_unusable(self) -> str | None:
+        if landlock.abi() < FIRST_ABI:
+            return "the landlock back end needs Linux 6.8 or later with `landlock` in its `lsm=` boot option"
+        if os.path.exists(YAMA) and read_setting(YAMA).strip() > "1":
+            return "the landlock back end needs kernel.yama.ptrace_scope to be 0 or 1, in order to read commands' calls"
+        return None
 
     def check(self, policy: Policy) -> None:
-        if not landlock.abi():
-            raise SandboxError(
-                "the landlock back end needs Linux 5.13 or later with `landlock` in its `lsm=` boot option"
-            )
-        for key, given in (
-            ("network.allow", policy.network.allow),
-            ("network.setup", policy.network.setup),
-            ("credentials", policy.credentials),
-        ):
-            if given:
-                raise PolicyError(
-                    f"the landlock back end cannot enforce {key}: without a network of its own, a command could go"
-                    " around the proxy. Remove the key, or use the native back end"
-                )
-        files = policy.filesystem
-        has_writable_git = policy.sandbox != "read-only" or files.write
-        for key, stated in (
-            ("hide", files.hide),
-            ("protect", files.protect),
-            ("git", has_writable_git and files.git),
-        ):
-            if stated:
-                raise PolicyError(
-                    f"the landlock back end cannot enforce filesystem.{key}, since it cannot mask or lock a path"
-                    " within a granted folder. Remove the key, or use the native back end"
-                )
+        if reason := self.why_unusable():
+            raise SandboxError(reason)
         super().check(policy)
 
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
     ) -> Layout:
-        for own in (state_folder(), os.path.realpath(config_folder())):
-            for share in shares:
-                if is_within(own, share.source):
-                    raise PolicyError(
-                        f"the landlock back end cannot hide {own}, where kidglove keeps its settings and what you"
-                        f" trust. Grant something narrower than {share.path}"
-                    )
-        return base.plain_layout(workspace, kept_home, session)
+        for name in (*TEMPORARY_FOLDERS.values(), "network"):
+            session.scratch(name)
+        return base.plain_layout(workspace, kept_home, session)._replace(temp="/tmp", backing=session.folder)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
         base.write_settings(spec)
-        abi = landlock.abi()
-        limits = spec.policy.limits.or_defaults()
-        budget = enforcement.budget(limits, launch.cgroups(), spec.largest_file, own_user=False)
-        groups = [
-            "no namespaces",
-            *["no named sockets"] * (abi < landlock.ABI_SOCKETS),
-            *["no truncation by path"] * (abi < landlock.ABI_TRUNCATE),
-            *["no setuid files", "no openat2", "one owner"] * (os.geteuid() == 0),
-            *["fixed processors"] * bool(budget.processors),
-        ]
-        seccomp = syscall_rules.program(*groups)
-        return launch.launch(Plan(budget=budget, landlock_abi=abi, landlock_rules=_rules(spec), seccomp=seccomp))
+        plan = _plan(spec)
+        assert plan.view
+        try:
+            instance = launch.launch(plan, socket_channel, spec.beside)
+        except PlanError as error:
+            if error.step == plans.SUPERVISOR_STEP and error.code == errno.EBUSY:
+                raise SandboxError(OTHER_SUPERVISOR) from None
+            raise
+        instance.local_names = os.uname().nodename, ".".join(map(str, plan.view.address.to_bytes(4)))
+        return instance
 
 
-def _rules(spec: Spec) -> tuple[tuple[str, int], ...]:
-    layout = spec.layout
-    # The only masks that reach this back end are credentials in read-only folders, which rules can go around.
-    secrets = {protection.path for protection in spec.protective_mounts}
-    if os.geteuid() == 0:
-        secrets.update(system.private_settings())
+def _plan(spec: Spec) -> plans.Plan:
+    is_root, backing = os.geteuid() == 0, spec.layout.backing
+    assert backing
+    budget = enforcement.budget(spec.policy.limits.or_defaults(), launch.cgroups(), spec.largest_file, own_user=False)
+    groups = [*["no setuid files", "one owner"] * is_root, *["fixed processors"] * bool(budget.processors)]
+    entries = tuple({entry.path: entry for entry in _entries(spec, backing)}.values())  # The last word wins.
+    # Drawn from the session's name, which is random, so that the sandbox's further contexts get the same.
+    address = 0x7F020001 + int(sessions.name_for(backing), 16) % (0xFC0000 - 512)
+    is_anothers = is_root and any(share.personal and os.stat(share.source).st_uid for share in spec.shares)
     rules = [
-        *((device, _DEVICE) for device in (*DEVICES, "/dev/ptmx", "/dev/pts")),
-        ("/dev/shm", _SHARED_MEMORY),
-        ("/proc", landlock.READ),
-        (layout.settings, landlock.READ),
-        (layout.home, landlock.WRITE),
-        (layout.temp, landlock.WRITE),
-        (layout.workspace, landlock.READ if spec.policy.sandbox == "read-only" else landlock.WRITE),
-        *((share.source, landlock.WRITE) for share in spec.shares if share.writable),
-        *((path, landlock.CONNECT) for path in spec.sockets),
+        (each.path, _RIGHTS[each.access])
+        for each in entries
+        if each.access in _RIGHTS and not os.path.islink(each.path)
     ]
-    secrets = {os.path.realpath(path) for path in secrets}
-    for folder in (*system.describe().folders, *(share.source for share in spec.shares if not share.writable)):
-        rules += _readable_except(folder, secrets)
-    return tuple((os.path.realpath(path), rights) for path, rights in rules)
+    # The supervisor lists the folders that lead to those, and opens the sandbox's part of /proc and its terminals.
+    rules += [("/", landlock.LIST), ("/proc", landlock.EDIT), ("/dev/pts", _RIGHTS[OPENABLE])]
+    rules += [(f"{backing}/network", _RIGHTS[OWN]), *((path, landlock.CONNECT) for path in spec.sockets)]
+    return plans.Plan(
+        budget=budget,
+        wiring=spec.wiring,
+        landlock_abi=landlock.abi(),
+        landlock_rules=tuple(rules),
+        seccomp=syscall_rules.program(*groups),
+        supervisor=spec.supervisor or plans.Supervisor((), ""),
+        view=plans.View(entries, f"{backing}/network", address, is_anothers),
+    )
 
 
-def _readable_except(path: str, secrets: set[str]) -> list[tuple[str, int]]:
-    if any(is_within(path, secret) for secret in secrets):
-        return []
-    if not any(is_within(secret, path) for secret in secrets):
-        return [(path, landlock.READ)]
-    with os.scandir(path) as entries:
-        children = [entry.path for entry in entries if not entry.is_symlink()]
-    return [(path, landlock.LIST), *(rule for child in children for rule in _readable_except(child, secrets))]
+def _entries(spec: Spec, backing: str) -> Iterator[ViewEntry]:
+    layout, host = spec.layout, system.describe()
+    machines = PUBLIC if os.geteuid() == 0 else READABLE
+    yield from (ViewEntry(folder, machines) for folder in host.folders)
+    yield from (ViewEntry(path, NAME_ONLY) for path, _ in (*host.links, *LINKS, *spec.links))
+    yield from (ViewEntry(path, OPENABLE) for path in (*DEVICES, "/dev/ptmx", "/dev/pts/ptmx"))
+    for path, source in spec.devices:
+        yield from (ViewEntry(path, NAME_ONLY), ViewEntry(source, OPENABLE))
+    yield from (ViewEntry("/proc", PUBLIC), ViewEntry("/dev/pts", READABLE), ViewEntry(state_folder(), CLOSED))
+    yield from (ViewEntry(layout.settings, READABLE), ViewEntry(layout.home, OWN))
+    yield ViewEntry(layout.workspace, READABLE if spec.policy.sandbox == "read-only" else OWN)
+    for path, name in TEMPORARY_FOLDERS.items():
+        yield ViewEntry(os.path.realpath(path), TEMPORARY, f"{backing}/{name}")
+        yield ViewEntry(f"{backing}/{name}", OWN)
+    hosts = NETWORK_FILES["/etc/hosts"] + os.fsencode(f"127.0.0.1 {os.uname().nodename}\n")
+    for path, content in (*(NETWORK_FILES | {"/etc/hosts": hosts}).items(), *host.account_files):
+        yield _stand_in(path, content, layout)
+    for share in spec.shares:
+        yield ViewEntry(share.path, NAME_ONLY)
+        yield ViewEntry(share.source, WRITABLE if share.writable else READABLE if share.personal else machines)
+        yield from (_stand_in(f"{share.source}/{name}", b"", layout) for name in share.blanked)
+        yield from _in_private_home(share, layout)
+    sources = {share.path: share.source for share in spec.shares}
+    for each in sorted(spec.protective_mounts, key=lambda each: each.kind == plans.MASK):
+        top = max((top for top in sources if is_within(each.path, top)), key=len, default="")
+        path = sources.get(top, "") + each.path[len(top) :]
+        if each.kind == plans.MASK:
+            yield ViewEntry(path, CLOSED) if each.content is None else _stand_in(path, each.content, layout)
+        elif each.kind != plans.PIN:
+            yield ViewEntry(path, READABLE if each.kind == plans.LOCK else WRITABLE)
 
 
-def shortcomings(abi: int) -> list[str]:
-    """What this back end leaves open or breaks on a kernel with this Landlock version."""
-    always = [
-        "secrets in the workspace are readable, and .git and editor settings are writable",
-        "modes and times of the user's files can be changed anywhere",
-        "the user's other terminals and shared memory can be opened, and the host's processes listed",
-        "there is no network at all, not even loopback",
-    ]
-    older = {
-        landlock.ABI_SOCKETS: "named Unix sockets do not work",
-        landlock.ABI_SCOPES: "the user's other processes can be signalled, one at a time",
-        landlock.ABI_TRUNCATE: "truncate(2) does not work",
-        landlock.ABI_MOVE: "a file cannot be renamed into another folder",
-    }
-    return always + [text for first, text in older.items() if abi < first]
+def _stand_in(path: str, content: bytes, layout: Layout) -> ViewEntry:
+    copy = f"{layout.settings}/{sessions.name_for(os.fsdecode(content))}"
+    if not os.path.exists(copy):
+        with open(copy, "wb") as file:
+            file.write(content)
+    return ViewEntry(path, ALIAS, copy)
+
+
+def _in_private_home(share: Share, layout: Layout) -> Iterator[ViewEntry]:
+    """What is shared from the real home is found under `~` too."""
+    home = real_home()
+    if share.path != home and is_within(share.path, home):
+        folder, *names, _ = (layout.home, *share.path[len(home) :].strip("/").split("/"))
+        handle = os.open(folder, os.O_PATH)
+        try:
+            for name in names:  # An earlier sandbox may have left a link there.
+                if not os.access(name, os.F_OK, dir_fd=handle, follow_symlinks=False):
+                    os.mkdir(name, dir_fd=handle)
+                above, handle = handle, os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
+                os.close(above)
+        except OSError:
+            return
+        finally:
+            os.close(handle)
+        yield ViewEntry(layout.home + share.path[len(home) :], ALIAS, share.source)

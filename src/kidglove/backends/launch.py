@@ -7,6 +7,7 @@ import os
 import resource
 import select
 
+from kidglove.backends import remedies
 from kidglove.backends.base import Instance
 from kidglove.core import operations, wire
 from kidglove.core.linux import cgroups as linux_cgroups
@@ -30,6 +31,7 @@ _GONE = "the sandbox is no longer running"
 
 _cgroups: dict[int, dict[str, linux_cgroups.Parent]] = {}  # by user
 _cgroups_lock = _thread.allocate_lock()
+_refusing: dict[int, bool] = {}  # by user
 _early: dict[int, tuple[bytes, Monitor]] = {}  # by thread: a monitor that has been sent that opening
 
 
@@ -81,13 +83,14 @@ def launch(plan: Plan, proxy: int | None = None, beside: Instance | None = None,
         os.getegid(),
         joined.cgroup if joined else linux_cgroups.new_name(),
         _owners(plan) if plan.shift else (),
-        proxy is not None and bool(plan.mounts),
+        proxy is not None and bool(plan.mounts or plan.view),
         joined is not None,
+        joined.monitor_pid if joined else 0,
     )
     instance = _Monitored(plan, caller)
     lent: list[int] = []
     try:
-        lent = joined.lend() if joined else []
+        lent = joined.lend() if joined and plan.mounts else []
         own = [*([] if users is None or joined else [users]), *(plan.runtime.pipes if plan.runtime else ())]
         judge = [plan.supervisor.channel] if plan.supervisor and isinstance(plan.supervisor.channel, int) else []
         instance.start([*judge, *([proxy] if proxy is not None and caller.has_proxy else []), *lent, *own])
@@ -98,6 +101,28 @@ def launch(plan: Plan, proxy: int | None = None, beside: Instance | None = None,
         for descriptor in lent:
             os.close(descriptor)
     return instance
+
+
+def refuses_namespaces() -> bool:
+    """Found out by trying, where there is any reason to suspect it."""
+    user = os.geteuid()
+    if user not in _refusing:
+        _refusing[user] = remedies.is_suspect() and _probe_fails()
+    return _refusing[user]
+
+
+def _probe_fails() -> bool:
+    cgroups()
+    monitor = Monitor.start()
+    try:
+        monitor.run(operations.probe(os.getpid(), os.geteuid(), os.getegid()))
+    except PlanError as error:
+        return error.denied
+    except EOFError:
+        pass
+    finally:
+        monitor.close()
+    return False
 
 
 def is_shifted(instance: Instance) -> bool:
@@ -205,6 +230,7 @@ class _Monitored(Served):
             self._monitor.close()
             raise
         self.is_shifted = plan.shift
+        self.monitor_pid = self._monitor.pid or 0
         self.owner = SHIFTED_IDS.start if plan.shift else -1
         self.takes_socket_masks = bool(plan.supervisor and plan.supervisor.hears_sockets)
         self.cgroup = caller.cgroup

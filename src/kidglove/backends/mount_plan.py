@@ -24,7 +24,7 @@ LINKS = (
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/var/run", "/run"),
 )
-_NETWORK_FILES = {
+NETWORK_FILES = {
     "/etc/hosts": f"127.0.0.1 localhost {HOST_NAME}\n::1 localhost ip6-localhost ip6-loopback\n".encode(),
     "/etc/resolv.conf": b"nameserver 127.0.0.1\n",
 }
@@ -92,7 +92,7 @@ def _of_host(spec: Spec, system: System) -> list[Mount]:
         *(Mount(HOST, folder, folder) for folder in system.folders),
         *(Mount(LINK, path, target) for path, target in system.links),
         *(Mount(FILE, path, content=content) for path, content in system.account_files),
-        *(Mount(FILE, path, content=_NETWORK_FILES[path]) for path in system.network_files),
+        *(Mount(FILE, path, content=NETWORK_FILES[path]) for path in system.network_files),
         Mount(HOST, home, spec.kept_home, writable=True, personal=True)
         if spec.kept_home
         else Mount(SCRATCH, home, writable=True),
@@ -105,7 +105,7 @@ def _of_image(spec: Spec, system: System) -> list[Mount]:
         *(Mount(SKELETON, folder) for folder in ("/dev", "/run/kidglove")),
         *(Mount(SCRATCH, target, writable=True) for target in beside_root),
         *(Mount(HOST, folder, folder) for folder in system.folders if is_within(folder, "/sys")),
-        *(Mount(FILE, path, content=content) for path, content in _NETWORK_FILES.items()),
+        *(Mount(FILE, path, content=content) for path, content in NETWORK_FILES.items()),
     ]
 
 

@@ -39,7 +39,11 @@ if TYPE_CHECKING:
 
 _SPARE_HOME = "/run/kidglove/home"
 _CAP_SYS_ADMIN = 21
-_YAMA = "/proc/sys/kernel/yama/ptrace_scope"
+YAMA = "/proc/sys/kernel/yama/ptrace_scope"
+OTHER_SUPERVISOR = (
+    "another program supervises system calls here, and Linux allows only one. Under WSL, set networkingMode=NAT in"
+    " .wslconfig"
+)
 # Files in memory count against the memory limit, and must leave room for the command that deletes them.
 _ROOM_FOR_PROCESSES = 64 << 20
 
@@ -69,7 +73,7 @@ class Native(Backend):
         return plan(spec, shift=shift)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:
-        if spec.supervisor and os.path.exists(_YAMA) and read_setting(_YAMA).strip() == "3":
+        if spec.supervisor and os.path.exists(YAMA) and read_setting(YAMA).strip() == "3":
             raise SandboxError(
                 "with kernel.yama.ptrace_scope=3, the supervisor cannot read the calls that it must judge: boot with 2"
                 " or less. Review mode (--review) needs no supervisor"
@@ -86,10 +90,7 @@ class Native(Backend):
             if error.code == errno.ENOSYS:
                 raise SandboxError(f"the {self.name} back end needs Linux 5.12 or later ({error.reason})") from None
             if error.step == SUPERVISOR_STEP and error.code == errno.EBUSY:
-                raise SandboxError(
-                    "another program supervises system calls here, and Linux allows only one. Under WSL, set"
-                    " networkingMode=NAT in .wslconfig. Review mode (--review) needs no supervisor"
-                ) from None
+                raise SandboxError(f"{OTHER_SUPERVISOR}. Review mode (--review) needs no supervisor") from None
             if error.step == OVERLAY_STEP:
                 raise SandboxError(
                     f"the sandbox did not start ({error.reason}). No other filesystem may be mounted within the"
@@ -99,7 +100,7 @@ class Native(Backend):
             if error.denied:
                 raise SandboxError(
                     f"this host does not let kidglove use namespaces ({error.reason}). `kidglove doctor` prints"
-                    " the fix; `--backend landlock` is a weaker sandbox that needs none"
+                    " the fix, and `--backend landlock` needs none"
                 ) from None
             raise
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.policy.layering import FULL_ACCESS, ISOLATIONS
+from kidglove.policy.layering import DEFAULT_BACKEND, FULL_ACCESS, ISOLATIONS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ LISTED = (
     *("process", "landlock", "seatbelt", "native"),
     *("container", *ENGINES, "gvisor", "microvm", "microvm:firecracker", "wasm"),
 )
-# What a minimum chooses from, cheapest first. `wasm` cannot run ordinary commands, and `landlock` is weaker.
+# What a minimum chooses from, cheapest first. `wasm` cannot run ordinary commands.
 _CANDIDATES = ("native", "seatbelt", "container", "gvisor", "microvm")
 _KERNELS = ("shared", "own")  # what each of ISOLATIONS needs at least
 
@@ -71,6 +71,15 @@ def runs_here(name: str) -> bool:
     return sys.platform == "darwin" if kind == "seatbelt" else sys.platform == "linux" or kind in ("wasm", "process")
 
 
+def default() -> str:
+    """The back end of a policy that names none."""
+    if sys.platform != "linux":
+        return DEFAULT_BACKEND
+    from kidglove.backends.launch import refuses_namespaces
+
+    return "landlock" if refuses_namespaces() else DEFAULT_BACKEND
+
+
 def backend_for(policy: Policy) -> Backend:
     if policy.sandbox == FULL_ACCESS:
         from kidglove.backends.unconfined import Unconfined
@@ -78,6 +87,12 @@ def backend_for(policy: Policy) -> Backend:
         backend: Backend = Unconfined()
     elif policy.isolation and not policy._layer.backend:
         return _cheapest(policy)
+    elif not policy._layer.backend and default() == "landlock":
+        backend = named("landlock")
+        if reason := backend.why_unusable():
+            raise SandboxError(
+                f"this host does not let kidglove use namespaces, and {reason}. `kidglove doctor` prints the fix"
+            )
     else:
         if not runs_here(policy.backend):
             raise SandboxError(
@@ -100,7 +115,7 @@ def _meets(backend: Backend, policy: Policy) -> bool:
 def _cheapest(policy: Policy) -> Backend:
     reasons = []
     for name in filter(runs_here, _CANDIDATES):
-        backend = named(name)
+        backend = named(default() if name == "native" else name)
         if _meets(backend, policy):
             try:
                 if reason := backend.why_unusable():

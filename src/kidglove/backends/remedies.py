@@ -12,7 +12,19 @@ _APPARMOR = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
 _CLONE = "/proc/sys/kernel/unprivileged_userns_clone"
 _COUNT = "/proc/sys/user/max_user_namespaces"
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
-_FALLBACK = "Or choose the weaker sandbox that needs no namespaces: kidglove run --backend landlock ..."
+_FALLBACK = "Until then, sandboxes use the landlock back end, which needs no namespaces."
+
+
+def is_suspect() -> bool:
+    """Whether there is a filter, another user namespace or a setting that could refuse them."""
+    settings = {path: read_setting(path).strip() for path in (_APPARMOR, _CLONE, _COUNT) if os.path.exists(path)}
+    return (
+        settings.get(_APPARMOR) == "1"
+        or "0" in (settings.get(_CLONE), settings.get(_COUNT, "0"))
+        or "\nSeccomp:\t0" not in read_setting("/proc/self/status")
+        or read_setting("/proc/self/uid_map").split() != ["0", "0", "4294967295"]
+        or any(map(os.path.exists, _CONTAINER_MARKS))
+    )
 
 
 def for_this_host() -> str:

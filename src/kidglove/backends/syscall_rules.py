@@ -10,12 +10,10 @@ from kidglove.core.linux.numbers import EVERY_NAMESPACE
 from kidglove.core.linux.seccomp import Rule, Test, any_bit, compile_rules
 
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
-_SOCK_STREAM, _SOCK_SEQPACKET, _SOCK_TYPE_MASK = 1, 5, 0xF
 _NETLINK_ROUTE = 0
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _CLONE_NEWTIME = 0x80
 _O_TMPFILE = 0o20000000
-_EVERY_PROCESS = 0xFFFFFFFF
 
 _ALWAYS = (
     # Mounts are what keeps files read-only and masked.
@@ -69,25 +67,6 @@ def _no_files_with(bit: int) -> tuple[Rule, ...]:
 GROUPS: dict[str, tuple[Rule, ...]] = {
     # Some families, vsock above all, pass through a network namespace.
     "own network": (_only_families(_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK, error=errno.EAFNOSUPPORT),),
-    # Without namespaces these would reach the host's network, shared memory and every one of its processes.
-    "no namespaces": (
-        _only_families(_AF_UNIX, _AF_NETLINK, error=errno.ENETUNREACH),
-        Rule(("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"), errno.ENOSYS),
-        Rule(("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"), errno.ENOSYS),
-        Rule(("kill",), tests=(Test(0, (_EVERY_PROCESS,)),)),
-    ),
-    # Where Landlock cannot tell the host's sockets from ours. One of a datagram pair can still send anywhere.
-    "no named sockets": (
-        Rule(("socket",), errno.EACCES, (Test(0, (_AF_UNIX,)),)),
-        Rule(("socketpair",), errno.EACCES, (Test(1, (_SOCK_STREAM, _SOCK_SEQPACKET), _SOCK_TYPE_MASK, True),)),
-    ),
-    # Where Landlock does not govern truncation: the two ways to empty a file without opening it for writing.
-    "no truncation by path": (
-        Rule(("truncate",), errno.EACCES),
-        Rule(("open",), errno.EACCES, (Test(1, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
-        Rule(("openat",), errno.EACCES, (Test(2, (os.O_TRUNC, os.O_TRUNC | 3), os.O_TRUNC | 3),)),
-        Rule(("openat2",), errno.ENOSYS),
-    ),
     # A setuid file left in the workspace would hand root to every user of the host.
     "no setuid files": _no_files_with(stat.S_ISUID),
     # And a setgid one would hand them any group, where a command can choose a file's group.

@@ -11,7 +11,6 @@ from argparse import ArgumentParser, Namespace
 from kidglove import KidgloveError, Policy, Sandbox, __version__
 from kidglove.backends import enforcement, features, launch, native, registry, remedies
 from kidglove.backends.base import Backend
-from kidglove.backends.landlock import shortcomings
 from kidglove.core.linux import landlock
 from kidglove.integrations.desktop import needs
 from kidglove.policy.layering import DEFAULT_BACKEND
@@ -33,7 +32,12 @@ def main(options: Namespace) -> int:
     print(
         f"kidglove {__version__}, Python {sys.version.split()[0]}, {system.sysname} {system.release} {system.machine}"
     )
-    usable = [name for name in dict.fromkeys((DEFAULT_BACKEND, *registry.LISTED)) if _report(name)]
+    default = registry.default()
+    print(
+        f"in use unless another is named: {default}"
+        + ", since this host refuses namespaces" * (default != DEFAULT_BACKEND)
+    )
+    usable = [name for name in dict.fromkeys((default, DEFAULT_BACKEND, *registry.LISTED)) if _report(name)]
     if sys.platform == "linux":
         print(f"\ndesktop: {needs.advice()}")
     print(f"\nstate: {printable(state_folder())}")
@@ -43,7 +47,7 @@ def main(options: Namespace) -> int:
             "warning: kidglove is installed inside this folder, so a sandbox here could rewrite it."
             " Install it elsewhere, as pipx or `uv tool` do"
         )
-    return 0 if DEFAULT_BACKEND in usable else 1
+    return 0 if default in usable else 1
 
 
 def _report(name: str) -> bool:
@@ -104,8 +108,7 @@ def _native_facts() -> list[tuple[str, str]]:
 
 def _landlock_facts() -> list[tuple[str, str]]:
     abi = landlock.abi()
-    facts = [("layers", f"no capabilities, seccomp, Landlock ABI {abi}")]
-    facts += [("weaker", text) for text in shortcomings(abi)]
+    facts = [("layers", f"no capabilities, seccomp, the supervisor, Landlock ABI {abi}")]
     return facts + _limit_facts(own_user=False, disk="watchdog and rlimit")
 
 

@@ -79,10 +79,12 @@ def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
         yield op("open_file", "namespaces", "", "/proc/self/ns", _O_PATH)  # Soon /proc will be the sandbox's.
     else:
         yield _ADOPT_ORPHANS
+    if plan.view:
+        yield op("open", "network", "", plan.view.network_folder) + op("loopback", "network", plan.view.address)
     if plan.runtime:
         yield op("step", "sharing the view") + filesystem.restrict(root.top, 0, propagation=filesystem.SHARED)
     elif caller.has_proxy:
-        yield _network(plan.wiring) + _proxy(plan.wiring)
+        yield (_listeners if plan.view else _network)(plan.wiring) + _proxy(plan.wiring)
     childs_own = ["requests", *_judge(plan)]
     childs_own += [name for name in passed(plan, caller) if plan.runtime and name != "lent user"]
     yield op("step", "starting init") + op("fork", bool(plan.mounts), *dict.fromkeys(childs_own))
@@ -95,7 +97,7 @@ def launch(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
 
 def passed(plan: Plan, caller: Caller) -> list[str]:
     names = ["requests", *_judge(plan), *["proxy"] * caller.has_proxy]
-    if caller.joins:
+    if caller.joins and plan.mounts:
         return [*names, *(f"lent {name}" for name in LENT_NAMESPACES), "scratch"]
     return (
         names + ["lent user"] * plan.subordinate + ["from init", "to init"] * bool(plan.runtime and plan.runtime.pipes)
@@ -171,6 +173,13 @@ def _map_self(user: int, group: int, *, as_root: bool) -> bytes:
     return b"".join([op("write", "", f"/proc/self/{name}", maps[name]) for name in maps])
 
 
+def probe(pid: int, user: int, group: int) -> bytes:
+    """The parts of a launch that a host may refuse."""
+    made = opening(pid, has_own_network=True, shift=False) + _map_self(user, group, as_root=False)
+    made += op("unshare", numbers.NEW_PID | numbers.NEW_MOUNT) + op("private_mounts") + op("fork", 1)
+    return made + op("filesystem", "proc", "proc", filesystem.INERT | filesystem.NO_EXEC)
+
+
 def _user_namespaces(owners: Iterable[tuple[int, int]]) -> bytes:
     """Each is born with a helper process, and so before the PID namespace."""
     return op("step", IDMAP_STEP) + b"".join(
@@ -217,9 +226,15 @@ def _network(wiring: Wiring) -> bytes:
     made = [op("step", "wiring the network")]
     made += [op("netlink", routes.add_loopback_network(wiring.name_pool))] if wiring.name_pool else []
     made += [_where_ipv6_exists(each) + op("netlink", routes.route_to_self(each)) for each in wiring.local_networks]
-    for number, port in enumerate(wiring.listeners):
-        made += [_where_ipv6_exists(port.address), op("listen", f"port {number}", *port.fields)]
-    return b"".join(made)
+    return b"".join(made) + _listeners(wiring)
+
+
+@lru_cache(16)
+def _listeners(wiring: Wiring) -> bytes:
+    numbered = enumerate(wiring.listeners)
+    return b"".join(
+        [_where_ipv6_exists(port.address) + op("listen", f"port {at}", *port.fields) for at, port in numbered]
+    )
 
 
 @lru_cache(16)
@@ -258,9 +273,7 @@ def hear_renames(overlays: tuple[Overlay, ...]) -> bytes:
 @lru_cache(2)
 def _renames_program(hears_changes: bool) -> bytes:
     def heard(calls: str, *tests: seccomp.Test) -> seccomp.Rule:
-        return seccomp.Rule(
-            tuple(calls.split()), tests=(seccomp.Test(5, (_UNHEARD,), negate=True), *tests), notify=True
-        )
+        return seccomp.heard(calls, seccomp.Test(5, (_UNHEARD,), negate=True), *tests)
 
     def writing(flags: int) -> tuple[seccomp.Test, ...]:
         return seccomp.any_bit(flags, os.O_ACCMODE | os.O_TRUNC), seccomp.Test(flags, (0,), mask=os.O_EXCL)
@@ -286,29 +299,29 @@ def _init(plan: Plan, caller: Caller, root: Root) -> Iterator[bytes]:
     # Init counts among the user's tasks, and so does the monitor unless it is another user.
     yield lower_limit(resource.RLIMIT_NPROC, budget.user_tasks and budget.user_tasks + 1 + (not has_own_users))
     counters = {parent.controller: each[1] for parent, _ in budget.cgroups if (each := cgroups.counter(parent))}
-    yield op("keep", "requests", "oom", *_judge(plan), *counters) + op("oom_score", "oom") + _watchdog(budget)
+    yield (
+        op("keep", "requests", "oom", "network", *_judge(plan), *counters) + op("oom_score", "oom") + _watchdog(budget)
+    )
     yield from (op("counter", LIMITS.index(name), name, key) for name, key in counters.items())
-    confinement = b""
+    # No command can signal or trace init. So it confines itself once, and commands inherit that.
     if plan.seccomp:
         if plan.landlock_abi:
-            # Scopes would keep a joined init's commands from the sandbox's other processes. The namespaces still hold.
+            # Scopes would keep a joined init's commands from the sandbox's other processes, which is its only loss.
             yield ruleset(plan.landlock_abi, plan.landlock_rules, is_scoped=not caller.joins, has_openat2=True)
-        confinement = op("capabilities", plan.capabilities, numbers.TO_TRACE * bool(plan.supervisor))
-        confinement += op("landlock_enforce", "ruleset") * bool(plan.landlock_abi) + op("seccomp", plan.seccomp)
-    if plan.mounts:
-        # As PID 1, init is safe from signals. So it confines itself once, and commands inherit that.
-        yield confinement + op("scratch", "/dev/shm")
-        yield (
-            _supervising(plan, plan.supervisor) if plan.supervisor else hear_renames(plan.overlays * bool(plan.seccomp))
-        )
-        yield op("serve", "requests")
-    else:
-        yield op("serve", "requests") + confinement
+        held = numbers.OVER_FILES * plan.view.overrides_modes if plan.view else numbers.TO_TRACE * bool(plan.supervisor)
+        yield op("capabilities", plan.capabilities, held)
+        yield op("landlock_enforce", "ruleset") * bool(plan.landlock_abi) + op("seccomp", plan.seccomp)
+    if plan.view:
+        entries = (each for entry in plan.view.entries for each in (entry.path, entry.access, entry.target))
+        yield record("view", plan.view.overrides_modes, caller.joined_monitor, *entries)
+    yield op("scratch", "/dev/shm") * bool(plan.mounts)
+    yield _supervising(plan, plan.supervisor) if plan.supervisor else hear_renames(plan.overlays * bool(plan.seccomp))
+    yield op("serve", "requests")
 
 
 def _supervising(plan: Plan, wanted: Supervisor) -> bytes:
-    """Only the supervisor's thread keeps the capability with which it reads callers that refuse to be traced."""
-    return supervisor.starting(wanted) + op("capabilities", plan.capabilities, 0)
+    """Only the supervisor's thread keeps the capabilities that were held for it."""
+    return supervisor.starting(wanted, has_view=bool(plan.view)) + op("capabilities", plan.capabilities, 0)
 
 
 def _shim(plan: Plan, runtime: Runtime, caller: Caller, view: Root) -> Iterator[bytes]:

@@ -98,10 +98,36 @@ class Supervisor(Record):
     """Calls on files beneath `roots` are put to the judge, at the other end of `channel`."""
 
     roots: tuple[str, ...]  # as the callers see them
-    channel: int | str  # a descriptor, or for an init in a container the path of a socket to dial there
+    channel: int | str  # a descriptor, the path of a socket for an init in a container to dial, or "" for no judge
     hears_sockets: bool = False  # Landlock does not keep the host's sockets out.
     serves_runtime: bool = False  # It runs in the shim, and the callers are a runtime's file server.
     has_users: bool = False  # Callers may have other ids, or fewer capabilities, than the supervisor.
+
+
+# What a view gives of a path, and of all beneath it.
+CLOSED, NAME_ONLY, READABLE, PUBLIC, OPENABLE, WRITABLE, OWN, ALIAS, TEMPORARY = range(9)
+
+
+class ViewEntry(Record):
+    """NAME_ONLY is a link, or a path through one, and gives nothing itself.
+
+    PUBLIC is what every user can read, and OPENABLE can be read and written but not changed, as a device.
+    OWN is writable, and its sockets are the sandbox's. ALIAS shows `target` in the path's place, and TEMPORARY also
+    gives that path as the working folder.
+    """
+
+    path: str
+    access: int
+    target: str = ""
+
+
+class View(Record):
+    """What the supervisor enforces in place of namespaces."""
+
+    entries: tuple[ViewEntry, ...]
+    network_folder: str  # for the proxy's listeners
+    address: int  # of its loopback. The 256 that follow are spare.
+    overrides_modes: bool = False  # Root works in another user's folder.
 
 
 JUDGE = "/run/kidglove/judge"  # where a container has that socket
@@ -153,6 +179,7 @@ class Plan(Record):
     seccomp: bytes = b""  # none: no confinement at all
     runtime: Runtime | None = None
     supervisor: Supervisor | None = None
+    view: View | None = None  # in place of `mounts`
 
 
 class Caller(Record):
@@ -165,3 +192,4 @@ class Caller(Record):
     owners: tuple[tuple[str, int, int], ...] = ()  # with `Plan.shift`: each personal source, its user and its group
     has_proxy: bool = False
     joins: bool = False  # It shares another sandbox's processes, network, scratch folders and cgroups.
+    joined_monitor: int = 0  # that one's

@@ -10,7 +10,7 @@ import os
 from functools import lru_cache
 
 from kidglove.core import wire
-from kidglove.core.linux.seccomp import Rule, Test, any_bit, compile_rules
+from kidglove.core.linux.seccomp import Rule, Test, compile_rules, heard, unless_null
 from kidglove.core.plan import SUPERVISOR_STEP
 
 TYPE_CHECKING = False
@@ -42,53 +42,49 @@ NOT_RECORDED, NO_STEP, FIRST_STEP = range(3)
 _EMPTY_PATH = 0x1000
 _O_PATH = 0o10000000  # macOS lacks the name, and must be able to import this
 _NEW_FOLDER = os.O_CREAT | os.O_DIRECTORY
-_WHOLE = 0xFFFFFFFF
 _FIRST_KILLABLE = (5, 19)
-
-
-def _heard(calls: str, *tests: Test) -> Rule:
-    return Rule(tuple(calls.split()), tests=tests, notify=True)
-
-
-def _unless_null(calls: str, argument: int) -> tuple[Rule, Rule]:
-    return _heard(calls, any_bit(argument, _WHOLE)), _heard(calls, Test(argument, (0,), negate=True, high=True))
 
 
 _FILES = (
     # A folder's descriptor gives nothing that is not asked about again, and `fstat` tells only of an open file.
-    _heard("openat", Test(2, (0,), mask=os.O_DIRECTORY)),
-    _heard("open", Test(1, (0,), mask=os.O_DIRECTORY)),
+    heard("openat", Test(2, (0,), mask=os.O_DIRECTORY)),
+    heard("open", Test(1, (0,), mask=os.O_DIRECTORY)),
     # Before Linux 6.4, these two flags together made a file.
     Rule(("openat",), errno.EINVAL, (Test(2, (_NEW_FOLDER,), mask=_NEW_FOLDER | _O_PATH),)),
     Rule(("open",), errno.EINVAL, (Test(1, (_NEW_FOLDER,), mask=_NEW_FOLDER | _O_PATH),)),
-    _heard("newfstatat", Test(3, (0,), mask=_EMPTY_PATH)),
-    _heard("statx", Test(2, (0,), mask=_EMPTY_PATH)),
-    *_unless_null("utimensat", 1),
-    _heard("stat lstat access faccessat faccessat2 readlink readlinkat getdents64 execve"),
-    _heard("getxattr lgetxattr listxattr llistxattr creat truncate umask bind"),
-    _heard("mkdir mkdirat mknod mknodat symlink symlinkat unlink unlinkat rmdir rename renameat renameat2 link linkat"),
-    _heard("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat"),
-    _heard("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
+    heard("newfstatat", Test(3, (0,), mask=_EMPTY_PATH)),
+    heard("statx", Test(2, (0,), mask=_EMPTY_PATH)),
+    *unless_null("utimensat", 1),
+    heard("stat lstat access faccessat faccessat2 readlink readlinkat getdents64 execve"),
+    heard("getxattr lgetxattr listxattr llistxattr creat truncate umask bind"),
+    heard("mkdir mkdirat mknod mknodat symlink symlinkat unlink unlinkat rmdir rename renameat renameat2 link linkat"),
+    heard("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat"),
+    heard("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
     # Other forms of the same calls. Programs fall back to the usual ones.
     Rule(("openat2", "getdents", "setxattrat", "removexattrat"), errno.ENOSYS),
 )
 # Rules that a command put on itself would not bind the supervisor, which makes its calls.
 _NO_LANDLOCK = Rule(("landlock_create_ruleset",), errno.EOPNOTSUPP)
-_SOCKETS = (_heard("connect sendmsg sendmmsg"), *_unless_null("sendto", 4))
+_SOCKETS = (heard("connect sendmsg sendmmsg"), *unless_null("sendto", 4))
 
 
 @lru_cache(4)
-def _program(*, hears_sockets: bool, serves_runtime: bool) -> bytes:
-    return compile_rules(_FILES + _SOCKETS * hears_sockets + (_NO_LANDLOCK,) * (not serves_runtime))
+def _program(*, hears_sockets: bool, serves_runtime: bool, has_view: bool) -> bytes:
+    rules = _FILES + _SOCKETS * hears_sockets + (_NO_LANDLOCK,) * (not serves_runtime)
+    if has_view:
+        from kidglove.core.shared_calls import RULES
+
+        rules += RULES
+    return compile_rules(rules)
 
 
-def starting(wanted: Supervisor) -> bytes:
+def starting(wanted: Supervisor, *, has_view: bool = False) -> bytes:
     """Its first tables are stale, so nothing is worked out until a call reaches a live folder."""
     release = tuple(int(part) for part in os.uname().release.split(".")[:2] if part.isdigit())
     return wire.operation("step", SUPERVISOR_STEP) + wire.operation(
         "supervise",
         "judge",
-        _program(hears_sockets=wanted.hears_sockets, serves_runtime=wanted.serves_runtime),
+        _program(hears_sockets=wanted.hears_sockets, serves_runtime=wanted.serves_runtime, has_view=has_view),
         tables(0, NOT_RECORDED, [(root, 0) for root in wanted.roots], encode(()) * 2),
         wanted.serves_runtime,
         wanted.has_users,

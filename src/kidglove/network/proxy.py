@@ -25,7 +25,7 @@ from kidglove.network.dial import connect_socket
 from kidglove.network.parent import Parents
 from kidglove.network.policy_check import Connection, PendingApprovals, PolicyCheck
 from kidglove.network.resolver import Resolver
-from kidglove.network.sandbox_sockets import Inside
+from kidglove.network.sandbox_sockets import Inside, handed_over, is_connected
 from kidglove.network.wiring import PROXY, RESOLVER, ProxySettings, loopback_listeners
 from kidglove.policy.hosts import Narrowing, Rule
 
@@ -36,7 +36,7 @@ MOST_CONNECTIONS = 1024
 _AFTER_A_FAILED_ACCEPT = 0.1
 _REACHED_BY_VISITORS = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
-Handler = Callable[[Connection, Stream, Destination], Awaitable[None]]
+Handler = Callable[[Connection, socket.socket, Destination], Awaitable[None]]
 
 
 def main() -> None:
@@ -121,7 +121,7 @@ class Gateway:
     def __init__(self, channel: socket.socket, line: socket.socket | None = None) -> None:
         self._inside = Inside(channel)
         self._approvals = PendingApprovals(line)
-        self._listeners, self._outbound, self._inbound = (Tasks(self.faulted) for _ in range(3))
+        self._listeners, self._outbound, self._inbound, self._lookups = (Tasks(self.faulted) for _ in range(4))
         self._connections: dict[asyncio.Task[None], Connection] = {}
         self._granted_listeners: dict[Port, asyncio.Task[None]] = {}
         self._rewiring = asyncio.Lock()
@@ -176,12 +176,14 @@ class Gateway:
             raise SandboxError(f"cannot publish on 127.0.0.1:{host_port} ({reason}): choose another port") from None
         listener.setblocking(False)
         bound: int = listener.getsockname()[1]
-        self._own(listener, self._accept(listener, self._inbound, lambda _, visitor, __: self._let_in(visitor, port)))
+        self._own(
+            listener, self._accept(listener, self._inbound, lambda _, visitor, __: self._let_in(Plain(visitor), port))
+        )
         self._policy_check.record("publish", port=port, host_port=bound)
         return bound
 
     async def close(self) -> None:
-        for tasks in (self._listeners, self._outbound, self._inbound):
+        for tasks in (self._listeners, self._outbound, self._inbound, self._lookups):
             await tasks.end()
         self._inside.close()
         self._approvals.close()
@@ -207,13 +209,19 @@ class Gateway:
         listener = await self._inside.open(port)
         if listener is None:
             return None
+        if port == RESOLVER and listener.family == socket.AF_UNIX:
+            return self._own(
+                listener, self._accept(listener, self._lookups, lambda _, pair, __: self._resolver.serve(pair))
+            )
         if port == RESOLVER:
             return self._own(listener, self._resolver.serve(listener))
         serve = listeners.asked if port == PROXY else listeners.caught
         task = self._own(
             listener,
             self._accept(
-                listener, self._outbound, lambda connection, client, to: serve(connection, self._resolver, client, to)
+                listener,
+                self._outbound,
+                lambda connection, client, to: serve(connection, self._resolver, Plain(client), to),
             ),
         )
         if port == PROXY and not IS_LINUX:
@@ -243,7 +251,11 @@ class Gateway:
 
         async def serve() -> None:
             with suppress(OSError):  # a peer that hung up, or ran out of time
-                await handle(connection, Plain(accepted), Destination(*accepted.getsockname()[:2]))
+                if accepted.family != socket.AF_UNIX:
+                    return await handle(connection, accepted, Destination(*accepted.getsockname()[:2]))
+                client, host, port = await handed_over(accepted)
+                with client:
+                    return await handle(connection, client, Destination(host, port))
 
         def release(task: asyncio.Task[None]) -> None:
             del self._connections[task]
@@ -260,7 +272,7 @@ class Gateway:
             if outgoing is None:
                 continue
             try:
-                server = await connect_socket(outgoing, address, port)
+                server = Plain(outgoing) if is_connected(outgoing) else await connect_socket(outgoing, address, port)
             except OSError:
                 continue
             tunnel = Tunnel()

@@ -55,14 +55,20 @@ class Resolver:
         return destination._replace(host=self._names.get(destination.host, destination.host))
 
     async def serve(self, server: socket.socket) -> None:
+        """It is a UDP socket, or in a sandbox that has no network one end of a pair, for one program's lookups."""
+        is_pair = server.family == socket.AF_UNIX
         loop, waiting = asyncio.get_running_loop(), Tasks(self._policy_check.faulted)
         try:
             while True:
                 await asyncio.sleep(0)
                 try:
                     data, sender = await loop.sock_recvfrom(server, _LARGEST_QUERY)
+                    if not data and is_pair:
+                        return
                     query = parse_query(data)
-                except (ValueError, OSError):
+                except (ValueError, OSError) as error:
+                    if is_pair and isinstance(error, OSError):
+                        return
                     continue
                 if name := self._name_to_ask_about(query):
                     waiting.start(self._reply_when_decided(server, sender, query, name))
@@ -102,7 +108,7 @@ class Resolver:
     async def _reply(self, server: socket.socket, sender: Any, query: Query) -> None:
         answer = await self._answer(query)
         with suppress(OSError):
-            server.sendto(answer, sender)
+            server.sendto(answer, sender) if sender else server.send(answer)
 
     async def _answer(self, query: Query) -> bytes:
         try:

@@ -9,9 +9,29 @@ from typing import TYPE_CHECKING
 
 from kidglove.core.plan import WAKE
 from kidglove.core.wire import record
+from kidglove.network.byte_streams import readable
 
 if TYPE_CHECKING:
     from kidglove.core.plan import Port
+
+_ADDRESS_SIZE = 16  # struct sockaddr_in
+
+
+async def handed_over(link: socket.socket) -> tuple[socket.socket, str, int]:
+    """From a supervisor, in a sandbox that has no network: the far end of a connection, and where that was to go."""
+    await readable(link)
+    with link:
+        address, descriptors, _, _ = socket.recv_fds(link, _ADDRESS_SIZE, 1)
+    if not descriptors:
+        raise ConnectionAbortedError
+    end = socket.socket(fileno=descriptors[0])
+    end.setblocking(False)
+    return end, socket.inet_ntoa(address[4:8]), int.from_bytes(address[2:4])
+
+
+def is_connected(outgoing: socket.socket) -> bool:
+    """Such a sandbox's back end has done that itself."""
+    return bool(outgoing.getsockname()[1])
 
 
 class Inside:

@@ -67,7 +67,7 @@ class Prepared:
         limits = policy.limits.or_defaults()
         self.facts = TemplateFacts(
             backend=backend.name,
-            hides_neighbours=backend.can_protect,
+            hides_neighbours=backend.can_protect and backend.name != "landlock",
             shares_kernel=backend.kernel != "own",
             has_users=has_users,
             has_snapshots=backend.has_layers,

@@ -80,7 +80,7 @@ class Scan:
         candidates = [(path, kind) for path, kind in candidates if self.views(follow(path)[0])]
         self.masked = self.masks.choose(candidates)
         for path, kind in entries:
-            if kind == HIDDEN and host_files.look(path):
+            if kind == HIDDEN and (self._by_path or host_files.look(path)):
                 self.masked |= dict.fromkeys((path, follow(path)[0]), hidden_by(self.rules.hides(path)))
         # The next run must find each secret again: not in a folder renamed to `node_modules`, nor without its link.
         for link, path in self.masks.links.items():

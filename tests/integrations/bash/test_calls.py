@@ -66,7 +66,7 @@ def shell_call(**action):
 
 
 def test_the_example_agent_works_on_the_project_without_the_key(api, project, monkeypatch):
-    require("native")
+    require()
     monkeypatch.chdir(project)
     api.replies += [
         message(use({"command": "word=$(cat a.txt)"})),

@@ -8,7 +8,7 @@ from kidglove.sandbox.named.handle import NamedHandle
 @pytest.fixture
 def conversations(home):
     """Ends the sandboxes that a hook has started."""
-    require("native")
+    require()
     yield
     for name in directory.names():
         if box := NamedHandle.find(name):

@@ -24,8 +24,8 @@ both_ways_of_eliciting = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"
 
 
 @pytest.fixture(autouse=True)
-def native():
-    require("native")
+def _usable():
+    require()
 
 
 class Person:

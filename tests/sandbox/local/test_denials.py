@@ -99,11 +99,9 @@ def test_removing_a_stale_lock_file_needs_no_more_than_commit_mode(project):
     assert granted(project, "rm .git/index.lock")["fix"] == "--git commit"
 
 
-@pytest.mark.parametrize("backend", ["landlock"])
-def test_git_in_a_part_of_a_repository_suggests_its_root(project, backend):
-    require(backend)
+def test_git_in_a_part_of_a_repository_suggests_its_root(project):
     part = write(project / "a/b/f", "").parent
-    assert shlex.split(granted(part, "git status", "--backend", backend)["fix"]) == ["-C", str(project)]
+    assert shlex.split(granted(part, "git status", "--review")["fix"]) == ["-C", str(project)]
 
 
 def test_neither_a_home_nor_a_plain_folder_is_suggested_as_a_repository(sandbox, home, outside):
@@ -124,7 +122,7 @@ def test_a_refusal_of_pip_suggests_a_virtual_environment(sandbox, project, home,
 @pytest.mark.parametrize(
     ("backend", "said", "expected"),
     [
-        ("landlock", "curl: (6) Could not resolve host: pkg.example.test", [("pkg.example.test", "--backend native")]),
+        ("landlock", "curl: (6) Could not resolve host: pkg.example.test", []),
         # Every lookup reaches the proxy, so one that it did not report was not refused.
         ("native", "curl: (6) Could not resolve host: pkg.example.test", []),
         ("native", "socket.gaierror: [Errno -3] Temporary failure in name resolution", []),

@@ -28,6 +28,7 @@ SANDBOX_EXEC = "/usr/bin/sandbox-exec"  # never one from PATH
 
 class Seatbelt(Backend):
     name = "seatbelt"
+    has_mounts = False
     has_egress = True
     can_publish = False
     is_verified = False

@@ -40,7 +40,7 @@ fork_server = Child(lambda: (python.command(_MAIN), helpers.least_environment())
 
 class Wasm(Backend):
     name = "wasm"
-    can_protect = False
+    can_protect = has_mounts = False
     enforces = frozenset(("files", "offline", "memory", "cpus", "pids", "disk", "fuel", "grants"))
 
     def why_unusable(self) -> str | None:

@@ -29,9 +29,22 @@ void forget_caller(void) {
     cached.umask = -1;
 }
 
+// The default profile of Docker 20 refuses the quicker calls.
+static ssize_t transfer_by_file(long call, uint64_t address, void *data, size_t size) {
+    static uint64_t opened_for;
+    static int memory = -1;
+    if (memory < 0 || opened_for != current.id) { // The thread may have run another program since.
+        release(&memory);
+        opened_for = current.id;
+        if ((memory = open_proc(current.thread, "mem", O_RDWR)) < 0) return refuse(EPERM);
+    }
+    return call == SYS_process_vm_readv ? pread(memory, data, size, address) : pwrite(memory, data, size, address);
+}
+
 static int transfer(long call, uint64_t address, void *data, size_t size) {
     struct iovec ours = {data, size}, theirs = {(void *)address, size};
     ssize_t moved = size ? syscall(call, current.thread, &ours, 1L, &theirs, 1L, 0L) : 0;
+    if (moved < 0 && errno == EPERM && has_view) moved = transfer_by_file(call, address, data, size);
     return moved == (ssize_t)size ? 0 : refuse(moved < 0 && errno == EPERM ? EACCES : EFAULT);
 }
 
@@ -65,9 +78,27 @@ int caller_umask(void) {
     return cached.umask;
 }
 
+// Docker's default profile lets no process take another's open file, but this leads to the same entry.
+static int take_handle(int number) {
+    char name[32];
+    snprintf(name, sizeof name, "fd/%d", number);
+    int handle = open_proc(current.thread, name, O_PATH);
+    return handle < 0 && errno == ENOENT ? refuse(EBADF) : handle;
+}
+
+// There, the folder opened anew and at the same place. It has to be put in the caller's place once it has been read.
+int take_listing(int number) {
+    SCOPED int handle = take_handle(number);
+    int listing = handle < 0 ? -1 : reopen(handle, O_RDONLY | O_DIRECTORY);
+    if (listing >= 0 && lseek(listing, descriptor_fact(current.thread, number, "pos:", 10), SEEK_SET) < 0)
+        release(&listing);
+    return listing;
+}
+
 // The open file itself, or for AT_FDCWD the working folder.
 int take_descriptor(int number) {
     if (number == AT_FDCWD) return open_proc(current.thread, "cwd", O_PATH);
+    if (has_view) return take_handle(number);
     if (cached.thread != (pid_t)current.thread) forget_caller();
     int taken = cached.handle < 0 ? refuse(ESRCH) : syscall(NR_PIDFD_GETFD, cached.handle, number, 0);
     if (taken >= 0 || errno != ESRCH) return taken;
@@ -133,7 +164,7 @@ static int name_of(int handle, char path[PATH_MAX]) {
     if (size == 1)
         return !stat("/", &scratch) && (is_same_file(&status, &scratch) || serves_runtime) ? 0 : refuse(ESTALE);
     *path = 0;
-    return !stat("/dev/shm", &scratch) && scratch.st_dev == status.st_dev ? 0 : refuse(ENAMETOOLONG);
+    return !has_view && !stat("/dev/shm", &scratch) && scratch.st_dev == status.st_dev ? 0 : refuse(ENAMETOOLONG);
 }
 
 // The supervisor may look into any process, and into init above all. A caller gets no more than it could have itself.
@@ -190,28 +221,29 @@ static int enter(struct place *place, int folder, const char *name) {
     place->handle = openat(folder, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     TRY(describe_place(place));
     if (strlen(name) > NAME_MAX && place->handle >= 0) return refuse(ENAMETOOLONG);
-    if (is_dots(name)) return place->handle < 0 ? -1 : name_of(place->handle, place->path);
+    if (is_dots(name)) return place->handle < 0 || name_of(place->handle, place->path) < 0 ? -1 : pass_alias(place);
     TRY(name_of(folder, place->path));
     if (!serves_runtime && !S_ISDIR(place->status.mode)) TRY(guard_process(place->path, name));
     size_t size = strcmp(place->path, "/") ? strlen(place->path) : 0;
     if (*place->path) snprintf(place->path + size, sizeof place->path - size, "/%s", name);
-    return 0;
+    return pass_alias(place);
 }
 
 static int open_root(void) {
     return serves_runtime ? open_proc(current.thread, "root", O_PATH) : open("/", O_PATH | O_CLOEXEC);
 }
 
-// A handle on the folder. The kernel does it in one step unless there is a link on the way.
+// A handle on the folder. The kernel does it in one step unless there is a link or an alias on the way.
 static int walk(int start, char *path) {
     uint64_t how[] = {O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_LINKS};
     SCOPED int root = *path == '/' && serves_runtime ? open_root() : -1;
     char *beneath = path + strspn(path, "/");
-    int folder = syscall(NR_OPENAT2, root < 0 ? start : root,
-                         root < 0   ? path
-                         : *beneath ? beneath
-                                    : ".",
-                         how, sizeof how);
+    int folder = needs_resolving(path) ? refuse(ELOOP)
+                                       : syscall(NR_OPENAT2, root < 0 ? start : root,
+                                                 root < 0   ? path
+                                                 : *beneath ? beneath
+                                                            : ".",
+                                                 how, sizeof how);
     if (folder >= 0 || (errno != ELOOP && errno != ENOSYS)) return folder; // A runtime's jail may close openat2.
     OWNED struct place *place = resized(NULL, 1, sizeof *place); // Links within links would overrun the stack.
     place->parent = place->handle = -1;

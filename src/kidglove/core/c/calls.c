@@ -4,28 +4,20 @@
 #if LINUX
 
 #include <dirent.h>
+#include <sys/vfs.h>
 #include <sys/xattr.h>
 
-#define PASS(call)                                                                                                     \
-    do {                                                                                                               \
-        long passed_ = (call);                                                                                         \
-        if (passed_ < 0) return passed_;                                                                               \
-    } while (0) // any of the negative results
 #define PERMISSIONS 07777
 #define MOST_MESSAGES 1024u
 #define MOST_RETRIES 8 // when an entry appears between being looked for and being made
 
-// A call in the form of its `*at` variant.
-struct call {
-    int folder, other_folder;
-    char path[PATH_MAX], other[PATH_MAX];
-    unsigned flags;
-    const uint64_t *rest; // the arguments that follow those
-    bool is_on_descriptor;
-};
-#define HANDLER(name) static long name(UNUSED struct call *call, UNUSED struct place *place)
+#define HANDLER(name) static CALL_HANDLER(name)
 
 static bool is_still_waiting(void) { return !syscall(SYS_ioctl, listener, IS_VALID, &current.id); }
+
+static int flags_of_descriptor(int number, int taken) {
+    return has_view ? descriptor_fact(current.thread, number, "flags:", 8) : fcntl(taken, F_GETFL);
+}
 
 // With new tables, the judge also puts back the folders in which files are withheld.
 static int reach_anew(struct call *call, struct place *place) {
@@ -37,11 +29,11 @@ static int reach_anew(struct call *call, struct place *place) {
 }
 
 // Where the call's first path leads, with the judge's verdict on each link on the way and on the end.
-static int find(struct call *call, struct place *place, struct question question) {
+int find(struct call *call, struct place *place, struct question question) {
     bool follows = question.follows, is_empty = !*call->path && call->flags & AT_EMPTY_PATH && question.kind > WRITE;
     if (call->is_on_descriptor || is_empty) {
         TRY(hold(place, take_descriptor(call->folder)));
-        if (call->is_on_descriptor && fcntl(place->handle, F_GETFL) & O_PATH) return refuse(EBADF);
+        if (call->is_on_descriptor && flags_of_descriptor(call->folder, place->handle) & O_PATH) return refuse(EBADF);
     } else {
         if (reach_anew(call, place) < 0) return serves_runtime && errno == ENOENT ? GO_ON_ITSELF : -1;
     }
@@ -60,6 +52,7 @@ static int find(struct call *call, struct place *place, struct question question
         } else if (place->ends_in_slash && !is_by_name && place->handle >= 0 && !S_ISDIR(place->status.mode)) {
             return refuse(ENOTDIR);
         } else {
+            TRY(permit(place, &question));
             return question.kind == READ || question.kind == LOOK || is_still_waiting() ? 0 : refuse(ESRCH);
         }
     }
@@ -87,7 +80,7 @@ static long note_own(struct place *place, long result) {
     return result;
 }
 
-static long note_made(struct place *place, long result) {
+long note_made(struct place *place, long result) {
     if (note_own(place, result) >= 0) note_new(place);
     return result;
 }
@@ -131,6 +124,22 @@ static int open_existing(struct place *place, int flags) {
     return reopen(place->handle, flags);
 }
 
+static int look(struct call *, struct place *, enum kind);
+
+// Heard only where there is a view. The descriptor can be listed unasked, so this is when that is judged.
+static long open_a_folder(struct call *call, struct place *place, struct question question) {
+    int flags = call->flags;
+    bool makes_file = (flags & O_TMPFILE) == O_TMPFILE;
+    question.kind = makes_file ? UNJUDGED : LIST;
+    call->flags = 0;
+    PASS(find(call, place, question));
+    if (!S_ISDIR(place->status.mode)) return refuse(place->handle < 0 ? ENOENT : ENOTDIR);
+    if (makes_file) TRY(permit(place, &(struct question){.kind = CHANGE}) < 0 ? -1 : caller_umask());
+    SCOPED int opened = makes_file ? openat(place->handle, ".", flags | O_CLOEXEC, question.mode)
+                                   : reopen(place->handle, flags & ~O_NOFOLLOW);
+    return opened < 0 ? -1 : give_descriptor(opened, flags);
+}
+
 HANDLER(open_file) {
     int flags = call->flags & O_PATH ? call->flags & (O_PATH | O_NOFOLLOW | O_CLOEXEC) : call->flags;
     bool is_exclusive = flags & O_CREAT && flags & O_EXCL;
@@ -138,10 +147,11 @@ HANDLER(open_file) {
     question.follows = !(flags & O_NOFOLLOW) && !is_exclusive;
     question.mode = call->rest[0] & PERMISSIONS;
     if (flags & O_PATH) { // Such a descriptor cannot be given, and grants nothing.
-        question.kind = LOOK;
-        call->flags = 0;
-        int result = may_matter(call->path, ON_LOOK) ? find(call, place, question) : GO_ON_ITSELF;
-        if (result < 0 || !place->is_substitute) return result == -1 && verdict == ANSWER ? -1 : GO_ON_ITSELF;
+        call->flags = question.follows ? 0 : AT_SYMLINK_NOFOLLOW;
+        PASS(look(call, place, LOOK));
+        if (!place->is_substitute) return has_view ? redirect(call->path_argument, place->path, NULL) : GO_ON_ITSELF;
+    } else if (flags & O_DIRECTORY) {
+        return open_a_folder(call, place, question);
     }
     for (int tries = 0; tries < MOST_RETRIES; tries++) {
         if (!(flags & O_PATH)) PASS(find(call, place, question));
@@ -174,13 +184,17 @@ HANDLER(truncate_file) {
 
 // Looking. Nothing is refused on the strength of these, so the kernel answers unless the judge has another answer.
 
-static int look(struct call *call, struct place *place, enum kind kind) {
-    if (kind == LOOK && !may_matter(call->path, ON_LOOK)) return GO_ON_ITSELF;
+static int resolve(struct call *call, struct place *place, enum kind kind) {
     int result = find(call, place, (struct question){.kind = kind, .follows = !(call->flags & AT_SYMLINK_NOFOLLOW)});
-    if (result == -1 && owes_report && verdict == ANSWER) return -1;
+    if (result == -1 && (has_view || (owes_report && verdict == ANSWER))) return -1;
     return result < 0 || !(place->is_substitute || was_diverted) ? GO_ON_ITSELF
            : place->handle < 0                                   ? refuse(ENOENT)
                                                                  : 0;
+}
+
+static int look(struct call *call, struct place *place, enum kind kind) {
+    bool is_plain = !may_matter(call->path, ON_LOOK) && !resolves_every_path && !needs_resolving(call->path);
+    return kind == LOOK && is_plain ? GO_ON_ITSELF : resolve(call, place, kind);
 }
 
 HANDLER(get_status) {
@@ -199,7 +213,10 @@ HANDLER(get_extended_status) {
 
 HANDLER(check_access) {
     char path[48];
-    PASS(look(call, place, LOOK));
+    bool asks_to_write = has_view && call->rest[0] & W_OK;
+    int result = asks_to_write ? resolve(call, place, LOOK) : look(call, place, LOOK);
+    if (result != GO_ON_ITSELF || !(asks_to_write || resolves_every_path) || place->handle < 0) PASS(result);
+    if (asks_to_write) TRY(permit(place, &(struct question){.kind = WRITE, .flags = O_WRONLY}));
     return access(path_of(place->handle, path), call->rest[0]);
 }
 
@@ -210,16 +227,89 @@ HANDLER(read_link) {
     return size < 0 || write_memory(call->rest[0], call->other, size) < 0 ? -1 : size;
 }
 
-HANDLER(get_attribute) {
-    PASS(look(call, place, LOOK));
-    return refuse(ENODATA);
+// Attributes can hold content, which no mount keeps away where there is a view.
+static long read_attributes(struct call *call, struct place *place, const char *name) {
+    static char value[1 << 16];
+    char path[48];
+    size_t room = LESSER(call->rest[1], sizeof value);
+    int result = has_view ? resolve(call, place, LOOK) : look(call, place, LOOK);
+    if (!has_view || result != GO_ON_ITSELF) PASS(result);
+    if (place->handle < 0) return refuse(ENOENT);
+    bool is_closed = permit(place, &(struct question){.kind = READ}) < 0 || S_ISLNK(place->status.mode);
+    if (!has_view || place->is_substitute || is_closed) return name ? refuse(ENODATA) : 0;
+    path_of(place->handle, path);
+    ssize_t size = name ? getxattr(path, name, value, room) : listxattr(path, value, room);
+    return size < 0 || (room && write_memory(call->rest[0], value, size) < 0) ? -1 : size;
 }
 
-HANDLER(list_attributes) { return look(call, place, LOOK); }
+HANDLER(get_attribute) { return read_attributes(call, place, call->other); }
+
+HANDLER(list_attributes) { return read_attributes(call, place, NULL); }
+
+// The kernel would look for a script's interpreter on the host. 0 if this is a script whose one is behind an alias.
+static int find_interpreter(const struct place *script, struct place *interpreter, char *words[2]) {
+    static char line[256];
+    static struct call call = {.folder = AT_FDCWD};
+    char path[48];
+    if (current.number != SYS_execve || !S_ISREG(script->status.mode)) return -1;
+    SCOPED int file = reopen(script->handle, O_RDONLY | O_NONBLOCK);
+    ssize_t size = read(file, line, sizeof line - 1);
+    if (size < 2 || memcmp(line, "#!", 2)) return -1;
+    line[size] = 0;
+    for (size = strcspn(line, "\n"); strchr(" \t", line[size - 1]);) size--;
+    line[size] = 0;
+    char *rest = words[0] = line + 2 + strspn(line + 2, " \t");
+    strsep(&rest, " \t");
+    words[1] = rest ? rest + strspn(rest, " \t") : NULL;
+    if (!needs_resolving(strcpy(call.path, words[0])) || access(path_of(script->handle, path), X_OK)) return -1;
+    was_diverted = false;
+    return resolve(&call, interpreter, RUN);
+}
 
 HANDLER(execute) {
+    char *words[2];
+    PLACE(interpreter);
     int result = look(call, place, RUN);
-    return result ? result : GO_ON_ITSELF;
+    if (!has_view || result == -1 || place->is_substitute) return result ? result : GO_ON_ITSELF;
+    if (!find_interpreter(place, &interpreter, words)) return redirect(0, interpreter.path, words);
+    return result ? result : redirect(call->path_argument, place->path, NULL);
+}
+
+// The next four are heard only where there is a view.
+
+HANDLER(change_folder) {
+    int result = look(call, place, LOOK);
+    // From a folder that only leads into the view, any name may be one that is absent.
+    resolves_every_path |= result != -1 && *place->path && !is_listed(place->path, "-");
+    return result ? result : redirect(0, place->path, NULL);
+}
+
+HANDLER(get_folder) {
+    char path[PATH_MAX] = "", link[48];
+    SCOPED int folder = take_descriptor(AT_FDCWD);
+    struct stat status;
+    if (readlink(path_of(folder, link), path, sizeof path - 1) < 0 || !with_alias(path, call->path))
+        return GO_ON_ITSELF;
+    size_t size = strlen(call->path) + 1;
+    if (fstat(folder, &status) || !status.st_nlink || size > call->rest[1])
+        return refuse(size > call->rest[1] ? ERANGE : ENOENT);
+    return write_memory(call->rest[0], call->path, size) < 0 ? -1 : (long)size;
+}
+
+HANDLER(watch_entry) {
+    enum { NOT_FOLLOWED = 0x2000000 };
+    call->flags = call->rest[0] & NOT_FOLLOWED ? AT_SYMLINK_NOFOLLOW : 0;
+    int result = resolve(call, place, LOOK);
+    if (result != -1 && S_ISDIR(place->status.mode) && !is_listed(place->path, "-")) return refuse(EACCES);
+    return result ? result : redirect(call->path_argument, place->path, NULL);
+}
+
+// Older C libraries use /dev/shm only if it says that it is in memory.
+HANDLER(get_filesystem) {
+    struct statfs status;
+    PASS(!strcmp(call->path, "/dev/shm") || !strcmp(call->path, "/dev/shm/") ? GO_ON_ITSELF : look(call, place, LOOK));
+    TRY(fstatfs(place->handle, &status));
+    return write_memory(call->rest[0], &status, sizeof status);
 }
 
 struct listed {
@@ -236,12 +326,24 @@ static bool is_amended(const char *name) {
     return false;
 }
 
+// The descriptor may have been swapped since it was judged.
+static int hold_listing(struct call *call, struct place *place) {
+    struct stat judged, opened;
+    TRY(fstat(place->handle, &judged));
+    release(&place->handle);
+    TRY(place->handle = take_listing(call->folder));
+    return fstat(place->handle, &opened) || !is_same_file(&judged, &opened) ? refuse(EBADF) : 0;
+}
+
 HANDLER(list_folder) {
     static _Alignas(8) char entries[1 << 16];
     size_t room = LESSER((uint32_t)call->rest[1], sizeof entries), used = 0;
-    if (!may_matter("", ON_LIST)) return GO_ON_ITSELF;
+    if (!may_matter("", ON_LIST) && !filters_listings) return GO_ON_ITSELF;
     PASS(find(call, place, (struct question){.kind = LIST}));
-    bool has_amendments = verdict == AMEND, is_first = has_amendments && !lseek(place->handle, 0, SEEK_CUR);
+    bool has_amendments = verdict == AMEND;
+    if (has_view && !has_amendments && !filters_listings) return GO_ON_ITSELF;
+    if (has_view) TRY(hold_listing(call, place));
+    bool is_first = has_amendments && !lseek(place->handle, 0, SEEK_CUR);
     for (size_t index = 2; is_first && index < answer.count; index++) {
         struct field *text = &answer.fields[index];
         struct listed *entry = (struct listed *)(entries + used);
@@ -257,17 +359,19 @@ HANDLER(list_folder) {
         TRY(size = syscall(SYS_getdents64, place->handle, entries + used, room - used));
         for (char *at = entries + used, *end = at + size; at < end;) {
             size_t entry_size = ((struct listed *)at)->size;
-            if (!has_amendments || !is_amended(((struct listed *)at)->name))
+            const char *name = ((struct listed *)at)->name;
+            if ((!has_amendments || !is_amended(name)) && (!has_view || is_listed(place->path, name)))
                 memmove(entries + used, at, entry_size), used += entry_size;
             at += entry_size;
         }
     }
+    if (has_view && used) TRY(add_descriptor(place->handle, call->folder, flags_of_descriptor(call->folder, -1)));
     return write_memory(call->rest[0], entries, used) < 0 ? -1 : (long)used;
 }
 
 // Making, removing and moving
 
-static int find_name(struct call *call, struct place *place, enum kind kind, int64_t mode) {
+int find_name(struct call *call, struct place *place, enum kind kind, int64_t mode) {
     PASS(find(call, place, (struct question){.kind = kind, .mode = mode, .text = call->other}));
     return kind <= MAKE_LINK ? caller_umask() : 0;
 }
@@ -285,6 +389,7 @@ HANDLER(make_node) {
 HANDLER(make_link) {
     if (!*call->other) return refuse(ENOENT);
     PASS(find_name(call, place, MAKE_LINK, 0));
+    resolves_every_path |= *call->other == '/' && is_behind_alias(call->other);
     return note_made(place, symlinkat(call->other, place->parent, last_name(place)));
 }
 
@@ -332,7 +437,8 @@ static int find_both(struct call *call, struct place *source, struct place *targ
     if (is_too_long && has_folder) return refuse(ENAMETOOLONG);
     if (!is_reached) return source->handle < 0 && (kind == LINK || has_folder) ? refuse(ENOENT) : -1;
     if (serves_runtime && !is_live(source->path) && !is_live(target->path)) return GO_ON_ITSELF;
-    return consult(source, &question);
+    PASS(consult(source, &question));
+    return permit_move(source, target, kind);
 }
 
 HANDLER(rename_entry) {
@@ -383,11 +489,18 @@ HANDLER(change_owner) {
     return chown(path, call->rest[0], call->rest[1]);
 }
 
-// The filter lets through the form that names a descriptor.
+// Without a view, the filter lets through the form that names a descriptor, and the older forms.
 HANDLER(change_times) {
     char path[48];
     int64_t times[4] = {0};
-    if (call->rest[0]) TRY(read_memory(call->rest[0], times, sizeof times));
+    bool has_fractions = true;
+#ifdef SYS_utime
+    has_fractions = current.number != SYS_utime;
+#endif
+    if (call->rest[0]) TRY(read_memory(call->rest[0], times, has_fractions ? sizeof times : sizeof times / 2));
+    if (!has_fractions) times[2] = times[1], times[1] = 0;
+    for (int index = 1; index < 4 && current.number != SYS_utimensat; index += 2)
+        times[index] = times[index] % 2000000 * 1000;
     PASS(find_to_change(call, place, path));
     return syscall(SYS_utimensat, AT_FDCWD, path, call->rest[0] ? times : NULL, 0);
 }
@@ -425,6 +538,7 @@ static int read_socket_path(struct call *call, uint64_t pointer, socklen_t size,
 // A caller that slips past gains a socket that is not known to be its own.
 HANDLER(bind_socket) {
     struct sockaddr_un address;
+    if (has_view) return bind_own_socket(call, place);
     PASS(read_socket_path(call, call->rest[1], call->rest[2], &address));
     if (find_name(call, place, MAKE, S_IFSOCK) < 0) return verdict == ANSWER && owes_report ? -1 : GO_ON_ITSELF;
     if (!is_live(place->path)) return GO_ON_ITSELF;
@@ -449,7 +563,10 @@ static long check_address(struct call *call, struct place *place, uint64_t point
                : GO_ON_ITSELF;
 }
 
-HANDLER(connect_socket) { return check_address(call, place, call->rest[0], call->rest[1]); }
+HANDLER(connect_socket) {
+    if (has_view) return (current.number == SYS_connect ? connect_own_socket : send_datagram)(call, place);
+    return check_address(call, place, call->rest[0], call->rest[1]);
+}
 
 static long check_messages(struct call *call, struct place *place, unsigned count) {
     long result = GO_ON_ITSELF;
@@ -473,61 +590,91 @@ static const struct shape {
     unsigned fixed_flags;
 } shapes[] = {
     // clang-format off
-    {SYS_newfstatat,    get_status,          1, 2, 0, 0, 4, 3, 0},
-    {SYS_openat,        open_file,           1, 2, 0, 0, 3, 4, 0},
-    {SYS_statx,         get_extended_status, 1, 2, 0, 0, 3, 4, 0},
-    {SYS_getdents64,    list_folder,         1, 0, 0, 0, 0, 2, 0},
-    {SYS_faccessat,     check_access,        1, 2, 0, 0, 0, 3, 0},
-    {NR_FACCESSAT2,     check_access,        1, 2, 0, 0, 4, 3, 0},
-    {SYS_readlinkat,    read_link,           1, 2, 0, 0, 0, 3, AT_SYMLINK_NOFOLLOW},
-    {SYS_getxattr,      get_attribute,       0, 1, 0, 0, 0, 1, 0},
-    {SYS_lgetxattr,     get_attribute,       0, 1, 0, 0, 0, 1, AT_SYMLINK_NOFOLLOW},
-    {SYS_listxattr,     list_attributes,     0, 1, 0, 0, 0, 1, 0},
-    {SYS_llistxattr,    list_attributes,     0, 1, 0, 0, 0, 1, AT_SYMLINK_NOFOLLOW},
-    {SYS_execve,        execute,             0, 1, 0, 0, 0, 1, 0},
-    {SYS_truncate,      truncate_file,       0, 1, 0, 0, 0, 2, 0},
-    {SYS_mkdirat,       make_folder,         1, 2, 0, 0, 0, 3, 0},
-    {SYS_mknodat,       make_node,           1, 2, 0, 0, 0, 3, 0},
-    {SYS_symlinkat,     make_link,           2, 3, 0, 1, 0, 1, 0},
-    {SYS_unlinkat,      remove_entry,        1, 2, 0, 0, 3, 1, 0},
-    {SYS_renameat,      rename_entry,        1, 2, 3, 4, 0, 1, 0},
-    {SYS_renameat2,     rename_entry,        1, 2, 3, 4, 5, 1, 0},
-    {SYS_linkat,        link_entry,          1, 2, 3, 4, 5, 1, 0},
-    {SYS_fchmod,        change_mode,         1, 0, 0, 0, 0, 2, 0},
-    {SYS_fchmodat,      change_mode,         1, 2, 0, 0, 0, 3, 0},
-    {NR_FCHMODAT2,      change_mode,         1, 2, 0, 0, 4, 3, 0},
-    {SYS_fchown,        change_owner,        1, 0, 0, 0, 0, 2, 0},
-    {SYS_fchownat,      change_owner,        1, 2, 0, 0, 5, 3, 0},
-    {SYS_utimensat,     change_times,        1, 2, 0, 0, 4, 3, 0},
-    {SYS_setxattr,      set_attribute,       0, 1, 0, 2, 0, 3, 0},
-    {SYS_lsetxattr,     set_attribute,       0, 1, 0, 2, 0, 3, AT_SYMLINK_NOFOLLOW},
-    {SYS_fsetxattr,     set_attribute,       1, 0, 0, 2, 0, 3, 0},
-    {SYS_removexattr,   remove_attribute,    0, 1, 0, 2, 0, 1, 0},
-    {SYS_lremovexattr,  remove_attribute,    0, 1, 0, 2, 0, 1, AT_SYMLINK_NOFOLLOW},
-    {SYS_fremovexattr,  remove_attribute,    1, 0, 0, 2, 0, 1, 0},
-    {SYS_umask,         change_umask,        0, 0, 0, 0, 0, 1, 0},
-    {SYS_bind,          bind_socket,         0, 0, 0, 0, 0, 1, 0},
-    {SYS_connect,       connect_socket,      0, 0, 0, 0, 0, 2, 0},
-    {SYS_sendto,        connect_socket,      0, 0, 0, 0, 0, 5, 0},
-    {SYS_sendmsg,       send_message_to,     0, 0, 0, 0, 0, 2, 0},
-    {SYS_sendmmsg,      send_messages_to,    0, 0, 0, 0, 0, 2, 0},
+    {SYS_newfstatat,         get_status,           1, 2, 0, 0, 4, 3, 0},
+    {SYS_openat,             open_file,            1, 2, 0, 0, 3, 4, 0},
+    {SYS_statx,              get_extended_status,  1, 2, 0, 0, 3, 4, 0},
+    {SYS_getdents64,         list_folder,          1, 0, 0, 0, 0, 2, 0},
+    {SYS_faccessat,          check_access,         1, 2, 0, 0, 0, 3, 0},
+    {NR_FACCESSAT2,          check_access,         1, 2, 0, 0, 4, 3, 0},
+    {SYS_readlinkat,         read_link,            1, 2, 0, 0, 0, 3, AT_SYMLINK_NOFOLLOW},
+    {SYS_getxattr,           get_attribute,        0, 1, 0, 2, 0, 3, 0},
+    {SYS_lgetxattr,          get_attribute,        0, 1, 0, 2, 0, 3, AT_SYMLINK_NOFOLLOW},
+    {SYS_listxattr,          list_attributes,      0, 1, 0, 0, 0, 2, 0},
+    {SYS_llistxattr,         list_attributes,      0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
+    {SYS_execve,             execute,              0, 1, 0, 0, 0, 1, 0},
+    {SYS_truncate,           truncate_file,        0, 1, 0, 0, 0, 2, 0},
+    {SYS_mkdirat,            make_folder,          1, 2, 0, 0, 0, 3, 0},
+    {SYS_mknodat,            make_node,            1, 2, 0, 0, 0, 3, 0},
+    {SYS_symlinkat,          make_link,            2, 3, 0, 1, 0, 1, 0},
+    {SYS_unlinkat,           remove_entry,         1, 2, 0, 0, 3, 1, 0},
+    {SYS_renameat,           rename_entry,         1, 2, 3, 4, 0, 1, 0},
+    {SYS_renameat2,          rename_entry,         1, 2, 3, 4, 5, 1, 0},
+    {SYS_linkat,             link_entry,           1, 2, 3, 4, 5, 1, 0},
+    {SYS_fchmod,             change_mode,          1, 0, 0, 0, 0, 2, 0},
+    {SYS_fchmodat,           change_mode,          1, 2, 0, 0, 0, 3, 0},
+    {NR_FCHMODAT2,           change_mode,          1, 2, 0, 0, 4, 3, 0},
+    {SYS_fchown,             change_owner,         1, 0, 0, 0, 0, 2, 0},
+    {SYS_fchownat,           change_owner,         1, 2, 0, 0, 5, 3, 0},
+    {SYS_utimensat,          change_times,         1, 2, 0, 0, 4, 3, 0},
+    {SYS_setxattr,           set_attribute,        0, 1, 0, 2, 0, 3, 0},
+    {SYS_lsetxattr,          set_attribute,        0, 1, 0, 2, 0, 3, AT_SYMLINK_NOFOLLOW},
+    {SYS_fsetxattr,          set_attribute,        1, 0, 0, 2, 0, 3, 0},
+    {SYS_removexattr,        remove_attribute,     0, 1, 0, 2, 0, 1, 0},
+    {SYS_lremovexattr,       remove_attribute,     0, 1, 0, 2, 0, 1, AT_SYMLINK_NOFOLLOW},
+    {SYS_fremovexattr,       remove_attribute,     1, 0, 0, 2, 0, 1, 0},
+    {SYS_umask,              change_umask,         0, 0, 0, 0, 0, 1, 0},
+    {SYS_bind,               bind_socket,          0, 0, 0, 0, 0, 1, 0},
+    {SYS_connect,            connect_socket,       0, 0, 0, 0, 0, 2, 0},
+    {SYS_sendto,             connect_socket,       0, 0, 0, 0, 0, 5, 0},
+    {SYS_sendmsg,            send_message_to,      0, 0, 0, 0, 0, 2, 0},
+    {SYS_sendmmsg,           send_messages_to,     0, 0, 0, 0, 0, 2, 0},
+    // Only where there is a view.
+    {SYS_execveat,           execute,              1, 2, 0, 0, 5, 1, 0},
+    {SYS_chdir,              change_folder,        0, 1, 0, 0, 0, 1, 0},
+    {SYS_getcwd,             get_folder,           0, 0, 0, 0, 0, 1, 0},
+    {SYS_inotify_add_watch,  watch_entry,          0, 2, 0, 0, 0, 3, 0},
+    {SYS_statfs,             get_filesystem,       0, 1, 0, 0, 0, 2, 0},
+    {SYS_socket,             make_socket,          0, 0, 0, 0, 0, 1, 0},
+    {SYS_socketpair,         make_socket_pair,     0, 0, 0, 0, 0, 1, 0},
+    {SYS_listen,             listen_on_socket,     0, 0, 0, 0, 0, 1, 0},
+    {SYS_recvfrom,           receive_datagram,     0, 0, 0, 0, 0, 1, 0},
+    {SYS_recvmsg,            receive_datagram,     0, 0, 0, 0, 0, 1, 0},
+    {SYS_getsockname,        get_socket_name,      0, 0, 0, 0, 0, 2, 0},
+    {SYS_getpeername,        get_socket_name,      0, 0, 0, 0, 0, 2, 0},
+    {SYS_kill,               send_signal_to,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_tgkill,             signal_thread,        0, 0, 0, 0, 0, 1, 0},
+    {SYS_rt_tgsigqueueinfo,  signal_thread,        0, 0, 0, 0, 0, 1, 0},
+    {NR_PIDFD_SEND_SIGNAL,   signal_by_descriptor, 0, 0, 0, 0, 0, 1, 0},
+    {SYS_fcntl,              set_owner,            0, 0, 0, 0, 0, 3, 0},
+    {SYS_setpgid,            join_group,           0, 0, 0, 0, 0, 2, 0},
+    {SYS_tkill,              act_on_process,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_rt_sigqueueinfo,    act_on_process,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_sched_setaffinity,  act_on_process,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_sched_setscheduler,act_on_process,      0, 0, 0, 0, 0, 1, 0},
+    {SYS_sched_setparam,     act_on_process,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_sched_setattr,      act_on_process,       0, 0, 0, 0, 0, 1, 0},
+    {SYS_setpriority,        act_on_process,       0, 0, 0, 0, 0, 2, 0},
+    {SYS_ioprio_set,         act_on_process,       0, 0, 0, 0, 0, 2, 0},
 #ifdef SYS_open // x86-64's older forms
-    {SYS_open,          open_file,           0, 1, 0, 0, 2, 3, 0},
-    {SYS_creat,         open_file,           0, 1, 0, 0, 0, 2, O_CREAT | O_WRONLY | O_TRUNC},
-    {SYS_stat,          get_status,          0, 1, 0, 0, 0, 2, 0},
-    {SYS_lstat,         get_status,          0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
-    {SYS_access,        check_access,        0, 1, 0, 0, 0, 2, 0},
-    {SYS_readlink,      read_link,           0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
-    {SYS_mkdir,         make_folder,         0, 1, 0, 0, 0, 2, 0},
-    {SYS_mknod,         make_node,           0, 1, 0, 0, 0, 2, 0},
-    {SYS_symlink,       make_link,           0, 2, 0, 1, 0, 1, 0},
-    {SYS_unlink,        remove_entry,        0, 1, 0, 0, 0, 1, 0},
-    {SYS_rmdir,         remove_entry,        0, 1, 0, 0, 0, 1, AT_REMOVEDIR},
-    {SYS_rename,        rename_entry,        0, 1, 0, 2, 0, 1, 0},
-    {SYS_link,          link_entry,          0, 1, 0, 2, 0, 1, 0},
-    {SYS_chmod,         change_mode,         0, 1, 0, 0, 0, 2, 0},
-    {SYS_chown,         change_owner,        0, 1, 0, 0, 0, 2, 0},
-    {SYS_lchown,        change_owner,        0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
+    {SYS_open,               open_file,            0, 1, 0, 0, 2, 3, 0},
+    {SYS_creat,              open_file,            0, 1, 0, 0, 0, 2, O_CREAT | O_WRONLY | O_TRUNC},
+    {SYS_stat,               get_status,           0, 1, 0, 0, 0, 2, 0},
+    {SYS_lstat,              get_status,           0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
+    {SYS_access,             check_access,         0, 1, 0, 0, 0, 2, 0},
+    {SYS_readlink,           read_link,            0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
+    {SYS_mkdir,              make_folder,          0, 1, 0, 0, 0, 2, 0},
+    {SYS_mknod,              make_node,            0, 1, 0, 0, 0, 2, 0},
+    {SYS_symlink,            make_link,            0, 2, 0, 1, 0, 1, 0},
+    {SYS_unlink,             remove_entry,         0, 1, 0, 0, 0, 1, 0},
+    {SYS_rmdir,              remove_entry,         0, 1, 0, 0, 0, 1, AT_REMOVEDIR},
+    {SYS_rename,             rename_entry,         0, 1, 0, 2, 0, 1, 0},
+    {SYS_link,               link_entry,           0, 1, 0, 2, 0, 1, 0},
+    {SYS_chmod,              change_mode,          0, 1, 0, 0, 0, 2, 0},
+    {SYS_chown,              change_owner,         0, 1, 0, 0, 0, 2, 0},
+    {SYS_lchown,             change_owner,         0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
+    {SYS_utime,              change_times,         0, 1, 0, 0, 0, 2, 0},
+    {SYS_utimes,             change_times,         0, 1, 0, 0, 0, 2, 0},
+    {SYS_futimesat,          change_times,         1, 2, 0, 0, 0, 3, 0},
 #endif
     // clang-format on
 };
@@ -558,12 +705,14 @@ long serve_call(void) {
     call.other_folder = shape->other_folder ? (int)argument[shape->other_folder - 1] : AT_FDCWD;
     call.flags = shape->flags ? argument[shape->flags - 1] : shape->fixed_flags;
     call.rest = argument + shape->rest - 1;
-    call.is_on_descriptor = shape->folder && !shape->path;
-    *call.path = *call.other = *place.path = was_diverted = 0;
+    call.path_argument = shape->path - 1;
+    call.is_on_descriptor = shape->folder && (!shape->path || (shape->handle == change_times && !argument[1]));
+    *call.path = *call.other = *place.path = place.status.mode = 0;
+    was_diverted = place.is_substitute = false;
     if (call.is_on_descriptor && call.folder == AT_FDCWD) return refuse(EBADF);
     // Init's child cannot be read while it looks for a command's program, since it still shares init's memory.
-    if (shape->path && read_text(argument[shape->path - 1], call.path) < 0)
-        return only_looks(shape) ? GO_ON_ITSELF : -1;
+    if (shape->path && !call.is_on_descriptor && read_text(argument[shape->path - 1], call.path) < 0)
+        return only_looks(shape) && !has_view ? GO_ON_ITSELF : -1;
     if (shape->other) TRY(read_text(argument[shape->other - 1], call.other));
     long result = shape->handle(&call, &place);
     if (result == -1 && errno == EROFS && !(owes_report && verdict == ANSWER) && shape->handle != check_access) {

@@ -329,6 +329,18 @@ void each_planned_port(port_handler *);
 void proxy_want(void);
 void proxy_advance(port_handler *on_request);
 
+// loopback.c: the same for a sandbox that has none.
+
+extern uint32_t own_address; // 0 in any other
+int loopback_socket(int flags);
+int bind_loopback(int socket, int port);
+int connect_loopback(int socket, int port);
+int finish_connecting(int socket, int milliseconds);
+int pair_with(int socket);
+int open_proxys_socket(int kind, const char *host, int port);
+int reach_proxy(int kind, uint32_t host, int port);
+int hand_to_proxy(int proxy, int end, uint32_t host, int port);
+
 // renames.c, rebuild.c and copy_up.c: letting commands change what lies in an overlay's lower layer.
 
 #define UNHEARD 0x6B676C76       // As a call's unused sixth argument, this keeps init from being asked.
@@ -355,6 +367,9 @@ void submit_to_supervisor(void);
 void expire_tables(void);
 int try_folder(const char *path);
 int enter_folder(const char *path);
+bool must_read_children(void);
+const char *without_alias(const char *path);
+pid_t reap_child(int *status);
 
 // mux.c: many streams over one, between the shim outside a runtime and init inside it.
 

@@ -127,6 +127,7 @@ static int start_file_call(struct request *request, struct link *link, file_call
         struct rlimit files; // A walk holds a descriptor for each level of a tree.
         if (!getrlimit(RLIMIT_NOFILE, &files))
             setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+        submit_to_supervisor();
         bool is_ready =
             !chdir(request->arg[START_FOLDER].text) && !become(request->account.fields, request->account.count);
         submit_to_supervisor();
@@ -247,7 +248,7 @@ static void reap(void) {
     pid_t pid;
     if (read(child_ended, chunk, 4096) < 0) return;
     renames_before_reaping();
-    while ((pid = waitpid(-1, &status, WNOHANG)) > 0) {
+    while ((pid = reap_child(&status)) > 0) {
         renames_child_ended(pid);
         for (struct command *each = commands; each; each = each->next) {
             if (!is_running(each) || each->pid != pid) continue;

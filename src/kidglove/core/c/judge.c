@@ -59,7 +59,7 @@ int read_tables(struct reader reader) {
 // From the other thread, so that a new command meets all that the host did before it.
 void expire_tables(void) { is_expired = true; }
 
-bool is_stale(void) { return is_expired || now() >= valid_until; }
+bool is_stale(void) { return judge >= 0 && (is_expired || now() >= valid_until); }
 
 static char lower(char letter) { return letter >= 'A' && letter <= 'Z' ? letter + 'a' - 'A' : letter; }
 
@@ -204,7 +204,7 @@ static void await_answer(struct descriptors *given) {
     // Until a call is heard, a signal can interrupt it. So others are heard meanwhile.
     for (struct pollfd both[] = {{judge, POLLIN, 0}, {listener, POLLIN, 0}}; poll(both, 2, -1) < 0 || !both[0].revents;)
         if (both[1].revents) queue_call();
-    if (receive_message(judge, &received, given) < 0) finish(0); // No call may go on without the judge.
+    if (receive_message(judge, &received, given) < 0) _exit(0); // No call may go on without the judge.
     struct reader reader = reader_of(&received);
     must(read_record(&reader, &answer), "reading a verdict");
     must(check_record(&answer, 0, "nn*s"), "reading a verdict");
@@ -217,6 +217,7 @@ static void await_answer(struct descriptors *given) {
 
 // 0 if the call is to be made on `place`, which may now hold a substitute. Otherwise what `serve_call` returns.
 int ask(struct place *place, const struct question *question) {
+    if (judge < 0) return verdict = GO; // Nothing is live.
     BUFFER(message);
     struct descriptors held = {{place->handle}, place->handle >= 0}, given;
     char line[256];
@@ -232,7 +233,7 @@ int ask(struct place *place, const struct question *question) {
     add_field(&message, line, GREATER(size, 0));
     end_record(&message);
     report_done(EAGAIN);
-    if (send_message(judge, &message, &held) < 0) finish(0);
+    if (send_message(judge, &message, &held) < 0) _exit(0);
     await_answer(&given);
     owes_report = true;
     was_diverted |= verdict == FOLLOW;
@@ -257,7 +258,7 @@ int consult(struct place *place, const struct question *question) {
 
 // The judge changes nothing between its verdict and this.
 void report_done(int code) {
-    if (owes_report && write_all(judge, &(uint8_t){LESSER(code, 255)}, 1) < 0) finish(0);
+    if (owes_report && write_all(judge, &(uint8_t){LESSER(code, 255)}, 1) < 0) _exit(0);
     owes_report = false;
 }
 

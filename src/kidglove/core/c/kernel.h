@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 
 enum {
+    NR_PIDFD_SEND_SIGNAL = 424,
     NR_OPEN_TREE = 428,
     NR_MOVE_MOUNT = 429,
     NR_FSOPEN = 430,
@@ -61,7 +62,7 @@ struct response {
     int32_t error;
     uint32_t flags;
 };
-enum { CONTINUE = 1, AND_ANSWER = 2 };
+enum { CONTINUE = 1, WITH_NUMBER = 1, AND_ANSWER = 2 };
 #define RECEIVE 0xC0502100
 #define SEND 0xC0182101
 #define IS_VALID 0x40082102

@@ -69,6 +69,7 @@ static int bind_socket(int made, int kind, struct address *address, bool needs_f
 
 int open_socket(int kind, const char *text, int64_t port, bool needs_freebind) {
     struct address address;
+    if (own_address) return open_proxys_socket(kind, text, port);
     int made = new_socket(text, port, kind == DATAGRAMS ? SOCK_DGRAM : SOCK_STREAM, &address);
     if (made >= 0 && kind != OUTGOING && bind_socket(made, kind, &address, needs_freebind) < 0) release(&made);
     return made;

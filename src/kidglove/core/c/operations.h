@@ -69,7 +69,10 @@ X(renames, "b*sn")
 X(rebuild, "dsdsn")
 // supervisor.c
 X(dial, "ss")
-X(supervise, "dbbnnn")
+X(supervise, "sbbnnn")
+// view.c and loopback.c
+X(view, "nn*sns")
+X(loopback, "dn")
 // shim.c and nested.c
 X(runtime, "n*s")
 X(shim, "dbnnoo")

@@ -1,5 +1,5 @@
 // The supervisor's thread: hearing calls one at a time, holding those that must wait, and answering. As a thread of the
-// namespace's first process it is out of reach of signals and tracing, and it ends only with the whole sandbox.
+// sandbox's first process it is out of reach of signals and tracing, and it ends only with the whole sandbox.
 #include "supervisor.h"
 #if LINUX
 
@@ -48,23 +48,31 @@ static long repeat_unheard(void) {
     return NOT_YET;
 }
 
-int give_descriptor(int fd, int flags) {
+static int add(int fd, unsigned how, int number, int flags) {
     struct {
         uint64_t id;
-        uint32_t flags, source, number, own_flags;
-    } addition = {current.id, AND_ANSWER, fd, 0, flags & O_CLOEXEC};
-    if (syscall(SYS_ioctl, listener, ADD_DESCRIPTOR, &addition) >= 0) return ANSWERED;
-    if (errno == EINVAL) { // before Linux 5.14
-        addition.flags = 0;
-        return syscall(SYS_ioctl, listener, ADD_DESCRIPTOR, &addition);
-    }
+        uint32_t how, source, number, flags;
+    } addition = {current.id, how, fd, number, flags & O_CLOEXEC};
+    return syscall(SYS_ioctl, listener, ADD_DESCRIPTOR, &addition);
+}
+
+// To the caller's, with that number or, for -1, a free one.
+int add_descriptor(int fd, int number, int flags) {
+    return add(fd, number < 0 ? 0 : WITH_NUMBER, GREATER(number, 0), flags);
+}
+
+int give_descriptor(int fd, int flags) {
+    if (add(fd, AND_ANSWER, 0, flags) >= 0) return ANSWERED;
+    if (errno == EINVAL) return add_descriptor(fd, -1, flags); // before Linux 5.14
     if ((errno == ENOENT || errno == ESRCH) && flags & O_EXCL && !waits_killably) keep_unheard(fd, flags);
     return -1;
 }
 
+void queue_heard(const struct notification *call) { append(&heard, call, sizeof *call); }
+
 void queue_call(void) {
     struct notification call = {0};
-    if (!syscall(SYS_ioctl, listener, RECEIVE, &call)) append(&heard, &call, sizeof call);
+    if (!syscall(SYS_ioctl, listener, RECEIVE, &call)) queue_heard(&call);
 }
 
 static bool has_signal(void) {
@@ -163,7 +171,7 @@ OPERATION(dial) {
 // let its thread have its own. So init only tries a command's folder, and the child goes there.
 int try_folder(const char *path) {
     if (!is_supervised) return chdir(path);
-    SCOPED int folder = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    SCOPED int folder = open(without_alias(path), O_PATH | O_DIRECTORY | O_CLOEXEC);
     SCOPED int entered = folder < 0 ? -1 : openat(folder, ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
     return entered < 0 ? -1 : 0;
 }
@@ -172,6 +180,9 @@ int enter_folder(const char *path) {
     if (is_supervised) umask(first_umask);
     return is_supervised ? chdir(path) : 0;
 }
+
+// Without mounts, even the folder and the program of a new command may be behind an alias.
+bool must_read_children(void) { return has_view; }
 
 // A fork of this process cannot be traced, and so not be read by the supervisor, until it says otherwise.
 void submit_to_supervisor(void) {
@@ -185,6 +196,7 @@ void submit_to_supervisor(void) {
 
 void submit_to_supervisor(void) {}
 void expire_tables(void) {}
+bool must_read_children(void) { return false; }
 int try_folder(const char *path) { return chdir(path); }
 int enter_folder(UNUSED const char *path) { return 0; }
 

@@ -59,6 +59,7 @@ extern bool serves_runtime; // The callers are a runtime's file server, which is
 
 void open_own_descriptors(void);
 void forget_caller(void);
+int take_listing(int number);
 int read_text(uint64_t address, char text[PATH_MAX]);
 int read_memory(uint64_t address, void *data, size_t size);
 int write_memory(uint64_t address, const void *data, size_t size);
@@ -113,5 +114,54 @@ void queue_call(void);
 int give_descriptor(int fd, int flags);
 long serve_call(void);
 bool changes_entries(void);
+void queue_heard(const struct notification *);
+int add_descriptor(int fd, int number, int flags);
+
+// clang-format off
+#define PASS(call) do { long passed_ = (call); if (passed_ < 0) return passed_; } while (0) // any of those
+// clang-format on
+
+// A call in the form of its `*at` variant.
+struct call {
+    int folder, other_folder;
+    char path[PATH_MAX], other[PATH_MAX];
+    unsigned flags;
+    const uint64_t *rest; // the arguments that follow those
+    int path_argument;
+    bool is_on_descriptor;
+};
+#define CALL_HANDLER(name) long name(UNUSED struct call *call, UNUSED struct place *place)
+
+int find(struct call *, struct place *, struct question);
+int find_name(struct call *, struct place *, enum kind, int64_t mode);
+long note_made(struct place *, long result);
+
+// The rest is for a sandbox without namespaces, where the supervisor also does what those would.
+
+// view.c
+extern bool has_view, resolves_every_path, filters_listings;
+bool needs_resolving(const char *path);
+bool is_behind_alias(const char *path);
+bool with_alias(const char *path, char shown[PATH_MAX]);
+int pass_alias(struct place *);
+int permit(const struct place *, const struct question *);
+int permit_move(const struct place *source, const struct place *target, enum kind);
+bool is_listed(const char *folder, const char *name);
+
+// redirect.c
+long redirect(int argument, const char *path, char *const first[2]);
+
+// kin.c
+void note_monitors(pid_t own, pid_t joined);
+int depth_of(pid_t);
+bool any_process(bool (*visit)(pid_t, const void *), const void *context);
+int64_t descriptor_fact(pid_t, int number, const char *key, int base);
+bool is_own_terminal(int index);
+typedef CALL_HANDLER(call_handler);
+call_handler send_signal_to, signal_thread, signal_by_descriptor, act_on_process, set_owner, join_group;
+
+// sockets.c
+call_handler make_socket, make_socket_pair, bind_own_socket, listen_on_socket, connect_own_socket, send_datagram;
+call_handler receive_datagram, get_socket_name;
 
 #endif

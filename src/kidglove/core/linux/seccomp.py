@@ -54,6 +54,14 @@ def any_bit(argument: int, bits: int) -> Test:
     return Test(argument, (0,), mask=bits, negate=True)
 
 
+def heard(calls: str, *tests: Test) -> Rule:
+    return Rule(tuple(calls.split()), tests=tests, notify=True)
+
+
+def unless_null(calls: str, argument: int) -> tuple[Rule, Rule]:
+    return heard(calls, any_bit(argument, 0xFFFFFFFF)), heard(calls, Test(argument, (0,), negate=True, high=True))
+
+
 def compile_rules(rules: tuple[Rule, ...], machine: str = numbers.MACHINE) -> bytes:
     program = [
         # Another ABI (i386, 32-bit Arm) numbers its calls differently, so no rule would hold.

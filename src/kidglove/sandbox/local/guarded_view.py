@@ -79,8 +79,9 @@ class GuardedView:
         if visible.grants.shares or session.scratch_folders:
             sessions.remove_abandoned()
         scanned, fixed = () if is_supervised else visible.scanned, visible.mounted()
-        self.scan = Scan(visible.rules, visible.shares, scanned, fixed, by_path=not backend.has_supervisor)
-        if backend.can_protect and (scanned or any(not visible.is_live(path) for path, _ in fixed)):
+        self.scan = Scan(visible.rules, visible.shares, scanned, fixed, by_path=not backend.has_mounts)
+        can_fall_off = (backend.has_mounts or not is_supervised) and any(not visible.is_live(path) for path, _ in fixed)
+        if backend.can_protect and (scanned or can_fall_off):
             from kidglove.workspace.guard import Guard
 
             self.guard = Guard(self.scan)

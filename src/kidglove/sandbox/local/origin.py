@@ -70,7 +70,9 @@ def origin_of(
 
 
 def needs_layers(backend: Backend) -> str:
-    return f"cannot be had with {backend.name}: use the native, container, gvisor or microvm back end"
+    return f"cannot be had with {backend.name}: use the native, container, gvisor or microvm back end" + (
+        ", which need namespaces. `kidglove doctor` prints how to allow those" * (backend.name == "landlock")
+    )
 
 
 def found(snapshot: Snapshot | str) -> Snapshot:

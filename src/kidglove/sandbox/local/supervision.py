@@ -14,7 +14,7 @@ from kidglove.core.plan import MASK, VIEW, ProtectiveMount, Supervisor
 from kidglove.core.posix import socket
 from kidglove.core.supervisor import BENEATH, NOT_LIVE, ON_CHANGE, ON_LIST, ON_LOOK, ON_READ, SKIPS, Call, Verdict
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.policy.paths import is_within
+from kidglove.policy.paths import is_within, real_home
 from kidglove.text import printable
 from kidglove.workspace.records import MARKS
 
@@ -59,7 +59,11 @@ class Supervision:
         self._sent: tuple[object, ...] = ()
         self._roots: dict[str, int] = {}
         self._sources = dict(self._views())  # a path inside: the host's
-        self._own_folders = [each for each in (*_TEMPORARY, layout.home) if each not in self._sources]
+        self._own_folders = [
+            each for each in (*_TEMPORARY, layout.home, layout.backing) if each and each not in self._sources
+        ]
+        # Where a back end without mounts keeps them, and how a person knows them.
+        self._spellings = {layout.home: real_home(), f"{layout.backing}/tmp": "/tmp"} if not backend.has_mounts else {}
         self._theirs: socket.socket | None = None
         channel: int | str
         if backend.dials_judge:
@@ -244,6 +248,8 @@ class Supervision:
             return Verdict(supervisor.FOLLOW, texts=[self._seen_by_caller(origin)])
         call.path = self._on_host(call.path)
         if call.kind in (supervisor.RENAME, supervisor.LINK):
+            for top in (top for top in self._spellings if is_within(call.other, top)):
+                call.other_inside = self._spellings[top] + call.other[len(top) :]
             call.other = self._on_host(call.other)
         return judge.decide(call)
 

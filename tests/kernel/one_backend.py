@@ -1,5 +1,7 @@
 """The pytest plugin of `make test-kernel`."""
 
+import os
+
 import pytest
 
 from kidglove.backends import launch
@@ -7,7 +9,7 @@ from kidglove.backends import launch
 
 def pytest_collection_modifyitems(items):
     """Leaves `-k` to the caller."""
-    items[:] = [item for item in items if _variant(item) == "native"]
+    items[:] = [item for item in items if _variant(item) == os.environ["KERNEL_BACKEND"]]
 
 
 def _variant(item):

@@ -1,0 +1,146 @@
+// Calls on an alias that the supervisor cannot make for their caller: changing folder, running a program, watching.
+//
+// The caller is traced for the length of that one call, which it makes again with the real path. This is no boundary:
+// the real path is one that it may use anyway, and Landlock still judges what is run.
+#include "supervisor.h"
+#if LINUX
+
+#include <pthread.h>
+#include <sys/uio.h>
+
+enum {
+    TRACE_ON = 24,
+    DETACH = 17,
+    GET_REGISTERS = 0x4204,
+    SET_REGISTERS,
+    SEIZE,
+    INTERRUPT,
+    GET_MASK = 0x420A,
+    SET_MASK
+};
+enum { MARK_CALLS = 1, IN_CALL = SIGTRAP | 0x80, ANY_CHILD = 0x40000000, OF_THIS_THREAD_ONLY = 0x20000000 };
+#define RESTART_ALWAYS 513 // the kernel's own errno
+#define RED_ZONE 128       // beneath the stack pointer, and in use
+#define MOST_WORDS 2048
+#ifdef __x86_64__
+static const int argument_register[] = {14, 13}, result_register = 10, stack_register = 19;
+#else
+static const int argument_register[] = {0, 1}, result_register = 0, stack_register = 31;
+#endif
+
+// The other thread's wait for any child would take this one's stops.
+static pthread_mutex_t waiting = PTHREAD_MUTEX_INITIALIZER;
+static pid_t traced;
+static bool was_stopped;
+
+pid_t reap_child(int *status) {
+    pthread_mutex_lock(&waiting);
+    pid_t pid = waitpid(-1, status, WNOHANG);
+    pthread_mutex_unlock(&waiting);
+    return pid;
+}
+
+static long trace(long request, uintptr_t address, void *data) {
+    return syscall(SYS_ptrace, request, traced, address, data);
+}
+
+static int move_registers(long request, uint64_t registers[34]) {
+    return trace(request, 1 /* the general ones */, &(struct iovec){registers, 8 * (result_register ? 27 : 34)});
+}
+
+// Its end is left for the other thread to reap. A thread that runs a program takes on its process's id.
+static int await_stop(bool may_be_renamed) {
+    siginfo_t info;
+    int options = ANY_CHILD | OF_THIS_THREAD_ONLY | WSTOPPED;
+    TRY(waitid(may_be_renamed ? P_ALL : P_PID, traced, &info, options | WEXITED | WNOWAIT));
+    if (info.si_code != CLD_TRAPPED) return refuse(ESRCH);
+    TRY(waitid(P_PID, traced = info.si_pid, &info, options | WNOHANG));
+    was_stopped |= (info.si_status & 0xFF) == SIGSTOP;
+    return info.si_status;
+}
+
+static void let_call_go_on(void) {
+    for (siginfo_t info = {0};
+         !waitid(P_PID, traced, &info, ANY_CHILD | WSTOPPED | WEXITED | WNOWAIT | WNOHANG) && !info.si_pid;) {
+        struct notification call = {0};
+        if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, 10) <= 0 || syscall(SYS_ioctl, listener, RECEIVE, &call))
+            continue;
+        if ((pid_t)call.thread != traced) {
+            queue_heard(&call);
+            continue;
+        }
+        syscall(SYS_ioctl, listener, SEND, &(struct response){call.id, 0, 0, CONTINUE});
+        return;
+    }
+}
+
+static int push(uint64_t *stack, const void *data, size_t size) {
+    *stack = (*stack - size) & ~(uint64_t)7;
+    return write_memory(*stack, data, size);
+}
+
+// As the kernel would start a script: the words of its first line, its path, and its own arguments but the first.
+static int push_words(uint64_t *stack, char *const first[2]) {
+    static uint64_t words[MOST_WORDS + 3];
+    size_t count = 0;
+    for (; count < 2 && first[count]; count++) {
+        TRY(push(stack, first[count], strlen(first[count]) + 1));
+        words[count] = *stack;
+    }
+    words[count++] = current.arguments[0];
+    for (size_t index = 0, word = 1; word; index++) {
+        TRY(index < MOST_WORDS ? read_memory(current.arguments[1] + 8 * index, &word, 8) : refuse(E2BIG));
+        if (index || !word) words[count++] = word;
+    }
+    return push(stack, words, 8 * count);
+}
+
+static int make_again(int argument, const char *path, char *const first[2], bool is_leader) {
+    uint64_t before[34], registers[34];
+    TRY(move_registers(GET_REGISTERS, before));
+    memcpy(registers, before, sizeof before);
+    uint64_t stack = registers[stack_register] - RED_ZONE;
+    TRY(push(&stack, path, strlen(path) + 1));
+    registers[argument_register[argument]] = stack;
+    if (first) TRY(push_words(&stack, first));
+    if (first) registers[argument_register[1]] = stack;
+    TRY(move_registers(SET_REGISTERS, registers));
+    for (int stops = 0, stop; stops < 2; stops += stop == IN_CALL) { // into the call, and out of it
+        TRY(trace(TRACE_ON, 0, NULL));
+        if (stops) let_call_go_on();
+        TRY(stop = await_stop(stops && !is_leader));
+    }
+    TRY(move_registers(GET_REGISTERS, registers));
+    uint64_t result = registers[result_register];
+    if (!result && (current.number == SYS_execve || current.number == SYS_execveat)) return 0;
+    for (size_t index = 0; index < 2; index++) registers[argument_register[index]] = before[argument_register[index]];
+    registers[result_register] = result;
+    return move_registers(SET_REGISTERS, registers);
+}
+
+// `argument` is the path's, counted from 0. `first` are an interpreter and its option, to be run in a script's place.
+long redirect(int argument, const char *path, char *const first[2]) {
+    uint64_t mask, everything = ~0ULL;
+    bool is_leader = caller_status("\nTgid:", 10) == current.thread;
+    traced = current.thread, was_stopped = false;
+    pthread_mutex_lock(&waiting);
+    bool is_traced = !trace(SEIZE, 0, (void *)MARK_CALLS); // This fails under a debugger.
+    if (is_traced) {
+        trace(INTERRUPT, 0, NULL);
+        syscall(SYS_ioctl, listener, SEND, &(struct response){current.id, 0, -RESTART_ALWAYS, 0});
+        // A handler would run on the part of the stack that holds the path.
+        if (await_stop(false) >= 0 && !trace(GET_MASK, 8, &mask) && !trace(SET_MASK, 8, &everything)) {
+            if (make_again(argument, path, first, is_leader) < 0) syscall(SYS_tkill, traced, SIGKILL);
+            trace(SET_MASK, 8, &mask);
+            if (!trace(DETACH, 0, NULL) && was_stopped) syscall(SYS_tkill, traced, SIGSTOP);
+        }
+    }
+    pthread_mutex_unlock(&waiting);
+    return is_traced ? ANSWERED : refuse(EPERM);
+}
+
+#else
+
+pid_t reap_child(int *status) { return waitpid(-1, status, WNOHANG); }
+
+#endif
