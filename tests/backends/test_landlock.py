@@ -227,6 +227,20 @@ threading.Thread(target=work).start(); signal.pause()"""
     assert sandbox().run(python(code), timeout=20).stdout == "/tmp/d echo\n"
 
 
+@pytest.mark.parametrize(
+    ("script", "output"),
+    [
+        ("ls -d /tmp/../etc/passwd /dev/shm/../null; stat -c %a /tmp", "/dev/shm/../null\n/tmp/../etc/passwd\n1777\n"),
+        ("echo a > f; mkdir /tmp/b; ln -sr f /tmp/b/l; cd /tmp/b; test -f l && cat l", "a\n"),
+        ("printf '#!/bin/sh\necho $0 $#' > /tmp/s; chmod +x /tmp/s; /tmp/s $(seq 5000)", "/tmp/s 5000\n"),
+        ("cp /bin/sh /tmp; printf '#!/tmp/sh\necho $#' > s; chmod +x s; ./s $(seq 5000)", "5000\n"),
+        ("cd /tmp; readlink /proc/self/cwd /proc/self/fd/3 3> f", "/tmp\n/tmp/f\n"),
+    ],
+)
+def test_the_private_tmp_is_where_it_seems_to_be(sandbox, project, script, output):
+    assert sandbox(project).run(script).stdout == output
+
+
 @pytest.mark.skipif(not IS_ROOT, reason="only root can work in another user's folder")
 def test_root_works_in_another_users_folder_and_gains_nothing_elsewhere(sandbox, project):
     on_host("chown -R 1000:1000 .", project)

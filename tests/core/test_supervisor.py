@@ -70,6 +70,12 @@ def test_a_second_thread_that_rewrites_the_path_gains_nothing(sandbox, project, 
     assert harm(on_host(script, project))
 
 
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_a_program_with_a_leak_sanitizer_ends_well(sandbox, project):
+    result = sandbox(project).run("echo 'int main(){}' > m.c && cc -fsanitize=leak m.c && ./a.out")
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
 def test_the_supervisor_lends_no_command_its_own_powers(sandbox, project):
     box = sandbox(project)
     reach = (

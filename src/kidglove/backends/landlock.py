@@ -59,8 +59,9 @@ class Landlock(Backend):
     def lay_out(
         self, workspace: str | None, shares: Sequence[Share], kept_home: str | None, session: Session
     ) -> Layout:
-        for name in (*TEMPORARY_FOLDERS.values(), "network"):
-            session.scratch(name)
+        for name in TEMPORARY_FOLDERS.values():
+            os.chmod(session.scratch(name), 0o1777)  # Only we can enter the folder above.
+        session.scratch("network")
         return base.plain_layout(workspace, kept_home, session)._replace(temp="/tmp", backing=session.folder)
 
     def launch(self, spec: Spec, socket_channel: int | None) -> Instance:

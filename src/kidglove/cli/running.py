@@ -107,5 +107,5 @@ def _about_limit(limit: str, policy: Policy) -> str:
     if limit == "timeout":
         return f"the command timed out after {format_duration(amount)}. To allow more: --timeout"
     shown = amount if limit == "pids" else format_size(amount)
-    fix = {"output": "`output` under [limits]", "disk": "--disk (and for /tmp, which is in memory, --memory)"}
+    fix = {"output": "`output` under [limits]", "disk": "--disk (and where /tmp is in memory, --memory)"}
     return f"the command hit the {limit} limit of {shown}. To allow more: {fix.get(limit, f'--{limit}')}"

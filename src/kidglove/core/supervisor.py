@@ -55,13 +55,13 @@ _FILES = (
     heard("newfstatat", Test(3, (0,), mask=_EMPTY_PATH)),
     heard("statx", Test(2, (0,), mask=_EMPTY_PATH)),
     *unless_null("utimensat", 1),
-    heard("stat lstat access faccessat faccessat2 readlink readlinkat getdents64 execve"),
+    heard("stat lstat access faccessat faccessat2 readlink readlinkat getdents getdents64 execve"),
     heard("getxattr lgetxattr listxattr llistxattr creat truncate umask bind"),
     heard("mkdir mkdirat mknod mknodat symlink symlinkat unlink unlinkat rmdir rename renameat renameat2 link linkat"),
     heard("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat"),
     heard("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
     # Other forms of the same calls. Programs fall back to the usual ones.
-    Rule(("openat2", "getdents", "setxattrat", "removexattrat"), errno.ENOSYS),
+    Rule(("openat2", "setxattrat", "removexattrat"), errno.ENOSYS),
 )
 # Rules that a command put on itself would not bind the supervisor, which makes its calls.
 _NO_LANDLOCK = Rule(("landlock_create_ruleset",), errno.EOPNOTSUPP)

@@ -221,6 +221,8 @@ static int enter(struct place *place, int folder, const char *name) {
     place->handle = openat(folder, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     TRY(describe_place(place));
     if (strlen(name) > NAME_MAX && place->handle >= 0) return refuse(ENAMETOOLONG);
+    if (has_view && !strcmp(name, "..") && !name_of(folder, place->path) && is_top_of_alias(place->path))
+        return leave_alias(place);
     if (is_dots(name)) return place->handle < 0 || name_of(place->handle, place->path) < 0 ? -1 : pass_alias(place);
     TRY(name_of(folder, place->path));
     if (!serves_runtime && !S_ISDIR(place->status.mode)) TRY(guard_process(place->path, name));

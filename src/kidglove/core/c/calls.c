@@ -221,6 +221,14 @@ HANDLER(check_access) {
 }
 
 HANDLER(read_link) {
+    char real[PATH_MAX] = "";
+    if (has_view && starts_with(call->path, "/proc/") && (int)call->rest[1] > 0) { // such as a process's `cwd`
+        if (resolve(call, place, LOOK) == -1) return -1;
+        if (readlinkat(place->handle, "", real, sizeof real - 1) < 0 || !with_alias(real, call->other))
+            return GO_ON_ITSELF;
+        size_t size = LESSER(strlen(call->other), (size_t)(int)call->rest[1]);
+        return write_memory(call->rest[0], call->other, size) < 0 ? -1 : (long)size;
+    }
     PASS(look(call, place, LOOK));
     if (!S_ISLNK(place->status.mode) || (int)call->rest[1] <= 0) return refuse(EINVAL);
     ssize_t size = readlinkat(place->handle, "", call->other, LESSER((int)call->rest[1], PATH_MAX));
@@ -246,7 +254,8 @@ HANDLER(get_attribute) { return read_attributes(call, place, call->other); }
 
 HANDLER(list_attributes) { return read_attributes(call, place, NULL); }
 
-// The kernel would look for a script's interpreter on the host. 0 if this is a script whose one is behind an alias.
+// The kernel would look for a script's interpreter on the host, and tell it the script's real path. 0 if this is a
+// script, and it or its interpreter is behind an alias.
 static int find_interpreter(const struct place *script, struct place *interpreter, char *words[2]) {
     static char line[256];
     static struct call call = {.folder = AT_FDCWD};
@@ -261,9 +270,12 @@ static int find_interpreter(const struct place *script, struct place *interprete
     char *rest = words[0] = line + 2 + strspn(line + 2, " \t");
     strsep(&rest, " \t");
     words[1] = rest ? rest + strspn(rest, " \t") : NULL;
-    if (!needs_resolving(strcpy(call.path, words[0])) || access(path_of(script->handle, path), X_OK)) return -1;
+    bool is_behind_one = was_diverted;
+    if (!(needs_resolving(strcpy(call.path, words[0])) || is_behind_one)) return -1;
+    TRY(access(path_of(script->handle, path), X_OK));
     was_diverted = false;
-    return resolve(&call, interpreter, RUN);
+    int result = resolve(&call, interpreter, RUN);
+    return result == GO_ON_ITSELF && is_behind_one && interpreter->handle >= 0 ? 0 : result;
 }
 
 HANDLER(execute) {
@@ -280,7 +292,8 @@ HANDLER(execute) {
 HANDLER(change_folder) {
     int result = look(call, place, LOOK);
     // From a folder that only leads into the view, any name may be one that is absent.
-    resolves_every_path |= result != -1 && *place->path && !is_listed(place->path, "-");
+    // From behind an alias, any may be a link that leads out of it.
+    resolves_every_path |= !result || (result != -1 && *place->path && !is_listed(place->path, "-"));
     return result ? result : redirect(0, place->path, NULL);
 }
 
@@ -334,6 +347,15 @@ static int hold_listing(struct call *call, struct place *place) {
     TRY(place->handle = take_listing(call->folder));
     return fstat(place->handle, &opened) || !is_same_file(&judged, &opened) ? refuse(EBADF) : 0;
 }
+
+#ifdef SYS_getdents
+// Programs fall back from this older call, except LeakSanitizer, which lists its own threads with it.
+HANDLER(list_threads) {
+    bool is_found = !hold(place, take_descriptor(call->folder));
+    return is_found && starts_with(place->path, "/proc/") && !strcmp(place->name, "task") ? GO_ON_ITSELF
+                                                                                          : refuse(ENOSYS);
+}
+#endif
 
 HANDLER(list_folder) {
     static _Alignas(8) char entries[1 << 16];
@@ -658,6 +680,7 @@ static const struct shape {
 #ifdef SYS_open // x86-64's older forms
     {SYS_open,               open_file,            0, 1, 0, 0, 2, 3, 0},
     {SYS_creat,              open_file,            0, 1, 0, 0, 0, 2, O_CREAT | O_WRONLY | O_TRUNC},
+    {SYS_getdents,           list_threads,         1, 0, 0, 0, 0, 2, 0},
     {SYS_stat,               get_status,           0, 1, 0, 0, 0, 2, 0},
     {SYS_lstat,              get_status,           0, 1, 0, 0, 0, 2, AT_SYMLINK_NOFOLLOW},
     {SYS_access,             check_access,         0, 1, 0, 0, 0, 2, 0},

@@ -21,7 +21,7 @@ enum {
 enum { MARK_CALLS = 1, IN_CALL = SIGTRAP | 0x80, ANY_CHILD = 0x40000000, OF_THIS_THREAD_ONLY = 0x20000000 };
 #define RESTART_ALWAYS 513 // the kernel's own errno
 #define RED_ZONE 128       // beneath the stack pointer, and in use
-#define MOST_WORDS 2048
+#define MOST_STACK (1 << 20)
 #ifdef __x86_64__
 static const int argument_register[] = {14, 13}, result_register = 10, stack_register = 19;
 #else
@@ -81,18 +81,17 @@ static int push(uint64_t *stack, const void *data, size_t size) {
 
 // As the kernel would start a script: the words of its first line, its path, and its own arguments but the first.
 static int push_words(uint64_t *stack, char *const first[2]) {
-    static uint64_t words[MOST_WORDS + 3];
-    size_t count = 0;
-    for (; count < 2 && first[count]; count++) {
-        TRY(push(stack, first[count], strlen(first[count]) + 1));
-        words[count] = *stack;
+    BUFFER(words);
+    for (size_t index = 0; index < 2 && first[index]; index++) {
+        TRY(push(stack, first[index], strlen(first[index]) + 1));
+        append(&words, stack, 8);
     }
-    words[count++] = current.arguments[0];
+    append(&words, &current.arguments[0], 8);
     for (size_t index = 0, word = 1; word; index++) {
-        TRY(index < MOST_WORDS ? read_memory(current.arguments[1] + 8 * index, &word, 8) : refuse(E2BIG));
-        if (index || !word) words[count++] = word;
+        TRY(words.end < MOST_STACK ? read_memory(current.arguments[1] + 8 * index, &word, 8) : -1);
+        if (index || !word) append(&words, &word, 8);
     }
-    return push(stack, words, 8 * count);
+    return push(stack, words.data, words.end);
 }
 
 static int make_again(int argument, const char *path, char *const first[2], bool is_leader) {
@@ -100,9 +99,10 @@ static int make_again(int argument, const char *path, char *const first[2], bool
     TRY(move_registers(GET_REGISTERS, before));
     memcpy(registers, before, sizeof before);
     uint64_t stack = registers[stack_register] - RED_ZONE;
-    TRY(push(&stack, path, strlen(path) + 1));
+    bool fits = push(&stack, path, strlen(path) + 1) >= 0;
     registers[argument_register[argument]] = stack;
-    if (first) TRY(push_words(&stack, first));
+    fits = fits && (!first || push_words(&stack, first) >= 0);
+    if (!fits) registers[argument_register[argument]] = 0; // so that the call fails
     if (first) registers[argument_register[1]] = stack;
     TRY(move_registers(SET_REGISTERS, registers));
     for (int stops = 0, stop; stops < 2; stops += stop == IN_CALL) { // into the call, and out of it
@@ -114,7 +114,7 @@ static int make_again(int argument, const char *path, char *const first[2], bool
     uint64_t result = registers[result_register];
     if (!result && (current.number == SYS_execve || current.number == SYS_execveat)) return 0;
     for (size_t index = 0; index < 2; index++) registers[argument_register[index]] = before[argument_register[index]];
-    registers[result_register] = result;
+    registers[result_register] = fits ? result : (uint64_t)-E2BIG;
     return move_registers(SET_REGISTERS, registers);
 }
 

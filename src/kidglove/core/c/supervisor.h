@@ -144,6 +144,8 @@ bool needs_resolving(const char *path);
 bool is_behind_alias(const char *path);
 bool with_alias(const char *path, char shown[PATH_MAX]);
 int pass_alias(struct place *);
+bool is_top_of_alias(const char *path);
+int leave_alias(struct place *);
 int permit(const struct place *, const struct question *);
 int permit_move(const struct place *source, const struct place *target, enum kind);
 bool is_listed(const char *folder, const char *name);

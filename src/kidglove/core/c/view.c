@@ -106,6 +106,21 @@ static int move_to(struct place *place, const char *path) {
     return 0;
 }
 
+bool is_top_of_alias(const char *path) {
+    EACH_ENTRY(each)
+    if (each->access == TEMPORARY && !strcmp(path, each->target)) return true;
+    return false;
+}
+
+// From the top of a private temporary folder, `..` leads above the name that a command knows it by.
+int leave_alias(struct place *place) {
+    char shown[PATH_MAX];
+    with_alias(place->path, shown);
+    char *slash = strrchr(shown, '/');
+    slash[slash == shown] = 0;
+    return move_to(place, shown);
+}
+
 // For each name on a path's way. A workspace may lie in the host's /tmp, so its way leads out of the private one again.
 int pass_alias(struct place *place) {
     static bool was_first_alias; // the name before this one
