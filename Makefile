@@ -80,6 +80,9 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 
 # The agents that the tests run, and the rivals of `make bench`.
 # srt also needs the system's bubblewrap, socat and ripgrep.
-peers:
+peers: $(VENV)/installed
 	npm install --prefix $(KIDGLOVE_PEERS) --silent --save-exact \
-		@anthropic-ai/claude-code@2.1.358 @anthropic-ai/sandbox-runtime@0.0.78 @openai/codex@0.177.3
+		@anthropic-ai/claude-code@2.1.358 @anthropic-ai/sandbox-runtime@0.0.78 @openai/codex@0.177.3 \
+		@google/gemini-cli@0.72.0 opencode-linux-x64@1.19.5
+	$(VENV)/bin/uv venv --quiet --allow-existing --python /usr/bin/python3 $(KIDGLOVE_PEERS)/aider
+	$(VENV)/bin/uv pip install --quiet --python $(KIDGLOVE_PEERS)/aider/bin/python aider-chat==0.86.2

@@ -20,6 +20,7 @@ SLOW_FIXTURES = {
     "debian_archive",
     "engine",  # Docker or Podman
     "git_lfs",
+    "internet",  # Claude Code and Codex
     "installed",  # Xvfb and Chromium
     "prepared_vm",  # QEMU
     "qemu",

@@ -3,19 +3,22 @@
 import json
 import os
 import ssl
+from unittest import mock
 
 import pytest
-from model_apis import DONE, AnthropicApi, OpenAiApi, peer
+from model_apis import DONE, AnthropicApi, ChatApi, GeminiApi, OpenAiApi, peer
 from support import kidglove, on_host, require, write
 
 from kidglove import Policy, PolicyError
+from kidglove.backends.registry import backend_for
 from kidglove.host.toolchains import locate_agent
 from kidglove.network.traffic_rules import Refusal, Rules
-from kidglove.policy import profiles
+from kidglove.personal.gather import gather
 
 KEY = "sk-real-0123456789abcdef"
 # Only the mock is left to reach.
-DENY = '[network]\ndeny = ["*.anthropic.com", "*.claude.com", "claude.ai", "*.openai.com", "chatgpt.com"]\n'
+DENY = '[network]\ndeny = ["*.anthropic.com", "*.claude.com", "claude.ai", "*.openai.com", "chatgpt.com",'
+DENY += '"*.googleapis.com", "models.dev"]\n'
 CLAUDE = ["claude", "-p", "go", "--dangerously-skip-permissions"]
 CODEX = ["codex", "exec", "go"]
 
@@ -23,7 +26,9 @@ CODEX = ["codex", "exec", "go"]
 @pytest.fixture(autouse=True)
 def _no_real_account(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "CLAUDE_", "OPENAI_", "CODEX_")) or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("ANTHROPIC_", "CLAUDE_", "OPENAI_", "CODEX_", "GEMINI_", "GOOGLE_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
 
@@ -112,11 +117,54 @@ def test_claude_works_in_a_project_that_turns_its_own_sandbox_on(run, project, h
     assert_worked_without_the_key(done, api, project, home, outside)
 
 
+@pytest.mark.slow
+def test_gemini_works_inside_with_its_settings_and_never_sees_its_key(run, project, home, outside):
+    write(home / ".gemini/.env", f"GEMINI_API_KEY={KEY}\n")
+    write(home / ".gemini/GEMINI.md", "Always write haiku.")
+    settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}, "privacy": {"usageStatisticsEnabled": False}}
+    write(home / ".gemini/settings.json", "// mine\n" + json.dumps(settings))
+    argv = ["gemini", "--yolo", "--skip-trust", "-m", "gemini-2.5-flash", "-p", "go"]
+    with GeminiApi(tool_call(outside)) as api:
+        done = run("gemini", *argv, PATH=path_with("gemini"), GOOGLE_GEMINI_BASE_URL=api.url)
+    (home / ".gemini/.env").unlink()
+    assert_worked_without_the_key(done, api, project, home, outside)
+    assert api.header_values("x-goog-api-key") == {KEY}
+    assert b"Always write haiku." in api.requests[0][2] and b"kidglove allow" in api.requests[0][2]
+
+
+@pytest.mark.slow
+def test_opencode_works_inside_with_the_hosts_login(run, project, home, outside):
+    login = write(home / ".local/share/opencode/auth.json", json.dumps({"anthropic": {"type": "api", "key": KEY}}))
+    with AnthropicApi(tool_call(outside)) as api:
+        api.tool = "bash"
+        settings = {"provider": {"anthropic": {"options": {"baseURL": f"{api.url}/v1"}}}, "permission": "allow"}
+        write(home / ".config/opencode/opencode.json", json.dumps(settings))
+        argv = ["opencode", "run", "--model", "anthropic/claude-sonnet-4-5", "go"]
+        done = run("opencode", *argv, PATH=path_with("opencode"), OPENCODE_DISABLE_MODELS_FETCH="1")
+    assert done.returncode == 0 and DONE in done.stdout, done.stderr
+    assert (project / "made.txt").exists() and (outside / "f").read_text() == "keep"
+    assert api.header_values("x-api-key") == {KEY}
+    assert [file for file in home.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()] == [login]
+
+
+@pytest.mark.slow
+def test_aider_works_inside_with_the_key_in_its_settings(run, project, home):
+    write(home / ".aider.conf.yml", f"openai-api-key: {KEY}\nmodel: gpt-4o\nedit-format: whole\nmap-tokens: 0\n")
+    argv = ["aider", "--yes-always", "--no-auto-commits", "--no-gitignore", "--message", "go", "a.txt"]
+    with ChatApi("a.txt\n```\nedited\n```") as api:
+        done = run("aider", *argv, PATH=path_with("aider"), OPENAI_API_BASE=f"{api.url}/v1")
+    assert (project / "a.txt").read_text() == "edited\n", done.stdout + done.stderr
+    assert api.header_values("authorization") == {f"Bearer {KEY}"}
+    assert KEY not in run("aider", "sh", "-c", "env; cat ~/.aider.conf.yml").stdout
+
+
 def test_a_login_made_inside_lasts(run, project):
     with OpenAiApi("echo made > made.txt") as api:
         variables = {"PATH": path_with("codex"), "OPENAI_BASE_URL": f"{api.url}/v1"}
         assert run("codex", "sh", "-c", "echo sk-inside | codex login --with-api-key", **variables).returncode == 0
         assert DONE in run("codex", *CODEX, **variables).stdout
+        assert "kidglove-placeholder" in (seen := run("codex", "sh", "-c", "cat ~/.codex/auth.json").stdout)
+    assert "sk-inside" not in seen
     assert api.header_values("authorization") == {"Bearer sk-inside"} and (project / "made.txt").exists()
 
 
@@ -166,7 +214,9 @@ def test_a_link_planted_in_the_workspace_earns_no_grant(project, outside, monkey
 
 
 def applied(name, policy=None, **environment):
-    return profiles.apply(profiles.named(name), policy or Policy(), environment, None, [])
+    policy = (policy or Policy()).merge(Policy(profile=name))
+    with mock.patch.dict(os.environ, environment):
+        return gather(policy, backend_for(policy), None, is_on_host=False).policy
 
 
 def reaches(policy, host, method="POST", path="/"):
@@ -188,7 +238,7 @@ def test_login_hosts_are_open_only_without_a_key(name, variable, api, login):
     keyed, bare = applied(name, **{variable: KEY}), applied(name, **{variable: ""})
     assert reaches(keyed, api) and not reaches(keyed, login)
     assert [(each.name, *map(str, each.hosts)) for each in keyed.credentials] == [(variable, f"{api}:443")]
-    assert reaches(bare, api) and reaches(bare, login) and not bare.credentials
+    assert reaches(bare, api) and reaches(bare, login) and all(each.login for each in bare.credentials)
 
 
 def test_a_base_url_takes_the_place_of_the_public_api():
@@ -219,8 +269,9 @@ def test_a_bad_base_url_is_refused_without_being_shown(url):
     ("flags", "words"),
     [
         ("--profile cluade", "did you mean claude?"),
-        ("--profile \x1b[2J", "choose from claude and codex"),
-        ("--profile codex --sandbox danger-full-access", "needs a sandbox"),
+        ("--profile \x1b[2J", "expected the name of a profile"),
+        ("--profile zzz", "choose from aider, claude, codex, gemini, opencode"),
+        ("--profile codex --sandbox danger-full-access", "cannot be combined with profile"),
     ],
 )
 def test_mistakes_are_explained(project, flags, words):

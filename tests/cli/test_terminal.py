@@ -113,11 +113,28 @@ def test_a_connection_is_held_while_the_person_decides(terminal, fetch):
 
 def test_a_full_screen_program_sends_the_question_to_a_second_terminal(terminal, project, fetch):
     line = f"{RUN} --ask-for-approval on-request -c 'stty -icanon; {fetch} > fetched'"
-    terminal.type(line, "Enter", until="in another terminal")
+    terminal.tmux("send-keys", line, "Enter")
+    eventually(lambda: "in another terminal" in terminal.tmux("display", "-p", "#{pane_title}"))
+    assert "in another terminal" not in terminal.tmux("capture-pane", "-p", "-J")
     terminal.tmux("new-window", "-c", str(project), "bash", "--norc")
     terminal.type(shlex.join([*KIDGLOVE, "approve"]), "Enter", until="grants: --allow-host")
     terminal.tmux("send-keys", "s", "Enter")
     eventually(lambda: (project / "fetched").read_text() == "keep")
+
+
+def test_a_refusal_is_told_at_once_and_does_not_draw_over_a_full_screen_program(terminal):
+    terminal.tmux("send-keys", f"{RUN} -c 'stty -icanon; curl -s http://refused.test/ >/dev/null; sleep 60'", "Enter")
+    eventually(lambda: "--allow-host refused.test" in terminal.tmux("display", "-p", "#{pane_title}"))
+    assert "--allow-host" not in terminal.tmux("capture-pane", "-p", "-J")
+
+
+def test_a_command_cannot_write_the_clipboard(terminal, project):
+    (project / "copy").write_bytes(b"\x1b]52;c;cm0gLXJm\x07\x1b[1mdone\x1b[0m")
+    terminal.tmux("set", "-g", "set-clipboard", "on")
+    terminal.type(f"{RUN} -- cat copy; echo $?", "Enter", until="done0")
+    assert terminal.tmux("list-buffers") == ""
+    terminal.type("cat copy; echo x", "Enter", until="donex")
+    assert terminal.tmux("show-buffer") == "rm -rf"
 
 
 def test_leaving_the_sandbox_takes_a_word_of_its_own():

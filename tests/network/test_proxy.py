@@ -6,8 +6,9 @@ import socket
 import time
 from pathlib import Path
 
+import pytest
 from network.clients import DIRECT, HUNG_UP, SECRET, curl, lingering, python, reasons, script, succeeded
-from support import eventually
+from support import eventually, unsandboxed
 
 
 def descriptors(pid):
@@ -27,9 +28,24 @@ def test_no_proxy_runs_until_it_is_needed(own_proxy, online, plain):
     assert proxy._pid
 
 
-def test_the_proxys_death_closes_the_network(own_proxy, online, plain):
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_a_proxy_that_dies_is_replaced_under_a_running_command(own_proxy, online, plain, secure, audit):
     proxy = own_proxy()
-    box = online(plain.at(), plain.at("127.0.0.1"))
+    box = online(plain.at("127.0.0.1"), secure.at(), token={"hosts": [secure.at()]})
+    box.start("python3 -m http.server --bind 127.0.0.1 8000")
+    port = box.publish(8000, 0)
+    fetches = f'curl -sf -H "Authorization: $TOKEN" {secure.url()} && curl -sf {plain.url("127.0.0.1")}'
+    waiting = box.start(f"until test -e go; do sleep 0.01; done; until {fetches} > got; do sleep 0.05; done")
+    os.kill(proxy._pid, signal.SIGKILL)
+    eventually(lambda: audit("proxy_restarted"))
+    box.write_file("go", "")
+    assert waiting.wait().exit_code == 0 and secure.seen[-1].headers["authorization"] == os.environ["TOKEN"]
+    assert eventually(lambda: unsandboxed(f"curl -sf http://127.0.0.1:{port}/got", "/").stdout) == "hello"
+
+
+def test_the_proxys_death_closes_a_network_with_a_budget(own_proxy, online, plain):
+    proxy = own_proxy()
+    box = online({"host": plain.at(), "upload": "1M"}, plain.at("127.0.0.1"))
     connected = lingering(box, plain)
     os.kill(proxy._pid, signal.SIGKILL)
     results = [connected.wait(), curl(box, plain.url()), curl(box, *DIRECT, plain.url())]

@@ -180,11 +180,6 @@ def test_only_hosts_that_need_it_are_inspected(online, secure, authority, audit)
     assert "did not accept the sandbox's CA" in eventually(lambda: audit("denial"))[0]["reason"]
 
 
-def test_an_expired_ca_says_so(own_proxy, online, secure):
-    own_proxy("import kidglove.network.authority as m; m.LIFETIME *= 0")
-    assert "CA has expired" in reasons(curl(online(reading(secure)), secure.url()))
-
-
 @pytest.mark.parametrize("limits", [{}, {"methods": ["POST"]}], ids=["unread", "inspected"])
 def test_an_upload_budget_is_shared_by_all_connections(online, server, limits):
     box = online({"host": server.at(), "upload": "100K", **limits})

@@ -51,7 +51,7 @@ def test_env_keeps_every_key_and_no_value(assignments, newline, encoding):
 
 @given(st.binary(min_size=58, max_size=200))
 def test_wrapped_base64_is_no_key(secret):
-    assert env_files.env_keys(f"BLOB={base64.encodebytes(secret).decode()}NEXT=1") == "BLOB=\nNEXT=\n"
+    assert env_files.env_keys(f"BLOB={base64.encodebytes(secret).decode()}NEXT=x") == "BLOB=\nNEXT=\n"
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_wrapped_base64_is_no_key(secret):
         "A='x\\'\nB='\ncanary=1\n'",
         "A=-----BEGIN KEY-----\ncanary=1",
         "A=it's\nB='\ncanary=1\n'",
-        "A=1\nB<<EOF\ncanary=1",
+        "A=x\nB<<EOF\ncanary=1",
     ],
 )
 def test_env_stops_where_it_loses_track(text):

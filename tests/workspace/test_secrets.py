@@ -80,7 +80,7 @@ def test_real_keys_saved_in_other_ways(generated):
     assert secrets.holds_private_key(pem.replace("\n", "\r\n").encode("utf-16"))
     assert secrets.holds_private_key(json.dumps({"any": pem}).encode())
     assert secrets.holds_private_key(generated["public-cert"] + generated["private-encrypted"])
-    assert disguise("", ".env", f"A={pem}B='{pem}'\nC=1".encode()).content == b"A=\nB=\nC=\n"
+    assert disguise("", ".env", f"A={pem}B='{pem}'\nC=x".encode()).content == b"A=\nB=\nC=\n"
 
 
 @pytest.mark.parametrize(

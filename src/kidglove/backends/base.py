@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from kidglove.policy.model import Policy
 
 
+OWN_SHARES = "/run/kidglove-"  # how the paths start at which folders and sockets of kidglove's own are shown
+
+
 class Layout(Record):
     """Where things are, as a command sees them."""
 
@@ -87,6 +90,17 @@ class Instance(ABC):
             if name in variables
         }
         return variables | local if self.local_names else variables
+
+    def listening_ports(self) -> set[int]:
+        """Of the servers inside, where that can be told."""
+        return set()
+
+    def why_cannot_attach(self, share: Share) -> str | None:
+        """To the processes that are running."""
+        return "this back end cannot add a folder"
+
+    def attach(self, share: Share) -> None:
+        raise NotImplementedError
 
     def prepare(self, argv: Sequence[bytes]) -> None:  # noqa: B027
         """Do what this command needs done once, and what its timeout should not count."""

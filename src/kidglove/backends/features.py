@@ -48,6 +48,10 @@ def asked_for(policy: Policy) -> list[tuple[str, str]]:
         ("limits.fuel", "fuel", limits.fuel),
         ("image", "images", policy.image),
         ("devices", "devices", policy.devices),
+        ("gpu", "devices", policy.gpu),
+        ("profile", "egress", policy.profile),
+        ("publish", "egress", policy.publish),
+        ("ssh_agent", "egress", policy.ssh_agent),
         *((f"limits.{name}", name, getattr(limits, name)) for name in sorted(LIMITS)),
     )
     return [(key, feature) for key, feature, value in stated if value]

@@ -121,10 +121,11 @@ def _entries(spec: Spec, backing: str) -> Iterator[ViewEntry]:
         yield ViewEntry(os.path.realpath(path), TEMPORARY, f"{backing}/{name}")
         yield ViewEntry(f"{backing}/{name}", OWN)
     hosts = NETWORK_FILES["/etc/hosts"] + os.fsencode(f"127.0.0.1 {os.uname().nodename}\n")
-    for path, content in (*(NETWORK_FILES | {"/etc/hosts": hosts}).items(), *host.account_files):
+    for path, content in (*(NETWORK_FILES | {"/etc/hosts": hosts}).items(), *host.replaced_files):
         yield _stand_in(path, content, layout)
     for share in spec.shares:
-        yield ViewEntry(share.path, NAME_ONLY)
+        is_ours = share.path.startswith(base.OWN_SHARES)
+        yield ViewEntry(share.path, ALIAS, share.source) if is_ours else ViewEntry(share.path, NAME_ONLY)
         yield ViewEntry(share.source, WRITABLE if share.writable else READABLE if share.personal else machines)
         yield from (_stand_in(f"{share.source}/{name}", b"", layout) for name in share.blanked)
         yield from _in_private_home(share, layout)
@@ -150,7 +151,7 @@ def _in_private_home(share: Share, layout: Layout) -> Iterator[ViewEntry]:
     """What is shared from the real home is found under `~` too."""
     home = real_home()
     if share.path != home and is_within(share.path, home):
-        folder, *names, _ = (layout.home, *share.path[len(home) :].strip("/").split("/"))
+        folder, *names, last = (layout.home, *share.path[len(home) :].strip("/").split("/"))
         handle = os.open(folder, os.O_PATH)
         try:
             for name in names:  # An earlier sandbox may have left a link there.
@@ -158,6 +159,8 @@ def _in_private_home(share: Share, layout: Layout) -> Iterator[ViewEntry]:
                     os.mkdir(name, dir_fd=handle)
                 above, handle = handle, os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=handle)
                 os.close(above)
+            if not os.access(last, os.F_OK, dir_fd=handle, follow_symlinks=False):  # so that listings have it
+                os.mkdir(last, dir_fd=handle) if os.path.isdir(share.source) else os.mknod(last, dir_fd=handle)
         except OSError:
             return
         finally:

@@ -11,12 +11,14 @@ from kidglove.backends import remedies
 from kidglove.backends.base import Instance
 from kidglove.core import operations, wire
 from kidglove.core.linux import cgroups as linux_cgroups
-from kidglove.core.linux import numbers
+from kidglove.core.linux import landlock, numbers
 from kidglove.core.monitor import TIMEOUT, Monitor, PlanError
-from kidglove.core.plan import MEMORY, SHIFTED_IDS, Caller
+from kidglove.core.plan import HOST, MEMORY, SHIFTED_IDS, Caller, Mount
 from kidglove.core.posix import IS_LINUX, socket
 from kidglove.core.protocol import MAX_PAYLOAD
 from kidglove.errors import SandboxError
+from kidglove.host import system
+from kidglove.policy.paths import is_within
 from kidglove.text import printable
 
 TYPE_CHECKING = False
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from kidglove.core.plan import Plan, ProtectiveMount
+    from kidglove.host.shares import Share
 
 _SPARE_DESCRIPTORS = 256
 _LONGEST_COMPLAINT = 500
@@ -255,6 +258,44 @@ class _Monitored(Served):
     def protect(self, protective_mounts: Sequence[ProtectiveMount]) -> None:
         with self._monitor_lock:
             self._ask(b"".join(self._root.protect(protective_mounts)))
+
+    def listening_ports(self) -> set[int]:
+        if self._plan.runtime:
+            return set()
+        own = self._plan.view and self._plan.view.address.to_bytes(4, "little").hex().upper()
+        return {port for address, port in system.listeners(self.monitor_pid) if own in (None, address)}
+
+    def why_cannot_attach(self, share: Share) -> str | None:
+        mounts = self._root.mounts
+        if self._plan.runtime or not mounts:
+            return super().why_cannot_attach(share)
+        if inner := next(
+            (each.target for each in mounts if is_within(each.target, share.path) and each.target != share.path), None
+        ):
+            return f"it holds {printable(inner)}, which is in use"
+        rights = (rights for path, rights in self._plan.landlock_rules if is_within(share.path, path))
+        if share.writable and self._plan.landlock_abi and landlock.WRITE not in rights:
+            return "Landlock lets them write only beneath the home, /tmp and what was granted at the start"
+        return None
+
+    def attach(self, share: Share) -> None:
+        """The sandbox's monitor no longer sees the host, so another one makes the mount."""
+        mount = Mount(HOST, share.path, share.source, writable=share.writable, personal=share.personal)
+        owner = os.stat(share.source)[4:6] if self.is_shifted and share.personal else None
+        helper, descriptors = Monitor.start(), self.lend()
+        try:
+            cloning = operations.clone_share(os.getpid(), mount, owner, shift=self.is_shifted)
+            descriptors += helper.run(cloning, descriptors[:1], returned=1)
+            with self._monitor_lock:
+                descriptors += self._monitor.run(self._root.attach_later(mount), descriptors[-1:], returned=1)
+        except (PlanError, EOFError, OSError):
+            raise SandboxError(
+                f"{printable(share.path)} could not be mounted: start the sandbox again with it"
+            ) from None
+        finally:
+            helper.close()
+            for descriptor in descriptors:
+                os.close(descriptor)
 
     def lend(self) -> list[int]:
         with self._monitor_lock:

@@ -91,7 +91,7 @@ def _of_host(spec: Spec, system: System) -> list[Mount]:
     return [
         *(Mount(HOST, folder, folder) for folder in system.folders),
         *(Mount(LINK, path, target) for path, target in system.links),
-        *(Mount(FILE, path, content=content) for path, content in system.account_files),
+        *(Mount(FILE, path, content=content) for path, content in system.replaced_files),
         *(Mount(FILE, path, content=NETWORK_FILES[path]) for path in system.network_files),
         Mount(HOST, home, spec.kept_home, writable=True, personal=True)
         if spec.kept_home

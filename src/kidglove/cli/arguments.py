@@ -32,6 +32,7 @@ COMMANDS = {
     "env": "check, run and replay training tasks",
     "vm": "prepare the microvm back end",
     "check": "say whether a command would run, ask or be refused",
+    "allow": "give a running sandbox a further host, path or port",
     "approve": "answer a waiting question from this terminal",
     "init": "write a commented kidglove.toml for this project",
     "trust": "let this project's kidglove.toml widen the sandbox",
@@ -78,6 +79,8 @@ def _module_of(name: str) -> ModuleType:
     match name:
         case "run":
             from kidglove.cli import run as module
+        case "allow":
+            from kidglove.cli import allow as module
         case "exec":
             from kidglove.cli import exec as module
         case "ps":

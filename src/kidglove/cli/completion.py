@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from kidglove.backends.registry import LISTED
-from kidglove.policy import profiles
+from kidglove.personal import profile
 from kidglove.policy.layering import APPROVALS, GIT_MODES, MODES
 
 _BASH = """_kidglove() {
@@ -29,7 +29,7 @@ _VALUES = {
     "--ask-for-approval": APPROVALS,
     "--backend": tuple(name for name in LISTED if ":" not in name),  # bash splits a word at a colon
     "--git": GIT_MODES,
-    "--profile": profiles.NAMES,
+    "--profile": tuple(profile.names()),
 }
 
 

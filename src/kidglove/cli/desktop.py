@@ -52,7 +52,7 @@ def main(options: Namespace) -> int:
         raise KidgloveError(f"--size {options.size}: write WIDTHxHEIGHT, such as 1280x800")
     workspace, policy = workspace_and_policy(options)
     review: Any = False
-    if options.review:
+    if options.review or policy.review:
         from kidglove.storage.changes.pending import Pending
 
         review = Pending.open(workspace)

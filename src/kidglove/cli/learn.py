@@ -13,6 +13,7 @@ from kidglove.cli.output import say
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 from kidglove.cli.proposals import Proposal, Refused, propose
 from kidglove.host import audit
+from kidglove.policy.editing import toml_string
 from kidglove.text import printable
 
 _MOST_ENTRIES = 200  # for each key: more than anybody will review
@@ -41,12 +42,6 @@ def main(options: Namespace) -> int:
     else:
         say("nothing to propose: no logged refusal calls for a change to the policy (see `kidglove log`)")
     return 0
-
-
-def toml_string(text: str) -> str:
-    """Also safe to print, and within a comment."""
-    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in escaped) + '"'
 
 
 def _refusals(workspace: str) -> Counter[Refused]:

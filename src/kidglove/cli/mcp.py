@@ -24,6 +24,8 @@ def main(options: Namespace) -> int:
     if find_spec("mcp") is None or find_spec("mcp_types") is None:  # the second came with version 2
         raise KidgloveError('this needs version 2 of the MCP SDK: run `pip install ".[mcp]"` in a clone of kidglove')
     workspace, policy = workspace_and_policy(options)
+    if policy.review:
+        raise KidgloveError("what `kidglove mcp` changes cannot wait for review: remove `review` from the policy")
     from kidglove.integrations.mcp.server import serve
 
     status, denials = serve(workspace, policy, with_desktop=options.desktop)

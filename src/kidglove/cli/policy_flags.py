@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from kidglove import Policy
 from kidglove.cli.project import add_workspace_flag, chosen_workspace
 
@@ -32,7 +30,11 @@ def add_policy_flags(parser: ArgumentParser) -> None:
     add("--git", metavar="MODE", help="read-only (default), or commit")
     add("--env", action="append", metavar="NAME[=VALUE]", help="pass or set a variable")
     add("--allow-host", action="append", metavar="HOST[:PORT]", help="also *.DOMAIN, a CIDR block or preset:NAME")
-    add("--profile", action="append", metavar="NAME", help="what a coding agent needs: claude or codex")
+    add("--profile", action="append", metavar="NAME", help="bring in an agent: claude, codex, gemini, opencode, aider")
+    add(
+        "--ssh-agent", action="store_true", help="let it log in to allowed hosts, and sign for git, with your SSH agent"
+    )
+    add("--gpu", action="store_true", help="let it use the NVIDIA or DRM devices (untested)")
     add = parser.add_argument_group("limits").add_argument
     add("--memory", metavar="SIZE", help="such as 512M (default: half of the machine's)")
     add("--cpus", metavar="N", help="such as 1.5 (default: all)")
@@ -43,18 +45,7 @@ def add_policy_flags(parser: ArgumentParser) -> None:
 
 def workspace_and_policy(options: Namespace) -> tuple[str, Policy]:
     workspace = chosen_workspace(options.workspace)
-    policy = Policy.discover(workspace, file=options.policy).merge(policy_of_flags(options))
-    return workspace, _with_profiles(policy, options.profile, workspace) if options.profile else policy
-
-
-def _with_profiles(policy: Policy, names: list[str], workspace: str) -> Policy:
-    from kidglove.host.toolchains import locate_agent
-    from kidglove.policy import profiles
-
-    for profile in dict.fromkeys(map(profiles.named, names)):
-        folder, files = locate_agent(profile.name, sandbox_writable=[workspace, *policy.filesystem.write])
-        policy = profiles.apply(profile, policy, os.environ, folder, files)
-    return policy
+    return workspace, Policy.discover(workspace, file=options.policy).merge(policy_of_flags(options))
 
 
 def policy_of_flags(options: Namespace) -> Policy:
@@ -65,6 +56,9 @@ def policy_of_flags(options: Namespace) -> Policy:
         "backend": options.backend,
         "image": options.image,
         "devices": options.device,
+        "profile": options.profile,
+        "ssh_agent": options.ssh_agent or None,
+        "gpu": options.gpu or None,
         "env": {
             "pass": [name for name, equals, _ in variables if not equals],
             "set": {name: value for name, equals, value in variables if equals},

@@ -40,7 +40,8 @@ class Prompt:
                     return _ask_here(terminal, question, relay)
             finally:
                 os.close(terminal)
-            say(f"a question about {', '.join(question.grants)} waits: run `kidglove approve` in another terminal")
+            tell = relay.notify if relay and not self.keyboard_is_taken else say
+            tell(f"a question about {', '.join(question.grants)} waits: run `kidglove approve` in another terminal")
             line = approval_socket.call_up(TIMEOUT)
         return approval_socket.ask(line, question) if line else None
 

@@ -12,10 +12,12 @@ import threading
 import time
 
 from kidglove.cli.output import say
+from kidglove.core import protocol
 from kidglove.core.posix import pipe_without_waits, signal
 from kidglove.errors import KidgloveError
-from kidglove.sandbox.process import Process, sinks_for
+from kidglove.sandbox.process import Process, Sink
 from kidglove.sandbox.results import OwnShell, Pty, Result
+from kidglove.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,8 +29,24 @@ if TYPE_CHECKING:
     from kidglove.sandbox.process import Job
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_MOST_ANNOUNCED, _LONGEST_NOTIFICATION = 200, 250
 _STALLED = 2.0  # seconds
 _ANNOUNCING = 0.5  # A command that ends sooner has its denials told after its output.
+
+
+class _TerminalSink(Sink):
+    def __init__(self, descriptor: int) -> None:
+        from kidglove.cli.escapes import EscapeFilter
+
+        super().__init__(descriptor)
+        self._filter = EscapeFilter()
+
+    def write(self, data: bytes) -> None:
+        super().write(self._filter.feed(data))
+
+
+def _sink(descriptor: int) -> Sink:
+    return _TerminalSink(descriptor) if os.isatty(descriptor) else Sink(descriptor)
 
 
 class Relay:
@@ -44,6 +62,7 @@ class Relay:
         self._joined = threading.Event()
         self._screen = threading.Lock()  # held while output is written, or a question is shown
         self._announcing = threading.Lock()
+        self._announced: set[str] = set()
         self._is_own_shell = False
         self._job: Job | None = None
         self.offer: Access | None = None  # what the command lacked, under a policy that asks on failure
@@ -63,7 +82,7 @@ class Relay:
         self._is_own_shell = isinstance(command, OwnShell)
         one_stream = not self._capture and os.path.samestat(os.fstat(1), os.fstat(2))
         pty = self._has_terminal and Pty(*_terminal_size(), stdin=self._takes_keyboard, stderr=one_stream)
-        sinks = {} if self._capture else sinks_for(1, 2)
+        sinks = {} if self._capture else {protocol.STDOUT: _sink(1), protocol.STDERR: _sink(2)}
         ended, end = os.pipe()
         try:
             invocation = handle.invoke(command, access=access)
@@ -93,6 +112,9 @@ class Relay:
 
     def announce(self, message: str, said: set[str]) -> None:
         """Say it soon and add it to `said`, unless the command ends first or draws the whole screen."""
+        if message in self._announced or len(self._announced) >= _MOST_ANNOUNCED:
+            return
+        self._announced.add(message)
 
         def later() -> None:
             time.sleep(_ANNOUNCING)
@@ -101,8 +123,16 @@ class Relay:
                     if self._job and message not in said:
                         said.add(message)
                         say(message, end="\r\n" if self._saved_modes else "\n")
+            else:
+                self.notify(message)
 
         _in_background(later)
+
+    def notify(self, message: str) -> None:
+        """Without drawing: as the window's title, a desktop notification and the bell."""
+        text = printable(f"kidglove: {message}")[:_LONGEST_NOTIFICATION].replace(";", ",")
+        with self._screen:
+            os.write(1, f"\x1b]2;{text}\a\x1b]9;{text}\a\a".encode())
 
     def pause(self) -> int:
         """Keep keys from the command and its output off the screen, until `resume`.

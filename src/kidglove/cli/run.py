@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from kidglove import KidgloveError
+from kidglove import KidgloveError, Policy
 from kidglove.cli.aftermath import Aftermath
 from kidglove.cli.output import say
 from kidglove.cli.policy_flags import add_policy_flags, workspace_and_policy
@@ -48,6 +48,7 @@ def configure(parser: ArgumentParser) -> None:
     add_command_flags(parser)
     add = parser.add_argument
     add("--review", action="store_true", help="keep its changes in a layer, for `kidglove diff`, `apply` or `discard`")
+    add("--no-review", action="store_true", help="change the folder directly, whatever the policy's `review` says")
     add("--name", metavar="NAME", help="keep the sandbox running under this name, for `kidglove exec`")
     add("--idle", metavar="TIME", help="with --name: end it after this long without a command (default: 30m)")
     add("--publish", action="append", metavar="[HOST_PORT:]PORT", help="let the host reach a server inside")
@@ -56,17 +57,21 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    if sys.platform != "linux" and (options.review or options.name is not None):
+    ports = published_ports(options.publish)
+    workspace, policy = workspace_and_policy(options)
+    is_reviewed = options.review or (policy.review and not options.no_review)
+    # The flags take the place of the keys.
+    kept = tuple(each for each in policy.publish if each[0] not in dict(ports))
+    policy = Policy._of(policy._layer._replace(review=None, publish=kept))
+    if sys.platform != "linux" and (is_reviewed or options.name is not None):
         raise KidgloveError("--review and --name need Linux")
     if options.name is not None:
-        if options.review:
+        if is_reviewed:
             raise KidgloveError("a change cannot be reviewed while a sandbox works on it: drop --name or --review")
-        return _run_named(options)
+        return _run_named(options, workspace, policy, ports)
     if options.idle is not None:
         raise KidgloveError("--idle is for a sandbox that outlives its command: add --name NAME")
     command = chosen_command(options)
-    ports = [published_ports(text) for text in options.publish or ()]
-    workspace, policy = workspace_and_policy(options)
     if policy.image and sys.platform == "linux":
         from kidglove.storage.images.image_store import find
 
@@ -74,20 +79,29 @@ def main(options: Namespace) -> int:
         if options.script is None and not options.argv and isinstance(command, list):
             command[:] = _ANY_SHELL
     review: bool | Pending = False
-    if options.review:
+    if is_reviewed:
         from kidglove.storage.changes import pending
 
         review = pending.Pending.open(workspace)
     prompt = Prompt(workspace)
-    handle = LocalHandle.open(options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt)
+    handle = LocalHandle.open(
+        options.workspace or workspace, policy, review=review, keep_home=True, approver=prompt, is_attended=True
+    )
     said: set[str] = set()
-    handle.runtime.on_denial = lambda denial: prompt.relay.announce(str(denial), said) if prompt.relay else None
+
+    def announce(news: object) -> None:
+        if prompt.relay:
+            prompt.relay.announce(str(news), said)
+
+    handle.runtime.on_denial = announce
+    if handle.control:
+        handle.control.tell = announce
     warnings: list[str] = []
     handle.runtime.on_warning = warnings.append
     try:
         aftermath = Aftermath(workspace, os.getpid()) if handle.live_folder else None
-        if warning := handle.runtime.backend.warning:
-            say(warning)
+        for notice in filter(None, (handle.runtime.backend.warning, *handle.runtime.notices)):
+            say(notice)
         publish(handle, ports)
         result = run_phases(handle, prompt, options.setup or [], command, capture=options.json)
     finally:
@@ -101,14 +115,14 @@ def main(options: Namespace) -> int:
     return report(result, policy, as_json=options.json, said=said)
 
 
-def _run_named(options: Namespace) -> int:
+def _run_named(options: Namespace, workspace: str, policy: Policy, ports: tuple[tuple[int, int], ...]) -> int:
     from kidglove.cli.exec import run_in
     from kidglove.sandbox.named.directory import check_name
     from kidglove.sandbox.named.starting import ensure, parse_idle
 
     name, idle, command = check_name(options.name), parse_idle(options.idle), chosen_command(options)
-    ports = [published_ports(text) for text in options.publish or ()]
-    workspace, policy = workspace_and_policy(options)
     box = ensure(name, options.workspace or workspace, policy, idle)
+    for notice in box.facts["notices"]:
+        say(notice)
     publish(box, ports)
     return run_in(box, options.setup or [], command, as_json=options.json)

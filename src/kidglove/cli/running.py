@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove import KidgloveError
+from kidglove import KidgloveError, Policy, PolicyError
 from kidglove.cli.output import say
 from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
 from kidglove.cli.relay import Relay
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Container
 
-    from kidglove import Policy, Result
+    from kidglove import Result
     from kidglove.cli.prompt import Prompt
     from kidglove.sandbox.handle import Handle
 
@@ -40,15 +40,15 @@ def chosen_command(options: Namespace) -> str | list[str]:
     return argv or (OwnShell([shell]) if os.isatty(0) else [shell])
 
 
-def published_ports(text: str) -> tuple[int, int]:
-    """(port, host's port)"""
-    numbers = [int(part) if part.isascii() and part.isdigit() and len(part) <= 5 else -1 for part in text.split(":")]
-    if len(numbers) > 2 or numbers[-1] == 0 or not all(0 <= number <= 65535 for number in numbers):
-        raise KidgloveError(f"--publish {text}: write PORT or HOST_PORT:PORT, from 1 to 65535")
-    return numbers[-1], numbers[0]
+def published_ports(texts: list[str] | None) -> tuple[tuple[int, int], ...]:
+    """Each (port, the host's port)."""
+    try:
+        return Policy(publish=texts).publish if texts else ()
+    except PolicyError as error:
+        raise KidgloveError(f"--{error}") from None
 
 
-def publish(handle: Handle, ports: list[tuple[int, int]]) -> None:
+def publish(handle: Handle, ports: tuple[tuple[int, int], ...]) -> None:
     for port, host_port in ports:
         bound = handle.publish(port, host_port)
         if host_port == 0:

@@ -61,7 +61,7 @@ class Root:
 
     def __init__(self, mounts: tuple[Mount, ...], overlays: tuple[Overlay, ...], owners: dict[str, str]) -> None:
         self.top = "image" if any(overlay.target == "/" for overlay in overlays) else "base"
-        self._mounts, self._overlays, self._owners = mounts, overlays, owners
+        self.mounts, self._overlays, self._owners = mounts, overlays, owners
         self._shares = {mount.target for mount in mounts if mount.kind in (HOST, LAYERED)}
         self._masks: dict[bytes | None, str] = {}
         self._shadowed: set[str] = set()
@@ -74,7 +74,7 @@ class Root:
             yield from self._overlay(overlay)
         if self.top == "image":
             yield _INTO_IMAGE
-        yield _mounting(self._mounts, self.top, self._owners)
+        yield _mounting(self.mounts, self.top, self._owners)
 
     def enter(self) -> bytes:
         """For the monitor's child, since a procfs shows the PID namespace of whoever creates it."""
@@ -103,6 +103,25 @@ class Root:
                 yield _UNLESS_MOVED + (
                     op("pin", tree, path) if each.kind == PIN else op("lock", tree, path, each.kind == LOCK)
                 )
+
+    def attach_later(self, mount: Mount) -> bytes:
+        """It is passed the tree, and gives it back unless that failed, which leaves the sandbox running."""
+        holders = (
+            each for each in self.mounts if each.kind != LINK and f"{mount.target}/".startswith(f"{each.target}/")
+        )
+        holder = max(holders, key=lambda each: len(each.target), default=Mount(SKELETON, ""))
+        rest = mount.target[len(holder.target) + 1 :]
+        is_hosts = holder.kind in (HOST, LAYERED) and not holder.writable  # The kept home is the sandbox's.
+        self.mounts += (mount,)
+        self._shares.add(mount.target)
+        return b"".join(
+            [
+                op("step", f"mounting {mount.target}") + op("take", mount.target) + op("try", 3),
+                op("open", "tree", self.top, holder.target[1:]),
+                op("attach" if is_hosts or not rest else "attach_late", mount.target, "tree", rest),
+                op("give", mount.target),
+            ]
+        )
 
     def _placeholder(self, content: bytes | None) -> Iterator[bytes]:
         if content not in self._masks:

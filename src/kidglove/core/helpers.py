@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import select
 import sys
 
 from kidglove.core import wire
@@ -55,6 +56,15 @@ class Child:
         with self._lock:
             self._running()
             return self._pid
+
+    def await_end(self, pid: int) -> None:
+        """For a moment. One that is dying may have closed some of its descriptors, and not yet this one."""
+        with self._lock:
+            if self._channel is not None and pid == self._pid:
+                poller = select.poll()
+                poller.register(self._channel, select.POLLIN)
+                if poller.poll(1000):
+                    self._reap()
 
     def send(self, *descriptors: int) -> None:
         with self._lock:

@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
-    from kidglove.core.plan import Budget, Caller, Overlay, Plan, Runtime, Supervisor, Wiring
+    from kidglove.core.plan import Budget, Caller, Mount, Overlay, Plan, Runtime, Supervisor, Wiring
 
 VERSION = op("version", 1)
 # What a sandbox lends to one that joins it, in this order, before its scratch filesystem.
@@ -113,6 +113,15 @@ def lend() -> bytes:
     return b"".join(
         [op("step", "lending the namespaces"), *made, op("clone", "tree", "scratch", ""), op("give", "tree")]
     )
+
+
+def clone_share(pid: int, mount: Mount, owner: tuple[int, int] | None, *, shift: bool) -> bytes:
+    """For a monitor that still sees the host, and is passed the sandbox's user namespace. It gives the tree."""
+    made = VERSION + op("client", pid) + op("take", "lent user")
+    made += _user_namespaces([owner] if owner else []) if shift else op("enter", "lent user")
+    made += op("unshare", numbers.NEW_MOUNT) + op("private_mounts") + op("clone", "tree", "", mount.source)
+    attributes = filesystem.INERT | (0 if mount.writable else filesystem.READ_ONLY)
+    return made + filesystem.restrict("tree", attributes, _translating(*owner) if owner else "") + op("give", "tree")
 
 
 def open_scratch(targets: Iterable[str]) -> bytes:

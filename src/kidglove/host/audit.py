@@ -10,10 +10,12 @@ from functools import cache
 
 from kidglove.host.sessions import label_for
 from kidglove.policy.paths import state_folder
+from kidglove.text import printable
 
 VERSION = 1
 GENERATIONS = 4
 _FILE_SIZE = 16 << 20
+_MOST_REFUSALS = 4 << 20  # bytes
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -30,6 +32,16 @@ def _encoder() -> Callable[[object], str]:
     import json  # It is slow to import, and some processes load this module without writing.
 
     return json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def note_refusal(path: str, line: str) -> None:
+    """In the file from which an agent and its person learn of refusals as they happen."""
+    try:
+        with open(path, "ab", buffering=0) as file:
+            if file.tell() < _MOST_REFUSALS:
+                file.write(f"{printable(line)}\n".encode())
+    except OSError:
+        pass
 
 
 class Log:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from kidglove.errors import KidgloveError
+from kidglove.host import roots
 from kidglove.text import printable
 from kidglove.version import __version__
 
@@ -102,7 +103,7 @@ class Client:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()  # reads $SSL_CERT_FILE and $SSL_CERT_DIR
+        return roots.verifying_context(roots.added())
 
     def _idle_connection(self, origin: Origin) -> http.client.HTTPConnection | None:
         with suppress(KeyError, IndexError):

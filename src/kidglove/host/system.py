@@ -10,6 +10,7 @@ import sys
 from kidglove.core.linux.settings import read_setting
 from kidglove.host.untrusted_paths import MOST_BYTES_READ, read_regular
 from kidglove.policy.paths import is_within, real_home
+from kidglove.policy.patterns import name_matches
 from kidglove.record import Record
 
 _LINUX_FOLDERS = (
@@ -28,6 +29,7 @@ _LINUX_FOLDERS = (
     "/run/current-system",
     "/var/lib/dpkg",
     "/var/lib/rpm",
+    "/var/lib/ca-certificates",
     "/var/cache/fontconfig",
     "/sys/devices/system",
     "/sys/kernel/mm",
@@ -41,12 +43,14 @@ _MACOS_FOLDERS = (
 )
 FOLDERS: tuple[str, ...] = _MACOS_FOLDERS if sys.platform == "darwin" else _LINUX_FOLDERS
 _LISTENING = "0A"
+SSH_CONFIG = "/etc/ssh/ssh_config"
+_DEEPEST_INCLUDE = 3
 
 
 class System(Record):
     folders: tuple[str, ...]
     links: tuple[tuple[str, str], ...]  # such as /bin, where it leads into /usr
-    account_files: tuple[tuple[str, bytes], ...]  # replacements, for a user that they do not list
+    replaced_files: tuple[tuple[str, bytes], ...]  # and what is shown for each
     network_files: tuple[str, ...]  # those of /etc/hosts and /etc/resolv.conf that are there to be replaced
 
 
@@ -61,7 +65,7 @@ def describe() -> System:
         _described[account] = System(
             folders=tuple(path for path in present if real[path] == path),
             links=tuple((path, real[path]) for path in present if real[path] != path),
-            account_files=_account_files(*account),
+            replaced_files=(*_account_files(*account), *_included_by_ssh(SSH_CONFIG, 0).items()),
             network_files=tuple(filter(os.path.lexists, ("/etc/hosts", "/etc/resolv.conf"))),
         )
     return _described[account]
@@ -88,6 +92,20 @@ def _account_files(user: int, group: int) -> tuple[tuple[str, bytes], ...]:
     return tuple(replacements)
 
 
+def _included_by_ssh(path: str, depth: int) -> dict[str, bytes]:
+    """ssh refuses an included file that is neither root's nor the user's, and inside root appears as `nobody`."""
+    found: dict[str, bytes] = {}
+    lines = (os.fsdecode(line).replace("=", " ").split() for line in (read_regular(path) or b"").splitlines())
+    for word in (word for words in lines if words and words[0].lower() == "include" for word in words[1:]):
+        folder, pattern = os.path.split(os.path.join(os.path.dirname(SSH_CONFIG), word.strip('"')))
+        for name in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
+            real = os.path.realpath(f"{folder}/{name}")
+            content = read_regular(real) if name_matches(pattern, name) and is_system(real) else None
+            if content is not None and os.stat(real).st_mode & stat.S_IROTH and depth < _DEEPEST_INCLUDE:
+                found |= {real: content} | _included_by_ssh(real, depth + 1)
+    return found
+
+
 def is_system(path: str) -> bool:
     return any(is_within(path, folder) for folder in FOLDERS)
 
@@ -103,11 +121,16 @@ def is_special(path: str) -> bool:
     return path in ("/", "/run") or any(is_within(path, top) for top in ("/proc", "/sys", "/dev", "/run/kidglove"))
 
 
+def listeners(process: int | str = "self") -> list[tuple[str, int]]:
+    """The TCP servers in that process's network, each with its address in the kernel's hexadecimal."""
+    paths = (f"/proc/{process}/net/{name}" for name in ("tcp", "tcp6"))
+    rows = (row.split() for path in paths if os.path.exists(path) for row in read_setting(path).splitlines())
+    return [(row[1][:-5], int(row[1][-4:], 16)) for row in rows if row[3] == _LISTENING]
+
+
 def listens_on(port: int) -> bool:
     """Whether the host has a TCP server on this port."""
-    tables = [read_setting(path) for path in ("/proc/net/tcp", "/proc/net/tcp6") if os.path.exists(path)]
-    rows = (row.split() for table in tables for row in table.splitlines())
-    return any(row[1].endswith(f":{port:04X}") and row[3] == _LISTENING for row in rows)
+    return any(each == port for _, each in listeners())
 
 
 def private_settings(top: str = "/etc") -> list[str]:

@@ -1,4 +1,4 @@
-"""The certificate authority behind TLS inspection. Its keys exist only in this process's memory."""
+"""The certificate authority behind TLS inspection. Its keys exist only in memory, here and in the client."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from kidglove.core.linux.syscall import memfd_create
 from kidglove.core.posix import IS_LINUX
 
-LIFETIME = timedelta(days=7)
+LIFETIME = timedelta(days=3650)  # Only its own sandbox trusts it, for as long as that runs.
+LEAF_LIFETIME = timedelta(days=7)
 
 _BACKDATE = timedelta(hours=1)  # for clocks that are a little behind
 _CACHED_HOSTS = 256
@@ -27,21 +28,20 @@ _HOST = re.compile(r"[A-Za-z0-9_.-]{1,253}")
 
 
 class Authority:
-    """`certificate` is the PEM for a sandbox to trust. It is valid until `expires`, as is all that it signs."""
+    """`certificate` is the PEM for a sandbox to trust. With the `key` of another, it takes that one's place."""
 
-    def __init__(self) -> None:
-        now = datetime.now(UTC)
-        self._starts = now - _BACKDATE
-        self.expires = now + LIFETIME
-        self._key = ec.generate_private_key(ec.SECP256R1())
+    def __init__(self, key: bytes = b"") -> None:
+        secret = int.from_bytes(key) or ec.generate_private_key(ec.SECP256R1()).private_numbers().private_value
+        self._key, self.key = ec.derive_private_key(secret, ec.SECP256R1()), secret.to_bytes(32)
         # Clients look an issuer up by its name, so no two authorities share one.
-        self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"kidglove {os.urandom(8).hex()}")])
+        label = x509.SubjectKeyIdentifier.from_public_key(self._key.public_key()).digest.hex()[:16]
+        self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"kidglove {label}")])
         self.certificate: bytes = self._sign(self._describe(self._name, self._key, is_authority=True))
-        self._cached_context = lru_cache(_CACHED_HOSTS)(self._make_context)
+        self._cached_context = lru_cache(_CACHED_HOSTS)(lambda host, _day: self._make_context(host))
 
     def context_for(self, host: str) -> ssl.SSLContext:
         """A server context for a normalised name or an address."""
-        return self._cached_context(host)
+        return self._cached_context(host, datetime.now(UTC).date())
 
     def _make_context(self, host: str) -> ssl.SSLContext:
         key = ec.generate_private_key(ec.SECP256R1())
@@ -91,8 +91,8 @@ class Authority:
             .issuer_name(self._name)
             .public_key(key.public_key())
             .serial_number(x509.random_serial_number())
-            .not_valid_before(self._starts)
-            .not_valid_after(self.expires)
+            .not_valid_before(datetime.now(UTC) - _BACKDATE)
+            .not_valid_after(datetime.now(UTC) + (LIFETIME if is_authority else LEAF_LIFETIME))
             .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
             .add_extension(usage, critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from kidglove.core.linux.routes import family_of
+from kidglove.host import roots
 from kidglove.network.address_kinds import classify
 from kidglove.network.byte_streams import TIMEOUT, Plain, Stream, Tls, read_message
 from kidglove.network.destination import Destination, Unreachable
@@ -76,7 +77,7 @@ class Dialer:
         settings = self._settings
         try:
             changed = os.stat(settings.trusted_file).st_mtime_ns if settings.trusted_file else 0
-            context = _verifying_context(settings.trusted_file, settings.trusted_folder, changed)
+            context = _verifying_context(settings.trusted_file, settings.trusted_folder, settings.added_roots, changed)
         except OSError:
             raise Unreachable("the host's SSL_CERT_FILE holds no readable certificate") from None
         try:
@@ -166,7 +167,7 @@ async def _ask_for_tunnel(stream: Stream, parent: Parent, destination: Destinati
 
 
 @functools.lru_cache(maxsize=16)
-def _verifying_context(file: str | None, folder: str | None, _changed: int) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=file, capath=folder)
+def _verifying_context(file: str | None, folder: str | None, added: bytes, _changed: int) -> ssl.SSLContext:
+    context = roots.verifying_context(added, file, folder)
     context.set_alpn_protocols(["http/1.1"])
     return context

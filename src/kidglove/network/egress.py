@@ -6,12 +6,14 @@ import os
 import select
 import sys
 import threading
+import time
 
 from kidglove.core import helpers, wire
 from kidglove.core.helpers import Child
 from kidglove.core.plan import WAKE
 from kidglove.core.posix import IS_LINUX, NO_SIGNAL, socket
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
+from kidglove.host import roots
 from kidglove.network import wiring
 from kidglove.network.wiring import LONGEST_MESSAGE, NO, YES, ProxySettings
 from kidglove.policy.hosts import may_inspect
@@ -24,11 +26,12 @@ if TYPE_CHECKING:
     from kidglove.host.audit import Log
     from kidglove.network.injection import Secret
     from kidglove.network.parent import Parents
-    from kidglove.policy.hosts import Narrowing, Rule
+    from kidglove.policy.hosts import Narrowing, Network, Rule
     from kidglove.policy.model import Policy
 
 _TIMEOUT = 60.0
 _HOST_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
+_MOST_RESTARTS, _RESTART_SPELL = 3, 60.0  # so many in so many seconds
 _GONE = "the proxy has ended, so this sandbox's network is closed"
 
 
@@ -46,7 +49,14 @@ class Egress:
         sandbox_writable: Sequence[str],
         approve: Callable[[str], bool] | None = None,
         secrets: tuple[Secret, ...] = (),
+        *,
+        refusals_file: str | None = None,
+        root_files: Sequence[str] = (),
     ) -> None:
+        self._sandbox_writable, self._refusals_file = sandbox_writable, refusals_file
+        self._added_roots = self._authority_key = b""
+        self._restarted: list[float] = []
+        self._published: dict[int, int] = {}
         self._approve = approve
         self._answerer: _Answerer | None = None
         self._granted: list[Rule] = []
@@ -59,7 +69,7 @@ class Egress:
         self._failure: str | None = None
         self._host_environment = {name: os.environ[name] for name in os.environ if name.lower() in _HOST_VARIABLES}
         self._parents: Parents | None = None
-        self._inspects = may_inspect(policy.network, policy.credentials)
+        self._inspects = may_inspect(policy.network, policy.credentials) or bool(approve)  # A preset may be granted.
         self.wiring = wiring.wiring_for(policy.network)
         self.secrets = secrets
         if policy.credentials and not secrets:
@@ -71,9 +81,11 @@ class Egress:
         try:
             if policy.network.allow or policy.network.setup or self._inspects or approve:
                 self._find_parents()
+            if policy.network.allow or policy.network.setup or self._inspects or refusals_file:
+                self._added_roots = roots.added(root_files, sandbox_writable)
                 # A CA has to be in place before the first command.
                 authority = self._hand_over() if self._inspects else b""
-                self.trust_bundle = wiring.trust_bundle(authority)
+                self.trust_bundle = roots.bundle(roots.added(root_files) + authority)
             if not (self._handed_over or IS_LINUX):
                 self._hand_over()  # Waiting for the need takes epoll.
             if not self._handed_over:
@@ -87,10 +99,12 @@ class Egress:
         if self._approve:
             variables |= wiring.SLOW_RESOLVER
         if self.trust_bundle:
-            variables |= dict.fromkeys(wiring.TRUST_VARIABLES, bundle_path)
+            variables |= dict.fromkeys(roots.VARIABLES, bundle_path)
         for credential in self._policy.credentials:
             variables |= {name: f"{wiring.PROXY_URL}{wiring.ROUTES}{name}" for name, _ in credential.base_urls}
-        return variables | {secret.name: secret.placeholder.decode() for secret in self.secrets}
+        return variables | {
+            secret.name: secret.placeholder.decode() for secret in self.secrets if secret.name.isidentifier()
+        }
 
     def set_setup(self, is_on: bool) -> None:
         """Switching it off returns once every open connection is closed."""
@@ -99,10 +113,25 @@ class Egress:
             if self._control:
                 self._ask("setup", is_on)
 
+    def network(self) -> Network:
+        """With what has been granted."""
+        return self._policy.network._replace(allow=(*self._policy.network.allow, *self._granted))
+
+    def ports(self) -> set[int]:
+        """Those on which the proxy may listen inside."""
+        return {port for rule in (*self.network().allow, *self._policy.network.setup) for port in rule.ports}
+
+    def check_grant(self, rules: Sequence[Rule]) -> None:
+        if any(rule.limits_requests() for rule in rules) and not self._inspects:
+            hosts = " ".join(dict.fromkeys(f"--allow-host {rule.host}" for rule in rules))
+            raise PolicyError(
+                "methods and paths, which keep a preset from publishing, need a CA from the sandbox's start. Put the"
+                f" rule in its policy, or allow every request: {hosts}"
+            )
+
     def grant(self, rule: Rule) -> None:
         """Count the rule as an entry of `network.allow`, until it has been revoked as often as granted."""
-        if rule.limits_requests() and not self._inspects:
-            raise PolicyError("methods and paths need a CA from the sandbox's start: put the rule in its policy")
+        self.check_grant((rule,))
         with self._lock:
             if self._closed:
                 return
@@ -134,6 +163,7 @@ class Egress:
             if not self._handed_over:
                 self._hand_over()
             bound: int = self._ask("publish", port, host_port)
+            self._published[bound] = port
             return bound
 
     def refusals(self, since: float) -> list[tuple[str, str, str]]:
@@ -176,8 +206,10 @@ class Egress:
                 self._ask("parents", self._parents)
 
     def _settings(self) -> ProxySettings:
+        from kidglove.network.injection import SourceSetting
         from kidglove.network.parent import Parents
 
+        is_renewable = any(each.is_renewable for each in self._policy.credentials)
         host = self._host_environment
         trusted = [os.path.abspath(path) if path else None for path in map(host.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))]
         return ProxySettings(
@@ -189,6 +221,12 @@ class Egress:
             parents=self._parents or Parents(),
             trusted_file=trusted[0],
             trusted_folder=trusted[1],
+            added_roots=self._added_roots,
+            source_setting=SourceSetting.here(self._sandbox_writable) if is_renewable else SourceSetting(),
+            inspects=self._inspects,
+            refusals_file=self._refusals_file,
+            authority_key=self._authority_key,
+            restarts=len(self._restarted),
             setup=self._in_setup,
             granted=tuple(dict.fromkeys(self._granted)),
             narrowing=self._narrowing,
@@ -213,19 +251,50 @@ class Egress:
         self._handed_over = True
         self._control, theirs = wire.pair()
         self._control.settimeout(_TIMEOUT)
-        ends = [theirs, self._channel]
+        ends = [theirs]
         try:
             if self._approve:
                 line, far_end = wire.pair(socket.SOCK_SEQPACKET if IS_LINUX else socket.SOCK_DGRAM)
                 ends.append(far_end)
                 self._answerer = _Answerer(line, self._approve)
-            proxy.send(*(end.fileno() for end in ends))
+            _watcher.forget(self._channel.fileno())
+            proxy.send(theirs.fileno(), self._channel.fileno(), *(end.fileno() for end in ends[1:]))
+            self._proxy_pid = proxy.start()
         finally:
-            self._release_channel()
             for end in ends:
                 end.close()
-        authority: bytes = self._ask("open", self._settings())
+        control = self._control
+        opened: tuple[bytes, bytes] = self._ask("open", self._settings())
+        authority, self._authority_key = opened
+        if IS_LINUX:
+            _watcher.watch(control.fileno(), lambda: self._replace_proxy(control), select.EPOLLRDHUP)
         return authority
+
+    def _replace_proxy(self, control: socket.socket) -> bool:
+        """It has ended. A new one would not know how much of an upload budget is spent."""
+        with self._lock:
+            if self._control is not control:
+                return False
+            self._drop_control()
+            network = self._policy.network
+            is_frequent = sum(when > time.monotonic() - _RESTART_SPELL for when in self._restarted) >= _MOST_RESTARTS
+            has_budget = any(rule.upload is not None for rule in (*network.allow, *network.setup))
+            try:
+                if self._closed or is_frequent or has_budget or not IS_LINUX:
+                    raise SandboxError(_GONE)
+                self._restarted.append(time.monotonic())
+                self._log.write("proxy_restarted")
+                proxy.await_end(self._proxy_pid)
+                _drain(self._channel)  # of answers to the last one's questions
+                self._hand_over()
+                self._ask("granted", tuple(dict.fromkeys(self._granted)), True)
+                for host_port, port in self._published.items():
+                    self._ask("publish", port, host_port)
+            except (KidgloveError, OSError) as error:
+                self._failure = str(error)
+                if not self._control:
+                    self._release_channel()
+            return self._control is not None
 
     def _release_channel(self) -> None:
         if self._channel.fileno() >= 0:
@@ -241,6 +310,9 @@ class Egress:
             wire.send(self._control, pickle.dumps((op, arguments)))
             problem, answer = pickle.loads(wire.receive(self._control))
         except BaseException as error:
+            if isinstance(error, ConnectionError | EOFError) and op != "open" and self._replace_proxy(self._control):
+                return self._ask(op, *arguments)
+            self._release_channel()
             self._drop_control()  # Hanging up closes the sandbox's network, which is the safe state.
             if isinstance(error, OSError | EOFError):
                 raise SandboxError(_GONE) from None
@@ -253,12 +325,21 @@ class Egress:
         if self._answerer:
             self._answerer.close()
         if self._control:
+            _watcher.forget(self._control.fileno())
             try:
                 self._control.shutdown(socket.SHUT_RDWR)
             except OSError:
                 pass
             self._control.close()
             self._control = None
+
+
+def _drain(channel: socket.socket) -> None:
+    try:
+        while channel.recv(1, socket.MSG_DONTWAIT):
+            pass
+    except BlockingIOError:
+        pass
 
 
 class _Answerer:
@@ -317,7 +398,7 @@ def process_command(module: str) -> tuple[list[str], dict[str, str]]:
 
 
 class _ReadWatcher:
-    """Calls a function, once, when a descriptor becomes readable."""
+    """Calls a function, once, when a descriptor becomes readable, or at another event."""
 
     def __init__(self) -> None:
         self.reset()
@@ -325,17 +406,17 @@ class _ReadWatcher:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._poller: select.epoll | None = None
-        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._callbacks: dict[int, Callable[[], object]] = {}
 
-    def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
+    def watch(self, descriptor: int, callback: Callable[[], object], event: int = select.POLLIN) -> None:
         with self._lock:
             if self._poller is None:
                 self._poller = select.epoll()
                 threading.Thread(target=self._run, args=(self._poller,), name="kidglove-egress", daemon=True).start()
             self._callbacks[descriptor] = callback
-            self._poller.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
+            self._poller.register(descriptor, event | select.EPOLLONESHOT)
 
-    def forget(self, descriptor: int) -> Callable[[], None] | None:
+    def forget(self, descriptor: int) -> Callable[[], object] | None:
         with self._lock:
             callback = self._callbacks.pop(descriptor, None)
             if callback and self._poller:

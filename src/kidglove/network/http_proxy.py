@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
+from itertools import islice
 
 import h11
 
@@ -12,14 +14,15 @@ from kidglove.network import http_messages
 from kidglove.network.byte_streams import TIMEOUT, Stream, Tunnel, drain, together
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.http_messages import MAX_HEAD, BadRequest, Peer
-from kidglove.network.injection import inject
+from kidglove.network.injection import Secret, inject
 from kidglove.network.policy_check import Connection
-from kidglove.network.scrub import Decompressor, FrameScrubber, Scrubber, forms, scrub
+from kidglove.network.scrub import MAX_PIECE, Decompressor, FrameScrubber, Scrubber, forms, scrub
 from kidglove.network.traffic_rules import Admission, Refusal
-from kidglove.policy.hosts import is_loopback
+from kidglove.policy.hosts import Login, is_loopback
 
 _KEEP_ALIVE = 120.0
 _LONGEST_REASON = 300
+_LARGEST_HELD = 1 << 20  # of a body that may be sent again, and of what a token endpoint takes and gives
 
 _SWITCHING_PROTOCOLS = 101
 _WITHOUT_BODY = (204, 304)
@@ -122,63 +125,141 @@ class HttpSession:
             overrides=http_messages.method_overrides(request),
         ).encode("latin-1")
 
+        path = target.partition(b"?")[0].decode("latin-1")
+        if method == "POST" and (login := policy_check.secrets.login_at(destination, path)):
+            await self._exchange_tokens(login, request, destination, target, admission)
+            return
+        secrets = await policy_check.secrets_for(destination)
+        can_repeat = policy_check.secrets.may_renew(secrets) and _is_small(request)
+        body = await self._whole_body() if can_repeat else None
+        if await self._forward(request, destination, target, admission, secrets, body, may_repeat=can_repeat):
+            secrets = await policy_check.secrets_for(destination)
+            await self._forward(request, destination, target, admission, secrets, body, may_repeat=False)
+
+    def _outgoing(
+        self, request: h11.Request, destination: Destination, target: bytes, secrets: list[Secret]
+    ) -> tuple[h11.Request, dict[bytes, bytes], list[str]]:
+        """The request for the server, and the rest of what `inject` returns."""
         headers = http_messages.end_to_end(request, b"host")
         replacements: dict[bytes, bytes] = {}
         injected: list[str] = []
-        secrets = policy_check.secrets_for(destination)
-        parent = None if destination.tls else policy_check.dialer.parent_for(destination, plain_http=True)
+        parent = None if destination.tls else self._policy_check.dialer.parent_for(destination, plain_http=True)
         if secrets or (parent and parent.authorization):
             # The answer must be readable, to be scrubbed of any echo of the secret.
             headers = http_messages.end_to_end(request, b"host", b"accept-encoding", b"sec-websocket-extensions")
             headers.append((b"Accept-Encoding", b"identity"))
-            protected = destination.tls or is_loopback(destination.host)
-            headers, replacements, injected = inject(headers, target, secrets, protected=protected)
+            headers, replacements, injected = inject(
+                headers,
+                target,
+                secrets,
+                protected=destination.tls or is_loopback(destination.host),
+                is_reading=request.method in (b"GET", b"HEAD") and not http_messages.method_overrides(request),
+            )
         headers.insert(0, (b"Host", http_messages.host_header(destination)))
-        if is_websocket:
+        if http_messages.wants_websocket(request):
             headers += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-        path = target.partition(b"?")[0].decode("latin-1")
         if parent:
             target = b"http://" + http_messages.host_header(destination) + target
             if parent.authorization:
                 headers.append((b"Proxy-Authorization", parent.authorization))
                 # A parent quotes the request in its error pages, and in answer to TRACE.
                 replacements |= forms(parent.authorization.removeprefix(b"Basic "), b"concealed")
+        return h11.Request(method=request.method, target=target, headers=headers), replacements, injected
 
-        is_reused = self._can_reuse(destination)
-        server = self._server if is_reused and self._server else await self._connect(destination)
-        head = server.encode(h11.Request(method=request.method, target=target, headers=headers))
-        server.was_asked_for_head = self._is_head
-        policy_check.charge(admission, head)
-        policy_check.record(
+    def _record(
+        self, request: h11.Request, destination: Destination, target: bytes, admission: Admission, injected: list[str]
+    ) -> None:
+        method, path = request.method.decode(), target.partition(b"?")[0].decode("latin-1")
+        self._policy_check.record(
             "request", target=str(destination), method=method, path=path, rule=admission.rule, credentials=injected
         )
+
+    async def _forward(
+        self,
+        request: h11.Request,
+        destination: Destination,
+        target: bytes,
+        admission: Admission,
+        secrets: list[Secret],
+        body: bytes | None,
+        *,
+        may_repeat: bool,
+    ) -> bool:
+        """`body` has been read already. True if the answer was dropped, since a newer secret is to be tried."""
+        outgoing, replacements, injected = self._outgoing(request, destination, target, secrets)
+        is_reused = self._can_reuse(destination)
+        server = self._server if is_reused and self._server else await self._connect(destination)
+        start = server.encode(outgoing, *(() if body is None else _body_events(body)))
+        server.was_asked_for_head = self._is_head
+        self._policy_check.charge(admission, start)
+        self._record(request, destination, target, admission, injected)
+
+        async def is_dropped() -> bool:
+            used = (each for each in secrets if each.name in injected)
+            return await self._policy_check.secrets.note_rejected(used) and may_repeat
+
+        response = partial(relay_response, server, self._client, replacements, is_dropped)
         try:
-            await self._carry(request, admission, server, head, replacements)
+            if http_messages.has_body(request):
+                await together(response(), self._send_request(admission, server, start), both=False)
+            else:
+                await self._send_request(admission, server, start)
+                await response()
+            if server.state.their_state is h11.SWITCHED_PROTOCOL:
+                await self._carry_frames(admission, server, replacements)
         except NoAnswer:
             if is_reused:
                 raise ConnectionAbortedError from None  # as a server ends an idle connection: clients retry that
             raise
         if not server.next_cycle():
             self._hang_up_on_server()
+        return may_repeat and self._client.state.our_state is h11.SEND_RESPONSE
 
-    async def _carry(
-        self, request: h11.Request, admission: Admission, server: Peer, head: bytes, replacements: dict[bytes, bytes]
+    async def _carry_frames(self, admission: Admission, server: Peer, replacements: dict[bytes, bytes]) -> None:
+        near, far, tunnel = self._client.hand_over(), server.hand_over(), Tunnel()
+        try:
+            await together(
+                tunnel.pump(far, near, FrameScrubber(replacements).feed if replacements else None),
+                tunnel.pump(near, far, partial(self._policy_check.charge, admission)),
+            )
+        except ValueError:
+            raise ConnectionAbortedError from None
+
+    async def _whole_body(self) -> bytes:
+        try:
+            return await _read_body(self._client)
+        except (h11.RemoteProtocolError, ValueError):
+            raise BadRequest("has a malformed, cut-off or overlong body") from None
+
+    async def _exchange_tokens(
+        self, login: Login, request: h11.Request, destination: Destination, target: bytes, admission: Admission
     ) -> None:
-        if http_messages.has_body(request):
-            response = relay_response(server, self._client, replacements)
-            await together(response, self._send_request(admission, server, head), both=False)
-        else:
-            await self._send_request(admission, server, head)
-            await relay_response(server, self._client, replacements)
-        if server.state.their_state is h11.SWITCHED_PROTOCOL:
-            near, far, tunnel = self._client.hand_over(), server.hand_over(), Tunnel()
+        """On a connection of its own, since a refresh goes on even if the client hangs up."""
+        secrets = await self._policy_check.secrets_for(destination)
+        outgoing, replacements, injected = self._outgoing(request, destination, target, secrets)
+        headers = http_messages.end_to_end(outgoing, b"content-length", b"transfer-encoding", b"accept-encoding")
+
+        async def send(body: bytes) -> tuple[int, bytes]:
+            server = Peer(h11.CLIENT, await self._connection.connect(destination, plain_http=not destination.tls))
             try:
-                await together(
-                    tunnel.pump(far, near, FrameScrubber(replacements).feed if replacements else None),
-                    tunnel.pump(near, far, partial(self._policy_check.charge, admission)),
-                )
-            except ValueError:
-                raise ConnectionAbortedError from None
+                framing = [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
+                head = h11.Request(method="POST", target=outgoing.target, headers=headers + framing)
+                self._record(request, destination, target, admission, injected)
+                await server.write(self._policy_check.charge(admission, server.encode(head, *_body_events(body))))
+                while isinstance(answer := await _head(server), h11.InformationalResponse):
+                    pass
+                encoding = b",".join(http_messages.values(answer, b"content-encoding"))
+                pieces = islice(Decompressor(encoding).feed(await _read_body(server)), _LARGEST_HELD // MAX_PIECE * 4)
+                return answer.status_code, b"".join(pieces)
+            except (h11.ProtocolError, ValueError):
+                raise Unreachable("the token endpoint's response is malformed or cut off") from None
+            finally:
+                server.stream.close()
+
+        status, answer = await self._policy_check.secrets.exchange(login, await self._whole_body(), send)
+        answer = scrub(answer, replacements)
+        framing = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(answer))]
+        await self._client.send(h11.Response(status_code=status, headers=framing), *_body_events(answer))
 
     async def _send_request(self, admission: Admission, server: Peer, data: bytes) -> None:
         while True:
@@ -211,6 +292,25 @@ class HttpSession:
             self._server = None
 
 
+def _is_small(request: h11.Request) -> bool:
+    lengths = http_messages.values(request, b"content-length")
+    is_open_ended = any(http_messages.values(request, name) for name in (b"transfer-encoding", b"expect"))
+    return not is_open_ended and sum(map(int, lengths)) <= _LARGEST_HELD
+
+
+def _body_events(body: bytes) -> list[h11.Event]:
+    return [*[h11.Data(data=body)] * bool(body), h11.EndOfMessage()]
+
+
+async def _read_body(peer: Peer) -> bytes:
+    body = bytearray()
+    while isinstance(event := await peer.next(), h11.Data):
+        body += event.data
+        if len(body) > _LARGEST_HELD:
+            raise ValueError
+    return bytes(body)
+
+
 # Passing a server's response on to the sandbox, without any secret that it echoes.
 
 
@@ -218,7 +318,10 @@ class NoAnswer(Unreachable):
     pass
 
 
-async def relay_response(server: Peer, client: Peer, replacements: dict[bytes, bytes]) -> None:
+async def relay_response(
+    server: Peer, client: Peer, replacements: dict[bytes, bytes], is_dropped: Callable[[], Awaitable[bool]]
+) -> None:
+    """`is_dropped` is asked about a 401."""
     while isinstance(head := await _head(server), h11.InformationalResponse):
         is_switch = head.status_code == _SWITCHING_PROTOCOLS
         if client.state.their_http_version == b"1.1" or is_switch:
@@ -226,6 +329,8 @@ async def relay_response(server: Peer, client: Peer, replacements: dict[bytes, b
             await client.send(_rewritten(head, http_messages.end_to_end(head) + upgrade, replacements))
         if is_switch:
             return
+    if head.status_code == HTTPStatus.UNAUTHORIZED and await is_dropped():
+        return
     if http_messages.has_ambiguous_framing(head):
         raise Unreachable("the server's response has ambiguous framing")
     try:

@@ -6,10 +6,12 @@ With its own key, an attacker's instructions could upload data to the attacker's
 from __future__ import annotations
 
 import base64
+import operator
 import os
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from urllib.parse import unquote_to_bytes
 
 from kidglove.errors import PolicyError
@@ -45,13 +47,15 @@ class Secret(Record):
     header: tuple[str, str] | None = None  # name, and a template with one {}
     basic_user: str | None = None
     refuse_other_keys: bool = True
+    index_path: str | None = None
+    former_values: tuple[bytes, ...] = ()
 
     def __repr__(self) -> str:
         return f"Secret(name={self.name!r})"
 
 
 def inject(
-    headers: Headers, target: bytes, secrets: Sequence[Secret], *, protected: bool
+    headers: Headers, target: bytes, secrets: Sequence[Secret], *, protected: bool, is_reading: bool = True
 ) -> tuple[Headers, dict[bytes, bytes], list[str]]:
     """The headers to send, the replacements to scrub the response with, and the names of the secrets put in.
 
@@ -61,7 +65,14 @@ def inject(
     if not secrets:
         return list(headers), replacements, []
     for secret in secrets:  # injected or not: the host may return what an earlier request gave it
-        replacements |= forms(secret.value, secret.placeholder)
+        for value in (*secret.former_values, secret.value):
+            replacements |= forms(value, secret.placeholder)
+    # Of the indexes on one host, the one that the request is for comes first.
+    secrets = sorted(
+        (each for each in secrets if is_reading or each.index_path is None),
+        key=lambda each: _shared_folders(os.fsencode(each.index_path or ""), target),
+        reverse=True,
+    )
 
     keys = list(_keys(headers, target, secrets))
     strict = next((secret for secret in secrets if secret.refuse_other_keys), None)
@@ -93,6 +104,10 @@ def inject(
             raise ValueError("a credential holds characters that a header cannot carry")
         sent.append((name, new))
     return sent, replacements, _named(list(_texts(headers)), secrets)
+
+
+def _shared_folders(one: bytes, other: bytes) -> int:
+    return len(list(takewhile(bool, map(operator.eq, one.split(b"/"), other.split(b"/")))))
 
 
 def _texts(headers: Headers) -> Iterator[bytes]:
@@ -170,25 +185,43 @@ def _fold(name: bytes) -> bytes:
 # Fetching a credential's real value, on the host. No message here shows what a source held or printed.
 
 
+class SourceSetting(Record):
+    """What a source is read in, by the client at the start and by the proxy later."""
+
+    sandbox_writable: tuple[str, ...] = ()  # folders in which nothing can be trusted to lead or to run
+    environment: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def here(cls, sandbox_writable: Sequence[str]) -> SourceSetting:
+        search_path = trusted_search_path(sandbox_writable) or os.defpath
+        return cls(tuple(sandbox_writable), tuple((os.environ | {"PATH": search_path}).items()))
+
+    def __repr__(self) -> str:
+        return "SourceSetting(...)"
+
+
 def fetch_secrets(credentials: Sequence[Credential], sandbox_writable: Sequence[str]) -> tuple[Secret, ...]:
+    setting = SourceSetting.here(sandbox_writable)
     return tuple(
         Secret(
-            name=credential.name,
-            value=_fetch(credential, sandbox_writable),
+            name=each.name,
+            value=b"" if each.login else fetch(each, setting),  # The proxy reads a login when it needs it.
             # Claude Code remembers a key by its end, and would ask about a new one at every start.
-            placeholder=f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential".encode(),
-            header=credential.header,
-            basic_user=credential.basic_user,
-            refuse_other_keys=credential.other_keys == "refuse",
+            placeholder=(
+                each.placeholder or f"kidglove-placeholder-{os.urandom(16).hex()}-not-the-real-credential"
+            ).encode(),
+            header=each.header,
+            basic_user=each.basic_user,
+            refuse_other_keys=each.other_keys == "refuse",
+            index_path=each.index_path,
         )
-        for credential in credentials
+        for each in credentials
     )
 
 
-def _fetch(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
-    """`sandbox_writable` are folders in which nothing can be trusted to lead or to run."""
+def fetch(credential: Credential, setting: SourceSetting) -> bytes:
     try:
-        value = decode_file(_read(credential, sandbox_writable), "replace").strip()
+        value = decode_file(_read(credential, setting), "replace").strip()
         if not _SHORTEST_VALUE <= len(value) <= _LONGEST_VALUE:
             raise ValueError(f"its value must be {_SHORTEST_VALUE} to {_LONGEST_VALUE:,} characters long")
         if not all(" " <= char <= "~" for char in value):
@@ -198,30 +231,31 @@ def _fetch(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
     return value.encode()
 
 
-def _read(credential: Credential, sandbox_writable: Sequence[str]) -> bytes:
+def _read(credential: Credential, setting: SourceSetting) -> bytes:
+    if credential.value:
+        return os.fsencode(credential.value)
     if credential.from_file:
         real, links = follow(credential.from_file)
-        if any(is_within(link, folder) for link in links for folder in sandbox_writable):
+        if any(is_within(link, folder) for link in links for folder in setting.sandbox_writable):
             raise ValueError("from_file leads through a link that a sandbox could have planted: give the real path")
         content = read_regular(real)
         if content is None:
             raise ValueError(f"{printable(credential.from_file)} is not a readable file: create it, or name another")
         return content
     if credential.from_command:
-        return _run(credential.from_command, sandbox_writable)
+        return _run(credential.from_command, dict(setting.environment))
     name = credential.from_env or credential.name
     if not os.environ.get(name):
         raise ValueError(f"${name} is not set: export it, or give from_file or from_command")
     return os.fsencode(os.environ[name])
 
 
-def _run(argv: tuple[str, ...], sandbox_writable: Sequence[str]) -> bytes:
-    search_path = trusted_search_path(sandbox_writable) or os.defpath
+def _run(argv: tuple[str, ...], environment: dict[str, str]) -> bytes:
     try:
         done = subprocess.run(
             argv,
             cwd="/",
-            env=os.environ | {"PATH": search_path},
+            env=environment,
             input=b"",
             capture_output=True,
             timeout=_COMMAND_TIMEOUT,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
 
 from kidglove.network import handshakes
@@ -130,8 +129,6 @@ async def _read_requests(connection: Connection, client: Stream, destination: De
     authority = connection.policy_check.authority
     if authority is None:
         raise Refusal("TLS on port 80 is not supported", "use another port")
-    if datetime.now(UTC) > authority.expires:
-        raise Refusal("its rules need TLS inspection, and the sandbox's CA has expired", "start a new sandbox")
     secured = Tls(client, authority.context_for(name))
     try:
         await secured.shake_hands()

@@ -9,13 +9,15 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from kidglove.host.audit import note_refusal
 from kidglove.network.byte_streams import Stream
 from kidglove.network.destination import Destination, Unreachable
 from kidglove.network.dial import Dialer, is_own
 from kidglove.network.injection import Secret
+from kidglove.network.renewal import Secrets
 from kidglove.network.traffic_rules import Admission, Refusal, Rules
 from kidglove.network.wiring import LONGEST_MESSAGE, YES, ProxySettings
-from kidglove.policy.hosts import WEB_PORTS, Rule, may_inspect
+from kidglove.policy.hosts import WEB_PORTS, Rule
 from kidglove.policy.units import format_size
 
 _REMEMBERED_REFUSALS = 50
@@ -42,19 +44,20 @@ class PolicyCheck:
         self.dialer = Dialer(settings, self.rules)
         self.base_urls = {name: url for credential in settings.credentials for name, url in credential.base_urls}
         self.authority = None
-        if may_inspect(settings.network, settings.credentials):
+        if settings.inspects:
             from kidglove.network.authority import Authority  # which is slow to import
 
-            self.authority = Authority()
+            self.authority = Authority(settings.authority_key)
         self._log = settings.log
-        self._secrets = {secret.name: secret for secret in settings.secrets}
+        self._refusals_file = settings.refusals_file
+        self.secrets = Secrets(settings, self.record)
         self._uploaded: Counter[Rule] = Counter()
         self._refusals: dict[tuple[str, str, str], float] = {}
         self._reported_until = 0.0
         self._allowance, self._allowance_at, self._left_out = float(_BURST), time.monotonic(), 0
 
-    def secrets_for(self, destination: Destination) -> list[Secret]:
-        return [self._secrets[each.name] for each in self.rules.credentials_for(destination.host, destination.port)]
+    async def secrets_for(self, destination: Destination) -> list[Secret]:
+        return await self.secrets.current(self.rules.credentials_for(destination.host, destination.port))
 
     def charge(self, admission: Admission, data: bytes) -> bytes:
         """Call before sending the data, which is returned."""
@@ -74,6 +77,8 @@ class PolicyCheck:
 
     def refused(self, target: object, refusal: Refusal) -> None:
         key = str(target), refusal.reason, refusal.fix
+        if self._refusals_file:
+            note_refusal(self._refusals_file, "denied connecting to {}: {}. To allow it: {}".format(*key))
         self._refusals.pop(key, None)
         self._refusals[key] = time.monotonic()
         if len(self._refusals) > _REMEMBERED_REFUSALS:

@@ -18,7 +18,7 @@ from kidglove.core.linux.syscall import pidfd_open
 from kidglove.core.plan import LISTENER, OUTGOING, Port
 from kidglove.core.posix import IS_LINUX, close_from
 from kidglove.errors import KidgloveError, SandboxError
-from kidglove.network import listeners
+from kidglove.network import listeners, renewal
 from kidglove.network.byte_streams import Plain, Stream, Tasks, Tunnel, end, readable, together
 from kidglove.network.destination import Destination, other_proxy_ports
 from kidglove.network.dial import connect_socket
@@ -63,13 +63,15 @@ async def _serve(requests: socket.socket, client: int | None) -> None:
             gateway.faulted(error)
 
     loop.set_exception_handler(lambda _, context: report(context.get("exception") or RuntimeError()))
-    sandboxes = Tasks(report)
+    sandboxes, ending = Tasks(report), asyncio.Event()
 
     def admit() -> None:
         try:
             descriptors = wire.receive_descriptors(requests, 3)
         except EOFError:
-            os._exit(0)
+            ending.set()
+            loop.remove_reader(requests)
+            return
         ends = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         if len(ends) >= 2:
             gateway = Gateway(*ends[1:])
@@ -77,9 +79,14 @@ async def _serve(requests: socket.socket, client: int | None) -> None:
             sandboxes.start(_attend(ends[0], gateway)).add_done_callback(lambda _: gateways.discard(gateway))
 
     if client is not None:  # Without it, the end of the request socket tells.
-        loop.add_reader(client, os._exit, 0)
+        loop.add_reader(client, ending.set)
     loop.add_reader(requests, admit)
-    await asyncio.Event().wait()
+    await ending.wait()
+    if renewal.refreshes:
+        if client is not None:
+            loop.remove_reader(client)
+        await asyncio.wait(renewal.refreshes)
+    os._exit(0)
 
 
 async def _attend(control: socket.socket, gateway: Gateway) -> None:
@@ -128,13 +135,15 @@ class Gateway:
         self._room = asyncio.Semaphore(MOST_CONNECTIONS)
         self._is_open = False
 
-    async def open(self, settings: ProxySettings) -> bytes:
+    async def open(self, settings: ProxySettings) -> tuple[bytes, bytes]:
+        """Returns the certificate and the key of the sandbox's CA, if it needs one."""
         self._policy_check = PolicyCheck(settings, self._approvals)
         self._planned = settings.wiring.listeners
-        self._resolver = Resolver(self._policy_check, self._listen)
+        self._resolver = Resolver(self._policy_check, self._listen, settings.restarts)
         self._is_open = True
         self._listeners.start(self._listen_as_planned())  # The sandbox may not be up yet.
-        return self._policy_check.authority.certificate if self._policy_check.authority else b""
+        authority = self._policy_check.authority
+        return (authority.certificate, authority.key) if authority else (b"", b"")
 
     async def set_setup(self, is_on: bool) -> None:
         self._policy_check.rules.setup = is_on

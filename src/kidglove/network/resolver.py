@@ -25,6 +25,7 @@ from kidglove.record import Record
 
 _POOL = ipaddress.ip_interface(NAME_POOL)
 _MOST_NAMES = 256
+_APART = 10_000
 _LARGEST_QUERY = 1232
 
 _HEADER = struct.Struct("!6H")  # identifier, flags, and the sizes of the four sections
@@ -40,14 +41,14 @@ class Resolver:
     """`listen` starts catching connections to a port, until the task that it returns is cancelled."""
 
     def __init__(
-        self, policy_check: PolicyCheck, listen: Callable[[Port], Awaitable[asyncio.Task[None] | None]]
+        self, policy_check: PolicyCheck, listen: Callable[[Port], Awaitable[asyncio.Task[None] | None]], restarts: int
     ) -> None:
         self._policy_check = policy_check
         self._listen = listen
         self._addresses: dict[str, str] = {}  # by name, the least recently asked for first
         self._names: dict[str, str] = {}
         self._listeners: dict[str, dict[int, asyncio.Task[None]]] = {}
-        self._issued = 0
+        self._issued = restarts * _APART  # A program may still hold an address that an earlier proxy gave out.
         self._issuing = asyncio.Lock()
 
     def behind(self, destination: Destination) -> Destination:

@@ -115,6 +115,8 @@ class Rules:
         kind = address_kinds.classify(address)
         if (kind == address_kinds.PUBLIC and not is_own) or self._names_address(host, port, address):
             return
+        if host in self._network.mirrors and kind != address_kinds.METADATA:
+            return
         what = "one of this machine's own addresses" if kind == address_kinds.PUBLIC else f"a {kind} address"
         fix = _NO_FIX_FOR_METADATA if kind == address_kinds.METADATA else f'add "{address}" to network.private'
         raise Refusal(f"{subject} is {what} that the policy does not name", fix)

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-
 from kidglove.core.plan import DATAGRAMS, HOST_NAME, LISTENER, Port, Wiring
-from kidglove.host.untrusted_paths import read_regular
 from kidglove.policy.hosts import Network, direct_routes, is_loopback
 from kidglove.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.host.audit import Log
-    from kidglove.network.injection import Secret
+    from kidglove.network.injection import Secret, SourceSetting
     from kidglove.network.parent import Parents
     from kidglove.policy.hosts import Credential, Narrowing, Rule
 
@@ -31,16 +28,9 @@ _PROXY_VARIABLES = {
 PROXY_VARIABLES = _PROXY_VARIABLES | {name.lower(): value for name, value in _PROXY_VARIABLES.items()}
 # The most that glibc accepts. By default it would give up on a lookup that awaits approval after 10 s.
 SLOW_RESOLVER = {"RES_OPTIONS": "timeout:30 attempts:5"}
-TRUST_VARIABLES = (
-    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
-    *("CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
-    "npm_config_cafile",  # A `cafile` in any npmrc would otherwise make npm ignore NODE_EXTRA_CA_CERTS.
-)
 # The proxy asks the client about an entry for `network.allow`. The answer is YES or NO, and that entry again.
 YES, NO = b"+", b"-"
 LONGEST_MESSAGE = 512
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
-_BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
 
 
 def wiring_for(network: Network) -> Wiring:
@@ -66,24 +56,6 @@ def loopback_listeners(rules: tuple[Rule, ...]) -> set[Port]:
     return {port for port in listeners if is_loopback(port.address)} - {PROXY, RESOLVER}
 
 
-def added_authorities(bundle: bytes) -> list[bytes]:
-    """Those of a trust bundle that are not the system's, each as one line of Base64."""
-    system = b"".join(next(filter(None, map(read_regular, _SYSTEM_BUNDLES)), b"").split())
-    bodies = (b"".join(block.partition(_END)[0].split()) for block in bundle.split(_BEGIN)[1:])
-    return [body for body in bodies if body not in system]
-
-
-def trust_bundle(our_authority: bytes) -> bytes:
-    """What the host trusts, and our CA. Only certificates are copied: such a file may also hold a key."""
-    chosen = os.environ.get("SSL_CERT_FILE", "")
-    if not (our_authority or (chosen and chosen not in _SYSTEM_BUNDLES)):
-        return b""
-    system = next(filter(None, map(read_regular, _SYSTEM_BUNDLES)), b"")
-    text = system + (read_regular(chosen) or b"") + our_authority
-    bodies = dict.fromkeys(block.partition(_END)[0] for block in text.split(_BEGIN)[1:] if _END in block)
-    return b"".join(_BEGIN + body + _END + b"\n" for body in bodies)
-
-
 class ProxySettings(Record):
     """What a client tells the proxy about one sandbox."""
 
@@ -95,6 +67,15 @@ class ProxySettings(Record):
     parents: Parents
     trusted_file: str | None  # the client's SSL_CERT_FILE
     trusted_folder: str | None  # and SSL_CERT_DIR
+    added_roots: bytes
+    source_setting: SourceSetting
+    inspects: bool
+    refusals_file: str | None = None
+    authority_key: bytes = b""  # of the proxy that this one replaces
+    restarts: int = 0
     setup: bool = False
     granted: tuple[Rule, ...] = ()
     narrowing: Narrowing | None = None
+
+    def __repr__(self) -> str:
+        return "ProxySettings(...)"

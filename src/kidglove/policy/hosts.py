@@ -183,6 +183,7 @@ class Network(Record):
     setup: tuple[Rule, ...] = ()  # allowed only during the setup phase
     private: tuple[str, ...] = ()  # CIDR ranges that allowed names may resolve to
     resolve: tuple[tuple[str, str], ...] = ()  # (name, address)
+    mirrors: tuple[str, ...] = ()  # names from the host's own settings, which may resolve to private addresses
 
 
 class Narrowing(Record):
@@ -192,16 +193,41 @@ class Narrowing(Record):
     exempt: tuple[Rule, ...] = ()
 
 
+class Login(Record):
+    """Where an agent keeps its tokens. `access` and the next four are dotted paths in the JSON of `file`."""
+
+    name: str
+    file: str
+    own_file: str  # for a login that was made inside
+    access: str
+    refresh: str = ""
+    identity: str = ""
+    expires: str = ""  # in milliseconds since 1970
+    refreshed: str = ""  # when that last happened, as text
+    token_url: str = ""
+    answer: str = "access_token"  # the field in which that URL gives the token
+    lock: str = ""  # a folder beside the file, which the agent makes while it refreshes
+
+
 class Credential(Record):
     name: str  # the variable that holds the placeholder
     hosts: tuple[Rule, ...]  # where the real value may go; this allows nothing by itself
-    from_env: str | None = None  # exactly one of the three sources is set
+    from_env: str | None = None  # exactly one of these three, `value` and `login` is set
     from_file: str | None = None
     from_command: tuple[str, ...] | None = None
     header: tuple[str, str] | None = None  # a name, and a value in which {} stands for the secret
     basic_user: str | None = None
     base_urls: tuple[tuple[str, str], ...] = ()  # (variable, URL with its port and no trailing slash)
     other_keys: str = "refuse"
+    # The rest are no keys of a policy. They come from the person's own settings.
+    value: str | None = None
+    login: Login | None = None
+    placeholder: str | None = None  # for one that is written into a file
+    index_path: str | None = None  # It is a package index's, which lies at this path. Only GET and HEAD get it.
+
+    @property
+    def is_renewable(self) -> bool:
+        return bool(self.from_command or self.from_file)
 
     def is_for(self, host: str, port: int) -> bool:
         return any(rule.has_port(port) and rule.has_host(host) for rule in self.hosts)

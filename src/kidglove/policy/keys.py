@@ -45,6 +45,11 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "image": values.image_name,
         "isolation": choice(*ISOLATIONS),
         "devices": list_of(values.device),
+        "gpu": values.switch,
+        "profile": list_of(values.profile_name),
+        "publish": values.published_ports,
+        "review": values.switch,
+        "ssh_agent": values.switch,
         "credentials": named_tables.credentials,
         "mcp": named_tables.servers,
     },
@@ -58,6 +63,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "hide": list_of(values.pattern),
         "protect": list_of(values.pattern),
         "unprotect": list_of(values.file_name),
+        "reveal": list_of(values.variable_glob),
         "git": choice(*GIT_MODES),
         "undo_size": _undo_size,
         "undo_age": bounded(parse_duration, "1s", "3650d", "seconds"),
@@ -140,10 +146,10 @@ def _folded(table: str, content: object) -> dict[str, object]:
     if not isinstance(content, dict):
         keys = ", ".join(SCHEMA[table])
         raise ValueError(f"{table}: expected a table (with the keys {keys}), not {values.kind_of(content)}")
-    known = _known_keys(table)
+    known = {fold(key): key for key in _known_keys(table)}
     folded = {}
     for written, value in content.items():
-        key = fold(str(written)) if fold(str(written)) in known else str(written)
+        key = known.get(fold(str(written)), str(written))
         if key in folded:
             raise ValueError(f"{_dotted(table, key)} is given twice, in different spellings: keep one")
         folded[key] = value

@@ -47,6 +47,7 @@ class Filesystem(Record):
     hide: tuple[Pattern, ...] = ()
     protect: tuple[Pattern, ...] = ()
     unprotect: tuple[str, ...] = ()  # names to drop from the built-in protected list
+    reveal: tuple[str, ...] = ()  # keys of environment files, in which `*` is a wildcard
     git: str | None = None
     undo_size: int | None = None  # bytes; 0 turns undo off
     undo_age: float | None = None  # seconds
@@ -127,6 +128,11 @@ class Layer(Record):
     credentials: tuple[Credential, ...] = ()
     commands: Commands = Commands()
     mcp: tuple[McpServer, ...] = ()
+    profile: tuple[str, ...] = ()
+    publish: tuple[tuple[int, int], ...] = ()  # (port, the host's port)
+    review: bool | None = None
+    ssh_agent: bool | None = None
+    gpu: bool | None = None
 
 
 def overlay(earlier: Layer, later: Layer) -> Layer:
@@ -147,6 +153,11 @@ def overlay(earlier: Layer, later: Layer) -> Layer:
         credentials=tuple({each.name: each for each in earlier.credentials + later.credentials}.values()),
         commands=Commands(*map(_union, vars(earlier.commands).values(), vars(later.commands).values())),
         mcp=tuple({each.name: each for each in earlier.mcp + later.mcp}.values()),
+        profile=_union(earlier.profile, later.profile),
+        publish=_union(tuple(each for each in earlier.publish if each[0] not in dict(later.publish)), later.publish),
+        review=earlier.review if later.review is None else later.review,
+        ssh_agent=earlier.ssh_agent if later.ssh_agent is None else later.ssh_agent,
+        gpu=earlier.gpu if later.gpu is None else later.gpu,
     )
     if conflict := conflict_in(merged):
         raise PolicyError(f"{conflict} (they come from different policy files or options)")
@@ -187,6 +198,8 @@ def _mode_conflict(layer: Layer) -> str | None:
             "image": layer.image,
             "isolation": layer.isolation,
             "devices": layer.devices,
+            "review": layer.review,
+            "profile": layer.profile,
         }
     else:
         return None
@@ -208,7 +221,7 @@ def _without_moot_grants(layer: Layer, later_mode: str | None) -> Layer:
         denials = Filesystem(hide=files.hide, protect=files.protect)
         network = Network(deny=layer.network.deny)
         env = Env(set=layer.env.set)
-        without_grants = layer._replace(backend=None, devices=(), credentials=(), mcp=())
+        without_grants = layer._replace(backend=None, devices=(), credentials=(), mcp=(), profile=(), publish=())
         return without_grants._replace(env=env, filesystem=denials, network=network)
     return layer
 
@@ -226,6 +239,7 @@ def _overlay_filesystem(earlier: Filesystem, later: Filesystem) -> Filesystem:
         hide=_union(earlier.hide, later.hide),
         protect=_union(earlier.protect, later.protect),
         unprotect=_union(earlier.unprotect, later.unprotect),
+        reveal=_union(earlier.reveal, later.reveal),
         git=later.git or earlier.git,
         undo_size=earlier.undo_size if later.undo_size is None else later.undo_size,
         undo_age=later.undo_age or earlier.undo_age,
@@ -239,6 +253,7 @@ def _overlay_network(earlier: Network, later: Network) -> Network:
         setup=_union(earlier.setup, later.setup),
         private=_union(earlier.private, later.private),
         resolve=tuple(dict(earlier.resolve + later.resolve).items()),
+        mirrors=_union(earlier.mirrors, later.mirrors),
     )
 
 

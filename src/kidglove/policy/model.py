@@ -113,6 +113,27 @@ class Policy(Record):
     def mcp(self) -> tuple[McpServer, ...]:
         return self._layer.mcp
 
+    @property
+    def profile(self) -> tuple[str, ...]:
+        return self._layer.profile
+
+    @property
+    def publish(self) -> tuple[tuple[int, int], ...]:
+        """Each (port, the host's port)."""
+        return self._layer.publish
+
+    @property
+    def review(self) -> bool:
+        return bool(self._layer.review)
+
+    @property
+    def ssh_agent(self) -> bool:
+        return bool(self._layer.ssh_agent)
+
+    @property
+    def gpu(self) -> bool:
+        return bool(self._layer.gpu)
+
     def __repr__(self) -> str:
         unstated = Layer()._asdict()
         stated = (f"{key}={value!r}" for key, value in self._layer._asdict().items() if value != unstated[key])

@@ -82,7 +82,11 @@ def _entry(entry: object, origin: Origin, default_ports: tuple[int, ...]) -> tup
                 raise ValueError("a preset takes no methods, paths or upload: list its hosts instead")
             rules = _preset(text)
             # Denying a preset denies its hosts outright, not just what it would have allowed.
-            return rules if default_ports else tuple(Rule(rule.host, ()) for rule in rules)
+            return (
+                rules
+                if default_ports
+                else tuple(Rule(rule.host, (), paths=rule.paths * (rule.methods == _READING)) for rule in rules)
+            )
         return (host_rule(text, default_ports)._replace(**_limits(fields, origin)),)
     except ValueError as problem:
         raise _about(text, problem) from None
@@ -197,11 +201,20 @@ def _hosts(*names: str, methods: tuple[str, ...] = ()) -> tuple[Rule, ...]:
     return tuple(Rule(name, methods=methods) for name in names)
 
 
+_READING = ("GET", "HEAD")
+_NPM = ("registry.npmjs.org", "registry.yarnpkg.com")
+NPM_AUDIT = "*/-/npm/v1/security/*"  # which is a POST
+
+# A host that takes uploads is limited to reading. Those that only serve files are spared the inspection.
 PRESETS = {
-    "pypi": _hosts("pypi.org", "files.pythonhosted.org"),
-    "npm": _hosts("registry.npmjs.org", "registry.yarnpkg.com"),
-    "cargo": _hosts("crates.io", "index.crates.io", "static.crates.io"),
-    "go": _hosts("proxy.golang.org", "sum.golang.org"),
+    "pypi": (*_hosts("pypi.org", methods=_READING), *_hosts("files.pythonhosted.org")),
+    "npm": (*_hosts(*_NPM, methods=_READING), *(Rule(host, methods=("POST",), paths=(NPM_AUDIT,)) for host in _NPM)),
+    "cargo": (*_hosts("crates.io", methods=_READING), *_hosts("index.crates.io", "static.crates.io")),
+    "go": (
+        *_hosts("proxy.golang.org", "sum.golang.org"),
+        # The module proxy redirects there for large modules. Anyone can have another bucket on that host.
+        Rule("storage.googleapis.com", methods=_READING, paths=("/proxy-golang-org-prod/*",)),
+    ),
     "apt": _hosts(
         "deb.debian.org",
         "security.debian.org",
@@ -218,7 +231,7 @@ PRESETS = {
             "raw.githubusercontent.com",
             "objects.githubusercontent.com",
             "release-assets.githubusercontent.com",
-            methods=("GET", "HEAD"),
+            methods=_READING,
         ),
         # A fetch is a POST. A push is a POST to git-receive-pack, which nothing here allows.
         Rule("github.com", methods=("POST",), paths=("*/git-upload-pack",)),

@@ -112,6 +112,10 @@ def widenings(base: Layer, layer: Layer) -> list[str]:
     if layer.image and layer.image != base.image:
         lines.append(f"image: {layer.image}")
     lines += [f"devices: {path}" for path in _added(base.devices, layer.devices)]
+    lines += [f"profile: {name}, with your login and settings" for name in _added(base.profile, layer.profile)]
+    lines += [f"publish: port {port} at 127.0.0.1:{at}" for port, at in _added(base.publish, layer.publish)]
+    lines += [f"{key}: true" for key in ("gpu", "ssh_agent") if getattr(layer, key) and not getattr(base, key)]
+    lines += ["review: false"] * bool(base.review and layer.review is False)
     approval = base.approval or DEFAULT_APPROVAL
     if layer.approval and _leniency(layer.approval) > _leniency(approval):
         lines.append(f"approval: {layer.approval} instead of {approval}")
@@ -141,6 +145,7 @@ def _filesystem(base: Filesystem, files: Filesystem) -> list[str]:
     lines = [f"filesystem.read: {path}" for path in _added(base.read + base.write, files.read)]
     lines += [f"filesystem.write: {path}" for path in _added(base.write, files.write)]
     lines += [f"filesystem.unprotect: {name}" for name in _added(base.unprotect, files.unprotect)]
+    lines += [f"filesystem.reveal: {name}" for name in _added(base.reveal, files.reveal)]
     if files.git == "commit" and base.git != "commit":
         lines.append("filesystem.git: commit")
     # Less takes a safeguard away, and more takes the person's disk.

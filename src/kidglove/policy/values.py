@@ -101,6 +101,35 @@ def device(text: str, _origin: Origin) -> str:
     return name
 
 
+def switch(value: object, _origin: Origin) -> bool:
+    if isinstance(value, str) and fold(value) in ("true", "false"):
+        return fold(value) == "true"
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, not {kind_of(value)}")
+    return value
+
+
+def profile_name(text: str, _origin: Origin) -> str:
+    """Never a path: a project must not be able to bring a profile of its own."""
+    name = fold(text)
+    if not (name.isascii() and name.replace("-", "").isalnum() and len(name) <= 64):
+        raise ValueError(f'expected the name of a profile, such as "claude", not "{excerpt(text)}"')
+    return name
+
+
+def published_ports(value: object, _origin: Origin) -> tuple[tuple[int, int], ...]:
+    """Each (port, the host's port)."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    check_count(len(entries))
+    found = []
+    for text in (str(entry).strip() for entry in entries):
+        parts = [int(part) if part.isascii() and part.isdigit() and len(part) <= 5 else -1 for part in text.split(":")]
+        if len(parts) > 2 or parts[-1] == 0 or not all(0 <= part <= 65535 for part in parts):
+            raise ValueError(f'"{excerpt(text)}": write PORT or HOST_PORT:PORT, from 1 to 65535')
+        found.append((parts[-1], parts[0]))
+    return tuple(dict.fromkeys(found))
+
+
 def number(value: object) -> float:
     """Strings are accepted because flags arrive as strings."""
     if isinstance(value, str | int | float) and not isinstance(value, bool):

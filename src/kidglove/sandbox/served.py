@@ -205,6 +205,7 @@ def constraints_of(policy: Policy) -> Message:
         f'sandbox = "{policy.sandbox}"': policy.sandbox != WORKSPACE_WRITE,
         f'approval = "{UNTRUSTED}"': policy.approval == UNTRUSTED,
         **{name: getattr(policy, name) for name in ("image", "devices", "credentials", "mcp")},
+        **{name: getattr(policy, name) for name in ("profile", "publish", "ssh_agent", "gpu")},
         **{f"filesystem.{name}": getattr(files, name) for name in ("read", "write", "protect")},
         'filesystem.git = "read-only"': files.git == "read-only",
         **{f"network.{name}": getattr(network, name) for name in ("setup", "private", "resolve")},

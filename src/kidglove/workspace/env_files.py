@@ -1,29 +1,69 @@
 """What a sandbox sees of an environment file, in linear time.
 
-The result is built from the keys alone. Where dialects disagree about the end of a value, we would rather lose a key
-than show a piece of the value.
+The result is built from the keys, and from values that cannot be secrets. Where dialects disagree about the end of a
+value, we would rather lose a key than show a piece of the value.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kidglove.policy.patterns import name_matches
 from kidglove.workspace.redact import WORD_CHARS, closing_quote, is_base64
 
 _ENV_KEY_CHARS = WORD_CHARS | frozenset(".")
 _DIRENV_COMMANDS = ("use", "layout", "dotenv", "dotenv_if_exists", "source_up", "watch_file", "PATH_add")
+_SECRET_PARTS = (
+    *("key", "secret", "token", "pass", "pwd", "auth", "cred", "salt", "seed", "priv", "cert", "sign"),
+    *("session", "cookie", "licen", "hash", "nonce"),
+)
+_SECRET_WORDS = frozenset(
+    ("pin", "pw", "psk", "otp", "totp", "code", "cvv", "cvc", "dsn", "pat", "iv", "account", "card")
+)
+_PLAIN_WORDS = (
+    *("true", "false", "yes", "no", "on", "off", "none", "null", "auto", "always", "never", "enabled", "disabled"),
+    *("dev", "development", "local", "test", "testing", "staging", "prod", "production"),
+    *("trace", "debug", "verbose", "info", "warn", "warning", "error", "fatal"),
+    *("json", "text", "http", "https", "utc", "utf-8", "utf8"),
+)
+_OWN_HOSTS = ("localhost", "127.0.0.1", "0.0.0.0")
+_LONGEST_NUMBER = 5  # digits: a port
 
 
-def env_keys(text: str) -> str | None:
+def env_keys(text: str, revealed: tuple[str, ...] = ()) -> str | None:
     """One `KEY=` line for each variable, or None if the text holds nothing else anyway."""
-    shown = list(_shown_env_lines(text))
+    shown = list(_shown_env_lines(text, revealed))
     original = [line.strip().removesuffix('""').removesuffix("''") for line in text.split("\n")]
     if "".join("".join(original).split()) == "".join("".join(shown).split()):
         return None
     return "".join(f"{line}\n" for line in shown)
 
 
-def _shown_env_lines(text: str) -> Iterator[str]:
+def _is_plain(key: str, value: str) -> bool:
+    """A switch, a small number, a usual word or an address on this machine, under a name that suggests no secret."""
+    key, value = key.lower(), value.lower()
+    if any(part in key for part in _SECRET_PARTS) or not _SECRET_WORDS.isdisjoint(key.replace(".", "_").split("_")):
+        return False
+    if len(value) >= 2 and value[0] == value[-1] and value[0] in "\"'":
+        value = value[1:-1]
+    scheme, is_url, place = value.removesuffix("/").rpartition("://")
+    host, colon, port = place.partition(":")
+    if host in _OWN_HOSTS:
+        return (not colon or _is_number(port)) and (not is_url or scheme in ("http", "https", "ws", "redis"))
+    return value in _PLAIN_WORDS or _is_number(value.removeprefix("-").replace(".", "", 1))
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= _LONGEST_NUMBER
+
+
+def _shown_value(key: str, value: str, revealed: tuple[str, ...]) -> str:
+    closing = closing_quote(value, 0) + 1 if value.startswith(("'", '"')) else 0
+    bare = (value[:closing] + value[closing:].replace("\t#", " #").partition(" #")[0]).rstrip()
+    return bare if _is_plain(key, bare) or any(name_matches(each, key) for each in revealed) else ""
+
+
+def _shown_env_lines(text: str, revealed: tuple[str, ...]) -> Iterator[str]:
     position = 0
     maybe_in_value = False
     while position < len(text):
@@ -34,16 +74,16 @@ def _shown_env_lines(text: str) -> Iterator[str]:
             continue
         export, key, value = _split_assignment(line)
         is_key = bool(key) and not _could_be_base64_tail(key, value, maybe_in_value)
-        if is_key:
-            yield f"{export}{key}="
-        elif _is_direnv_command(line) and not maybe_in_value:
+        if not is_key and _is_direnv_command(line) and not maybe_in_value:
             yield line
             position = line_end + 1
             continue
-        is_stray = not is_key and line not in (")", "fi")
-        maybe_in_value = is_stray or (len(value) >= 40 and is_base64(value))
         value_start = position + len(text[position:line_end].rstrip()) - len(value)
         position = _value_end(text, value_start, is_assigned=is_key) + 1
+        if is_key:
+            yield f"{export}{key}=" + (_shown_value(key, value, revealed) if position <= line_end + 1 else "")
+        is_stray = not is_key and line not in (")", "fi")
+        maybe_in_value = is_stray or (len(value) >= 40 and is_base64(value))
 
 
 def _line_end(text: str, position: int) -> int:

@@ -58,6 +58,7 @@ class Rules(Record):
     writable: frozenset[str] = frozenset()
     read_only: tuple[str, ...] = ()  # granted for reading alone, though beneath a writable share
     git_commit: bool = False
+    revealed: tuple[str, ...] = ()  # the keys of environment files whose values are shown
     hooks_path: str | None = None  # the user's global core.hooksPath
 
     def kind_by_name(self, folder: str, name: str) -> str | None:

@@ -199,6 +199,7 @@ def _rules(workspace: str | None, policy: Policy, grants: Grants, git_settings: 
         writable=grants.writable,
         read_only=grants.read_only,
         git_commit=stated.git == "commit",
+        revealed=stated.reveal,
         hooks_path=git_settings.hooks_path,
     )
 

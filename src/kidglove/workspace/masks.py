@@ -46,7 +46,7 @@ class Masks:
                 continue
             is_git_config = GIT_CONFIG in kinds.values()
             content = host_files.read(path)
-            disguise = _disguise_at(path, kinds, entry, content)
+            disguise = _disguise_at(path, kinds, entry, content, self._rules.revealed)
             if known:
                 # Half-way through being rewritten it may look harmless, so once masked it stays masked.
                 harmless = known if known.content is None else known._replace(content=content)
@@ -98,15 +98,19 @@ def _not_the_hosts(contents: dict[str, bytes]) -> set[str]:
     }
 
 
-def _disguise_at(path: str, names: dict[str, str], entry: host_files.Entry, content: bytes | None) -> Disguise | None:
+def _disguise_at(
+    path: str, names: dict[str, str], entry: host_files.Entry, content: bytes | None, revealed: tuple[str, ...] = ()
+) -> Disguise | None:
     if UNLISTABLE in names.values():
         return Disguise(None, "a folder that could not be searched for secrets")
     if SOCKET in names.values():
         return Disguise(None, "a socket of the host") if is_listening(path) else None
-    return disguise_of(names, entry.status.st_mode, content)
+    return disguise_of(names, entry.status.st_mode, content, revealed)
 
 
-def disguise_of(names: dict[str, str], mode: int, content: bytes | None) -> Disguise | None:
+def disguise_of(
+    names: dict[str, str], mode: int, content: bytes | None, revealed: tuple[str, ...] = ()
+) -> Disguise | None:
     """`names` are the paths that lead to the file, and their kinds.
 
     A sandbox can give a file more names with links, and must not thereby choose how it is redacted.
@@ -114,20 +118,22 @@ def disguise_of(names: dict[str, str], mode: int, content: bytes | None) -> Disg
     if content is None:
         # A password manager may serve .env through a FIFO, and the owner of a closed file can open it up.
         return UNSEARCHABLE if stat.S_ISREG(mode) or stat.S_ISFIFO(mode) else None
-    found = sorted(filter(None, (_disguise(*named, content) for named in names.items())), key=lambda each: each.what)
+    found = sorted(
+        filter(None, (_disguise(*named, content, revealed) for named in names.items())), key=lambda each: each.what
+    )
     if len({disguise.content for disguise in found}) > 1:
         return found[0]._replace(content=None)
     return found[0] if found else None
 
 
-def _disguise(named: str, kind: str, content: bytes) -> Disguise | None:
+def _disguise(named: str, kind: str, content: bytes, revealed: tuple[str, ...]) -> Disguise | None:
     if kind == GIT_CONFIG:
         shown = secrets.disguise_git_config(content)
         return None if shown is None else Disguise(shown, "a git config with credentials")
     folder, name = os.path.split(named)
     folder_name = os.path.basename(folder)
     if secrets.is_suspect(folder_name, name):
-        return secrets.disguise(folder_name, name, content)
+        return secrets.disguise(folder_name, name, content, revealed)
     return secrets.UNREADABLE_KEY if secrets.is_worth_a_look(name) and secrets.holds_private_key(content) else None
 
 

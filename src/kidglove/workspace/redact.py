@@ -123,7 +123,7 @@ def _secret_value_starts(line: str) -> Iterator[int]:
     """Where the value begins, for each setting on the line that has a secret's name."""
     for count, (start, word) in enumerate(_words(line)):
         is_first = count == 0 and line[start - 1 : start] not in ("@", "/")  # Not a scope or a host.
-        is_secret = _is_secret_name(word) or (is_first and word == "key")  # npm's inline TLS key.
+        is_secret = is_secret_name(word) or (is_first and word == "key")  # npm's inline TLS key.
         if not is_secret or line[start - 1 : start] in ("?", "&"):
             continue
         name_end = start + len(word) + line.startswith(('"', "'"), start + len(word))
@@ -141,9 +141,15 @@ def _skip_blanks(line: str, position: int) -> int:
     return position
 
 
-def _is_secret_name(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     name = name.lower().replace("_", "").replace("-", "")
     return name.endswith(_SECRET_NAME_ENDINGS) and not name.endswith(("askpass", "bypass"))
+
+
+def is_key_name(name: str) -> bool:
+    """Of a variable, a header or a flag, where these words hardly mean anything else."""
+    last = name.lower().replace("-", "_").rpartition("_")[2]
+    return last in ("key", "keys", "pat", "jwt", "cookie", "credentials", "dsn", "session", "pw")
 
 
 def _is_harmless(value: str) -> bool:
@@ -186,6 +192,16 @@ def _comment_holds_secret(comment: str) -> bool:
     )
 
 
+def xml_without_secrets(text: str) -> str | None:
+    """For the settings of Maven and NuGet."""
+    import re
+
+    elements = r"(?is)(<(?:password|passphrase|value)>)(?!\$\{[\w.]++\}<)(?:<!\[CDATA\[[^\]]*+)?[^<]*+"
+    attributes = r"""(?i)(key=["'](?:(?:ClearText)?Password|http[^"'<]*+)["']\s++value=["'])(?!%\w++%["'])[^"']*+"""
+    shown = without_known_tokens(without_url_secrets(re.sub(attributes, r"\1", re.sub(elements, r"\1", text))))
+    return None if shown == text else shown
+
+
 # URLs
 
 
@@ -222,7 +238,7 @@ def _without_address_tokens(address: str) -> str:
     fields = []
     for field in query.split("&"):
         name, _, value = field.partition("=")
-        is_secret = value and (_is_secret_name(name) or name in ("key", "sig")) and not _is_harmless(value)
+        is_secret = value and (is_secret_name(name) or name in ("key", "sig")) and not _is_harmless(value)
         fields.append(f"{name}=" if is_secret else field)
     return path + question_mark + "&".join(fields) + address[len(bare) :]
 
@@ -262,7 +278,7 @@ def _is_git_credential(key: str, value: str) -> bool:
         return False
     if (section, name) == ("credential", "helper"):
         return any(sign in value.lower() for sign in ("echo", "printf", "password"))
-    return name == "extraheader" or (_is_secret_name(name) and not _is_harmless(value))
+    return name == "extraheader" or (is_secret_name(name) and not _is_harmless(value))
 
 
 def _git_setting_without_secrets(key: str, value: str) -> tuple[str, str]:

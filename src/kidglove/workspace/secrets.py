@@ -23,6 +23,8 @@ _ENV = "environment"
 _CREDENTIALS = "nothing but credentials"
 _SETTINGS = "settings, perhaps with credentials"
 _GIT_SETTINGS = "git settings, perhaps with credentials"
+_DOCUMENT = "an agent's settings in JSON or TOML, perhaps with credentials"
+_XML = "settings in XML, perhaps with credentials"
 _JSON = "JSON, perhaps with credentials"
 _KEY = "a private key, unless plainly public"
 _KEY_IF_SMALL = "a key if small, else a document"
@@ -43,6 +45,12 @@ _KIND_BY_NAME = {
     **_each(_CREDENTIALS, ".s3cfg .boto .mylogin.cnf .authinfo kubeconfig credentials.tfrc.json"),
     **_each(_SETTINGS, ".npmrc npmrc .yarnrc .yarnrc.yml bunfig.toml .bunfig.toml .gemrc .terraformrc"),
     **_each(_SETTINGS, ".pypirc pip.conf pip.ini .condarc condarc .mambarc uv.toml .my.cnf .pg_service.conf"),
+    **_each(_CREDENTIALS, ".credentials.json oauth_creds.json mcp-auth.json mcp-oauth-tokens.json kaggle.json"),
+    **_each(_CREDENTIALS, "access_tokens.db msal_token_cache.json firebase-tools.json rclone.conf stored_tokens"),
+    **_each(_SETTINGS, ".aider.conf.yml .databrickscfg .sentryclirc .modal.toml ngrok.yml gradle.properties"),
+    **_each(_DOCUMENT, ".mcp.json mcp.json mcp_config.json mcp-config.json mcp_settings.json cline_mcp_settings.json"),
+    **_each(_DOCUMENT, "claude_desktop_config.json opencode.json opencode.jsonc crush.json .crush.json"),
+    **_each(_XML, "nuget.config"),
     **_each(_GIT_SETTINGS, ".gitconfig gitconfig .gitconfig.local"),
     **_each(_MAYBE_KEY, "keys.txt key.txt"),  # age
 }
@@ -60,7 +68,30 @@ _KIND_BY_FOLDER = {
     ".kube": {"config": _CREDENTIALS},
     "gh": {"hosts.yml": _SETTINGS},
     "pypoetry": {"auth.toml": _CREDENTIALS},
+    **dict.fromkeys(
+        (".claude", ".gemini", ".qwen", ".zed", "zed"), _each(_DOCUMENT, "settings.json settings.local.json")
+    ),
+    **{
+        name: {"auth.json": _CREDENTIALS}
+        for name in ("opencode", "composer", ".composer", "containers", "com.vercel.cli")
+    },
+    ".codex": {"auth.json": _CREDENTIALS, "config.toml": _DOCUMENT},
+    ".continue": {"config.json": _DOCUMENT, "config.yaml": _SETTINGS},
+    ".copilot": {"config.json": _CREDENTIALS},
+    "github-copilot": _each(_CREDENTIALS, "hosts.json apps.json"),
+    "amp": {"secrets.json": _CREDENTIALS, "settings.json": _DOCUMENT},
+    "goose": {"secrets.yaml": _CREDENTIALS},
+    "io.datasette.llm": {"keys.json": _CREDENTIALS},
+    **{name: {"token": _CREDENTIALS} for name in ("huggingface", ".huggingface")},
+    "gcloud": {"credentials.db": _CREDENTIALS},
+    ".pulumi": {"credentials.json": _CREDENTIALS},
+    **{name: _each(_SETTINGS, "config.yml config.yaml") for name in ("glab-cli", "doctl", ".fly")},
+    "stripe": {"config.toml": _SETTINGS},
+    ".config": {"hub": _SETTINGS},
+    ".m2": {"settings.xml": _XML, "settings-security.xml": _CREDENTIALS},
 }
+_CLAUDES_STATE = ".claude.json"  # and its numbered backups
+_EXPORTED_VARIABLES = "shell_snapshots"  # Codex's folder of scripts that set every variable of its shell
 _SSH_KEY_NAMES = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "ssh_host_")
 _SSH_PUBLIC_NAMES = ("config", "known_hosts", "authorized_keys", "allowed_signers")
 _JSON_HINTS = ("key", "secret", "cred", "account", "adminsdk", "token", "auth", "gcp", "-sa.", "_sa.")
@@ -102,9 +133,9 @@ SUSPECT_GLOBS = (
     *(f"*{ending}" for ending in _BACKUP_ENDINGS),
     *(f"{start}*" for start in _SSH_KEY_NAMES),
     *(f"*{hint}*json" for hint in _JSON_HINTS),
-    *(".env*", "*.env", "sa.json"),
+    *(".env*", "*.env", "sa.json", f"{_CLAUDES_STATE}*"),
 )
-SUSPECT_FOLDER = ".ssh"
+SUSPECT_FOLDERS = (".ssh", _EXPORTED_VARIABLES)
 WORTH_A_LOOK_GLOBS = ("", *(f"*{hint}*" for hint in _KEY_HINTS))
 
 
@@ -119,6 +150,8 @@ def _kind(folder_name: str, name: str) -> str | None:
         kind = _KIND_BY_FOLDER[folder_name].get(name)
     if kind is not None:
         return kind
+    if name.startswith(_CLAUDES_STATE) or folder_name == _EXPORTED_VARIABLES:
+        return _CREDENTIALS if folder_name == _EXPORTED_VARIABLES else _DOCUMENT
     stem, dot, extension = name.rpartition(".")
     if dot and extension in _SOURCE_EXTENSIONS:
         return None
@@ -141,18 +174,19 @@ def _is_public_env(name: str) -> bool:
     return last_word in _TEMPLATE_WORDS or name == "go.env"  # Part of every Go toolchain.
 
 
-def disguise(folder_name: str, name: str, content: bytes) -> Disguise | None:
+def disguise(folder_name: str, name: str, content: bytes, revealed: tuple[str, ...] = ()) -> Disguise | None:
     """What to show in place of the file, or None to show it as it is.
 
-    Content longer than MAX_BYTES is taken to be only the start of the file.
+    Content longer than MAX_BYTES is taken to be only the start of the file. An environment file keeps the values of the
+    `revealed` keys.
     """
     if not content.strip() and len(content) <= MAX_BYTES:
         return None
     kind = _kind(folder_name, name)
     if kind == _CREDENTIALS:
         return _UNREADABLE_CREDENTIALS
-    if kind in (_ENV, _SETTINGS, _GIT_SETTINGS):
-        return _redacted(kind, content)
+    if kind in (_ENV, _SETTINGS, _GIT_SETTINGS, _DOCUMENT, _XML):
+        return _redacted(kind, name, content, revealed)
     if holds_private_key(content):
         return UNREADABLE_KEY
     if kind == _JSON and _holds_json_credentials(decode_file(content, "replace")):
@@ -171,7 +205,7 @@ def disguise_git_config(content: bytes) -> bytes | None:
         return b""
 
 
-def _redacted(kind: str, content: bytes) -> Disguise | None:
+def _redacted(kind: str, name: str, content: bytes, revealed: tuple[str, ...]) -> Disguise | None:
     unreadable = _UNREADABLE_ENV if kind == _ENV else _UNREADABLE_CREDENTIALS
     try:
         text = decode_file(content, "surrogateescape")  # so that `redact.encode` restores bytes that are not UTF-8
@@ -185,7 +219,16 @@ def _redacted(kind: str, content: bytes) -> Disguise | None:
     elif kind == _ENV:
         from kidglove.workspace.env_files import env_keys
 
-        shown = _encoded(env_keys(text))
+        shown = _encoded(env_keys(text, revealed))
+    elif kind == _DOCUMENT:
+        from kidglove.workspace import documents
+
+        try:
+            shown = documents.shown(name, content)
+        except ValueError:
+            return unreadable
+    elif kind == _XML:
+        shown = _encoded(redact.xml_without_secrets(text))
     else:
         shown = _encoded(redact.settings_without_secrets(text))
     if holds_private_key(content if shown is None else shown):
@@ -202,7 +245,10 @@ def _encoded(text: str | None) -> bytes | None:
 _LARGEST_OPAQUE_KEY = 16 << 10
 _PRIVATE_LABELS = ("PRIVATE KEY", "PRIVATE KEY BLOCK", "SECRET KEY BLOCK", "OpenVPN Static key V1")
 _PUBLIC_STARTS = ("ssh-", "ecdsa-", "sk-ssh-", "sk-ecdsa-", "age1", "---- BEGIN SSH2 PUBLIC KEY")
-_JSON_SECRET_FIELDS = ("private_key", "client_secret", "clientSecret", "refresh_token", "access_token")
+_JSON_SECRET_FIELDS = (
+    *("private_key", "client_secret", "clientSecret", "refresh_token", "access_token"),
+    *("refreshToken", "accessToken", "oauth_token", "OPENAI_API_KEY"),
+)
 _JAVA_KEYSTORE_MAGIC = (b"\xfe\xed\xfe\xed", b"\xce\xce\xce\xce")
 _ZIP_MAGIC = b"PK\x03\x04"
 # DER object identifiers, or their first bytes.

@@ -130,6 +130,20 @@ OPERATION(attach_new) {
     return target < 0 ? -1 : attach(FD(0), target);
 }
 
+// The folder's mount may be read-only by now, so the path is made in a copy that no command sees.
+OPERATION(attach_late) {
+    struct stat status;
+    OWNED char *whole = copy_of(arg[2].text);
+    SCOPED int copy = clone_tree(FD(1));
+    TRY(copy);
+    TRY(fstat(FD(0), &status));
+    TRY(set_attributes(copy, 0, 0, READ_ONLY, 0, -1));
+    SCOPED int parent = make_parent(copy, &arg[2].text);
+    SCOPED int made = parent < 0 ? -1 : make_entry(parent, arg[2].text, S_ISDIR(status.st_mode));
+    SCOPED int target = made < 0 ? -1 : open_without_links(FD(1), whole);
+    return target < 0 ? -1 : attach(FD(0), target);
+}
+
 OPERATION(link) {
     SCOPED int parent = make_parent(FD(0), &arg[1].text);
     TRY(parent);

@@ -13,13 +13,14 @@ from functools import lru_cache
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
-from kidglove.host import command_environment
+from kidglove.host import command_environment, roots
 from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
 from kidglove.sandbox.local.exchange import Exchange, Lost
-from kidglove.sandbox.local.guarded_view import TRUST_BUNDLE, build_spec
+from kidglove.sandbox.local.guarded_view import JAVA_STORE, TRUST_BUNDLE, build_spec
 from kidglove.sandbox.results import Denial
+from kidglove.text import shell_word
 from kidglove.workspace.disk import DiskWatchdog
 
 TYPE_CHECKING = False
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
     from kidglove.backends.base import Backend, Instance, Spec
     from kidglove.host.sessions import Session
+    from kidglove.host.shares import Share
     from kidglove.network.egress import Egress
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.guarded_view import GuardedView
@@ -88,7 +90,7 @@ class MountContext:
         self._guard = view.guard
         self._state: State | None = None
         self._is_closed = False
-        self._refusals = denials.Refusals()
+        self.refusals = denials.Refusals()
         self.supervision: Supervision | None = None
 
     def start(
@@ -113,7 +115,7 @@ class MountContext:
         asked = self.policy.limits.disk
         if written and disk_limit and (asked or backend.isolates):
             self.disk = DiskWatchdog(written, disk_limit, exact=bool(asked))
-        self._refusals.on_new = on_denial
+        self.refusals.on_new = on_denial
         if view.visible and view.visible.live:
             from kidglove.sandbox.local.supervision import Supervision
 
@@ -134,7 +136,7 @@ class MountContext:
             view,
             overlays=state.overlays,
             wiring=egress.wiring if egress else None,
-            trust_bundle=egress.trust_bundle if egress else b"",
+            trust_files=_trust_files(egress.trust_bundle, image) if egress and egress.trust_bundle else (),
             largest_file=asked + self.disk.largest_file if asked and self.disk else None,
             subordinate_ids=_subordinate_ids() if image or backend.wants_ids else None,
             memory_folders=state.memory_folders(backend.memory_kind(self.policy)) if has_memory else (None, None),
@@ -142,18 +144,13 @@ class MountContext:
             beside=beside,
         )
         variables = (
-            _variables(spec, image, egress) if backend.isolates else command_environment.inherited(self.policy.env)
+            _variables(spec, image, egress, view.variables)
+            if backend.isolates
+            else command_environment.inherited(self.policy.env)
         )
         if view.visible and view.visible.enclosing:  # The workspace is a mount of its own.
             variables.setdefault("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")
-        self.explainer = denials.Explainer(
-            spec,
-            view.scan,
-            has_own_root=backend.can_protect,
-            in_image=bool(image),
-            ask_judge=self._ask_judge if self.supervision and backend.served_at else None,
-            hears_calls=bool(self.supervision) and not backend.served_at,
-        )
+        self.explainer = self._explainer()
         self.instance = backend.launch(spec, egress.monitors_end.fileno() if egress and not beside else None)
         self.environment = _encoded(tuple(self.instance.adjust_variables(variables).items())).copy()
         if self.supervision:
@@ -162,6 +159,58 @@ class MountContext:
             self._guard.attach(self.instance, spec.protective_mounts, on_failure)
         if self.disk:
             self.disk.start(self._stop_filling_the_disk)
+
+    def _explainer(self) -> denials.Explainer:
+        return denials.Explainer(
+            self.spec,
+            self.view.scan,
+            has_own_root=self.backend.can_protect,
+            in_image=bool(self._state and self._state.image),
+            ask_judge=self._ask_judge if self.supervision and self.backend.served_at else None,
+            hears_calls=bool(self.supervision) and not self.backend.served_at,
+        )
+
+    def widen(self, policy: Policy, view: GuardedView, on_failure: Callable[[str], None]) -> str | None:
+        """For the processes that are running. It takes over `view`. Returns what stands in the way, if anything."""
+        added = sorted(set(view.shares) - set(self.view.shares), key=lambda share: share.path)
+        if obstacle := self._obstacle(view, added):
+            view.release()
+            return obstacle
+        assert self.supervision and self.instance and view.visible and view.scan
+        old, self.view, self.policy = self.view, view, policy
+        try:
+            # The supervisor must know of a folder before it is there. A request's first call fetches the tables.
+            self.supervision.take_view(view.visible)
+            with self.open(op="read", path=os.fsencode(view.visible.steps_are_under)) as exchange:
+                exchange.receive(_CONTROL_TIMEOUT)
+            for share in added:
+                self.instance.attach(share)
+            if self.backend.has_mounts:
+                self.instance.protect(view.scan.protective_mounts)
+            if self._guard:
+                self._guard.detach(self.instance)
+            self._guard = view.guard
+            if self._guard:
+                self._guard.attach(self.instance, view.scan.protective_mounts, on_failure)
+        except Lost as error:
+            raise self.explain(error) from None
+        finally:
+            old.release()
+        self.spec = self.spec._replace(policy=policy, shares=view.shares, protective_mounts=view.scan.protective_mounts)
+        self.explainer = self._explainer()
+        return None
+
+    def _obstacle(self, view: GuardedView, added: list[Share]) -> str | None:
+        if not (self.supervision and self.instance and view.scan) or self.backend.served_at or self.backend.dials_judge:
+            return "only a supervisor beside them could judge it"
+        old, new = set(self.spec.protective_mounts), set(view.scan.protective_mounts)
+        unjudged = {each for each in new - old if not (view.visible and view.visible.is_live(each.path))}
+        is_mounted = old - new or (unjudged and not self.backend.has_mounts)
+        if view.layout != self.view.layout or view.sockets != self.view.sockets or is_mounted:
+            return "their home, a socket or a fixed rule would have to change"
+        if set(view.links) - set(self.view.links):
+            return "it is named through a link"
+        return next(filter(None, map(self.instance.why_cannot_attach, added)), None)
 
     def open(self, **request: Any) -> Exchange:
         if os.getpid() != self._pid:
@@ -220,18 +269,16 @@ class MountContext:
 
         With `keeps`, they are still news for the next result.
         """
-        if not self.supervision:
-            return []
-        if not self.ended:
+        if self.supervision and not self.ended:
             self.supervision.after_command()
-        return self._refusals.since(since) if keeps else self._refusals.take(since)
+        return self.refusals.since(since) if keeps else self.refusals.take(since)
 
     def _note(self, notice: Notice) -> None:
-        self._refusals.add(Denial(notice.kind, notice.path, notice.why.reason, notice.why.fix), time.monotonic())
+        self.refusals.add(Denial(notice.kind, notice.path, notice.why.reason, notice.why.fix), time.monotonic())
 
     def _note_read_only(self, path: str, words: list[str]) -> None:
         if denial := self.explainer.read_only(path, words):
-            self._refusals.add(denial, time.monotonic())
+            self.refusals.add(denial, time.monotonic())
 
     def _ask_judge(self, path: str, is_written: bool) -> Restriction | None:
         assert self.supervision
@@ -271,7 +318,7 @@ class MountContext:
             self.view.release()
             if self.supervision:
                 self.supervision.close()
-        return self._refusals.take(float("inf"))
+        return self.refusals.take(float("inf"))
 
     def _stop_filling_the_disk(self) -> None:
         try:
@@ -299,18 +346,32 @@ def _subordinate_ids() -> int | None:
     return subordinate_namespace()
 
 
-def _variables(spec: Spec, image: Image | None, egress: Egress | None) -> dict[str, str]:
+def _trust_files(bundle: bytes, image: Image | None) -> tuple[tuple[str, bytes], ...]:
+    """Java has a format of its own."""
+    folders = os.environ.get("PATH", "").split(":")
+    has_java = image or "JAVA_HOME" in os.environ or any(os.path.exists(f"{each}/java") for each in folders)
+    return (TRUST_BUNDLE, bundle), *([(JAVA_STORE, roots.java_store(bundle))] if has_java else ())
+
+
+def _variables(spec: Spec, image: Image | None, egress: Egress | None, added: dict[str, str]) -> dict[str, str]:
     layout, env = spec.layout, spec.policy.env
     variables = (
         command_environment.for_image(env, image.env)
         if image
         else command_environment.allowlisted(env, home=layout.home, temp=layout.temp)
     )
+    variables |= {name: value for name, value in added.items() if name not in command_environment.chosen(env)}
+    if JAVA_STORE in dict(spec.settings):
+        store = f"-Djavax.net.ssl.trustStore={layout.settings}/{JAVA_STORE}"
+        options = f"{shell_word(store)} -Djavax.net.ssl.trustStorePassword={roots.JAVA_PASSWORD}"
+        variables["JAVA_TOOL_OPTIONS"] = f"{options} {variables.get('JAVA_TOOL_OPTIONS', '')}".rstrip()
     if "gitconfig" in dict(spec.settings):
         variables.setdefault("GIT_CONFIG_SYSTEM", f"{layout.settings}/gitconfig")
     if egress:
         variables |= egress.variables(f"{layout.settings}/{TRUST_BUNDLE}") | dict(env.set)
-        for secret in egress.secrets:  # in case the policy passes it under another name
+        for secret in (
+            each for each in egress.secrets if each.value
+        ):  # in case the policy passes it under another name
             value, placeholder = secret.value.decode(), secret.placeholder.decode()
             variables = {name: text.replace(value, placeholder) for name, text in variables.items()}
     return variables

@@ -50,7 +50,7 @@ _UNSIGNED = Denial(
     "read",
     "the signing key",
     "git is set to sign, and the key is outside the sandbox",
-    "grant the key or its agent's socket, or do without a signature: git -c commit.gpgsign=false commit",
+    "--ssh-agent for an SSH key, or do without a signature: git -c commit.gpgsign=false commit",
 )
 _USE_A_VENV = "install into a virtual environment: python3 -m venv .venv, then .venv/bin/pip install"
 

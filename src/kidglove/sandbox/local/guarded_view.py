@@ -10,12 +10,15 @@ from kidglove.core.plan import Wiring
 from kidglove.errors import PolicyError
 from kidglove.host import sessions, shares
 from kidglove.host.shares import Share
+from kidglove.policy.paths import is_within, real_home, state_folder
 from kidglove.text import printable
 from kidglove.workspace.filesystem_view import view_of
 from kidglove.workspace.scan import Scan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from kidglove.backends.base import Backend, Instance
     from kidglove.core.plan import Overlay, Supervisor
     from kidglove.policy.model import Policy
@@ -23,7 +26,8 @@ if TYPE_CHECKING:
     from kidglove.workspace.filesystem_view import FilesystemView
     from kidglove.workspace.guard import Guard
 
-TRUST_BUNDLE = "certificates.pem"
+TRUST_BUNDLE, JAVA_STORE = "certificates.pem", "certificates.jks"
+SSH_AGENT = "ssh-agent"
 
 
 class GuardedView:
@@ -41,6 +45,7 @@ class GuardedView:
         self._users = 1
         self._lock = threading.Lock()
         workspace = origin.folder
+        self.variables = origin.additions.variables if origin.additions else {}
         self.kept_home = origin.kept_home if backend.isolates else None
         if backend.isolates:
             try:
@@ -93,8 +98,15 @@ class GuardedView:
             layout = layout._replace(home="/root")
             if origin.image.workdir and not workspace and policy.sandbox != "read-only":
                 layout = layout._replace(workspace=origin.image.workdir, workspace_is_in_image=True)
-        self.layout, self.shares = layout, visible.shares
-        self.links, self.sockets = visible.links, visible.grants.sockets
+        added = (
+            _placed(origin.additions.shares, visible, layout.home if backend.has_mounts else None)
+            if origin.additions
+            else ()
+        )
+        self.visible = visible._replace(shares=visible.shares + added)
+        self.layout, self.shares, self.links = layout, self.visible.shares, visible.links
+        own_sockets = (each for each in added if each.path.endswith(SSH_AGENT))
+        self.sockets = (*visible.grants.sockets, *(path for each in own_sockets for path in (each.path, each.source)))
         self.devices = shares.find_devices(policy.devices)
         self.settings = visible.git_settings.files(
             layout.settings, visible.may_copy_in, visible.read_only_lfs_repositories(), f"{layout.temp}/git-lfs"
@@ -116,13 +128,25 @@ class GuardedView:
             self.scan.close()
 
 
+def _placed(wanted: Sequence[Share], visible: FilesystemView, home: str | None) -> tuple[Share, ...]:
+    """With the `home` that commands have, if that is not known by the real one's path. A grant has the last word."""
+    real = real_home()
+    moved = (
+        each._replace(path=home + each.path[len(real) :])
+        if home and is_within(each.path, real) and not is_within(each.path, state_folder())
+        else each
+        for each in wanted
+    )
+    return tuple(each for each in moved if not any(is_within(each.path, share.path) for share in visible.shares))
+
+
 def build_spec(
     policy: Policy,
     view: GuardedView,
     *,
     overlays: tuple[Overlay, ...],
     wiring: Wiring | None,
-    trust_bundle: bytes,
+    trust_files: tuple[tuple[str, bytes], ...],
     largest_file: int | None,
     subordinate_ids: int | None,
     memory_folders: tuple[str | None, str | None],
@@ -140,7 +164,7 @@ def build_spec(
         sockets=view.sockets,
         devices=view.devices,
         kept_home=view.kept_home,
-        settings=view.settings + (((TRUST_BUNDLE, trust_bundle),) if trust_bundle else ()),
+        settings=view.settings + trust_files,
         largest_file=largest_file,
         wiring=wiring or Wiring(),
         overlays=overlays,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 
 from kidglove.backends.registry import backend_for
+from kidglove.core.posix import IS_LINUX
 from kidglove.errors import PolicyError, SandboxError
+from kidglove.personal.gather import gather
 from kidglove.policy.layering import FULL_ACCESS, NEVER, ON_FAILURE
 from kidglove.policy.model import Policy
 from kidglove.sandbox import validation
 from kidglove.sandbox.handle import Handle, Traits
 from kidglove.sandbox.local import transfer
+from kidglove.sandbox.local.control import Control
 from kidglove.sandbox.local.invocation import LocalInvocation
 from kidglove.sandbox.local.job import LocalJob
 from kidglove.sandbox.local.origin import check_fit, found, origin_of
@@ -57,6 +60,7 @@ class LocalHandle(Handle):
             self_test.ensure(backend, policy)
         self.runtime = Runtime(backend, policy, origin)
         self.on_close: Callable[[LocalHandle], None] | None = None
+        self.control: Control | None = None
         self._approver = approver
         self.approvals: Approvals | None = None  # None where every command may run, and nobody is ever asked
         may_connect = None
@@ -79,12 +83,36 @@ class LocalHandle(Handle):
         keep_home: bool = False,
         approver: Approver | None = None,
         narrowing: Narrowing | None = None,
+        is_attended: bool = False,
+        name: str | None = None,
     ) -> LocalHandle:
         """As `Sandbox`. A `narrowing` of its network holds from its first instant."""
         policy = checked_policy(policy)
         backend = backend_for(policy)
+        review = review or (policy.review and workspace is not None)
+        keep_home |= bool(policy.profile and workspace and not (snapshot or review))
         origin = origin_of(workspace, policy, backend, keep_home=keep_home, review=review, snapshot=snapshot)
-        return cls(backend, policy, origin._replace(narrowing=narrowing) if narrowing else origin, approver)
+        additions = gather(policy, backend, origin.folder, is_on_host=bool(origin.folder and not origin.image))
+        origin = origin._replace(narrowing=narrowing, additions=additions, is_attended=is_attended)
+        handle = cls(backend, additions.policy, origin, approver)
+        try:
+            handle._publish_as_stated()
+            if is_attended and IS_LINUX:
+                handle.control = Control(handle.runtime, name)
+        except BaseException:
+            handle.close()
+            raise
+        return handle
+
+    def _publish_as_stated(self) -> None:
+        """A second sandbox of the project must still start."""
+        runtime = self.runtime
+        for port, host_port in runtime.policy.publish:
+            try:
+                bound = runtime.publish(port, host_port)
+                runtime.notices += [f"port {port} is published at 127.0.0.1:{bound}"] * (bound != host_port)
+            except SandboxError as error:
+                runtime.notices.append(str(error))
 
     @property
     def workspace(self) -> str:
@@ -146,10 +174,10 @@ class LocalHandle(Handle):
         return os.fsdecode(variables.get(b"HOME", b"")), os.fsdecode(variables.get(b"PATH", b""))
 
     def authorities(self) -> bytes:
-        from kidglove.network.wiring import added_authorities
+        from kidglove.host.roots import beyond_the_systems
 
         egress = self.runtime.egress
-        return b"".join(line + b"\n" for line in added_authorities(egress.trust_bundle)) if egress else b""
+        return b"".join(line + b"\n" for line in beyond_the_systems(egress.trust_bundle)) if egress else b""
 
     @property
     def takeover_reason(self) -> str | None:
@@ -194,6 +222,8 @@ class LocalHandle(Handle):
         """A sandbox like this one that starts from that snapshot, without a scan of its own."""
         runtime = self.runtime
         origin = runtime.origin._replace(snapshot=snapshot)
+        if runtime.policy.ssh_agent:
+            raise PolicyError("a sandbox with ssh_agent cannot be forked: start another from its snapshot")
         return LocalHandle(runtime.backend, runtime.policy, origin, self._approver, runtime)
 
     def diff(self) -> bytes:
@@ -208,6 +238,8 @@ class LocalHandle(Handle):
 
     def close(self) -> list[Denial]:
         try:
+            if self.control:
+                self.control.close()
             return self.runtime.close()
         finally:
             if self.on_close:

@@ -12,6 +12,7 @@ from kidglove.text import printable
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.backends.base import Backend
+    from kidglove.personal.additions import Additions
     from kidglove.policy.hosts import Narrowing
     from kidglove.policy.model import Policy
     from kidglove.sandbox.validation import Path
@@ -29,6 +30,8 @@ class Origin(Record):
     image: Image | None = None
     snapshot: Snapshot | None = None
     narrowing: Narrowing | None = None  # of its network, which holds before any restored process runs
+    additions: Additions | None = None
+    is_attended: bool = False  # by a person, who is told of refusals and can widen it
 
 
 def origin_of(

@@ -5,14 +5,19 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import time
 
 from kidglove.backends.registry import backend_for
 from kidglove.errors import KidgloveError, PolicyError, SandboxError
-from kidglove.host import command_environment, sessions, store
+from kidglove.host import audit, command_environment, sessions, store
 from kidglove.network.egress import Egress
+from kidglove.personal import home
+from kidglove.policy.hosts import Network
+from kidglove.policy.paths import is_within
+from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.audit_log import AuditLog
 from kidglove.sandbox.local.context import MountContext, TakeoverLock
-from kidglove.sandbox.local.guarded_view import GuardedView
+from kidglove.sandbox.local.guarded_view import SSH_AGENT, GuardedView
 from kidglove.sandbox.local.origin import needs_layers
 from kidglove.sandbox.local.state import State
 from kidglove.sandbox.results import Denial
@@ -26,6 +31,8 @@ if TYPE_CHECKING:
     from kidglove.backends.base import Backend, Instance
     from kidglove.network.broker.broker import Broker
     from kidglove.network.injection import Secret
+    from kidglove.network.ssh_agent import SshAgent
+    from kidglove.network.traffic_rules import Refusal
     from kidglove.policy.hosts import Narrowing
     from kidglove.policy.model import Policy
     from kidglove.sandbox.local.accounts import Account
@@ -90,11 +97,14 @@ class Runtime:
         self.on_warning: Callable[[str], None] = _warn  # told of what undo cannot keep
         self.changed_paths = 0  # in a pending change, once closed
         self._secrets: tuple[Secret, ...] = ()
-        self._published: dict[int, int] = {}
+        self.published: dict[int, int] = {}
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self.changing = threading.RLock()
         self._states: list[State] = []
         self._is_reviewing = False
+        self.refusals_file: str | None = None  # from which an agent and its person learn of them at once
+        self.notices: list[str] = []  # about the start, for the person
+        self._ssh_agent: SshAgent | None = None
 
     def start(
         self, policy: Policy, parent: Runtime | None = None, may_connect: Callable[[str], bool] | None = None
@@ -117,6 +127,8 @@ class Runtime:
         origin = self.origin
         if origin.folder and not origin.review and store.needs_recovery(origin.folder):
             _recover(origin.folder)
+        if not parent:
+            self._prepare_additions(policy)
         view = parent._share_view() if parent else GuardedView(self.backend, policy, origin, self.session)
         self.context = context = MountContext(self.backend, policy, view, self.takeover)  # for the next command
         self.contexts.append(context)
@@ -134,22 +146,68 @@ class Runtime:
         self.audit.log.write("start", workspace=origin.folder, mode=self.policy.sandbox, backend=self.backend.name)
         self._log_lost_memory()
 
+    def _prepare_additions(self, policy: Policy) -> None:
+        origin, additions = self.origin, self.origin.additions
+        assert additions
+        if origin.is_attended:
+            self.refusals_file = f"{self.session.folder}/refusals"
+            os.close(os.open(self.refusals_file, os.O_CREAT, 0o644))
+            if policy.profile:
+                additions.variables["KIDGLOVE_REFUSALS"] = additions.share(self.refusals_file, "refusals")
+        if policy.ssh_agent:
+            if self.backend.kernel != "shared":
+                raise PolicyError(f"ssh_agent: no socket of the host's reaches into {self.backend.name}: remove that")
+            from kidglove.network.ssh_agent import SshAgent
+
+            self._ssh_agent = SshAgent(self.session.folder, self._network, self._note_ssh_refusal)
+            additions.variables["SSH_AUTH_SOCK"] = additions.share(self._ssh_agent.path, SSH_AGENT)
+        self.notices = additions.notices
+        if origin.kept_home and (additions.files or os.path.exists(home.record_of(origin.kept_home))):
+            self.notices = home.update(origin.kept_home, additions, scope=" ".join(policy.profile))
+
+    def _network(self) -> Network:
+        return self.egress.network() if self.egress else Network()
+
+    def _note_ssh_refusal(self, refusal: Refusal) -> None:
+        denial = Denial("network", "the SSH agent", refusal.reason, refusal.fix)
+        self.context.refusals.add(denial, time.monotonic())
+
+    def note(self, line: str) -> None:
+        if self.refusals_file:
+            audit.note_refusal(self.refusals_file, line)
+
     def _share_view(self) -> GuardedView:
-        with self._lock:
+        with self.changing:
             self.require_running()
             return self.contexts[0].view.share()
 
     def _start_first(self, context: MountContext, snapshot: Snapshot | None) -> None:
+        additions = self.origin.additions
+        assert additions
         self._states.append(State(self.origin, context.view.layout, snapshot, context.view.foreign_folders))
         if self.backend.has_egress:
-            self.egress = Egress(context.policy, self.audit.log, context.view.exposed, self._may_connect, self._secrets)
+            self.egress = Egress(
+                context.policy,
+                self.audit.log,
+                context.view.exposed,
+                self._may_connect,
+                self._secrets,
+                refusals_file=self.refusals_file,
+                root_files=additions.root_files,
+            )
             if self.origin.narrowing:
                 self.egress.narrow(self.origin.narrowing)
             self._secrets = self.egress.secrets
-            self.audit.conceal(secret.value for secret in self._secrets)
+            self.audit.conceal(secret.value for secret in self._secrets if secret.value)
         self._start_context(context, None)
         if self.egress:
             self.egress.monitors_end.close()
+        for each in () if self.origin.kept_home or snapshot else additions.files.values():
+            path = f"{context.view.layout.home}/{each.name}"
+            if not any(is_within(path, share.path) for share in context.view.shares) and (
+                content := home.fresh_content(each)
+            ):
+                transfer.put(context, path, content)
 
     def _start_context(self, context: MountContext, beside: Instance | None) -> None:
         context.start(
@@ -165,6 +223,7 @@ class Runtime:
 
     def _note_denial(self, denial: Denial) -> None:
         self.audit.denials([denial])
+        self.note(str(denial))
         self.on_denial(denial)
 
     def _note_warning(self, message: str) -> None:
@@ -229,7 +288,7 @@ class Runtime:
             raise SandboxError(f"the snapshot could not be taken: {printable(str(error))}") from None
 
     def while_frozen(self, read_state: Callable[[Instance], T]) -> T:
-        with self._lock:
+        with self.changing:
             self._require_own_state()
             frozen = []
             try:
@@ -244,7 +303,7 @@ class Runtime:
 
     def reset(self, snapshot: Snapshot | None, meanwhile: Callable[[], None] | None = None) -> None:
         """The new init starts while the old one is still going down. `meanwhile` is called just before."""
-        with self._lock:
+        with self.changing:
             self._require_own_state()
             why = "the sandbox was reset"
             old, first = self.contexts, self.contexts[0]
@@ -260,7 +319,7 @@ class Runtime:
             try:
                 with self.backend.launching(has_image=bool(self.origin.image)):
                     self._start_first(fresh, snapshot)
-                for host_port, port in self._published.items():
+                for host_port, port in self.published.items():
                     assert self.egress
                     self.egress.publish(port, host_port)
             except BaseException as error:
@@ -292,7 +351,7 @@ class Runtime:
             raise PolicyError(f"{printable(path)} is written directly, so no snapshot can hold or restore it: {fix}")
 
     def add_context(self, policy: Policy) -> MountContext:
-        with self._lock:
+        with self.changing:
             first = self.contexts[0]
             if first.ended:
                 raise SandboxError(first.ended)
@@ -312,7 +371,7 @@ class Runtime:
             return context
 
     def remove_context(self, context: MountContext) -> list[Denial]:
-        with self._lock:
+        with self.changing:
             if context not in self.contexts:
                 return []
             try:
@@ -329,7 +388,7 @@ class Runtime:
             )
         self.require_running()
         bound = self.egress.publish(port, host_port)
-        self._published[bound] = port
+        self.published[bound] = port
         return bound
 
     def narrow(self, narrowing: Narrowing) -> None:
@@ -339,7 +398,7 @@ class Runtime:
             self.egress.narrow(narrowing)
 
     def lock(self, reason: str) -> None:
-        with self._lock:  # which waits for a reset or a snapshot
+        with self.changing:  # which waits for a reset or a snapshot
             self.takeover.reason = reason
 
     def kill_all(self) -> None:
@@ -367,11 +426,11 @@ class Runtime:
     def close(self) -> list[Denial]:
         if os.getpid() != self._pid:
             return []
-        with self._lock:
+        with self.changing:
             why = "the sandbox is closed"
             self._stop(why)
             refused = self.network_denials(float("inf"))
-            for part in (self.egress, self.broker):
+            for part in (self._ssh_agent, self.egress, self.broker):
                 if part:
                     part.close()
             late, failures = [], []

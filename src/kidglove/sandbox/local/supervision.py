@@ -56,6 +56,7 @@ class Supervision:
         self._judge: Judge | None = None
         self._instance: Instance | None = None
         self._valid_until = 0.0
+        self._steps = 0  # that earlier judges have begun
         self._sent: tuple[object, ...] = ()
         self._roots: dict[str, int] = {}
         self._sources = dict(self._views())  # a path inside: the host's
@@ -84,14 +85,27 @@ class Supervision:
 
     def start(self) -> None:
         """Before the launch, since a runtime opens the live folders while it starts."""
-        for root in filter(os.path.isdir, self._view.live):
-            self._roots[root] = os.open(root, os.O_PATH)
+        self._hold_roots()
         self._running.acquire()
         try:
             _thread.start_new_thread(self._run, ())  # Unlike a Thread's start, this does not wait for it.
         except RuntimeError:
             self._running.release()
             raise OSError(errno.EAGAIN, "no thread could be started for the supervisor") from None
+
+    def _hold_roots(self) -> None:
+        for root in filter(os.path.isdir, set(self._view.live) - self._roots.keys()):
+            self._roots[root] = os.open(root, os.O_PATH)
+
+    def take_view(self, view: FilesystemView) -> None:
+        """A wider one. The next call gets a new judge, and new tables."""
+        with self.lock:
+            judge, self._judge, self._view = self._judge, None, view
+            self._sources = dict(self._views())
+            self._hold_roots()
+            if judge:
+                self._steps = judge.live.recorder.count
+                self._failing_closed(judge.close)
 
     def attach(self, instance: Instance) -> None:
         self._instance = instance
@@ -104,7 +118,7 @@ class Supervision:
             from kidglove.workspace.live.judge import Judge
 
             self._judge = Judge(self._view, self._report, self._prefix, self._on_warning)
-            self._judge.live.recorder.command = self._command
+            self._judge.live.recorder.command, self._judge.live.recorder.count = self._command, self._steps
         began = time.monotonic()
         self.require_in_place()
         self._judge.refresh()

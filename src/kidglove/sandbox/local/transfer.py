@@ -40,6 +40,14 @@ def write(context: MountContext, path: validation.Path, content: bytes, *, accou
         raise OSError(errno.ENOSPC, "the sandbox's disk limit is passed", os.fspath(path))
 
 
+def put(context: MountContext, path: str, content: bytes) -> None:
+    """A file of kidglove's own, before any command."""
+    try:
+        _converse(context, os.fsencode(path), content, None, 0)
+    except (Lost, protocol.ProtocolError) as error:
+        raise context.explain(Lost(error)) from None
+
+
 def make_home(context: MountContext, folder: str, owner: Ids | None) -> None:
     """Make the folder if need be, and give all that is in it to `owner`."""
     with context.open(op="make_home", path=os.fsencode(folder), owner=owner and owner[:2]) as exchange:

@@ -69,7 +69,9 @@ class Daemon:
         self._changed = asyncio.Event()
         self._lock = threading.Lock()
         self._is_ending = self._is_closed = False
-        self.handle = LocalHandle.open(workspace, policy, keep_home=True, approver=self._ask)
+        self.handle = LocalHandle.open(
+            workspace, policy, keep_home=True, approver=self._ask, is_attended=True, name=claim.name
+        )
         self.tickets = Tickets(self.handle)
 
     async def serve(self, starter: socket.socket, listener: socket.socket) -> None:
@@ -97,6 +99,7 @@ class Daemon:
             "digest": self._policy_digest,
             "limits": {key: value for key, value in self._policy.limits._asdict().items() if value is not None},
             "sandbox": self._policy.sandbox,
+            "notices": self.handle.runtime.notices,
             "pid": os.getpid(),
             "started": self._started,
             "commands": running,

@@ -36,6 +36,8 @@ def parse_idle(text: str | None) -> float | None:
 
 def ensure(name: str, workspace: str, policy: Policy, idle: float | None) -> NamedHandle:
     """A sandbox with this very workspace and policy. Connecting counts as use."""
+    if policy.review:
+        raise PolicyError("a change cannot be reviewed while a named sandbox works on it: turn review off")
     digest, real = _digest(policy), os.path.realpath(workspace)
     deadline = time.monotonic() + _TIMEOUT
     while not (box := NamedHandle.find(name)):

@@ -98,7 +98,7 @@ class LiveMasks:
             return _OPEN
         if content is None and not any(secrets.is_suspect(*name.split("/")[-2:]) for name in names):
             return _OPEN if GIT_CONFIG not in names.values() else Finding(_masked(path, masks.UNSEARCHABLE))
-        disguise = masks.disguise_of(names, status.st_mode, content)
+        disguise = masks.disguise_of(names, status.st_mode, content, self._view.rules.revealed)
         is_config = GIT_CONFIG in names.values()
         known = self._once_masked.get(path)
         if known and not disguise and not is_config:

@@ -56,7 +56,7 @@ class Recorder:
         self.command = ""
         self._step: _Step | None = None
         self._earlier: list[_Step] = []  # They are over, but a file of theirs is still open.
-        self._count = self._calls = self._untrimmed = 0
+        self.count = self._calls = self._untrimmed = 0
         self._failed = -_RETRY
         self._has_warned = False
 
@@ -64,7 +64,7 @@ class Recorder:
     def for_supervisor(self) -> tuple[int, int | None]:
         """The step's number in the tables, and its journal."""
         if self._step and not self._step.is_over:
-            return calls.FIRST_STEP + self._count, self._step.journal.descriptor
+            return calls.FIRST_STEP + self.count, self._step.journal.descriptor
         return calls.NO_STEP if self._size and time.monotonic() > self._failed + _RETRY else calls.NOT_RECORDED, None
 
     @property
@@ -242,7 +242,7 @@ class Recorder:
             try:
                 command = redact.without_url_secrets(redact.without_known_tokens(self.command))
                 self._step = _Step(Journal(steps.folder_for(self._workspace), steps.COMMAND, command, self._prefix))
-                self._count += 1
+                self.count += 1
                 self._has_warned = False
             except OSError as error:
                 self._fail(error)

@@ -171,7 +171,7 @@ class Roles:
     def _fixed_globs(self) -> Iterator[tuple[str | bytes, int]]:
         rules = self._rules
         yield from ((glob, _EVERY_USE) for glob in secrets.SUSPECT_GLOBS)
-        yield secrets.SUSPECT_FOLDER, _EVERY_USE | BENEATH
+        yield from ((name, _EVERY_USE | BENEATH) for name in secrets.SUSPECT_FOLDERS)
         yield from ((glob, ON_CONTENT) for glob in secrets.WORTH_A_LOOK_GLOBS)
         yield from ((name, ON_CHANGE | BENEATH) for name in rules.protected_names)
         yield from ((_last_glob(pattern), ON_CHANGE | BENEATH) for pattern in rules.protect)

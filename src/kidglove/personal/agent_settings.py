@@ -1,0 +1,245 @@
+"""An agent's own files, as a sandbox gets them: without secrets, and with the ways to the servers that they name."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kidglove.errors import PolicyError
+from kidglove.host import roots, system
+from kidglove.host.shares import Share
+from kidglove.host.untrusted_paths import MOST_BYTES_READ, read_regular
+from kidglove.network.logins import LARGEST_FILE, placeholder_for
+from kidglove.personal import tools
+from kidglove.personal.additions import Additions, HomeFile
+from kidglove.personal.profile import Profile
+from kidglove.policy.hosts import SCHEME_PORTS, Credential, Login, Rule, is_loopback, split_authority
+from kidglove.policy.paths import is_within, real_home
+from kidglove.policy.patterns import name_matches
+from kidglove.text import printable
+from kidglove.workspace import documents, secrets
+from kidglove.workspace.documents import HEADER_TABLES, VARIABLE_TABLES, Document
+
+MOST_FILES = 2000
+_MCP_TABLES, _PROVIDER_TABLES = ("mcpServers", "mcp_servers", "mcp"), ("model_providers", "provider")
+_URL_KEYS = ("url", "httpUrl", "base_url", "baseURL")
+_KEY_KEYS = ("apiKey", "experimental_bearer_token")
+_VARIABLE_KEYS = ("env_key", "bearer_token_env_var")
+_REFERENCE = re.compile(r"(?:\$\{?|\{env:)(\w+)")
+_OWN_HOOK = re.compile(r"""kidglove['"]? (hook|mcp)\b""")
+
+
+def endpoint(subject: str, url: str) -> tuple[Rule, bool]:
+    """Its host, and whether nobody on the way can read a request. No message quotes the URL."""
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    try:
+        # The sandbox sees this URL, so it must have no place for a secret.
+        if scheme not in SCHEME_PORTS or not rest.isprintable() or any(mark in rest for mark in "@?#\\ "):
+            raise ValueError("expected https://HOST[:PORT][/PATH], without a user, password or query")
+        host, port = split_authority(rest.partition("/")[0], SCHEME_PORTS[scheme])
+    except ValueError as problem:
+        raise PolicyError(f"{subject}: {problem}") from None
+    return Rule(host, (port,)), scheme == "https" or is_loopback(host)
+
+
+class AgentSettings:
+    def __init__(self, additions: Additions, profile: Profile) -> None:
+        self._additions, self._profile = additions, profile
+        self.logins: dict[str, list[Login]] = {}  # by file
+        self._documents = {name: self._document(name) for name in profile.settings}
+        self._key_commands: dict[str, str] = {}
+
+    def source(self, name: str) -> str | None:
+        """Where the host has it."""
+        profile = self._profile
+        path, moved = tools.host_path(name), os.environ.get(profile.folder_variable)
+        if moved and is_within(name, profile.folder):
+            path = os.path.abspath(moved) + name.removeprefix(profile.folder)
+        elif moved and name == f"{profile.folder}.json":
+            path = f"{os.path.abspath(moved)}/{name}"
+        return self._additions.real_path(path)
+
+    def content(self, name: str) -> bytes | None:
+        return read_regular(source) if (source := self.source(name)) else None
+
+    def _document(self, name: str) -> Document:
+        """One that cannot be read stops the start: it may hold a rule that denies something."""
+        if not (source := self.source(name)):
+            return {}
+        try:
+            with open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                document = documents.parse(name, file.read(LARGEST_FILE) or b"")
+        except (OSError, ValueError) as problem:
+            if name not in self._profile.settings:
+                return {}  # The agent takes a damaged login for none too.
+            reason = problem.strerror if isinstance(problem, OSError) else problem
+            raise PolicyError(printable(f"{source} cannot be brought in ({reason}): mend it, or --hide it")) from None
+        workspace = self._additions.workspace or "/"
+        if isinstance(projects := document.get("projects"), dict):  # The others are none of this sandbox's business.
+            document["projects"] = {path: each for path, each in projects.items() if is_within(workspace, path)}
+        return {key: value for key, value in document.items() if key not in self._profile.drop}
+
+    def variables(self) -> dict[str, str]:
+        """Those that the agent would set for itself."""
+        found: Document = {}
+        for document in self._documents.values():
+            found |= {key.upper(): value for key, value in document.items() if key.endswith("_base_url")}
+            found |= _table(document, "env")
+        return {name: value for name, value in found.items() if isinstance(value, str)}
+
+    def key_command(self, host: Rule) -> list[Credential]:
+        """It runs outside, and the agent gets one that prints the placeholder."""
+        key = self._profile.key_command
+        for name, document in self._documents.items():
+            if command := isinstance(document.get(key), str) and document[key].strip():
+                label = f"{self._profile.name} {key}"
+                self._key_commands[name] = f"echo {placeholder_for(label)}"
+                argv = "/bin/sh", "-c", command
+                return [Credential(label, (host,), from_command=argv, placeholder=placeholder_for(label))]
+        return []
+
+    def add(self) -> None:
+        files = self._additions.files
+        for name in (name for pattern in self._profile.copy for name in self._matching(pattern)):
+            self._copy(name)
+        for name in (name for pattern in self._profile.read for name in self._matching(pattern)):
+            self._share(name)
+        for name in {**self._documents, **self.logins}:
+            hosts = self._documents[name] if name in self._documents else self._document(name)
+            document = self._for_sandbox(name, hosts)
+            files[name] = HomeFile(name, document=document, logins=tuple(self.logins.get(name, ())))
+
+    def _for_sandbox(self, name: str, hosts: Document) -> Document:
+        is_logins = name not in self._documents  # It may hold other logins, under any name.
+        clean: Document = documents.without_secrets(hosts, is_free=is_logins)
+        if is_logins:
+            return clean
+        keys = {key for api in self._profile.api for key in api.keys}
+        for variable, value in list(_table(clean, "env").items()):
+            is_sandboxs = variable.lower().endswith("_proxy") or variable in roots.VARIABLES or variable in keys
+            self._additions.root_files += [str(value)] * (variable in roots.VARIABLES)
+            if is_sandboxs or value != hosts["env"][variable]:
+                del clean["env"][variable]
+        if name in self._key_commands:
+            clean[self._profile.key_command] = self._key_commands[name]
+        for event, hooks in _table(clean, "hooks").items():  # They would start a sandbox within the sandbox.
+            if isinstance(hooks, list):
+                clean["hooks"][event] = [each for each in hooks if not _OWN_HOOK.search(json.dumps(each, default=str))]
+        projects = ((_table(hosts["projects"], path), each) for path, each in _table(clean, "projects").items())
+        for real, shown in ((hosts, clean), *projects):
+            for kind in (*_MCP_TABLES, *_PROVIDER_TABLES):
+                for label in _table(shown, kind):
+                    server = _table(real[kind], label)
+                    if server.get("enabled") is not False and not server.get("disabled"):
+                        self._reach(label, server, _table(shown[kind], label), is_mcp=kind in _MCP_TABLES)
+        return clean
+
+    def _reach(self, label: str, real: Document, shown: Document, *, is_mcp: bool) -> None:
+        """`shown` gets placeholders for what the proxy can put in."""
+        additions, subject = self._additions, f"the {'MCP server' if is_mcp else 'provider'} {label}"
+        if _table(real, "options"):
+            real, shown = real["options"], shown["options"]
+        key = next((key for key in _URL_KEYS if isinstance(real.get(key), str)), None)
+        if key is None:
+            self._pass_placeholders(subject, real, shown)
+            return
+        try:
+            if shown[key] != real[key]:
+                raise PolicyError(f"{subject}: its URL holds a secret")
+            host, is_protected = endpoint(subject, real[key].partition("?")[0])
+        except PolicyError as problem:
+            additions.notices.append(f"{problem}, so it is out of reach")
+            return
+        is_allowed = any(
+            each.has_host(host.host) and each.has_port(*host.ports) for each in additions.policy.network.allow
+        )
+        if is_mcp and is_loopback(host.host) and not is_allowed:
+            additions.notices.append(
+                f"{subject} acts on this machine, outside the sandbox. To allow it: --allow-host {host}"
+            )
+            return
+        additions.widen(allow=(host,), mirrors=(host.host,))
+        for each in additions.policy.credentials if is_protected and not is_mcp else ():
+            if each.login and (each.login.access.startswith(f"{label}.") or real.get("requires_openai_auth")):
+                additions.widen(credentials=(each._replace(hosts=(*each.hosts, host)),))
+        places = [
+            (_table(real, table), _table(shown, table), name) for table in HEADER_TABLES for name in _table(real, table)
+        ]
+        places += [(real, shown, name) for name in _KEY_KEYS if name in real]
+        variables = [real.get(key) for key in _VARIABLE_KEYS] + list(_table(real, "env_http_headers").values())
+        for values, stand_ins, name in places if is_protected else ():
+            if values[name] == stand_ins[name]:
+                variables += _REFERENCE.findall(str(values[name]))
+                continue
+            scheme, space, value = str(values[name]).rpartition(" ")
+            title = f"{self._profile.name} {label} {name}"
+            stand_ins[name] = scheme + space + placeholder_for(title)
+            additions.widen(credentials=(Credential(title, (host,), value=value, placeholder=placeholder_for(title)),))
+        declared = {each.name for each in additions.policy.credentials} | dict(additions.policy.env.set).keys()
+        for name in map(str, variables) if is_protected else ():
+            if name not in declared and len(os.environ.get(name, "")) >= 8:
+                additions.widen(credentials=(Credential(name, (host,), from_env=name),))
+
+    def _pass_placeholders(self, subject: str, real: Document, shown: Document) -> None:
+        """To a server that runs inside. Only the policy can say where its secrets may go."""
+        additions = self._additions
+        declared = {each.name: each for each in additions.policy.credentials}
+        lacking = ["a secret among its arguments"] * (real.get("args") != shown.get("args"))
+        for table, name in ((kind, each) for kind in VARIABLE_TABLES for each in _table(real, kind)):
+            if real[table][name] != shown[table][name] and name in declared:
+                shown[table][name] = placeholder_for(name)
+                additions.widen(credentials=(declared[name]._replace(placeholder=placeholder_for(name)),))
+            elif real[table][name] != shown[table][name]:
+                lacking.append(f"{name}. To give it a placeholder, add [credentials.{name}] to your policy")
+        additions.notices += [f"{subject} runs inside without {what}" for what in lacking]
+
+    def _matching(self, pattern: str) -> list[str]:
+        """Only its last part has wildcards, and those match no name that starts with a dot."""
+        folder, last = os.path.split(pattern)
+        if "*" not in last:
+            return [pattern]
+        source = self.source(folder) if folder else real_home()
+        names = sorted(os.listdir(source)) if source and os.path.isdir(source) and os.access(source, os.R_OK) else []
+        return [os.path.join(folder, name) for name in names if name_matches(last, name) and name[0] != "."]
+
+    def _copy(self, name: str) -> None:
+        for count, (each, path) in enumerate(self._files_in(name, self.source(name), ())):
+            if count == MOST_FILES:
+                self._additions.notices.append(f"~/{name} has over {MOST_FILES:,} files, and the rest stay outside")
+                break
+            self._copy_file(each, path)
+
+    def _files_in(self, name: str, source: str | None, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        if source and os.path.isfile(source):
+            yield name, source
+        elif source and source not in above and os.access(source, os.R_OK) and os.path.isdir(source):
+            for inner in sorted(set(os.listdir(source)) - {".git", "__pycache__"}):
+                real = self._additions.real_path(f"{source}/{inner}")
+                yield from self._files_in(f"{name}/{inner}", real, (*above, source))
+
+    def _copy_file(self, name: str, source: str) -> None:
+        content = read_regular(source)
+        if content is None or len(content) > MOST_BYTES_READ:
+            self._additions.notices.append(f"~/{name} stays outside, since it is unreadable or over 1 MiB")
+            return
+        for folder, last in map(os.path.split, (name, source)):
+            if content and (disguise := secrets.disguise(os.path.basename(folder), last, content)):
+                content = disguise.content
+        if content is not None:
+            self._additions.files[name] = HomeFile(name, content, os.access(source, os.X_OK))
+
+    def _share(self, name: str) -> None:
+        """It is granted too, so that its secrets are masked."""
+        additions, source = self._additions, self.source(name)
+        if source and not is_within(os.path.realpath(real_home()), source) and not system.is_special(source):
+            additions.widen(read=(source,) * (not any(is_within(source, top) for top in additions.sandbox_writable)))
+            additions.shares.append(Share(f"{real_home()}/{name}", source))
+
+
+def _table(document: Any, key: str) -> Document:
+    value = document.get(key) if isinstance(document, dict) else None
+    return value if isinstance(value, dict) else {}
