@@ -94,6 +94,13 @@ def test_repositories_made_inside_keep_working(sandbox, project):
         assert (result.exit_code, result.denials) == (0, []), result.stderr
 
 
+def test_a_bare_repository_made_inside_can_be_removed_in_any_order(sandbox, project):
+    box = sandbox(project)
+    box.run("git clone -q --bare . bare.git")
+    result = box.run("rm bare.git/HEAD && rm -r bare.git")
+    assert (result.exit_code, result.denials) == (0, []), result.stderr
+
+
 PARTS = "git init -q --bare parts; rm parts/HEAD; git config -f parts/config alias.probe '!echo ran'"
 HEAD = "echo ref: refs/heads/main >"
 

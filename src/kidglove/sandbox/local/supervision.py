@@ -56,7 +56,7 @@ class Supervision:
         self._judge: Judge | None = None
         self._instance: Instance | None = None
         self._valid_until = 0.0
-        self._steps = 0  # that earlier judges have begun
+        self._steps_begun = 0  # by earlier judges
         self._sent: tuple[object, ...] = ()
         self._roots: dict[str, int] = {}
         self._sources = dict(self._views())  # a path inside: the host's
@@ -104,7 +104,7 @@ class Supervision:
             self._sources = dict(self._views())
             self._hold_roots()
             if judge:
-                self._steps = judge.live.recorder.count
+                self._steps_begun = judge.live.recorder.count
                 self._failing_closed(judge.close)
 
     def attach(self, instance: Instance) -> None:
@@ -118,7 +118,7 @@ class Supervision:
             from kidglove.workspace.live.judge import Judge
 
             self._judge = Judge(self._view, self._report, self._prefix, self._on_warning)
-            self._judge.live.recorder.command, self._judge.live.recorder.count = self._command, self._steps
+            self._judge.live.recorder.command, self._judge.live.recorder.count = self._command, self._steps_begun
         began = time.monotonic()
         self.require_in_place()
         self._judge.refresh()

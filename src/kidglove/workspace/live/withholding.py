@@ -188,7 +188,7 @@ class Withholding:
         elif part == git_rules.CONFIG and secrets.disguise_git_config(host_files.read(path) or b"") is not None:
             del self.unsettled[path]  # The host's credentials would be lost.
             self.changed_at[path] = time.monotonic()
-        elif part not in (None, git_rules.CODE) or self.is_brought(path):
+        elif part not in (None, git_rules.CODE) or self.is_brought(path) or not self._roles.of(path).reason:
             if part == git_rules.CONFIG:
                 self._note_removed_remotes(path, _remotes_in(withheld.shown_config(host_files.read(path) or b"")))
             self._let_through(path, held, None, keeps=False)
