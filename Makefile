@@ -83,6 +83,8 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt
 peers: $(VENV)/installed
 	npm install --prefix $(KIDGLOVE_PEERS) --silent --save-exact \
 		@anthropic-ai/claude-code@2.1.358 @anthropic-ai/sandbox-runtime@0.0.78 @openai/codex@0.177.3 \
-		@google/gemini-cli@0.72.0 opencode-linux-x64@1.19.5
+		@google/gemini-cli@0.72.0 opencode-linux-x64@1.19.5 @e2b/code-interpreter@2.8.0
 	$(VENV)/bin/uv venv --quiet --allow-existing --python /usr/bin/python3 $(KIDGLOVE_PEERS)/aider
 	$(VENV)/bin/uv pip install --quiet --python $(KIDGLOVE_PEERS)/aider/bin/python aider-chat==0.86.2
+	$(VENV)/bin/uv venv --quiet --allow-existing --python /usr/bin/python3 $(KIDGLOVE_PEERS)/clients
+	$(VENV)/bin/uv pip install --quiet --python $(KIDGLOVE_PEERS)/clients/bin/python -r tests/service/clients/requirements.txt

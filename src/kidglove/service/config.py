@@ -10,7 +10,7 @@ from kidglove.errors import KidgloveError, PolicyError
 from kidglove.policy.keys import read_layer
 from kidglove.policy.model import Policy
 from kidglove.policy.toml import parse_toml
-from kidglove.policy.units import parse_duration
+from kidglove.policy.units import parse_duration, parse_size
 from kidglove.policy.values import Origin
 from kidglove.text import excerpt, fold, nearest
 
@@ -34,6 +34,7 @@ class Tenant:
     timeout: float = 86400
     templates: tuple[str, ...] | None = None  # None is all
     operator: bool = False
+    builds: int = 2  # of templates, at once
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Template:
     policy: Policy = field(default_factory=Policy)
     setup: tuple[str, ...] = ()
     pool: int = 4
+    sudo: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Config:
     store: str | None = None
     domain: str | None = None
     drain: float = 10
+    frozen_memory: int | None = None  # bytes that paused sandboxes may hold; None is a quarter of the machine's
     tls: tuple[str, str] | None = None  # the certificate's file and the key's
 
 
@@ -77,12 +80,14 @@ class _File:
             "store": self._store,
             "domain": _matching(_DOMAIN, "a name such as sandbox.example.test, with a port if it needs one"),
             "drain": _duration(0),
+            "frozen-memory": parse_size,
             "tls": self._tls,
             "tenants": lambda tables: _named(tables, _tenant),
             "templates": lambda tables: {BASE: Template(BASE)} | _named(tables, self._template),
         }
         values = _table(document, readers)
         values.pop("version", None)
+        values["frozen_memory"] = values.pop("frozen-memory", None)
         config = Config(**values)
         for tenant in config.tenants.values():
             for name in set(tenant.templates or ()) - config.templates.keys():
@@ -110,6 +115,7 @@ class _File:
             "policy": self._policy,
             "setup": _list(_text),
             "pool": _whole(0, 1000),
+            "sudo": _truth,
         }
         values = _table(table, readers)
         policy = values.pop("policy", Policy()).merge(values.pop("image", Policy()))
@@ -126,7 +132,7 @@ class _File:
 def _tenant(name: str, table: object) -> Tenant:
     readers = {
         "keys": _list(_matching(_KEY_HASH, "a key's hash, as `kidglove serve --new-key` prints it")),
-        **dict.fromkeys(("running", "kept"), _whole(0, 1_000_000)),
+        **dict.fromkeys(("running", "kept", "builds"), _whole(0, 1_000_000)),
         "rate": _whole(1, 1_000_000),
         "timeout": _duration(1),
         "templates": _list(_name),

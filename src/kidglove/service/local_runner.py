@@ -15,9 +15,10 @@ from kidglove.sandbox.rpc.dispatcher import Dispatcher, Identity
 from kidglove.sandbox.rpc.messages import Message, Reply
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.config import Template
+from kidglove.service.furnishing import USER
 from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
-from kidglove.service.templates import USER, Prepared
+from kidglove.service.templates import Prepared
 from kidglove.storage.layers.snapshots import Snapshot
 
 

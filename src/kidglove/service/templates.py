@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from kidglove.backends.registry import backend_for
@@ -16,10 +16,10 @@ from kidglove.sandbox.local_pool import MOST_SANDBOXES, Deadline, LocalPool
 from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.threads import on_thread
 from kidglove.service.config import Template
+from kidglove.service.furnishing import USER, furnish
 from kidglove.service.runner import Launch, TemplateFacts
 from kidglove.storage.layers.snapshots import Snapshot
 
-USER, HOME = "user", "/home/user"
 _DEFAULT_MEMORY = "2G"
 _LAST_OF_OUTPUT = 2000
 
@@ -53,9 +53,7 @@ class Prepared:
         with closing(LocalHandle.open(policy=policy)) as handle:
             self._check_view(handle)
             has_users = handle.runtime.has_users
-            self.home = _add_account(handle) if policy.image else None
-            if policy.image == "host":
-                _quicken_login(handle)
+            self.home = furnish(handle, self._template) if policy.image else None
             self._set_up(handle)
             if has_users and (account := handle.runtime.account(USER)):
                 self.user = KnownUser(USER)
@@ -118,35 +116,3 @@ class Prepared:
                 raise PolicyError("\n".join(map(str, filter(None, lines))))
         if self._template.setup and handle.runtime.has_users and self.home:
             transfer.make_home(handle.runtime.context, self.home, handle.runtime.ids(USER))
-
-
-def _add_account(handle: LocalHandle) -> str:
-    """By file calls alone, since an image may have no `adduser`. Returns the account's home."""
-    passwd, group = (_lines(handle, path) for path in ("/etc/passwd", "/etc/group"))
-    has_users = handle.runtime.has_users
-    if not any(line.startswith(b"user:") for line in passwd):
-        taken = {line.split(b":")[2] for line in passwd + group if line.count(b":") > 2}
-        number = next(n for n in range(1000, 60000) if b"%d" % n not in taken) if has_users else 0
-        passwd.append(b"user:x:%d:%d::%b:/bin/bash" % (number, number, HOME.encode()))
-        if not any(line.startswith(b"user:") for line in group):
-            group.append(b"user:x:%d:" % number)
-        for path, lines in (("/etc/passwd", passwd), ("/etc/group", group)):
-            handle.write_file(path, b"\n".join([*lines, b""]), "root")
-    account = handle.runtime.account(USER) if has_users else None
-    home = account.home if account else HOME
-    transfer.make_home(handle.runtime.context, home, account.ids if account else None)
-    return home
-
-
-def _quicken_login(handle: LocalHandle) -> None:
-    """The SDK runs each command in a login shell, where Debian's profile starts `id` to learn what bash knows."""
-    with suppress(OSError):
-        profile = handle.read_file("/etc/profile", "root")
-        handle.write_file("/etc/profile", profile.replace(b'"$(id -u)"', b'"${EUID:-$(id -u)}"'), "root")
-
-
-def _lines(handle: LocalHandle, path: str) -> list[bytes]:
-    try:
-        return handle.read_file(path, "root").splitlines()
-    except FileNotFoundError:
-        return []
