@@ -256,6 +256,6 @@ def test_committing_everything_leaves_a_masked_file_as_it_was_committed(sandbox,
 def test_a_mask_never_shows_what_another_repository_holds(sandbox, project, outside, borrow):
     write(make_repository(outside) / ".env", "A=s3cr3t\n")
     on_host("git add .; git commit -qm secret", outside)
-    shown = on_host(f"other={outside}/.git; {borrow}; echo B=1 > .env; git show HEAD:.env", project)
+    shown = on_host(f"other={outside}/.git; {borrow}; echo B=own > .env; git show HEAD:.env", project)
     assert shown == "A=s3cr3t\n"
     assert sandbox(project, filesystem=COMMIT).run("cat .env").stdout == "B=\n"

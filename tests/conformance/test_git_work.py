@@ -174,7 +174,7 @@ def test_the_hosts_git_works_and_sees_the_persons_edit_while_a_file_is_withheld(
 
 
 def test_git_moves_a_folder_with_protected_files_but_no_masked_file(sandbox, project):
-    on_host("mkdir -p a/.vscode; echo 1 > a/.vscode/t; echo A=1 > .env; git add .; git commit -qm a", project)
+    on_host("mkdir -p a/.vscode; echo 1 > a/.vscode/t; echo A=fixture > .env; git add .; git commit -qm a", project)
     write(project / ".env", "A=s3cr3t\n")
     box = sandbox(project, filesystem=COMMIT)
     assert "s3cr3t" not in fails_inside(box, "git mv .env plain.txt; cat plain.txt").stdout
@@ -183,7 +183,9 @@ def test_git_moves_a_folder_with_protected_files_but_no_masked_file(sandbox, pro
 
 
 def test_a_checkout_stops_at_an_untracked_secret_before_it_changes_anything(sandbox, project):
-    on_host("git switch -qc o; echo A=1 > .env; touch n; git add .; git commit -qm o; git switch -q main", project)
+    on_host(
+        "git switch -qc o; echo A=fixture > .env; touch n; git add .; git commit -qm o; git switch -q main", project
+    )
     write(project / ".env", "A=s3cr3t\n")
     box = sandbox(project, filesystem=COMMIT)
     fails_inside(box, "git checkout o")

@@ -58,7 +58,7 @@ def test_a_command_starts_with_one_piece_of_input_at_most(perform):
 
 def test_calls_behind_a_snapshot_take_few_threads(box, perform):
     async def main():
-        with local_handle_of(box).runtime._lock:
+        with local_handle_of(box).runtime.changing:
             before = threads("kidglove-async")
             calls = [asyncio.create_task(perform("lock", {"reason": "taken"})) for _ in range(100)]
             await asyncio.sleep(0.1)

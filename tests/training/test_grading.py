@@ -105,7 +105,7 @@ def test_only_the_outputs_are_copied(started, monkeypatch):
     counts, copy = [], Source.copy
     monkeypatch.setattr(Source, "copy", lambda *given: counts.append(copy(*given)) or counts[-1])
     assert environment.grade().output.split() == ["./a/b/deep/f", "./c"]
-    assert [entries for entries, _ in counts] == [5]
+    assert [entries for entries, *_ in counts] == [5]
 
 
 def test_a_link_to_the_reward_is_followed_only_in_the_sandbox(started, outside):

@@ -63,7 +63,7 @@ def test_a_write_outside_suggests_its_folder(project, outside, tool):
     ],
 )
 def test_a_refusal_in_the_workspace_names_the_flag_that_lifts_it(project, script, flags):
-    write(project / ".env", "A=1\n")
+    write(project / ".env", "A=secret\n")
     write(project / ".envrc", "a\n")
     assert granted(project, script, *flags)["kind"] == "write"
 

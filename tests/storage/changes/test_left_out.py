@@ -15,7 +15,7 @@ SOCKET = "python3 -c \"import socket; socket.socket(socket.AF_UNIX).bind('sock')
 @pytest.mark.parametrize(
     ("script", "path"),
     [
-        ("echo A=1 > .env", ".env"),
+        ("echo A=secret > .env", ".env"),
         ("rm .env", ".env"),
         ("echo TOKEN=abcdef > docs/new.env", "docs/new.env"),
         ("echo s > plain", "plain"),
