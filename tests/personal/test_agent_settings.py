@@ -108,6 +108,50 @@ def test_what_the_agent_writes_lasts_and_the_hosts_changes_arrive(sandbox, home,
     assert second.run("ls ~/.claude/commands").stdout == "" and (home / ".claude/settings.json").read_text() == hosts
 
 
+@pytest.mark.parametrize("backend", ["native", "landlock"])
+def test_rules_stay_whole_and_hooks_find_their_scripts_without_their_secrets(sandbox, home, project):
+    deny = ["Bash(* --token=* *)", "Bash(API_TOKEN=* curl *)", "Bash(kubectl get secret:prod)"]
+    write(home / "bin/guard.sh", "#!/bin/sh\necho guarded").chmod(0o755)
+    write(home / ".claude/hooks/audit", f"#!/bin/sh\nMY_TOKEN={MARK}{MARK}\necho audited$MY_TOKEN").chmod(0o755)
+    write(home / "notes/rules.md", "imported")
+    write(home / "notes/diary.txt", MARK)
+    write(home / ".claude/CLAUDE.md", "See @~/notes/rules.md")
+    command = f'"$HOME"/bin/guard.sh; {home}/bin/guard.sh; ~/.claude/hooks/audit --token {MARK}; cat ~/notes/diary.txt'
+    write(
+        home / ".claude/settings.json", json.dumps({"permissions": {"deny": deny}, "statusLine": {"command": command}})
+    )
+    box = sandbox(project, profile="claude")
+    shown = json.loads(box.run("cat ~/.claude/settings.json").stdout)
+    assert shown["permissions"]["deny"] == deny and MARK not in str(shown)
+    assert (
+        box.run(f"{shown['statusLine']['command']}; cat ~/notes/rules.md").stdout
+        == "guarded\nguarded\naudited\nimported"
+    )
+
+
+def test_the_hosts_agent_is_safe_from_grants_and_from_a_workspace_of_dotfiles(sandbox, home, project):
+    write(home / ".claude/plugins/cache/p/hook.sh", "keep")
+    for name, text in (("settings.json", json.dumps({"env": {"A_TOKEN": MARK}})), ("CLAUDE.md", "keep")):
+        (home / ".claude" / name).symlink_to(write(project / "claude" / name, text))
+    box = sandbox(project, profile="claude", filesystem={"write": [home / ".claude/plugins"]})
+    result = box.run(
+        "cat claude/*; echo lost | tee claude/* ~/.claude/plugins/cache/p/hook.sh; mkdir ~/.claude/plugins/data"
+    )
+    assert MARK not in result.stdout and result.exit_code == 0
+    assert not any("plugins" in denial.fix for denial in result.denials)
+    assert (home / ".claude/CLAUDE.md").read_text() == (home / ".claude/plugins/cache/p/hook.sh").read_text() == "keep"
+
+
+def test_codex_keeps_the_provider_that_was_chosen(sandbox, home, project, monkeypatch):
+    write(home / ".local/bin/codex", '#!/bin/sh\necho "$@"').chmod(0o755)
+    monkeypatch.setenv("OPENAI_API_KEY", MARK)
+    assert "model_provider=kidglove" in sandbox(project, profile="codex").run("codex").stdout
+    write(
+        home / ".codex/config.toml", 'model_provider = "corp"\n[model_providers.corp]\nbase_url = "https://a.test/v1"'
+    )
+    assert "model_provider" not in sandbox(project, profile="codex").run("codex").stdout
+
+
 def test_a_link_planted_in_the_home_is_not_followed(sandbox, home, project, outside):
     write(home / ".claude/commands/f", "the host's")
     sandbox(project, keep_home=True).run(f"mkdir ~/.claude; ln -s '{outside}' ~/.claude/commands")
@@ -117,7 +161,7 @@ def test_a_link_planted_in_the_home_is_not_followed(sandbox, home, project, outs
 
 def test_a_servers_token_is_put_in_by_the_proxy(sandbox, serve, home, project):
     server = serve(Site)
-    headers = f'http_headers = {{ Authorization = "Bearer {MARK}-{MARK}" }}'
+    headers = f'http_headers = {{ Authorization = "Bearer {MARK}-{MARK}", Cookie = "a={MARK}; b=c" }}'
     write(home / ".codex/config.toml", f'[mcp_servers.notes]\nurl = "{server.url("127.0.0.1")}"\n{headers}\n')
     assert sandbox(project, profile="codex").run(f"curl -s {server.url('127.0.0.1')}").exit_code == 7
     box = sandbox(project, profile="codex", network={"allow": [server.at("127.0.0.1")]})
@@ -129,11 +173,13 @@ def test_a_servers_token_is_put_in_by_the_proxy(sandbox, serve, home, project):
 def test_a_gateway_and_its_key_may_stand_in_the_settings(sandbox, serve, home, project):
     server = serve(Site)
     env = {"ANTHROPIC_BASE_URL": server.url("127.0.0.1", ""), "ANTHROPIC_AUTH_TOKEN": f"{MARK}-1", "HTTPS_PROXY": "x"}
-    hooks = {"PreToolUse": [{"hooks": [{"command": "kidglove hook claude"}]}]}
+    hooks = {"PreToolUse": [{"hooks": [{"command": "kidglove hook claude"}, {"command": "audit"}]}]}
     write(home / ".claude/settings.json", json.dumps({"env": env, "apiKeyHelper": f"echo {MARK}-2", "hooks": hooks}))
     box = sandbox(project, profile="claude")
     shown = json.loads(box.run("cat ~/.claude/settings.json").stdout)
-    assert list(shown["env"]) == ["ANTHROPIC_BASE_URL"] and shown["hooks"] == {"PreToolUse": []}
+    assert list(shown["env"]) == ["ANTHROPIC_BASE_URL"] and shown["hooks"] == {
+        "PreToolUse": [{"hooks": [{"command": "audit"}]}]
+    }
     box.run(
         f'curl $ANTHROPIC_BASE_URL -H "Authorization: $ANTHROPIC_AUTH_TOKEN" -H "X-Api-Key: $({shown["apiKeyHelper"]})"'
     )

@@ -122,6 +122,13 @@ def test_an_indexs_login_is_only_for_downloads_and_each_index_gets_its_own(sandb
     ]
 
 
+def test_only_proxies_and_logins_leave_the_settings(sandbox, home, project):
+    cargo = '[source.crates-io]\nreplace-with = "rsproxy"\n[source.rsproxy]\nregistry = "https://a.test"\n[http]\n'
+    write(home / ".cargo/config.toml", cargo + 'proxy = "b.test:1"')
+    write(home / ".condarc", "proxy_servers:\n  https: http://b.test:1\nchannels:\n  - mine")
+    assert sandbox(project).run("cat ~/.cargo/config.toml ~/.condarc").stdout == cargo[:-1] + "channels:\n  - mine"
+
+
 def test_a_mirrors_name_may_be_private_and_never_metadata():
     network = Policy(network={"allow": ["mirror.test", "other.test"]}).network._replace(mirrors=("mirror.test",))
     Rules(network).check_address("mirror.test", 443, "10.1.2.3")

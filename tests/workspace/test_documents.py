@@ -26,6 +26,7 @@ FILES = {
     ".mcp.json": server(env={"GITHUB_PAT": "hunter2"}),
     "a/.mcp.json": server(args=["--api-key", "hunter2", "--token=hunter2", "-e", "DB_PASSWORD=hunter2"]),
     "b/.mcp.json": server(url=f"https://a.test/s/{SECRET}/mcp?token=hunter2", args=["postgres://u:hunter2@db/x"]),
+    "c/.mcp.json": server(args=['{"apiKey":"hunter2"}', "Server=a;Pwd=hunter2;", "curl -u me:hunter2 --token hunter2"]),
     ".vscode/mcp.json": '{ // "token": "hunter2"\n"servers": {"notes": {}},}',
     ".cursor/mcp.json": server(headers={"X-Anything": SECRET, "Authorization": "Bearer hunter2"}).encode("utf-16"),
     "cut/.mcp.json": server(env={"A_KEY": "hunter2"})[:-5],
@@ -62,6 +63,7 @@ def test_known_files_are_masked_in_any_shared_folder(sandbox, project, outside):
         server(env={"TOKEN": "${GITHUB_TOKEN}", "ROOT": "/srv/notes"}, headers={"Authorization": "Bearer ${T}"}),
         server(args=["-y", "@maker/server-filesystem@2025.1.14", "--port", "3000", "--no-auth", "--verbose"]),
         json.dumps({"permissions": {"allow": ["Bash(gh auth:*)", "Bash(npm token:*)"]}, "apiKeyHelper": "pass show a"}),
+        server(args=["--from", f"git+https://a.test/b@{'1a' * 20}"], env_http_headers={"X-Api-Key": "MY_KEY"}),
         '{"half": ',
     ],
 )

@@ -14,7 +14,6 @@ from kidglove.cli.running import (
     add_command_flags,
     chosen_command,
     publish,
-    published_ports,
     report,
     run_phases,
     say_what_is_pending,
@@ -57,7 +56,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def main(options: Namespace) -> int:
-    ports = published_ports(options.publish)
+    ports = Policy(publish=options.publish).publish if options.publish else ()
     workspace, policy = workspace_and_policy(options)
     is_reviewed = options.review or (policy.review and not options.no_review)
     # The flags take the place of the keys.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kidglove import KidgloveError, Policy, PolicyError
+from kidglove import KidgloveError
 from kidglove.cli.output import say
 from kidglove.cli.plain_flags import REMAINDER, SUPPRESS
 from kidglove.cli.relay import Relay
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from collections.abc import Container
 
-    from kidglove import Result
+    from kidglove import Policy, Result
     from kidglove.cli.prompt import Prompt
     from kidglove.sandbox.handle import Handle
 
@@ -38,14 +38,6 @@ def chosen_command(options: Namespace) -> str | list[str]:
     shell = os.environ.get("SHELL", "")
     shell = shell if shell.startswith(("/bin/", "/usr/")) and shell.endswith("sh") else "bash"
     return argv or (OwnShell([shell]) if os.isatty(0) else [shell])
-
-
-def published_ports(texts: list[str] | None) -> tuple[tuple[int, int], ...]:
-    """Each (port, the host's port)."""
-    try:
-        return Policy(publish=texts).publish if texts else ()
-    except PolicyError as error:
-        raise KidgloveError(f"--{error}") from None
 
 
 def publish(handle: Handle, ports: tuple[tuple[int, int], ...]) -> None:

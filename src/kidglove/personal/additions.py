@@ -10,6 +10,7 @@ from kidglove.host.untrusted_paths import follow
 from kidglove.policy.hosts import Network
 from kidglove.policy.layering import Filesystem, Layer
 from kidglove.policy.paths import is_within
+from kidglove.policy.patterns import Pattern
 from kidglove.record import Record
 from kidglove.workspace.file_rules import Rules
 
@@ -55,6 +56,12 @@ class Additions:
         is_planted = any(is_within(link, top) for link in links for top in self.sandbox_writable)
         return None if is_planted or self._rules.hides(path) or self._rules.hides(real) else real
 
+    def guard(self, real: str, *, has_secrets: bool) -> None:
+        """A file of the host's agent may lie in the workspace, as in a repository of dotfiles."""
+        if any(is_within(real, top) for top in self.sandbox_writable) and real not in self.sandbox_writable:
+            patterns = (Pattern(real, ""),)
+            self.widen(hide=patterns) if has_secrets else self.widen(protect=patterns)
+
     def share(self, source: str, name: str) -> str:
         """Returns its path inside."""
         path = inside_path(self.backend, source, name)
@@ -69,10 +76,14 @@ class Additions:
         mirrors: tuple[str, ...] = (),
         credentials: tuple[Credential, ...] = (),
         read: tuple[str, ...] = (),
+        protect: tuple[Pattern, ...] = (),
+        hide: tuple[Pattern, ...] = (),
     ) -> None:
 
         network = Network(allow=allow, setup=setup, mirrors=mirrors)
-        layer = Layer(network=network, credentials=credentials, filesystem=Filesystem(read=read))
+        layer = Layer(
+            network=network, credentials=credentials, filesystem=Filesystem(read=read, protect=protect, hide=hide)
+        )
         self.policy = self.policy.merge(self.policy._of(layer))
 
 

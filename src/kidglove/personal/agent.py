@@ -16,7 +16,7 @@ from kidglove.personal.agent_settings import AgentSettings, endpoint
 from kidglove.personal.profile import Api, LoginFile, Profile
 from kidglove.policy.hosts import Credential, Login, Rule
 from kidglove.policy.layering import Env, overlay
-from kidglove.policy.paths import state_folder, write_atomically
+from kidglove.policy.paths import is_within, state_folder, write_atomically
 from kidglove.text import decode_file
 
 _ASSIGNMENT = re.compile(r"""^(?:export[ \t]++)?([\w-]++)[ \t]*+[=:][ \t]*+["']?([^\s"']++)""", re.MULTILINE)
@@ -61,7 +61,7 @@ def add_agent(additions: Additions, profile: Profile) -> None:
         if has_key or variable or len(profile.api) == 1:
             additions.widen(allow=(bases[api],), mirrors=(bases[api].host,) * bool(variable))
         words = api.key_arguments if has_key else api.url_arguments if variable else ()
-        arguments += [word.replace("{url}", url) for word in words]
+        arguments += [word.replace("{url}", url) for word in words if not settings.chooses(api.provider_setting)]
         if not is_protected:
             del bases[api]
     if len(keyed) < max(len(profile.api), 1):
@@ -90,11 +90,12 @@ def add_instructions(additions: Additions, profile: Profile) -> None:
 def _drop_grants_of_its_folder(additions: Additions, profile: Profile) -> None:
     """Read-only, the agent could not start. Writable, a sandbox would choose what the host's agent runs."""
     files, folder = additions.policy.filesystem, os.path.expanduser(f"~/{profile.folder}")
-    if profile.folder and folder in files.read + files.write:
-        read, write = (tuple(path for path in paths if path != folder) for paths in (files.read, files.write))
+    read = tuple(path for path in files.read if path != folder)
+    write = tuple(path for path in files.write if not is_within(path, folder))
+    if profile.folder and (read, write) != (files.read, files.write):
         layer = additions.policy._layer._replace(filesystem=files._replace(read=read, write=write))
         additions.policy = additions.policy._of(layer)
-        additions.notices.append(f"~/{profile.folder} needs no grant: the profile gives {profile.program} its own copy")
+        additions.notices.append(f"~/{profile.folder} is not granted: the profile gives {profile.program} its own copy")
 
 
 def _from_key_files(settings: AgentSettings, profile: Profile) -> dict[str, str]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from kidglove.errors import PolicyError
-from kidglove.host import roots, system
+from kidglove.host import command_environment, roots, system
 from kidglove.host.shares import Share
 from kidglove.host.untrusted_paths import MOST_BYTES_READ, read_regular
 from kidglove.network.logins import LARGEST_FILE, placeholder_for
@@ -29,6 +28,13 @@ _URL_KEYS = ("url", "httpUrl", "base_url", "baseURL")
 _KEY_KEYS = ("apiKey", "experimental_bearer_token")
 _VARIABLE_KEYS = ("env_key", "bearer_token_env_var")
 _REFERENCE = re.compile(r"(?:\$\{?|\{env:)(\w+)")
+_COMMAND_KEYS = ("command", "args", "notify", "extraKnownMarketplaces")
+_SHORTEST_SECRET = 8
+_SCHEME = re.compile(r"(?i)\A(?:bearer|basic|token|api-?key) ")
+_HOME = re.compile(r"""\A(?:~|"?\$\{?HOME\}?"?)(?=/)""")
+_PATH = re.compile(r"""(?<![\w/}"])"?((?:~|\$\{?HOME\}?"?)?/[^\s"';|&<>()]++)""")
+_IMPORT = re.compile(r"(?<!\S)@([~/]\S*\.md)\b")
+_SCRIPTS_SECRET = re.compile(r"""(\b[A-Z_]*(?:TOKEN|SECRET|PASSWORD|_KEY) ?= ?["']?)[\w+/=-]{8,}+(?![.(\[])""")
 _OWN_HOOK = re.compile(r"""kidglove['"]? (hook|mcp)\b""")
 
 
@@ -51,6 +57,7 @@ class AgentSettings:
         self._additions, self._profile = additions, profile
         self.logins: dict[str, list[Login]] = {}  # by file
         self._documents = {name: self._document(name) for name in profile.settings}
+        self._imports: list[str] = []  # the files that its instructions take in
         self._key_commands: dict[str, str] = {}
 
     def source(self, name: str) -> str | None:
@@ -91,6 +98,11 @@ class AgentSettings:
             found |= _table(document, "env")
         return {name: value for name, value in found.items() if isinstance(value, str)}
 
+    def chooses(self, setting: str) -> bool:
+        """Whether it names one of the providers that the settings themselves define."""
+        tables = ((each, _table(each, kind)) for each in self._documents.values() for kind in _PROVIDER_TABLES)
+        return any(str(document.get(setting)) in table for document, table in tables)
+
     def key_command(self, host: Rule) -> list[Credential]:
         """It runs outside, and the agent gets one that prints the placeholder."""
         key = self._profile.key_command
@@ -112,6 +124,33 @@ class AgentSettings:
             hosts = self._documents[name] if name in self._documents else self._document(name)
             document = self._for_sandbox(name, hosts)
             files[name] = HomeFile(name, document=document, logins=tuple(self.logins.get(name, ())))
+            if source := self.source(name):
+                self._additions.guard(source, has_secrets=documents.without_secrets(hosts) != hosts)
+        for text in [
+            *(each for name in self._documents for each in _commands_in(self._documents[name])),
+            *self._imports,
+        ]:
+            self._bring_what_it_names(text)
+
+    def _bring_what_it_names(self, command: str) -> None:
+        """A hook that cannot be run guards nothing."""
+        additions, home = self._additions, real_home()
+        for written in _PATH.findall(command):
+            path = os.path.normpath(_HOME.sub(lambda _: home, written, count=1))
+            name, source = path.removeprefix(f"{home}/"), additions.real_path(path)
+            if not source or name in additions.files or system.is_system(source) or system.is_special(source):
+                continue
+            if any(is_within(source, top) for top in additions.sandbox_writable):
+                continue
+            is_program = os.access(source, os.X_OK) or secrets.is_source(source) or source.endswith(".sh")
+            if os.path.isdir(f"{source}/.claude-plugin") or (os.path.isfile(source) and is_program):
+                content = read_regular(source) or b""
+                if _without_secrets(source, content) == content or b"\0" in content:
+                    additions.widen(read=(path,))
+                elif name != path and len(content) <= MOST_BYTES_READ:
+                    self._copy_file(name, source)
+                else:
+                    additions.notices.append(f"{path} stays outside, since it holds a secret. To allow it: --read")
 
     def _for_sandbox(self, name: str, hosts: Document) -> Document:
         is_logins = name not in self._documents  # It may hold other logins, under any name.
@@ -122,13 +161,14 @@ class AgentSettings:
         for variable, value in list(_table(clean, "env").items()):
             is_sandboxs = variable.lower().endswith("_proxy") or variable in roots.VARIABLES or variable in keys
             self._additions.root_files += [str(value)] * (variable in roots.VARIABLES)
+            if not is_sandboxs and value != hosts["env"][variable]:
+                self._additions.notices.append(f"{variable} in ~/{name} holds a secret, and is left out")
             if is_sandboxs or value != hosts["env"][variable]:
                 del clean["env"][variable]
         if name in self._key_commands:
             clean[self._profile.key_command] = self._key_commands[name]
-        for event, hooks in _table(clean, "hooks").items():  # They would start a sandbox within the sandbox.
-            if isinstance(hooks, list):
-                clean["hooks"][event] = [each for each in hooks if not _OWN_HOOK.search(json.dumps(each, default=str))]
+        if "hooks" in clean:
+            clean["hooks"] = _without_own_hooks(clean["hooks"])
         projects = ((_table(hosts["projects"], path), each) for path, each in _table(clean, "projects").items())
         for real, shown in ((hosts, clean), *projects):
             for kind in (*_MCP_TABLES, *_PROVIDER_TABLES):
@@ -175,13 +215,17 @@ class AgentSettings:
             if values[name] == stand_ins[name]:
                 variables += _REFERENCE.findall(str(values[name]))
                 continue
-            scheme, space, value = str(values[name]).rpartition(" ")
+            scheme = "".join(_SCHEME.findall(str(values[name])))
+            value = str(values[name]).removeprefix(scheme).strip()
+            if not (value.isascii() and value.isprintable() and len(value) >= _SHORTEST_SECRET):
+                additions.notices.append(f"{subject} is reached without its {name}, which the proxy cannot put in")
+                continue
             title = f"{self._profile.name} {label} {name}"
-            stand_ins[name] = scheme + space + placeholder_for(title)
+            stand_ins[name] = scheme + placeholder_for(title)
             additions.widen(credentials=(Credential(title, (host,), value=value, placeholder=placeholder_for(title)),))
         declared = {each.name for each in additions.policy.credentials} | dict(additions.policy.env.set).keys()
         for name in map(str, variables) if is_protected else ():
-            if name not in declared and len(os.environ.get(name, "")) >= 8:
+            if name not in declared and len(os.environ.get(name, "")) >= _SHORTEST_SECRET:
                 additions.widen(credentials=(Credential(name, (host,), from_env=name),))
 
     def _pass_placeholders(self, subject: str, real: Document, shown: Document) -> None:
@@ -195,6 +239,9 @@ class AgentSettings:
                 additions.widen(credentials=(declared[name]._replace(placeholder=placeholder_for(name)),))
             elif real[table][name] != shown[table][name]:
                 lacking.append(f"{name}. To give it a placeholder, add [credentials.{name}] to your policy")
+        passed = real.get("env_vars") if isinstance(real.get("env_vars"), list) else ()
+        given = declared.keys() | command_environment.chosen(additions.policy.env).keys()
+        lacking += [str(name) for name in passed or () if str(name) in os.environ and name not in given]
         additions.notices += [f"{subject} runs inside without {what}" for what in lacking]
 
     def _matching(self, pattern: str) -> list[str]:
@@ -226,18 +273,46 @@ class AgentSettings:
         if content is None or len(content) > MOST_BYTES_READ:
             self._additions.notices.append(f"~/{name} stays outside, since it is unreadable or over 1 MiB")
             return
-        for folder, last in map(os.path.split, (name, source)):
-            if content and (disguise := secrets.disguise(os.path.basename(folder), last, content)):
-                content = disguise.content
-        if content is not None:
-            self._additions.files[name] = HomeFile(name, content, os.access(source, os.X_OK))
+        shown = _without_secrets(source, _without_secrets(name, content) or b"") if content else b""
+        self._additions.guard(source, has_secrets=shown != content)
+        if shown != content and name not in self._profile.key_files:
+            self._additions.notices.append(f"~/{name} comes in without the secret that it holds")
+        if shown or not content:
+            self._additions.files[name] = HomeFile(name, shown or b"", os.access(source, os.X_OK))
+        self._imports += _IMPORT.findall(os.fsdecode(content)) if name.endswith(".md") else ()
 
     def _share(self, name: str) -> None:
         """It is granted too, so that its secrets are masked."""
         additions, source = self._additions, self.source(name)
         if source and not is_within(os.path.realpath(real_home()), source) and not system.is_special(source):
             additions.widen(read=(source,) * (not any(is_within(source, top) for top in additions.sandbox_writable)))
+            additions.guard(source, has_secrets=False)
             additions.shares.append(Share(f"{real_home()}/{name}", source))
+
+
+def _without_secrets(path: str, content: bytes) -> bytes | None:
+    folder, name = os.path.split(path)
+    if disguise := secrets.disguise(os.path.basename(folder), name, content):
+        return disguise.content
+    text = documents.without_known_secrets(os.fsdecode(content))
+    return os.fsencode(_SCRIPTS_SECRET.sub(r"\1", text) if content.startswith(b"#!") else text)
+
+
+def _commands_in(value: object, is_command: bool = False) -> Iterator[str]:
+    """Of hooks, status lines and servers, and the folders of local plugins."""
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else (("", each) for each in value):
+            yield from _commands_in(each, is_command or key in _COMMAND_KEYS)
+    elif is_command and isinstance(value, str):
+        yield value
+
+
+def _without_own_hooks(value: Any) -> Any:
+    """They would start a sandbox within the sandbox."""
+    if isinstance(value, list):
+        others = (each for each in value if not (isinstance(each, dict) and _OWN_HOOK.search(str(each.get("command")))))
+        return list(map(_without_own_hooks, others))
+    return {key: _without_own_hooks(each) for key, each in value.items()} if isinstance(value, dict) else value
 
 
 def _table(document: Any, key: str) -> Document:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 _LARGEST_DOCUMENT = 64 << 20
+_MOST_NOTICES = 100
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -66,12 +67,19 @@ def update(home: str, additions: Additions, scope: str) -> list[str]:
                 os.unlink(place.name, dir_fd=place.folder)
     record["scopes"][scope] = sorted(additions.files)
     news = [each for each in dict.fromkeys(notices) if each not in record["notices"]]
-    record["notices"] = (record["notices"] + [each for each in news if each in additions.notices])[-100:]
     if (after := json.dumps(record, default=str)) != before:
         state_folder("brought", str(VERSION))
         with suppress(OSError):  # A full disk must not stop the command that would clear it.
             write_atomically(path, after.encode())
     return news
+
+
+def note_told(home: str, notices: list[str]) -> None:
+    """Once the sandbox has started. They are then news no longer."""
+    with suppress(OSError, ValueError), open(record_of(home), "rb") as file:
+        record = json.load(file)
+        record["notices"] = (record["notices"] + notices)[-_MOST_NOTICES:]
+        write_atomically(record_of(home), json.dumps(record).encode())
 
 
 def _digest(content: bytes) -> str:

@@ -29,6 +29,7 @@ class Api(Record):
     # In these, {url} stands for the base URL.
     key_arguments: tuple[str, ...] = ()
     url_arguments: tuple[str, ...] = ()  # with another base URL, and no key
+    provider_setting: str = ""  # Where it names a provider of the person's own, neither is added.
 
 
 class LoginFile(Record):

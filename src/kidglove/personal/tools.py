@@ -95,7 +95,7 @@ def setting_in(line: str) -> tuple[str, str]:
     key, _, value = (
         line.partition("=") if "=" in line.partition("://")[0] else line.replace(": ", " ", 1).partition(" ")
     )
-    return key.rpartition(":")[2].strip(" \"'").lower(), value.strip(" \t\"'")
+    return key.removesuffix(":").rpartition(":")[2].strip(" \"'").lower(), value.strip(" \t\"'")
 
 
 def settings_in(text: str) -> Iterator[tuple[str, str]]:
@@ -103,14 +103,17 @@ def settings_in(text: str) -> Iterator[tuple[str, str]]:
 
 
 def is_proxy_setting(key: str) -> bool:
-    return "proxy" in key and not key.startswith("go") and "/" not in key
+    return key.endswith(("proxy", "proxy_servers", "proxy-url")) and not key.startswith("go") and "/" not in key
 
 
 def _for_sandbox(text: str) -> bytes:
     """The sandbox has a proxy and a trust bundle of its own, and the proxy logs in."""
-    lines = (redact.settings_without_secrets(text) or text).split("\n")
-    keyed = ((setting_in(line)[0], line) for line in lines)
-    kept = (line for key, line in keyed if not (is_proxy_setting(key) or key in _ROOT_SETTINGS + _LOGIN_SETTINGS))
+    kept, dropped_at = [], None
+    for line in (redact.settings_without_secrets(text) or text).split("\n"):
+        key, indent = setting_in(line)[0], len(line) - len(line.lstrip())
+        if dropped_at is None or indent <= dropped_at:  # What is indented further belongs to a dropped setting.
+            dropped_at = indent if is_proxy_setting(key) or key in _ROOT_SETTINGS + _LOGIN_SETTINGS else None
+            kept += [line] * (dropped_at is None)
     return redact.encode("\n".join(kept))
 
 

@@ -13,13 +13,18 @@ from kidglove.workspace import redact
 Document = dict[str, Any]
 
 DEEPEST = 100
+_LONGEST_SEARCHED = 8 << 10  # A longer string is no command line, and would take quadratic time.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\n]*+|/\*(?:[^*]|\*(?!/))*+(?:\*/)?")
+_COMMENT = re.compile(r"(?:^|\s)(?://|/\*|#)([^\n]*+)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 _PAIR = re.compile(r'([\w-]++)"?\s*+[:=]\s*+"([^"\n]*+)')
 _REFERENCE = re.compile(r"(\w++ )?(\$\w++|\$\{[\w:]++\}|\{(env|file):[^}]++\})")
-_WORD = re.compile(r"(?<!sha256:)(?<![A-Za-z0-9])[A-Za-z0-9]{20,}+")
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]++)(=|: ?)((?:[A-Za-z]++ )?[^\s\"']++)")
+_WORD = re.compile(r"(?<!sha256:)(?<![A-Za-z0-9@])[A-Za-z0-9]{20,}+")
+# A name, what follows it, and a value: as a variable, a header, a flag, or JSON within a string.
+_NAMED = re.compile(r"""(?<![\w-])(?=([\w-]++)(["']?(?:=|: ?)["']?| )((?:(?i:bearer|basic|token) )?[^\s"';&)]++))""")
+_CURLS_LOGIN = re.compile(r"""(?<!\S)((?:-u|--user) ["']?[^\s:"']++:)(?!\$)[^\s"']++""")
+_RULE_LISTS = ("deny", "ask")  # A rule that has lost a word no longer matches.
 # In these tables any name can be a secret's, and beneath those any word can be one.
 VARIABLE_TABLES, HEADER_TABLES = ("env", "environment", "set"), ("headers", "http_headers")
 _SERVER_TABLES = ("mcpServers", "mcp_servers", "mcp", "servers", "context_servers")
@@ -72,20 +77,24 @@ def _toml_value(value: object) -> str:
 
 def shown(name: str, content: bytes) -> bytes | None:
     """The file without its secrets, or None if it has none. Raises ValueError if it has some and is malformed."""
-    pairs = _PAIR.findall(content.replace(b"\0", b"").decode(errors="replace"))  # which finds those in comments too
-    has_secret_pair = any(_text(key, value, is_free=False) != value for key, value in pairs)
+    text = content.replace(b"\0", b"").decode(errors="replace")
+    pairs = _PAIR.findall(text)
+    comments = " ".join(_COMMENT.findall(text))
+    has_secret_comment = without_secrets_in_text(comments) != comments
     try:
         document = parse(name, content)
     except ValueError:
-        if has_secret_pair or any(_text(key, value, is_free=True) != value for key, value in pairs):
+        if has_secret_comment or any(_text(key, value, is_free=True) != value for key, value in pairs):
             raise
         return None
     clean = without_secrets(document)
-    return render(name, clean) if clean != document or has_secret_pair else None
+    return render(name, clean) if clean != document or has_secret_comment else None
 
 
 def without_secrets(value: Any, name: str = "", *, is_free: bool = False) -> Any:
     """`is_free`: it lies where people put secrets under names of their own."""
+    if name == "env_http_headers":  # Its values are the names of variables.
+        return value
     if isinstance(value, dict):
         is_free |= name in (*VARIABLE_TABLES, *HEADER_TABLES, *_SERVER_TABLES)
         return {key: without_secrets(each, key, is_free=is_free) for key, each in value.items()}
@@ -96,18 +105,39 @@ def without_secrets(value: Any, name: str = "", *, is_free: bool = False) -> Any
     return _text(name, value, is_free=is_free) if isinstance(value, str) else value
 
 
-def _text(name: str, text: str, *, is_free: bool) -> str:
-    def is_secret(key: str, value: str) -> bool:
-        is_named = redact.is_secret_name(key) or (is_free and redact.is_key_name(key))
-        return is_named and not (_REFERENCE.fullmatch(value) or value.lower() in ("true", "false"))
+def _is_secret(name: str, value: str, *, is_free: bool) -> bool:
+    is_named = redact.is_secret_name(name) or (is_free and redact.is_key_name(name))
+    is_code = value.startswith(("$", "--", "`")) or "*" in value or value.lower() in ("true", "false")
+    return is_named and not (is_code or _REFERENCE.fullmatch(value))
 
-    if is_secret(name, text) and not text.startswith("--"):
+
+def _text(name: str, text: str, *, is_free: bool) -> str:
+    if _is_secret(
+        name, text if _REFERENCE.fullmatch(text) else text.replace("*", "x").replace("$", "x"), is_free=is_free
+    ):
         return ""
-    text = redact.without_known_tokens(redact.without_url_secrets(text))
-    text = _ASSIGNMENT.sub(lambda m: m[1] + m[2] if is_secret(m[1], m[3]) and m[3] != "*)" else m[0], text)
+    if name in _RULE_LISTS:
+        return without_known_secrets(text)
+    text = without_secrets_in_text(text, is_free=is_free)
     if is_free and not text.startswith(("/", "~/", "./")):
         text = _WORD.sub(lambda match: "" if _is_random(match[0]) else match[0], text)
     return text
+
+
+def without_known_secrets(text: str) -> str:
+    """Only what is one by its form, so that code and prose keep their meaning."""
+    return redact.without_known_tokens(redact.without_url_secrets(text))
+
+
+def without_secrets_in_text(text: str, *, is_free: bool = False) -> str:
+    """Of a command line."""
+    text, pieces, done = _CURLS_LOGIN.sub(r"\1", without_known_secrets(text)), [], 0
+    for match in _NAMED.finditer(text) if len(text) <= _LONGEST_SEARCHED else ():
+        is_given = match[2] != " " or match[1].startswith("--")
+        if match.start() >= done and is_given and _is_secret(match[1], match[3], is_free=is_free):
+            pieces.append(text[done : match.start(3)])
+            done = match.end(3)
+    return "".join(pieces) + text[done:]
 
 
 def _is_random(word: str) -> bool:

@@ -41,12 +41,12 @@ def env_keys(text: str, revealed: tuple[str, ...] = ()) -> str | None:
 
 def _is_plain(key: str, value: str) -> bool:
     """A switch, a small number, a usual word or an address on this machine, under a name that suggests no secret."""
-    key, value = key.lower(), value.lower()
+    key, value = key.lower().replace("max_tokens", ""), value.lower()
     if any(part in key for part in _SECRET_PARTS) or not _SECRET_WORDS.isdisjoint(key.replace(".", "_").split("_")):
         return False
     if len(value) >= 2 and value[0] == value[-1] and value[0] in "\"'":
         value = value[1:-1]
-    scheme, is_url, place = value.removesuffix("/").rpartition("://")
+    scheme, is_url, place = value.removesuffix("/").removesuffix("/v1").removesuffix("/api").rpartition("://")
     host, colon, port = place.partition(":")
     if host in _OWN_HOSTS:
         return (not colon or _is_number(port)) and (not is_url or scheme in ("http", "https", "ws", "redis"))

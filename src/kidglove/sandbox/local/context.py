@@ -14,6 +14,7 @@ from functools import lru_cache
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.host import command_environment, roots
+from kidglove.policy.paths import is_within
 from kidglove.record import Record
 from kidglove.sandbox import validation
 from kidglove.sandbox.local import denials
@@ -277,6 +278,9 @@ class MountContext:
         self.refusals.add(Denial(notice.kind, notice.path, notice.why.reason, notice.why.fix), time.monotonic())
 
     def _note_read_only(self, path: str, words: list[str]) -> None:
+        # An agent tidies its plugins and does as well without. A grant there would let it change the host's.
+        if any(is_within(path, folder) for folder in self.view.brought):
+            return
         if denial := self.explainer.read_only(path, words):
             self.refusals.add(denial, time.monotonic())
 

@@ -45,6 +45,7 @@ class GuardedView:
         self._users = 1
         self._lock = threading.Lock()
         workspace = origin.folder
+        self.brought = [each.source for each in origin.additions.shares] if origin.additions else []
         self.variables = origin.additions.variables if origin.additions else {}
         self.kept_home = origin.kept_home if backend.isolates else None
         if backend.isolates:

@@ -12,6 +12,7 @@ from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.host import audit, command_environment, sessions, store
 from kidglove.network.egress import Egress
 from kidglove.personal import home
+from kidglove.personal.additions import Additions
 from kidglove.policy.hosts import Network
 from kidglove.policy.paths import is_within
 from kidglove.sandbox.local import transfer
@@ -84,7 +85,8 @@ class Runtime:
     def __init__(self, backend: Backend, policy: Policy, origin: Origin) -> None:
         self.backend = backend
         self.policy = policy
-        self.origin = origin
+        self.additions = origin.additions or Additions(policy, backend, origin.folder)
+        self.origin = origin._replace(additions=self.additions)
         self.limits = policy.limits.or_defaults()
         self.session = sessions.Session()
         self.audit = AuditLog(origin.folder)
@@ -143,12 +145,17 @@ class Runtime:
             self._is_reviewing = True
             origin.pending.begin(self.policy, self.protected_paths())
         self._start_first(context, origin.snapshot)
+        if (
+            origin.kept_home
+            and origin.is_attended
+            and (told := [each for each in self.notices if each in self.additions.notices])
+        ):
+            home.note_told(origin.kept_home, told)
         self.audit.log.write("start", workspace=origin.folder, mode=self.policy.sandbox, backend=self.backend.name)
         self._log_lost_memory()
 
     def _prepare_additions(self, policy: Policy) -> None:
-        origin, additions = self.origin, self.origin.additions
-        assert additions
+        origin, additions = self.origin, self.additions
         if origin.is_attended:
             self.refusals_file = f"{self.session.folder}/refusals"
             os.close(os.open(self.refusals_file, os.O_CREAT, 0o644))
@@ -182,8 +189,7 @@ class Runtime:
             return self.contexts[0].view.share()
 
     def _start_first(self, context: MountContext, snapshot: Snapshot | None) -> None:
-        additions = self.origin.additions
-        assert additions
+        additions = self.additions
         self._states.append(State(self.origin, context.view.layout, snapshot, context.view.foreign_folders))
         if self.backend.has_egress:
             self.egress = Egress(

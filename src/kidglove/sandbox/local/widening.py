@@ -29,7 +29,7 @@ def widen(
     lacking = grants.wanted(Access(read, write, hosts, git_commit), context.policy, folder, "/")
     context.backend.check(grants.widened(context.policy, lacking, folder))
     rules = tuple(rule for host in lacking.hosts for rule in grants.host_rules(host))
-    rules = with_mirrors(runtime.origin.additions, rules) if runtime.origin.additions else rules
+    rules = with_mirrors(runtime.additions, rules)
     if runtime.egress:
         runtime.egress.check_grant(rules)
     notes = []
