@@ -10,16 +10,21 @@ from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.hosts import Narrowing
 from kidglove.sandbox.garbage import collect_garbage
 from kidglove.sandbox.local.handle import LocalHandle
+from kidglove.sandbox.local.streams import Stream
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.dispatcher import Dispatcher, Identity
 from kidglove.sandbox.rpc.messages import Message, Reply
-from kidglove.sandbox.threads import on_thread
+from kidglove.sandbox.threads import on_thread, wait_for_event
 from kidglove.service.config import Template
+from kidglove.service.freezing import Freeze
 from kidglove.service.furnishing import USER
 from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
 from kidglove.service.templates import Prepared
 from kidglove.storage.layers.snapshots import Snapshot
+
+_LAST_CALLS = 2.0  # seconds for which a freeze waits for calls that are under way
+_POLLS = ("output", "shell_result")  # These wait on this side of init, so a freeze does not hold them up.
 
 
 def raise_file_limit() -> None:
@@ -43,10 +48,41 @@ class Hosted(Dispatcher):
         self.template = template
         self.is_saving = False
         self.saves = 0
+        self.is_paused = False
+        self.freeze: Freeze | None = None
+        self._under_way = 0
+        self._is_quiet = asyncio.Event()
         self._has_templates_accounts = is_fresh  # until anyone but `user` acts, who might change them
         self._homes = {USER: template.home or handle.workspace, "root": "/root" if template.home else handle.workspace}
 
+    async def perform(self, operation: str, fields: Message, data: bytes = b"") -> Reply:
+        if operation in _POLLS:
+            return await super().perform(operation, fields, data)
+        self._under_way += 1
+        self._is_quiet.clear()
+        try:
+            return await super().perform(operation, fields, data)
+        finally:
+            self._under_way -= 1
+            if not self._under_way:
+                self._is_quiet.set()
+
+    async def wind_down(self) -> None:
+        """A frozen init answers nothing, so whoever waits for it is let go first."""
+        self.is_paused = True
+        self._close_streams()
+        if self._under_way:
+            await wait_for_event(self._is_quiet, _LAST_CALLS)
+            self._close_streams()
+
+    def _close_streams(self) -> None:
+        for ref, opened in list(self.opened._opened.items()):
+            if isinstance(opened, Stream):
+                self.opened.release(ref)
+
     def is_alive(self) -> bool:
+        if freeze := self.freeze:
+            return freeze.holds() or self.freeze is not freeze
         try:
             return self.handle.runtime.is_alive()
         except OSError:  # A shortage in this process is not taken for its death.
@@ -112,13 +148,31 @@ class HostedSandboxes:
             return await on_thread(hosted.handle.close)
         finally:
             hosted.opened.release_all()
+            if hosted.freeze:
+                await on_thread(hosted.freeze.end)
+
+    async def freeze(self, sandbox: str) -> int | None:
+        async with self._in(sandbox) as hosted:
+            if not hosted.template.facts.can_freeze:
+                return None
+            await hosted.wind_down()
+            hosted.freeze = await on_thread(lambda: Freeze(hosted.handle.runtime), Freeze.end)
+            return hosted.freeze.memory
+
+    async def thaw(self, sandbox: str) -> bool:
+        hosted = self._hosted.get(sandbox)
+        if not (hosted and (freeze := hosted.freeze) and await on_thread(freeze.holds)):
+            return False
+        hosted.freeze, hosted.is_paused = None, False
+        await on_thread(freeze.end)
+        return await on_thread(hosted.is_alive)
 
     async def narrow(self, sandbox: str, narrowing: Narrowing) -> None:
-        async with self._in(sandbox) as hosted:
+        async with self._in(sandbox, even_if_paused=True) as hosted:
             await on_thread(lambda: hosted.handle.runtime.narrow(narrowing))
 
     async def call(self, sandbox: str, operation: str, fields: Message, data: bytes) -> Reply:
-        async with self._in(sandbox) as hosted:
+        async with self._in(sandbox, even_if_paused=operation == "output") as hosted:
             return await hosted.perform(operation, fields, data)
 
     async def take_snapshot(self, sandbox: str, *, memory: bool) -> tuple[Snapshot, Snapshot]:
@@ -133,15 +187,15 @@ class HostedSandboxes:
         return snapshot, hosted.template.snapshot
 
     @asynccontextmanager
-    async def _in(self, sandbox: str) -> AsyncIterator[Hosted]:
+    async def _in(self, sandbox: str, *, even_if_paused: bool = False) -> AsyncIterator[Hosted]:
         """Whatever fails because the sandbox has ended becomes Gone."""
         hosted = self._hosted.get(sandbox)
-        if hosted is None:
+        if hosted is None or (hosted.is_paused and not even_if_paused):
             raise Gone(sandbox)
         try:
             yield hosted
         except (KidgloveError, OSError) as error:
-            has_died = isinstance(error, KidgloveError) and await hosted.has_died()
+            has_died = hosted.is_paused or (isinstance(error, KidgloveError) and await hosted.has_died())
             if has_died or self._hosted.get(sandbox) is not hosted:
                 raise Gone(sandbox) from None
             raise

@@ -68,7 +68,7 @@ class Maintenance:
 
     async def _reap(self) -> None:
         service = self._service
-        runs = {name: managed.run for name, managed in service.sandboxes.items()}
+        runs = {name: managed.run or managed.frozen for name, managed in service.sandboxes.items()}
         scan = await service.runner.scan()
         for name in scan.dead:
             if run := runs.get(name):

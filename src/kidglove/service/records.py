@@ -39,6 +39,7 @@ class SandboxRecord:
     retention: int | None = None
     stored: str | None = None  # the key of its latest pause, which is kept while it runs again
     stored_has_memory: bool = False
+    lost_processes: str | None = None  # why its latest pause's processes are gone, unless it is frozen
     paused: float = 0
     was_drained: bool = False  # paused because the server stopped, which nobody asked for
     # A repeated create

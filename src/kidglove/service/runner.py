@@ -39,6 +39,10 @@ class TemplateFacts:
     pids: int
     allowed: tuple[Rule, ...]
 
+    @property
+    def can_freeze(self) -> bool:
+        return self.backend == "native"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -53,7 +57,7 @@ class Launch:
 @dataclass(frozen=True)
 class Scan:
     running: frozenset[str]
-    dead: frozenset[str]  # ended by themselves, and still to be killed
+    dead: frozenset[str]  # ended by themselves or stirred while frozen, and still to be killed
 
 
 class Runner(ABC):
@@ -93,6 +97,18 @@ class Runner(ABC):
 
         A relative path, or one with `~`, starts at the user's home. A user of None is the account `user`.
         """
+
+    async def freeze(self, sandbox: str) -> int | None:
+        """Stop its processes, and close its files, watches and connections. `thaw` or `kill` must follow.
+
+        Returns the memory that it holds, which is zero if it has no process, or None if it cannot be frozen.
+        Until it thaws, it takes only `narrow` and the call `output`.
+        """
+        return None
+
+    async def thaw(self, sandbox: str) -> bool:
+        """False if its processes are no longer as they were frozen. It must then be killed."""
+        return False
 
     # Snapshots
 

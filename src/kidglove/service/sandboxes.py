@@ -24,6 +24,7 @@ from kidglove.service.telemetry import Telemetry
 _REMEMBERED_SAMPLES = 720
 _MOST_BYTES = 4 << 20  # of changes that wait to be fetched
 MOST_PORT_CONNECTIONS = 256
+_KILLED, _TIMED_OUT = 137, 124
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Managed:
         self.state = state
         self.changing = asyncio.Lock()
         self.run: Run | None = None
+        self.frozen: Run | None = None  # while it is paused with its processes kept
+        self.frozen_memory = 0
         self.samples: deque[tuple[float, float, Usage]] = deque(maxlen=_REMEMBERED_SAMPLES)  # time, per cent, usage
 
     @property
@@ -65,15 +68,26 @@ class Managed:
                 pass
 
     def end_run(self) -> None:
-        if self.run:
-            self.run.end()
-            self.run = None
+        if run := self.run or self.frozen:
+            run.end()
+        self.run, self.frozen, self.frozen_memory = None, None, 0
+
+    def freeze_run(self, memory: int) -> None:
+        assert self.run
+        self.run.suspend()
+        self.run, self.frozen, self.frozen_memory = None, self.run, memory
+
+    def thaw_run(self) -> None:
+        assert self.frozen
+        self.frozen.go_on()
+        self.run, self.frozen, self.frozen_memory = self.frozen, None, 0
 
 
 class Run:
-    """From a start or a resume until a pause or a kill."""
+    """The life of one set of processes: from a start or a resume, until a kill or a pause that does not freeze them."""
 
-    def __init__(self, managed: Managed, runner: Runner, telemetry: Telemetry) -> None:
+    def __init__(self, managed: Managed, runner: Runner, telemetry: Telemetry, *, can_freeze: bool = False) -> None:
+        self._keeps_time = can_freeze  # Init's clock would run on during a pause.
         self.managed = managed
         self.id = managed.record.id
         self.runner = runner
@@ -141,19 +155,41 @@ class Run:
             cwd=command.cwd,
             env=self.managed.record.env | {"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": self.id} | command.env,
             user=command.user,
-            timeout=command.timeout,
+            timeout=None if self._keeps_time else command.timeout,
             has_input=command.has_input or bool(command.terminal),
             pty=command.terminal and Pty(*command.terminal)._asdict(),
         )
         if self.managed.run is not self:
             raise not_running()
         self.commands.append(started := Started(first.get("ref", int), first.get("pid", int), command))
+        self._set_timer(started)
         self.spawn(self._follow(started, first))
         return started, started.listen()
 
     def note_denials(self, result: Result) -> None:
         for denial in result.denials:
             self._telemetry.refused(denial.kind, str(denial), self.managed.record.tenant, self.id)
+
+    def suspend(self) -> None:
+        """Its clients are let go as at its end, but its commands stay, and their time stands still."""
+        for started in self.commands:
+            started.suspend()
+        self.watchers.clear()
+
+    def go_on(self) -> None:
+        for started in self.commands:
+            started.go_on()
+            self._set_timer(started)
+
+    def _set_timer(self, started: Started) -> None:
+        async def expire(deadline: float) -> None:
+            await asyncio.sleep(deadline - time.monotonic())
+            started.has_timed_out = True
+            with suppress(KidgloveError, OSError):
+                await self.call("kill", ref=started.ref)
+
+        if self._keeps_time and started.deadline:
+            started.timer = self.spawn(expire(started.deadline))
 
     def end(self) -> None:
         for task in self._tasks:
@@ -164,10 +200,10 @@ class Run:
 
     async def _follow(self, started: Started, first: Answer) -> None:
         last = await started.follow(first, lambda: self.call("output", ref=started.ref))
-        try:
-            await self.confirm()
-        except Problem:
-            return  # `end` has told the listeners.
+        started.stop_timer()
+        if started.has_timed_out and isinstance(last, Result) and last.exit_code == _KILLED:
+            last = last._replace(exit_code=_TIMED_OUT, limit="timeout")
+        await self.managed.settle()  # A pause tells the listeners itself: its snapshot may lack what was done.
         self.commands.remove(started)
         started.end(last)
         if isinstance(last, Result):
@@ -264,9 +300,13 @@ class Started:
     pid: int
     command: Command
     was_killed: bool = False  # though its last output may still be on its way
+    has_timed_out: bool = False
 
     def __post_init__(self) -> None:
-        self._deadline = time.monotonic() + self.command.timeout if self.command.timeout else None
+        self.deadline = time.monotonic() + self.command.timeout if self.command.timeout else None
+        self.timer: asyncio.Task[None] | None = None
+        self._suspended = 0.0
+        self._was_awaited = False
         self._listeners: set[Listener] = set()
         self._ended = asyncio.Event()
 
@@ -293,16 +333,31 @@ class Started:
         except Exception as error:
             return explained(error)
 
+    def stop_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
+    def suspend(self) -> None:
+        self._suspended = time.monotonic()
+        self.stop_timer()
+        for listener in list(self._listeners):
+            listener.tell(not_running())
+            self.leave(listener)
+
+    def go_on(self) -> None:
+        if self.deadline:
+            self.deadline += time.monotonic() - self._suspended
+
     def end(self, last: Result | Problem) -> None:
         self._ended.set()
         for listener in self._listeners:
             listener.tell(last)
 
     async def wait_if_timed_out(self) -> None:
-        if self._deadline and time.monotonic() > self._deadline - _TIMER_LEAD:
+        if self.deadline and not self._was_awaited and time.monotonic() > self.deadline - _TIMER_LEAD:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ended.wait(), _TIME_TO_DIE)
-            self._deadline = None
+            self._was_awaited = True
 
 
 def _pieces(answer: Answer) -> Iterator[Output]:

@@ -63,7 +63,7 @@ def serve(config: Config, host: str, port: int, own_key: str | None, make_runner
         os.makedirs(transit, 0o700, exist_ok=True)
         snapshots = StoredSnapshots(open_store(store, database.instance, transit), database.instance)
         runner = make_runner(templates, snapshots, private)
-        service = Service(runner, database, tenants, config.domain or f"localhost:{port}")
+        service = Service(runner, database, tenants, config.domain or f"localhost:{port}", config.frozen_memory)
         asyncio.run(_run(service, config, listener))
 
 

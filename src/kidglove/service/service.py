@@ -8,12 +8,14 @@ sweeps away, and never a name without its snapshot.
 import asyncio
 import hashlib
 import hmac
+import os
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from kidglove.errors import KidgloveError
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.sandbox import MEMORY_LOST
 from kidglove.service import network_rules
@@ -29,9 +31,18 @@ from kidglove.service.tenants import Tenants
 
 DEFAULT_TIMEOUT = 300
 
+# Why a pause's processes were not kept.
+_RESTARTED = "the server was restarted"
+_OVER_BUDGET = "the server's budget for frozen memory was used up"
+_CANNOT_FREEZE = "this server could not freeze them"
+_STIRRED = "they died or did not stay frozen"
+_RESIZED = "it was resumed with other sizes"
+
 
 class Service:
-    def __init__(self, runner: Runner, database: Database, tenants: Tenants, domain: str) -> None:
+    def __init__(
+        self, runner: Runner, database: Database, tenants: Tenants, domain: str, frozen_memory: int | None = None
+    ) -> None:
         self.runner = runner
         self.tenants = tenants
         self.domain = domain
@@ -42,6 +53,8 @@ class Service:
         self.snapshots = {(each.tenant, each.id): each for each in database.all(SnapshotRecord)}
         self.undeleted: set[str] = set()  # keys that the store failed to delete
         self._database = database
+        quarter = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        self._frozen_budget = quarter if frozen_memory is None else frozen_memory
         self._snapshots_under_way: list[str] = []  # the tenant of each
         self._naming = asyncio.Lock()
 
@@ -86,7 +99,7 @@ class Service:
         self._note("created", managed, template=record.template)
         return managed
 
-    async def connect(self, managed: Managed, timeout: float, **sizes: Any) -> bool:
+    async def connect(self, managed: Managed, timeout: float, *, reboot: bool = False, **sizes: Any) -> bool:
         """Resume it if it is paused, and say whether it was. A running one keeps its size, and ends no sooner."""
         async with self._changing(managed):
             record = managed.record
@@ -94,24 +107,30 @@ class Service:
                 record.ends = max(record.ends, time.time() + timeout)
                 return False
             tenant = self.tenants.by_name[record.tenant]
-            self.template(tenant, record.template)
+            facts = self.template(tenant, record.template)
             self._check_room(tenant, running=True)
+            had = {"memory": record.memory or facts.memory, "cpus": record.cpus or facts.cpus}
             managed.record = replace(record, was_drained=False, **sizes)
             managed.become(State.STARTING)
             try:
-                await self._start(managed, timeout, record.stored)
+                if reboot or (managed.frozen and had | sizes != had):
+                    await self._end_frozen(managed, None if reboot else _RESIZED)
+                if not await self._thaw(managed, timeout):
+                    await self._start(managed, timeout, record.stored)
                 if record.was_drained or record.retention is not None:
                     # After a crash it must not be deleted for the time that it spent running.
                     await self._database.put(replace(managed.record, paused=managed.record.ends))
             except BaseException:
                 managed.end_run()
                 await self.runner.kill(record.id)
-                managed.record = record
+                managed.record = replace(record, lost_processes=managed.record.lost_processes)
                 managed.become(State.PAUSED)
                 raise
         if managed.is_gone:
             raise not_found()
         self._note("resumed", managed)
+        if why := managed.record.lost_processes:
+            log("processes_lost", level="warning", tenant=record.tenant, sandbox=record.id, reason=why)
         return True
 
     async def running(self, managed: Managed, *, may_resume: bool = True) -> Run:
@@ -126,26 +145,31 @@ class Service:
         return managed.run
 
     async def pause(self, managed: Managed, why: str, *, memory: bool = True) -> bool:
-        """False if it was paused already. If this fails, the sandbox runs on. Memory is kept where it can be."""
+        """False if it was paused already. If this fails, it runs on. With `memory`, its processes are kept where they can be."""
         async with self._changing(managed):
             old = managed.record
             if managed.state is State.PAUSED or (why == "timeout" and old.ends > time.time()):
                 return False
-            memory &= self._require_snapshots(managed).keeps_memory
+            keeps_memory = self._require_snapshots(managed).keeps_memory
+            memory, freezes = memory and keeps_memory, memory and not keeps_memory
             managed.become(State.PAUSING)
             try:
                 key = await self.runner.snapshot(old.id, durable=True, memory=memory)
                 paused = replace(
                     managed.record, stored=key, stored_has_memory=memory, paused=time.time(), was_drained=why == "drain"
                 )
+                paused.lost_processes = None
                 await self._record(paused, key)
             except BaseException:
                 managed.become(State.RUNNING)
                 raise
             managed.record = paused
-            managed.end_run()
             try:
-                await self.runner.kill(old.id)
+                if freezes:
+                    await self._freeze(managed)
+                if not managed.frozen:
+                    managed.end_run()
+                    await self.runner.kill(old.id)
             finally:
                 managed.become(State.PAUSED)
         self._note("paused", managed, why=why)
@@ -185,12 +209,14 @@ class Service:
     async def lose(self, managed: Managed, run: Run) -> None:
         """It has died by itself. As after a crash of the server, what remains is its latest pause."""
         async with managed.changing:
+            if managed.frozen is run:
+                await self._end_frozen(managed, _STIRRED)
             if managed.run is not run:
                 return
             managed.end_run()
             await self.runner.kill(run.id)
             if managed.record.stored:
-                managed.record.paused = time.time()
+                managed.record.paused, managed.record.lost_processes = time.time(), _STIRRED
                 managed.become(State.PAUSED)
             else:
                 self._drop(managed)
@@ -200,7 +226,7 @@ class Service:
         """Change its network rules or its retention."""
         async with self._changing(managed):
             narrowing = network_rules.narrowing_of(replace(managed.record, **changes))
-            if managed.run and narrowing != network_rules.narrowing_of(managed.record):
+            if (managed.run or managed.frozen) and narrowing != network_rules.narrowing_of(managed.record):
                 await self.runner.narrow(managed.record.id, narrowing)
             managed.record = record = replace(managed.record, **changes)  # Its timeout may have been set meanwhile.
             if record.stored:
@@ -216,7 +242,9 @@ class Service:
         async with self._changing(managed):
             memory = self._require_running(managed).keeps_memory
             key = await self.runner.snapshot(managed.record.id, durable=False, memory=memory)
-        blank = replace(managed.record, stored=None, paused=0, idempotency_key=None, request_digest=None)
+        blank = replace(
+            managed.record, stored=None, paused=0, lost_processes=None, idempotency_key=None, request_digest=None
+        )
 
         async def one() -> Managed | Problem:
             try:
@@ -282,6 +310,43 @@ class Service:
             await self.forget(key)
             raise
 
+    async def _freeze(self, managed: Managed) -> None:
+        """Its files are in the store already, so whatever fails here costs only its processes."""
+        record = managed.record
+        try:
+            memory = await self.runner.freeze(record.id)
+        except (KidgloveError, OSError):
+            memory = None
+        if memory == 0:
+            return
+        if memory is None:
+            record.lost_processes = _CANNOT_FREEZE
+        elif record.was_drained:
+            record.lost_processes = _RESTARTED
+        elif memory + sum(each.frozen_memory for each in self.sandboxes.values()) > self._frozen_budget:
+            record.lost_processes = _OVER_BUDGET
+        else:
+            record.lost_processes = _RESTARTED  # which is what the database must say, should it be read again
+            managed.freeze_run(memory)
+        with suppress(StoreError):
+            await self._database.put(record)
+
+    async def _thaw(self, managed: Managed, timeout: float) -> bool:
+        if not managed.frozen:
+            return False
+        if not await self.runner.thaw(managed.record.id):
+            await self._end_frozen(managed, _STIRRED)
+            return False
+        managed.record.ends, managed.record.lost_processes = time.time() + timeout, None
+        managed.thaw_run()
+        managed.become(State.RUNNING)
+        return True
+
+    async def _end_frozen(self, managed: Managed, why: str | None) -> None:
+        managed.record.lost_processes = why
+        managed.end_run()
+        await self.runner.kill(managed.record.id)
+
     async def _start(self, managed: Managed, timeout: float, stored: str | None) -> None:
         record = managed.record
         narrowing = network_rules.narrowing_of(record)
@@ -292,7 +357,7 @@ class Service:
             if await self.runner.create(record.id, launch):
                 log("memory_lost", level="warning", tenant=record.tenant, sandbox=record.id, message=MEMORY_LOST)
         record.ends = time.time() + timeout
-        managed.run = Run(managed, self.runner, self.telemetry)
+        managed.run = Run(managed, self.runner, self.telemetry, can_freeze=self.templates[record.template].can_freeze)
         managed.samples.clear()
         managed.become(State.RUNNING)
 

@@ -82,7 +82,8 @@ async def _connect(service: Service, tenant: Tenant, managed: Managed, asked: Fi
     await managed.settle()
     if managed.state is State.PAUSED and managed.record.stored_has_memory and asked.truth("memory") is False:
         raise unsupported("resuming without the memory that a pause has kept")
-    await service.connect(managed, sandbox_options.timeout(asked, tenant), **sandbox_options.sizes(asked, facts))
+    timeout, sizes = sandbox_options.timeout(asked, tenant), sandbox_options.sizes(asked, facts)
+    await service.connect(managed, timeout, reboot=asked.truth("memory") is False, **sizes)
     return views.detailed(service, managed)
 
 

@@ -10,6 +10,7 @@ from kidglove.service.telemetry import timestamp
 from kidglove.service.web.access import ACCESS, TRAFFIC
 
 ENVD_VERSION = "0.6.4"  # The SDK switches its features on by this.
+PROCESSES_LOST = "kidglove.processes_lost"
 
 View = dict[str, Any]
 
@@ -57,7 +58,9 @@ def detailed(service: Service, managed: Managed) -> View:
     }
     view["network"]["allowPublicTraffic"] = record.is_public
     if managed.state is State.PAUSED:
-        view["pauseMode"] = "full" if record.stored_has_memory else "filesystem"
+        view["pauseMode"] = "full" if record.stored_has_memory or managed.frozen else "filesystem"
+    elif record.lost_processes:  # The SDKs pass on no field that they do not know, but they do pass on metadata.
+        view["metadata"] = record.metadata | {PROCESSES_LOST: record.lost_processes}
     return view
 
 
@@ -70,7 +73,7 @@ def metric(service: Service, managed: Managed, when: float, per_cent: float, usa
         "cpuUsedPct": round(min(100, per_cent / cpus), 2),
         "memUsed": usage.memory,
         "memTotal": memory,
-        "memCache": 0,
+        "memCache": None,  # It is not measured, and the Python SDK fails without the key.
         "diskUsed": usage.disk,
         "diskTotal": disk,
     }

@@ -1,0 +1,111 @@
+"""A pause keeps processes, or the resume says why it could not."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, SandboxException, TimeoutException
+from service.serving import said, wait_for_port
+from support import eventually, processes_with
+
+LOST = "kidglove.processes_lost"
+
+
+def sleeper(box, number):
+    marker = f"{number}{os.getpid()}"
+    box.commands.run(f"setsid sleep {marker} >/dev/null 2>&1 &")
+    eventually(lambda: said(box, "cat /proc/[0-9]*/comm; true").count("sleep"))
+    return marker
+
+
+def why_lost(box):
+    return box.get_info().metadata.get(LOST)
+
+
+def test_commands_and_servers_go_on_after_a_pause(sdk, box):
+    marker = sleeper(box, 61)
+    reader = box.commands.run("kept=42; read line; echo $kept $line", background=True, stdin=True)
+    box.commands.run("exec python3 -m http.server 8000 2>/dev/null", background=True)
+    wait_for_port(box, 8000)
+    for _ in range(2):
+        box.pause()
+        [pid] = processes_with(marker)
+        assert Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+        assert sdk.request("GET", f"/sandboxes/{box.sandbox_id}", "default").json()["pauseMode"] == "full"
+        assert not box.is_running()
+        box.connect()
+    with pytest.raises((SandboxException, TimeoutException)):
+        reader.wait()
+    assert reader.pid in [each.pid for each in box.commands.list()] and why_lost(box) is None
+    again = box.commands.connect(reader.pid)
+    box.commands.send_stdin(reader.pid, "more\n")
+    assert again.wait().stdout == "42 more\n"
+    assert sdk.visit(box, 8000, headers={"e2b-traffic-access-token": box.traffic_access_token}).status_code == 200
+    box.pause()
+    box.kill()
+    assert not processes_with(marker)
+
+
+@pytest.mark.slow
+def test_a_commands_time_stands_still_during_a_pause(box):
+    pid = box.commands.run("sleep 1000", background=True, timeout=3).pid
+    box.pause()
+    time.sleep(3)
+    again = box.connect().commands.connect(pid)
+    assert said(box, f"sleep 0.2; cat /proc/{pid}/comm") == "sleep\n"
+    with pytest.raises(TimeoutException, match="ran out of time"):
+        again.wait()
+
+
+def test_rules_that_change_during_a_pause_hold_for_the_kept_processes(sdk, origin):
+    box = Sandbox.create("online")
+    fetch = f"curl -sf http://one.test:{origin.port}/page; true"
+    marker = sleeper(box, 62)
+    assert said(box, fetch) == "from outside"
+    box.pause()
+    changed = sdk.request("PUT", f"/sandboxes/{box.sandbox_id}/network", "default", json={"denyOut": ["0.0.0.0/0"]})
+    assert changed.status_code == 204
+    assert said(box.connect(), fetch) == "" and processes_with(marker)
+
+
+@pytest.mark.parametrize(
+    ("pause", "resume", "why"),
+    [({"memory": False}, {}, None), ({}, {"memory": False}, None), ({}, {"memoryMB": 128}, "other sizes")],
+)
+def test_processes_end_when_the_client_asks_for_a_fresh_start(sdk, box, pause, resume, why):
+    marker = sleeper(box, 63)
+    box.files.write("f", "kept")
+    sdk.request("POST", f"/sandboxes/{box.sandbox_id}/pause", "default", json=pause)
+    answer = sdk.request("POST", f"/sandboxes/{box.sandbox_id}/connect", "default", json=resume).json()
+    assert why in answer["metadata"][LOST] if why else answer["metadata"] == {}
+    assert not processes_with(marker) and box.files.read("f") == "kept"
+
+
+@pytest.mark.slow
+def test_a_process_that_runs_during_a_pause_is_ended(box):
+    marker = f"64{os.getpid()}"
+    box.commands.run(f"touch ready; while :; do : {marker}; done", background=True)
+    eventually(lambda: box.files.exists("ready"))
+    box.pause()
+    [pid] = processes_with(marker)
+    os.kill(int(pid), signal.SIGCONT)  # as a timer of its own would send
+    eventually(lambda: not processes_with(marker))
+    assert "did not stay frozen" in why_lost(box.connect()) and box.files.exists("ready")
+
+
+@pytest.mark.slow
+def test_the_resume_tells_of_the_budget_and_of_a_restart(own_server):
+    server = own_server('frozen-memory = "30M"')
+    with server:
+        first, second, idle = (Sandbox.create(**server.options()) for _ in range(3))
+        markers = [sleeper(first, 65), sleeper(second, 66)]
+        for box in (first, second, idle):
+            box.pause()
+        assert [bool(processes_with(marker)) for marker in markers] == [True, False]
+        assert "budget" in why_lost(second.connect())
+        assert server.stop() == 0 and not processes_with(markers[0])
+    with server:
+        assert "restarted" in why_lost(first.connect()) and why_lost(idle.connect()) is None
+        assert [each["sandbox"] for each in server.logged("processes_lost")] == [first.sandbox_id]
