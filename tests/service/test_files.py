@@ -73,8 +73,8 @@ def test_entries(box, has_users):
     assert (info.owner, info.metadata) == ("user" if has_users else "root", {"colour": "deep red"})
     assert abs(info.modified_time.timestamp() - time.time()) < 100
     assert [(each.path[11:], each.type.value, each.symlink_target) for each in box.files.list("top", depth=2)] == [
-        ("top/broken", "symlink", "nowhere"),
-        ("top/link", "symlink", "sub"),
+        ("top/broken", "symlink", "/home/user/top/broken"),
+        ("top/link", "symlink", "/home/user/top/sub"),
         ("top/sub", "dir", None),
         ("top/sub/f.txt", "file", None),
     ]

@@ -34,14 +34,17 @@ MAX_REQUEST = 16 << 20
 _LONGEST_HELD = 16
 
 LIMITS = (None, "timeout", "memory", "pids", "disk", "output")
-FILE_CALLS = ("read", "write", "stat", "list", "make_folder", "make_home", "move", "remove", "watch", "dial")
+FILE_CALLS = (
+    *("read", "write", "stat", "list", "move", "remove", "watch", "dial"),
+    *("make_folder", "make_home", "make_link", "change_mode"),
+)
 # Refused under the takeover lock: the requests that start something, or that show what is inside.
 LOCKED_OUT = ("run", "freeze", *FILE_CALLS)
-FIELDS = 10  # of each entry that a listing or a watch reports
+FIELDS = 11  # of each entry that a listing or a watch reports
 CHANGES = (b"create", b"write", b"remove", b"rename", b"chmod")
 # A persistent shell numbers its calls in the limit on resident memory, which Linux has ignored since 2.4.30.
 FIRST_CALL_MARK = 1 << 40  # in KiB, as `ulimit -m` takes it
-_LABEL = "user.kidglove.label."
+_LABEL = "user.e2b."
 
 
 class ProtocolError(Exception):
@@ -86,18 +89,19 @@ def _file_call(
     *,
     cwd: bytes = b"/",
     path: bytes = b"",
-    destination: bytes = b"",  # of a move
+    destination: bytes = b"",  # of a move or a link
     labels: dict[str, str] | None = None,  # which replace those of a written file
     owner: tuple[int, int] | None = None,  # of a home
     address: bytes | None = None,  # to dial, or else a port
     port: int = 0,
     depth: int = 0,  # of a listing
     recursive: bool = False,  # a watch
+    mode: int = 0,
 ) -> _Parts:
     listed: list[bytes | str | int] = [
         each for name, value in (labels or {}).items() for each in (_LABEL + name, value.encode())
     ]
-    number = port or depth or recursive or labels is not None
+    number = port or depth or mode or recursive or labels is not None
     return (cwd, path, destination, number), listed or list(owner or ([] if address is None else [address])), {}
 
 
@@ -110,11 +114,12 @@ def _control(
     stream: int = 0,
     rows: int = 0,
     columns: int = 0,
+    user: int = 0,
     signals: Sequence[int] = (),
     spared: Sequence[int] = (),
 ) -> _Parts:
     """None has more than one of the first number's meanings."""
-    return (command, LIMITS.index(limit) or signal or call or stream or rows, columns), signals or spared, {}
+    return (command, LIMITS.index(limit) or signal or call or stream or rows or user, columns), signals or spared, {}
 
 
 def parse_exited(payload: bytes) -> tuple[int, str | None, bool]:

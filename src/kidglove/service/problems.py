@@ -38,6 +38,11 @@ def not_running() -> Problem:
     return Problem(502, "the sandbox was not found running: it is paused, was killed or has timed out")
 
 
+def cut_off() -> Problem:
+    """In the middle of a stream. On these words, as at E2B, the SDK asks whether the sandbox still runs."""
+    return Problem(502, "the connection to the sandbox ended before the stream completed")
+
+
 def unsupported(what: str) -> Problem:
     return Problem(501, f"kidglove does not support {what}")
 

@@ -247,6 +247,19 @@ pid_t spawn_command(struct request *, const int streams[3], int terminal, pid_t 
 pid_t fork_helper(int input, int output);
 pid_t ask_spawner(struct request *, const int streams[3]);
 int become(const struct field *ids, size_t count);
+void set_oom_score(bool is_for_child);
+_Noreturn void execute_program(char **words, char **environment);
+
+// elevation.c and sudo.c: root for the one user whom the client names.
+
+int allow_sudo(int64_t user);
+void forbid_sudo(void);
+bool is_sudoer(int64_t user);
+void sudo_want(void);
+void sudo_advance(void);
+int ask_for_root(char **words);
+_Noreturn void run_sudo(int count, char **words);
+_Noreturn void run_elevated(int count, char **words, uid_t callers_user, gid_t callers_group);
 
 // processes.c: finding, stopping and ending the processes beneath this one.
 
@@ -301,6 +314,9 @@ struct names {
 };
 #define NAMES(name) __attribute__((cleanup(free_names))) struct names name = {0}
 
+extern const struct field *heir; // In a helper that may take root's rights back, the user and group that it serves.
+
+int create_for_heir(const char *path, bool is_folder);
 int list_names(int folder, struct names *);
 void free_names(struct names *);
 int open_folder(int parent, const char *name);
@@ -316,7 +332,7 @@ void add_account_name(struct buffer *entry, const char *table, unsigned id);
 int replace_labels(int file, const struct record *pairs);
 typedef int file_call(struct request *);
 file_call call_read, call_write, call_stat, call_list, call_make_folder, call_make_home, call_move, call_remove;
-file_call call_watch, call_dial;
+file_call call_watch, call_dial, call_make_link, call_change_mode;
 
 // network.c: sockets inside the sandbox's network.
 

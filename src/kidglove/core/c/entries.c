@@ -18,9 +18,12 @@
 #define st_mtim st_mtimespec
 #endif
 
-#define LABEL "user.kidglove.label."
+#define LABEL "user.e2b."
+#define OLD_LABEL "user.kidglove.label." // which stored snapshots may hold
 #define LARGEST_ACCOUNT_FILE (1 << 22)
 #define MOST_LABELS (1 << 16) // bytes
+
+const struct field *heir;
 
 static int by_name(const void *one, const void *other) { return strcmp(*(char *const *)one, *(char *const *)other); }
 
@@ -82,7 +85,7 @@ static int each_label(int file, int (*visit)(int file, const char *name, void *)
     static char names[1 << 16];
     ssize_t size = flistxattr(file, names, sizeof names);
     for (char *name = names; name < names + GREATER(size, 0); name += strlen(name) + 1)
-        if (starts_with(name, LABEL)) TRY(visit(file, name, context));
+        if (starts_with(name, LABEL) || starts_with(name, OLD_LABEL)) TRY(visit(file, name, context));
     return 0;
 }
 
@@ -91,7 +94,8 @@ static int show_label(int file, const char *name, void *lines) {
     ssize_t size = fgetxattr(file, name, chunk, MOST_LABELS);
     if (size < 0 || memchr(chunk, 0, size) || memchr(chunk, '\n', size) || strchr(name, '\n')) return 0;
     if (length(lines) + strlen(name) + size > MOST_LABELS) return 0;
-    append(lines, name + strlen(LABEL), strlen(name + strlen(LABEL)));
+    name += strlen(starts_with(name, LABEL) ? LABEL : OLD_LABEL);
+    append(lines, name, strlen(name));
     append(lines, "=", 1);
     append(lines, chunk, size);
     append(lines, "\n", 1);
@@ -147,8 +151,21 @@ static const char *account_file(int which) {
     return front(&tables[which]);
 }
 
-// Ten fields, each ended by a NUL: change, path, mode, the mode that a link leads to, size, time, owner, group, link
-// and labels. A change is reported even if its file has gone.
+// Where a link leads in the end, or nothing.
+static void add_destination(struct buffer *entry, UNUSED int folder, UNUSED const char *name) {
+#if LINUX
+    char handle[32], path[PATH_MAX];
+    SCOPED int file = openat(folder, name, O_PATH | O_CLOEXEC);
+    snprintf(handle, sizeof handle, "/proc/self/fd/%d", file);
+    ssize_t size = file < 0 ? 0 : readlink(handle, path, sizeof path);
+    if (size > 0 && *path == '/') append(entry, path, size);
+#else
+    (void)entry;
+#endif
+}
+
+// Eleven fields, each ended by a NUL: change, path, mode, the mode that a link leads to, size, time, owner, group,
+// link, labels, and the path that a link leads to. A change is reported even if its file has gone.
 int describe(int folder, const char *name, const struct buffer *shown, const char *change) {
     BUFFER(entry);
     struct stat status = {0}, behind = {0};
@@ -172,6 +189,8 @@ int describe(int folder, const char *name, const struct buffer *shown, const cha
         SCOPED int file = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
         TRY(each_label(file, show_label, &entry));
     }
+    append(&entry, "", 1);
+    if (behind.st_mode) add_destination(&entry, folder, name);
     append(&entry, "", 1);
     return reply(STDOUT, front(&entry), length(&entry));
 }
@@ -207,10 +226,34 @@ int call_list(struct request *request) {
     return list_tree(folder, &shown, LESSER(request->arg[AMOUNT].number, DEEPEST));
 }
 
+static int as_heir_again(int result) {
+    int code = errno;
+    must(seteuid(heir[0].number), "changing user");
+    return result < 0 ? refuse(code) : result;
+}
+
+// After a refusal: root makes what the user can see is missing, and gives it away. It returns a descriptor.
+int create_for_heir(const char *path, bool is_folder) {
+    if (!heir || errno != EACCES) return -1;
+    if (!lstat(path, &(struct stat){0}) || errno != ENOENT) return refuse(EACCES);
+    TRY(seteuid(0));
+    int made = !is_folder          ? open_regular(AT_FDCWD, path, O_WRONLY | O_CREAT | O_EXCL)
+               : mkdir(path, 0777) ? -1
+                                   : open_folder(AT_FDCWD, path);
+    if (made >= 0 && fchown(made, heir[0].number, heir[1].number)) release(&made);
+    return as_heir_again(made);
+}
+
+static int make_folder(const char *path) {
+    if (!mkdir(path, 0777)) return 0;
+    SCOPED int made = create_for_heir(path, true);
+    return LESSER(made, 0);
+}
+
 int make_folders_above(char *path) {
     for (char *slash = path; *slash && (slash = strchr(slash + 1, '/')) && slash[strspn(slash, "/")];) {
         *slash = 0;
-        int result = access(path, F_OK) ? mkdir(path, 0777) : 0;
+        int result = access(path, F_OK) ? make_folder(path) : 0;
         *slash = '/';
         if (result < 0 && errno != EEXIST) return -1;
     }
@@ -222,9 +265,16 @@ int call_make_folder(struct request *request) {
     struct stat status;
     if (!lstat(path, &status) && (stat(path, &status) || !S_ISDIR(status.st_mode))) return refuse(ENOTDIR);
     TRY(make_folders_above(path));
-    TRY(mkdir(path, 0777));
+    TRY(make_folder(path));
     return describe_path(path);
 }
+
+int call_make_link(struct request *request) {
+    TRY(make_folders_above(request->arg[PATH].text));
+    return symlink(request->arg[DESTINATION].text, request->arg[PATH].text);
+}
+
+int call_change_mode(struct request *request) { return chmod(request->arg[PATH].text, request->arg[AMOUNT].number); }
 
 // Calls `visit` for all that is beneath an entry, deepest first, and then for the entry. What has gone is passed over.
 static int walk(int parent, const char *name, int depth, int (*visit)(int, const char *, bool, struct field *),
@@ -243,7 +293,14 @@ static int walk(int parent, const char *name, int depth, int (*visit)(int, const
 }
 
 static int remove_entry(int parent, const char *name, bool is_folder, UNUSED struct field *arg) {
-    return unlinkat(parent, name, is_folder ? AT_REMOVEDIR : 0);
+    struct stat status;
+    int flags = is_folder ? AT_REMOVEDIR : 0;
+    if (!unlinkat(parent, name, flags)) return 0;
+    if (!heir || errno != EACCES) return -1;
+    // What root has made for the user, root removes.
+    TRY(fstatat(parent, name, &status, AT_SYMLINK_NOFOLLOW));
+    TRY(status.st_uid == heir[0].number ? seteuid(0) : refuse(EACCES));
+    return as_heir_again(unlinkat(parent, name, flags));
 }
 
 static int give_entry(int parent, const char *name, UNUSED bool is_folder, struct field *arg) {

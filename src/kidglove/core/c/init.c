@@ -117,8 +117,10 @@ HANDLER(unlock) { return is_locked = false; }
 
 HANDLER(freeze_later) { return 0; }
 
+HANDLER(name_sudoer) { return allow_sudo(request->arg[1].number); }
+
 // The helper has a command's rights and no more, so a path, however the sandbox has linked it, reaches exactly what a
-// command could reach.
+// command could reach. For a user who may use sudo, it also makes new entries anywhere.
 static int start_file_call(struct request *request, struct link *link, file_call *call) {
     TRY(fcntl(link->fd, F_SETFL, 0));
     pid_t pid = spawner >= 0 ? ask_spawner(request, (int[]){link->fd, link->fd, 2}) : fork_helper(link->fd, link->fd);
@@ -128,8 +130,9 @@ static int start_file_call(struct request *request, struct link *link, file_call
         if (!getrlimit(RLIMIT_NOFILE, &files))
             setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
         submit_to_supervisor();
-        bool is_ready =
-            !chdir(request->arg[START_FOLDER].text) && !become(request->account.fields, request->account.count);
+        struct record *account = &request->account;
+        if (account->count && is_sudoer(account->fields[0].number)) heir = account->fields;
+        bool is_ready = !chdir(request->arg[START_FOLDER].text) && !become(account->fields, account->count);
         submit_to_supervisor();
         if (is_ready && call(request) >= 0) reply(DONE, NULL, 0);
         else reply(FAILED, &(uint8_t){LESSER(errno, 255)}, 1);
@@ -163,12 +166,15 @@ static const struct request_kind {
     CONTROL("lock", "*n", 0, lock),
     CONTROL("unlock", "", 0, unlock),
     CONTROL("freeze", "", LOCKED_OUT, freeze_later),
+    CONTROL("allow_sudo", "", 0, name_sudoer),
     FILE_CALL(read, ""),
     FILE_CALL(write, "*sb"),
     FILE_CALL(stat, ""),
     FILE_CALL(list, ""),
     FILE_CALL(make_folder, ""),
     FILE_CALL(make_home, "*nn"),
+    FILE_CALL(make_link, ""),
+    FILE_CALL(change_mode, ""),
     FILE_CALL(move, ""),
     FILE_CALL(remove, ""),
     FILE_CALL(watch, ""),
@@ -274,6 +280,7 @@ void init_want(void) {
     want(frozen.fd, POLLIN);
     if (frozen.fd >= 0) return;
     want(child_ended, POLLIN);
+    sudo_want();
     if (!is_freeze_wanted()) renames_want();
     else if (!exempt) want_by(0);
     for (struct arrival *each = arrivals; each; each = each->next)
@@ -299,6 +306,7 @@ void init_advance(void) {
         free(each);
     }
     if (frozen.fd >= 0) return;
+    sudo_advance();
     if (has_children && now() >= watchdog_due()) run_watchdog();
     for (struct command **place = &commands, *each; (each = *place);) {
         if (command_advance(each)) {
@@ -314,6 +322,7 @@ void init_advance(void) {
 void disown_commands(void) {
     for (struct command *each = commands; each; each = each->next) each->number = -1;
     renew_marks();
+    forbid_sudo(); // That is for the new client to say.
 }
 
 static void do_nothing(UNUSED int signal) {}

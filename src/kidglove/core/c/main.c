@@ -1,7 +1,11 @@
-// The three ways in which the program is started. All else comes as a plan.
+// The ways in which the program is started. All else comes as a plan.
 #include "core.h"
 
 int main(int argc, char **argv) {
+#if LINUX
+    const char *slash = argc ? strrchr(argv[0], '/') : NULL;
+    if (argc && !strcmp(slash ? slash + 1 : argv[0], "sudo")) run_sudo(argc, argv);
+#endif
     const char *role = argc == 2 ? argv[1] : "";
     // What the caller ignored or blocked would otherwise stay so in every command.
     for (int number = 1; number < NSIG; number++)

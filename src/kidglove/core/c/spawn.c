@@ -23,6 +23,9 @@ int become(const struct field *ids, size_t count) {
     for (size_t index = 2; index < count; index++) groups[index - 2] = ids[index].number;
     TRY(setgroups(count - 2, groups));
     TRY(setregid(ids[1].number, ids[1].number));
+#if LINUX
+    if (heir) return setresuid(ids[0].number, ids[0].number, 0);
+#endif
     return setreuid(ids[0].number, ids[0].number); // The saved id follows, and with user 0 go all capabilities.
 }
 
@@ -44,7 +47,9 @@ OPERATION(old_gvisor) {
 }
 #endif
 
-static void set_oom_score(const char *score) {
+// Children inherit the score, so when memory runs out the kernel kills one of them and not init.
+void set_oom_score(bool is_for_child) {
+    const char *score = is_for_child ? "1000" : own_oom_score;
     int code = errno;
     if (oom_score >= 0 && pwrite(oom_score, score, strlen(score), 0) < 0) errno = code; // It is only a preference.
 }
@@ -71,7 +76,7 @@ static char *find_program(char *name, char **environment, char found[PATH_MAX]) 
 }
 
 // `words` has a free place before its first.
-static _Noreturn void execute(char **words, char **environment) {
+void execute_program(char **words, char **environment) {
     char found[PATH_MAX], message[512], *name = words[0], *program = find_program(name, environment, found);
     if (!program && !strcmp(name, "bash") && words[1] && !strcmp(words[1], "-c")) // as in an image made of BusyBox
         program = find_program(name = words[0] = "sh", environment, found);
@@ -123,7 +128,7 @@ static _Noreturn void start_child(struct request *request, const int streams[3],
         submit_to_supervisor();
     }
     restore_signals();
-    execute(words, environment);
+    execute_program(words, environment);
 }
 
 // A child that shares our memory until it executes is far quicker, but may only make system calls.
@@ -153,11 +158,10 @@ pid_t spawn_command(struct request *request, const int streams[3], int terminal,
     // No handler may run in a child that shares our memory. gVisor also loses a signal that arrives during vfork.
     block_signals(true);
     pid_t founder = terminal >= 0 || may_lead ? 0 : found_group();
-    // Children inherit the score, so when memory runs out the kernel kills one of them and not init.
-    set_oom_score("1000");
+    set_oom_score(true);
     pid_t pid = founder < 0 ? -1 : fork_command(request, streams, terminal, founder, words + 1, environment + 1);
     int code = errno;
-    set_oom_score(own_oom_score);
+    set_oom_score(false);
     block_signals(false);
     if (founder > 0) {
         if (pid > 0) setpgid(pid, founder); // A child that was forked may not have got so far.

@@ -28,13 +28,20 @@ int call_read(struct request *request) {
     return 0;
 }
 
+// E2B's envd gives each file that it writes to the user, and a watch sees that as a change of mode.
+static void show_as_given(int file) {
+    struct stat status;
+    if (!fstat(file, &status)) fchmod(file, status.st_mode & 07777); // It may be another's.
+}
+
 int call_write(struct request *request) {
     BUFFER(received);
     char *path = request->arg[PATH].text;
     SCOPED int file = open_regular(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC);
     if (file < 0 && errno == ENOENT && !make_folders_above(path))
         file = open_regular(AT_FDCWD, path, O_WRONLY | O_CREAT | O_TRUNC);
-    TRY(file);
+    if (file < 0) TRY(file = create_for_heir(path, false));
+    else if (request->arg[AMOUNT].number) show_as_given(file);
     if (request->arg[AMOUNT].number) TRY(replace_labels(file, &request->list));
     TRY(reply(STARTED, NULL, 0));
     while (fill(&received, 0, sizeof chunk) > 0) {

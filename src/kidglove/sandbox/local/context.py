@@ -86,6 +86,8 @@ class MountContext:
         self.disk: DiskWatchdog | None = None
         self.ended: str | None = None
         self.was_reset = False
+        self.sudoer: int | None = None  # the user who may become root, of whom init is told when it first matters
+        self._knows_sudoer = False
         self._takeover = takeover
         self._pid = os.getpid()
         self._guard = view.guard
@@ -217,6 +219,8 @@ class MountContext:
         if os.getpid() != self._pid:
             raise SandboxError("a sandbox belongs to the process that made it: make another after forking")
         self._takeover.admit(request)
+        if self.sudoer and not self._knows_sudoer and request["op"] in protocol.LOCKED_OUT:
+            self._knows_sudoer = self.control("allow_sudo", user=self.sudoer)
         message = protocol.request(**request)
         if len(message) > protocol.MAX_REQUEST:
             raise ValueError("the command and its environment exceed 16 MiB: pass the data as a file or on stdin")

@@ -281,6 +281,14 @@ class Runtime:
         account = self.account(user)
         return account.ids if account else None
 
+    def allow_sudo(self, user: int) -> None:
+        """That user's commands may become root, and its file calls make new entries anywhere. It does not block.
+
+        It outlasts a reset. No fork or snapshot inherits it.
+        """
+        if self.has_users and self.backend.has_egress:  # Without a network of its own, init's socket is the host's.
+            self.contexts[0].sudoer = user
+
     def protected_paths(self) -> list[str]:
         scan = self.contexts[0].view.scan
         return [*scan.masked, *scan.locks.locked] if scan else []
@@ -321,6 +329,7 @@ class Runtime:
             if meanwhile:
                 meanwhile()
             fresh = MountContext(self.backend, first.policy, first.view.share(), self.takeover)
+            fresh.sudoer = first.sudoer
             self.contexts = [fresh]
             try:
                 with self.backend.launching(has_image=bool(self.origin.image)):

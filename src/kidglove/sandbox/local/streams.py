@@ -41,13 +41,15 @@ class Entry:
     group: str
     link: str
     labels: dict[str, str]
+    destination: str = ""  # the absolute path that a link leads to in the end, if it leads anywhere
 
 
 class EntryReader:
     """Splits bytes into entries. No I/O."""
 
-    def __init__(self) -> None:
-        self._held = b""
+    def __init__(self, errors: str = "replace") -> None:
+        """`errors` is for names that are not UTF-8."""
+        self._held, self._errors = b"", errors
 
     def feed(self, data: bytes) -> list[Entry]:
         fields = (self._held + data).split(b"\0")
@@ -56,19 +58,20 @@ class EntryReader:
         try:
             if len(self._held) > _LONGEST_ENTRY:
                 raise ValueError
-            return [_entry(fields[start : start + FIELDS]) for start in range(0, whole, FIELDS)]
+            return [_entry(fields[start : start + FIELDS], self._errors) for start in range(0, whole, FIELDS)]
         except ValueError:
             raise Lost("the sandbox sent a malformed entry") from None
 
 
-def _entry(fields: list[bytes]) -> Entry:
+def _entry(fields: list[bytes], errors: str) -> Entry:
     mode, mode_behind, size, nanoseconds = (int(field[:30]) for field in fields[2:6])
     if fields[0] not in _CHANGES or not (0 <= mode < 1 << 16 and 0 <= mode_behind < 1 << 16 and 0 <= size < 1 << 63):
         raise ValueError
-    change, path, owner, group, link, labels = (each.decode(errors="replace") for each in fields[:2] + fields[6:])
+    texts = (each.decode(errors=errors) for each in fields[:2] + fields[6:])
+    change, path, owner, group, link, labels, destination = texts
     named = {name: value for name, _, value in (line.partition("=") for line in labels.split("\n") if line)}
     modified = min(max(nanoseconds / 1e9, 0), _YEAR_9999)
-    return Entry(change, path, mode, mode_behind, size, modified, owner, group, link, named)
+    return Entry(change, path, mode, mode_behind, size, modified, owner, group, link, named, destination)
 
 
 class Stream:

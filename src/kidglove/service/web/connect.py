@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kidglove.service.problems import Problem, explained, unsupported
+from kidglove.service.problems import Problem, cut_off, explained, not_running, unsupported
 from kidglove.service.sandboxes import Run
 from kidglove.service.service import Service
 from kidglove.service.web import access
@@ -168,6 +168,8 @@ async def _framed(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[byt
                     yield frame(message)
     except Exception as error:
         problem = explained(error)
+        if problem.message == not_running().message:
+            problem = cut_off()
     yield pending + _last(problem)
 
 

@@ -14,10 +14,25 @@ from kidglove.service.web.connect import Call, Message, Stream, or_quiet, stream
 from kidglove.service.web.fields import Fields
 
 MOST_WATCHERS = 32
+_KINDS = {
+    stat.S_IFDIR: "d",
+    stat.S_IFLNK: "L",
+    stat.S_IFBLK: "D",
+    stat.S_IFCHR: "Dc",
+    stat.S_IFIFO: "p",
+    stat.S_IFSOCK: "S",
+}
+
+
+def _permissions(mode: int) -> str:
+    """As Go writes them: a letter for each thing that is special, and then nine."""
+    special = ((stat.S_ISUID, "u"), (stat.S_ISGID, "g"), (stat.S_ISVTX, "t"))
+    letters = _KINDS.get(stat.S_IFMT(mode), "") + "".join(letter for bit, letter in special if mode & bit)
+    return (letters or "-") + stat.filemode(stat.S_IFREG | mode & 0o777)[1:]
 
 
 def _info(entry: Entry) -> Message:
-    """As in envd, a link has the type of what it leads to."""
+    """As in envd, a link has the type of what it leads to, and one that leads nowhere is its own target."""
     is_link = stat.S_ISLNK(entry.mode)
     mode = entry.mode_behind or entry.mode
     kind = "DIRECTORY" if stat.S_ISDIR(mode) else "SYMLINK" if stat.S_ISLNK(mode) else "FILE"
@@ -27,12 +42,12 @@ def _info(entry: Entry) -> Message:
         "path": entry.path,
         "size": str(entry.size),
         "mode": mode & 0o777,
-        "permissions": stat.filemode(entry.mode),
+        "permissions": _permissions(entry.mode),
         "owner": entry.owner,
         "group": entry.group,
         "modifiedTime": timestamp(entry.modified),
         "metadata": entry.labels,
-        **({"symlinkTarget": entry.link, "isSymlink": True} if is_link else {}),
+        **({"symlinkTarget": entry.destination or entry.path, "isSymlink": True} if is_link else {}),
     }
 
 
@@ -49,7 +64,12 @@ async def _stat(call: Call, asked: Fields) -> Message:
 
 
 async def _make_folder(call: Call, asked: Fields) -> Message:
-    return await _one(call, "make_folder", asked.required("path"))
+    path = asked.required("path")
+    try:
+        return await _one(call, "make_folder", path)
+    except NotADirectoryError as error:
+        await _one(call, "stat", path)  # which fails alike if the file is further up
+        raise Problem(400, f"path already exists but it is not a directory: {error.filename}") from None
 
 
 async def _move(call: Call, asked: Fields) -> Message:
