@@ -26,7 +26,8 @@ class Freeze:
     """Making one stops the processes. Every call blocks."""
 
     def __init__(self, runtime: Runtime) -> None:
-        assert isinstance(instance := runtime.context.instance, _Monitored)
+        instance = runtime.context.instance
+        assert isinstance(instance, _Monitored)
         self._monitor = instance.monitor_pid
         self._exchange = runtime.context.freeze()
         try:

@@ -26,6 +26,8 @@ class SandboxRecord:
     memory: int | None = None
     cpus: int | None = None
     policy: dict[str, Any] | None = None  # what `Sandbox(server=..., policy=...)` took away
+    # The marks of its tenant's keys when it was first read from an older database. Until then it is None.
+    old_keys: list[str] | None = None
     # Its network
     has_internet: bool | None = None
     allow_out: list[str] | None = None

@@ -6,8 +6,6 @@ sweeps away, and never a name without its snapshot.
 """
 
 import asyncio
-import hashlib
-import hmac
 import os
 import time
 from collections.abc import AsyncIterator
@@ -28,6 +26,7 @@ from kidglove.service.sandboxes import Managed, Run, State
 from kidglove.service.stored_snapshots import StoreError
 from kidglove.service.telemetry import Telemetry, log
 from kidglove.service.tenants import Tenants
+from kidglove.service.tokens import Tokens
 
 DEFAULT_TIMEOUT = 300
 
@@ -45,6 +44,7 @@ class Service:
     ) -> None:
         self.runner = runner
         self.tenants = tenants
+        self.tokens = Tokens(database.secret, tenants)
         self.domain = domain
         self.telemetry = Telemetry()
         self.is_draining = False
@@ -62,10 +62,15 @@ class Service:
         pauses = {managed.record.stored for managed in self.sandboxes.values() if managed.record.stored}
         if strays := await self.runner.snapshots.sweep(pauses | {each.stored for each in self.snapshots.values()}):
             log("swept", snapshots=strays)
+        for record in (managed.record for managed in self.sandboxes.values()):
+            if record.old_keys is None:
+                record.old_keys = self.tokens.marks(record.tenant)
+                await self._database.put(record)
         self.templates = await self.runner.open()
 
     def token(self, sandbox: str, purpose: str) -> str:
-        return hmac.new(self._database.secret.encode(), f"{purpose} {sandbox}".encode(), hashlib.sha256).hexdigest()
+        """The one that has no key, which only a sandbox from an older database takes."""
+        return self.tokens.make(sandbox, purpose)
 
     def find(self, tenant: Tenant, sandbox: str) -> Managed:
         managed = self.sandboxes.get(sandbox)
@@ -86,7 +91,7 @@ class Service:
         tenant = self.tenants.by_name[record.tenant]
         self._check_room(tenant, running=True, kept=True)
         managed = self.sandboxes[record.id] = Managed(record, State.STARTING)
-        record.started = time.time()
+        record.started, record.old_keys = time.time(), []
         record.ends = record.started + timeout
         async with managed.changing:
             try:
@@ -145,7 +150,7 @@ class Service:
         return managed.run
 
     async def pause(self, managed: Managed, why: str, *, memory: bool = True) -> bool:
-        """False if it was paused already. If this fails, it runs on. With `memory`, its processes are kept where they can be."""
+        """False if it was paused already. If this fails, it runs on. `memory` keeps processes where it can."""
         async with self._changing(managed):
             old = managed.record
             if managed.state is State.PAUSED or (why == "timeout" and old.ends > time.time()):

@@ -45,7 +45,9 @@ class Tenants:
         self._own, self._strangers = _Buckets(), _Buckets()
 
     def with_key(self, key: str) -> Tenant | None:
-        return self._by_hash.get(hashed(key))
+        """Of its keys, it has only this one."""
+        tenant = self._by_hash.get(digest := hashed(key))
+        return tenant and replace(tenant, keys=(digest,))
 
     def take_for_tenant(self, tenant: Tenant, kind: str) -> bool:
         """Each kind of request is counted apart."""

@@ -23,6 +23,7 @@ from kidglove.service.web.fields import checked
 ENVD_PORT = 49983
 ACCESS, TRAFFIC = "access", "traffic"  # a sandbox's two tokens: for commands and files, and for its ports
 TRAFFIC_HEADER = "e2b-traffic-access-token"
+_HEADERS = {ACCESS: "x-access-token", TRAFFIC: TRAFFIC_HEADER}
 _HOST = re.compile(rf"([0-9]{{1,5}})-([a-z0-9]{{{ID_LENGTH}}})(?:[.:]|$)")
 _PORT = re.compile(r"[0-9]{1,5}")
 _TRIES_A_REQUEST = 100  # Trying so many tokens costs about as much as a request.
@@ -59,7 +60,7 @@ def operator_of(service: Service, request: HTTPConnection) -> Tenant:
 async def run_by_token(service: Service, request: HTTPConnection, *, may_resume: bool = True) -> Run:
     """The token is checked first, so that nobody without one learns which sandboxes exist."""
     sandbox, _ = addressee(request) or ("", 0)
-    if not _same(request.headers.get("x-access-token", ""), service.token(sandbox, ACCESS)):
+    if not has_token(service, request, sandbox, ACCESS):
         raise Problem(401, "the sandbox's access token is missing or wrong")
     return await service.running(_counted(service, request, sandbox, "sandbox"), may_resume=may_resume)
 
@@ -74,25 +75,27 @@ async def run_by_signature(service: Service, request: HTTPConnection, operation:
     named = addressee(request)
     if not named and (refusal := over_strangers_rate(service, request, cost=0)):
         raise refusal
-    candidates = [named[0]] if named else list(service.sandboxes)
-    for sandbox in candidates:
+    held = [service.sandboxes.get(named[0])] if named else list(service.sandboxes.values())
+    records = [managed.record for managed in held if managed]
+    candidates = [(record.id, token) for record in records for token in service.tokens.all(record, ACCESS)]
+    for sandbox, token in candidates:
         digest = start.copy()
-        digest.update((service.token(sandbox, ACCESS) + ("" if expiry is None else f":{expiry}")).encode())
+        digest.update((token + ("" if expiry is None else f":{expiry}")).encode())
         if _same(signature, "v1_" + base64.b64encode(digest.digest()).decode().rstrip("=")):
             if expiry is not None and not (re.fullmatch("[0-9]{1,12}", expiry) and time.time() <= int(expiry)):
-                break
+                raise Problem(401, "signature is already expired")  # envd's words
             return await service.running(_counted(service, request, sandbox, "sandbox"))
     over_strangers_rate(service, request, cost=len(candidates) / _TRIES_A_REQUEST)
-    raise Problem(401, "the signature is wrong or has expired, or its sandbox has ended")
+    raise Problem(401, "the signature is wrong, or its sandbox or its key has ended")
 
 
 async def run_for_visitor(service: Service, request: HTTPConnection, sandbox: str) -> Run:
     managed = service.sandboxes.get(sandbox)
-    if not (
-        (managed and managed.record.is_public)
-        or _same(request.headers.get(TRAFFIC_HEADER, ""), service.token(sandbox, TRAFFIC))
-        or _same(request.headers.get("x-access-token", ""), service.token(sandbox, ACCESS))
-    ):
+    has_access = has_token(service, request, sandbox, ACCESS)
+    if managed:  # Whatever listens on the port must not learn a token for commands and files.
+        ours = {(_HEADERS[ACCESS].encode(), token.encode()) for token in service.tokens.all(managed.record, ACCESS)}
+        request.scope["headers"] = [each for each in request.scope["headers"] if tuple(each) not in ours]
+    if not ((managed and managed.record.is_public) or has_access or has_token(service, request, sandbox, TRAFFIC)):
         raise Problem(403, f"the sandbox was not found, or its ports are private: send its token as {TRAFFIC_HEADER}")
     return await service.running(_counted(service, request, sandbox, "ports"))
 
@@ -113,6 +116,11 @@ def user_of(request: HTTPConnection) -> str | None:
         return checked(base64.b64decode(login).decode().partition(":")[0], "the user") or None
     except ValueError:
         raise Problem(400, "the Authorization header is malformed") from None
+
+
+def has_token(service: Service, request: HTTPConnection, sandbox: str, purpose: str) -> bool:
+    managed, given = service.sandboxes.get(sandbox), request.headers.get(_HEADERS[purpose], "")
+    return service.tokens.accept(given, sandbox, purpose, managed.record if managed else None)
 
 
 def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str) -> Managed:

@@ -40,7 +40,7 @@ async def _create(service: Service, request: Request) -> Response:
         await earlier.settle()
         if earlier.is_gone:
             raise Problem(409, "the first request with this idempotency key failed: send it again")
-        return JSONResponse(views.detailed(service, earlier), 201)
+        return JSONResponse(views.detailed(service, tenant, earlier), 201)
     alias = (asked.text("templateID") or BASE).strip()
     template, stored = alias.lower().removesuffix(":default"), None
     snapshot = service.snapshots.get((tenant.name, sandbox_options.snapshot_id(alias, tenant) or ""))
@@ -53,7 +53,7 @@ async def _create(service: Service, request: Request) -> Response:
         record.idempotency_key, record.request_digest = key, digest
     network_rules.check(record, facts.allowed)
     managed = await service.create(record, sandbox_options.timeout(asked, tenant), stored)
-    return JSONResponse(views.detailed(service, managed), 201)
+    return JSONResponse(views.detailed(service, tenant, managed), 201)
 
 
 def _on_sandbox(action: Action, status: int = 200) -> Endpoint:
@@ -69,8 +69,8 @@ def _on_sandbox(action: Action, status: int = 200) -> Endpoint:
     return endpoint
 
 
-async def _info(service: Service, _: Tenant, managed: Managed, __: Fields) -> views.View:
-    return views.detailed(service, managed)
+async def _info(service: Service, tenant: Tenant, managed: Managed, _: Fields) -> views.View:
+    return views.detailed(service, tenant, managed)
 
 
 async def _kill(service: Service, _: Tenant, managed: Managed, __: Fields) -> None:
@@ -84,7 +84,7 @@ async def _connect(service: Service, tenant: Tenant, managed: Managed, asked: Fi
         raise unsupported("resuming without the memory that a pause has kept")
     timeout, sizes = sandbox_options.timeout(asked, tenant), sandbox_options.sizes(asked, facts)
     await service.connect(managed, timeout, reboot=asked.truth("memory") is False, **sizes)
-    return views.detailed(service, managed)
+    return views.detailed(service, tenant, managed)
 
 
 async def _set_timeout(service: Service, tenant: Tenant, managed: Managed, asked: Fields) -> None:
@@ -100,7 +100,7 @@ async def _fork(service: Service, tenant: Tenant, managed: Managed, asked: Field
     count = asked.whole("count", 1, _MOST_FORKS) or 1
     forks = await service.fork(managed, count, sandbox_options.timeout(asked, tenant))
     return [
-        {"sandbox": views.detailed(service, each)}
+        {"sandbox": views.detailed(service, tenant, each)}
         if isinstance(each, Managed)
         else {"error": {"code": each.status, "message": each.message}}
         for each in forks

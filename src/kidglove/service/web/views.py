@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from kidglove.service.config import Tenant
 from kidglove.service.records import SnapshotRecord
 from kidglove.service.sandboxes import Managed, State, Usage
 from kidglove.service.service import Service
@@ -41,14 +42,16 @@ def listed(service: Service, managed: Managed) -> View:
     }
 
 
-def detailed(service: Service, managed: Managed) -> View:
-    """With its tokens. It also serves as the answer to a create."""
+def detailed(service: Service, asking: Tenant, managed: Managed) -> View:
+    """With its tokens, for the key that is asking. It also serves as the answer to a create."""
     record = managed.record
+    [key] = asking.keys
+    mark = service.tokens.mark(asking.name, key)
     network = {"allowOut": record.allow_out, "denyOut": record.deny_out, "maskRequestHost": record.host_mask}
     view: View = listed(service, managed) | {
         "domain": service.domain,
-        "envdAccessToken": service.token(record.id, ACCESS),
-        "trafficAccessToken": service.token(record.id, TRAFFIC),
+        "envdAccessToken": service.tokens.make(record.id, ACCESS, mark),
+        "trafficAccessToken": service.tokens.make(record.id, TRAFFIC, mark),
         "allowInternetAccess": record.has_internet,
         "network": {name: value for name, value in network.items() if value is not None},
         "lifecycle": {
