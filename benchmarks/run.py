@@ -10,6 +10,7 @@ import desktop
 import egress
 import fleet
 import images
+import interpreter
 import live_folder
 import microvm
 import no_namespaces
@@ -36,6 +37,7 @@ def main():
             *runtimes.MEASURES,
             *microvm.MEASURES,
             *service.MEASURES,
+            *interpreter.MEASURES,
             *fleet.MEASURES,
             *wasm.MEASURES,
         )

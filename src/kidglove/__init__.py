@@ -12,13 +12,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access, Answer, Question
     from kidglove.errors import KidgloveError, NodeLostError, PolicyError, SandboxError, TaskError
+    from kidglove.integrations.bash.asynchronous import AsyncBashTool
     from kidglove.integrations.bash.tool import BashTool
     from kidglove.integrations.desktop.desktop import Desktop
     from kidglove.policy.model import Policy
     from kidglove.pool import AsyncPool, Pool
     from kidglove.sandbox.asynchronous import AsyncProcess, AsyncSandbox
+    from kidglove.sandbox.interpreter.execution import Execution, ExecutionError, ExecutionResult, Output
     from kidglove.sandbox.process import Process
-    from kidglove.sandbox.results import Denial, Pty, Result
+    from kidglove.sandbox.results import Denial, FileInfo, Pty, Result
     from kidglove.sandbox.sandbox import Sandbox
     from kidglove.storage.layers.snapshots import Snapshot
     from kidglove.storage.undo.actions import HistoryEntry
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Access",
     "Answer",
+    "AsyncBashTool",
     "AsyncPool",
     "AsyncProcess",
     "AsyncSandbox",
@@ -38,10 +41,15 @@ __all__ = [
     "Desktop",
     "Difference",
     "Environment",
+    "Execution",
+    "ExecutionError",
+    "ExecutionResult",
+    "FileInfo",
     "Grade",
     "HistoryEntry",
     "KidgloveError",
     "NodeLostError",
+    "Output",
     "Policy",
     "PolicyError",
     "Pool",
@@ -68,6 +76,8 @@ if not TYPE_CHECKING:
                 import kidglove.errors as module
             case "BashTool":
                 from kidglove.integrations.bash import tool as module
+            case "AsyncBashTool":
+                from kidglove.integrations.bash import asynchronous as module
             case "Desktop":
                 from kidglove.integrations.desktop import desktop as module
             case "Policy":
@@ -76,9 +86,11 @@ if not TYPE_CHECKING:
                 from kidglove.sandbox import asynchronous as module
             case "AsyncPool" | "Pool":
                 import kidglove.pool as module
+            case "Execution" | "ExecutionError" | "ExecutionResult" | "Output":
+                from kidglove.sandbox.interpreter import execution as module
             case "Process":
                 from kidglove.sandbox import process as module
-            case "Denial" | "Pty" | "Result":
+            case "Denial" | "FileInfo" | "Pty" | "Result":
                 from kidglove.sandbox import results as module
             case "Sandbox":
                 from kidglove.sandbox import sandbox as module

@@ -2,8 +2,9 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kidglove.errors import KidgloveError, PolicyError
@@ -12,13 +13,16 @@ from kidglove.policy.model import Policy
 from kidglove.policy.toml import parse_toml
 from kidglove.policy.units import parse_duration, parse_size
 from kidglove.policy.values import Origin
+from kidglove.sandbox.interpreter.installation import is_installed
 from kidglove.text import excerpt, fold, nearest
 
-BASE = "base"
+BASE, INTERPRETER, DESKTOP = "base", "code-interpreter-v1", "desktop"
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 _KEY_HASH = re.compile(r"sha256:[0-9a-f]{64}")
 _DOMAIN = re.compile(r"[a-z0-9]([a-z0-9.-]{0,200}[a-z0-9])?(:\d{1,5})?")
 _LARGEST_FILE = 4 << 20
+_DESKTOP_PROGRAMS = ("Xvfb", "xdpyinfo", "startxfce4", "xdotool", "scrot")  # which e2b-desktop runs
+_WARM_INTERPRETERS = 2
 _YEAR = 365 * 86400
 
 Reader = Callable[[Any], Any]
@@ -44,12 +48,27 @@ class Template:
     setup: tuple[str, ...] = ()
     pool: int = 4
     sudo: bool = True
+    is_deferred: bool = False  # It is prepared at its first use, and not as the server starts.
+
+
+def _with_built_in(stated: dict[str, Template]) -> dict[str, Template]:
+    """Those that E2B's SDKs ask for are made from `base`, so that they allow nothing that the operator has not."""
+    base = stated.get(BASE, Template(BASE))
+    templates = {BASE: base}
+    if is_installed():
+        templates[INTERPRETER] = replace(
+            base, name=INTERPRETER, pool=min(base.pool, _WARM_INTERPRETERS), is_deferred=True
+        )
+    has_desktop = all(shutil.which(each, path="/usr/local/bin:/usr/bin") for each in _DESKTOP_PROGRAMS)
+    if has_desktop and base.policy.image in (None, "host"):
+        templates[DESKTOP] = replace(base, name=DESKTOP, pool=0, is_deferred=True)
+    return templates | stated
 
 
 @dataclass(frozen=True)
 class Config:
     tenants: dict[str, Tenant] = field(default_factory=dict)
-    templates: dict[str, Template] = field(default_factory=lambda: {BASE: Template(BASE)})
+    templates: dict[str, Template] = field(default_factory=lambda: _with_built_in({}))
     store: str | None = None
     domain: str | None = None
     drain: float = 10
@@ -83,7 +102,7 @@ class _File:
             "frozen-memory": parse_size,
             "tls": self._tls,
             "tenants": lambda tables: _named(tables, _tenant),
-            "templates": lambda tables: {BASE: Template(BASE)} | _named(tables, self._template),
+            "templates": lambda tables: _with_built_in(_named(tables, self._template)),
         }
         values = _table(document, readers)
         values.pop("version", None)

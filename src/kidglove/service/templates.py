@@ -1,8 +1,9 @@
 """A template, made ready: its setup run once, and a pool of sandboxes that start from the result."""
 
+import asyncio
 import os
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 
 from kidglove.backends.registry import backend_for
@@ -15,8 +16,9 @@ from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local_pool import MOST_SANDBOXES, Deadline, LocalPool
 from kidglove.sandbox.pool_template import Recipe
 from kidglove.sandbox.threads import on_thread
-from kidglove.service.config import Template
-from kidglove.service.furnishing import USER, furnish
+from kidglove.service.config import INTERPRETER, Template
+from kidglove.service.furnishing import USER, admit, furnish
+from kidglove.service.interpreter_template import START, TIME_TO_START, WarmSandboxes, add_interpreter
 from kidglove.service.runner import Launch, TemplateFacts
 from kidglove.storage.layers.snapshots import Snapshot
 
@@ -30,16 +32,39 @@ class Prepared:
         self._template = template
         self._private_paths = private_paths
         self.snapshot: Snapshot | None = None
-        self.pool: LocalPool | None = None
+        self.pool: LocalPool | WarmSandboxes | None = None
         self.user = USER
+        self._preparation: asyncio.Future[None] | None = None  # of one that was deferred
 
     def open(self) -> None:
+        with self._naming_itself():
+            self._policy = self._checked_policy()
+            with closing(LocalHandle.open(policy=self._policy)) as handle:
+                self._check_view(handle)
+                self.facts = self._facts(handle)
+                if not self._template.is_deferred:
+                    self._prepare(handle)
+
+    async def ensure_prepared(self) -> None:
+        """Callers share one attempt, which outlasts them. After a failure the next tries again."""
+        if self._template.is_deferred:
+            if self._preparation is None or (self._preparation.done() and self._preparation.exception()):
+                self._preparation = asyncio.ensure_future(on_thread(self._prepare_late))
+            await asyncio.shield(self._preparation)
+
+    def _prepare_late(self) -> None:
+        with self._naming_itself(), closing(LocalHandle.open(policy=self._policy)) as handle:
+            self._check_view(handle)
+            self._prepare(handle)
+
+    @contextmanager
+    def _naming_itself(self) -> Iterator[None]:
         try:
-            self._open()
+            yield
         except KidgloveError as error:
             raise PolicyError(f"the template {self._template.name}: {error}") from None
 
-    def _open(self) -> None:
+    def _checked_policy(self) -> Policy:
         policy = self._template.policy
         backend = backend_for(policy)
         if not (backend.isolates and {"files", "offline"} <= backend.enforces):
@@ -50,20 +75,12 @@ class Prepared:
             policy = policy.merge(Policy(image="host"))
         if "memory" in backend.enforces and not policy.limits.memory:
             policy = policy.merge(Policy(limits={"memory": _DEFAULT_MEMORY}))
-        with closing(LocalHandle.open(policy=policy)) as handle:
-            self._check_view(handle)
-            has_users = handle.runtime.has_users
-            self.home = furnish(handle, self._template) if policy.image else None
-            self._set_up(handle)
-            if has_users and (account := handle.runtime.account(USER)):
-                self.user = KnownUser(USER)
-                self.user.account = account
-            if backend.has_layers:
-                self.snapshot = handle.snapshot()
-        # A snapshot brings the very image that it was taken on.
-        self.policy = Policy._of(policy._layer._replace(image=None)) if self.snapshot else policy
+        return policy
+
+    def _facts(self, handle: LocalHandle) -> TemplateFacts:
+        policy, backend, has_users = self._policy, handle.runtime.backend, handle.runtime.has_users
         limits = policy.limits.or_defaults()
-        self.facts = TemplateFacts(
+        return TemplateFacts(
             backend=backend.name,
             hides_neighbours=backend.can_protect and backend.name != "landlock",
             shares_kernel=backend.kernel != "own",
@@ -77,15 +94,50 @@ class Prepared:
             pids=limits.pids or 0,
             allowed=policy.network.allow,
         )
-        if size := self._template.pool:
+
+    def _prepare(self, handle: LocalHandle) -> None:
+        policy, is_interpreter = self._policy, self._template.name == INTERPRETER
+        if is_interpreter and not policy.image:
+            raise PolicyError(f"it needs an image, which the {self.facts.backend} back end lacks")
+        self.home = furnish(handle, self._template) if policy.image else None
+        self._set_up(handle)
+        if is_interpreter:
+            add_interpreter(handle)
+        if self.facts.has_users and (account := handle.runtime.account(USER)):
+            self.user = KnownUser(USER)
+            self.user.account = account
+        if self.facts.has_snapshots:
+            self.snapshot = handle.snapshot()
+        # A snapshot brings the very image that it was taken on.
+        self.policy = Policy._of(policy._layer._replace(image=None)) if self.snapshot else policy
+        if (size := self._template.pool) and is_interpreter:
+            self.pool = WarmSandboxes(self._with_running_kernel, size)
+        elif size:
             self.pool = LocalPool(Recipe(None, self.policy, self.snapshot, ()), size, MOST_SANDBOXES)
 
+    def _with_running_kernel(self) -> LocalHandle:
+        """If the kernel fails here, a tenant's first cell tries again, and is told why."""
+        handle = LocalHandle.open(policy=self.policy, snapshot=self.snapshot)
+        try:
+            admit(handle, self._template, self.user)
+            env, user = {"HOME": self.home, "USER": USER, "LOGNAME": USER}, self.user if self.facts.has_users else None
+            handle.invoke(START, self.home).run(env=env, user=user, timeout=TIME_TO_START)
+        except BaseException:
+            handle.close()
+            raise
+        return handle
+
     async def start(self, launch: Launch, snapshot: Snapshot | None) -> LocalHandle:
+        await self.ensure_prepared()
+        handle = await self._start(launch, snapshot)
+        admit(handle, self._template, self.user)
+        return handle
+
+    async def _start(self, launch: Launch, snapshot: Snapshot | None) -> LocalHandle:
         own = launch.policy or {}
         limits = {name: value for name, value in (("memory", launch.memory), ("cpus", launch.cpus)) if value}
         limits = own.get("limits", {}) | limits
-        if self.pool and not (own or limits or snapshot):
-            handle = await self.pool.claim_on_loop(Deadline(None))  # Nothing runs in it yet.
+        if not (own or limits or snapshot) and (handle := await self._claim()):  # No tenant's code runs in it yet.
             try:
                 if launch.narrowing:
                     await on_thread(partial(handle.runtime.narrow, launch.narrowing))
@@ -98,6 +150,11 @@ class Prepared:
         policy = self.policy.merge(Policy(**own | {"limits": lower}))
         start = partial(LocalHandle.open, None, policy, snapshot=snapshot or self.snapshot, narrowing=launch.narrowing)
         return await on_thread(start, LocalHandle.close)
+
+    async def _claim(self) -> LocalHandle | None:
+        if isinstance(self.pool, WarmSandboxes):
+            return await on_thread(self.pool.take, lambda late: late and late.close())
+        return await self.pool.claim_on_loop(Deadline(None)) if self.pool else None
 
     def _check_view(self, handle: LocalHandle) -> None:
         spec = handle.runtime.context.spec

@@ -74,6 +74,24 @@ async def fails(client, tool, **arguments):
     return result.content[0].text
 
 
+@pytest.mark.slow
+def test_run_code_asks_keeps_variables_and_shows_plots(project):
+    person = Person()
+    person.replies = ["once", "once", "no", "once"]
+
+    async def scenario():
+        async with in_process(project, "untrusted", "legacy", person) as client:
+            assert await succeeds(client, "run_code", code="x = 2; print('a'); x") == "a\n2"
+            plot = await client.call_tool("run_code", {"code": "import matplotlib.pyplot as p; p.plot([1, x]);"})
+            assert plot.content[1].mime_type == "image/png"
+            assert "Refused" in await fails(client, "run_code", code="x = 0")
+            said = await fails(client, "run_code", code="print('b' * 99999); raise ValueError(x)")
+            assert said.endswith("ValueError: 2") and len(said) < 31_000
+
+    asyncio.run(scenario())
+    assert "x = 2" in person.asked[0]
+
+
 def test_the_four_tools_share_one_sandbox(project, outside):
     script = write(project / "run.sh", b"\xef\xbb\xbfone\r\ntwo\r\n")
     script.chmod(0o751)
@@ -85,7 +103,7 @@ def test_the_four_tools_share_one_sandbox(project, outside):
         async with connected(project, "never", "auto") as client:
             tools = {tool.name: tool for tool in (await client.list_tools()).tools}
             hints = {name: tool.annotations.read_only_hint for name, tool in tools.items()}
-            assert hints == {"run": False, "read": True, "write": False, "edit": False}
+            assert hints == {"run": False, "read": True, "write": False, "edit": False, "run_code": False}
             assert set(tools["run"].input_schema["properties"]) == {"command", "timeout"}
 
             await succeeds(client, "write", path="/tmp/private/note", content="kept\n")

@@ -95,7 +95,7 @@ class Calls:
 
     def __init__(self) -> None:
         self._waiting = 0
-        self._queues = {"shell": asyncio.Lock(), "files": asyncio.Lock(), "desktop": asyncio.Lock()}
+        self._queues = {name: asyncio.Lock() for name in ("shell", "code", "files", "desktop")}
         self._current: dict[str, Call] = {}
         self._own = threading.local()
 
@@ -117,7 +117,7 @@ class Calls:
     def approve(self, question: Question) -> Answer | None:
         """The sandbox's approver. A held connection comes up on another thread, and goes with the shell's call."""
         call: Call | None = getattr(self._own, "call", None) or self._current.get("shell")
-        call = call or self._current.get("desktop")
+        call = call or self._current.get("code") or self._current.get("desktop")
         return call.ask(question) if call else None
 
     def cancel_all(self) -> None:

@@ -1,4 +1,4 @@
-"""The four tools, as a model sees them."""
+"""The tools, as a model sees them."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kidglove.integrations.mcp.text_files import MOST_LINES, Unfit
 from kidglove.policy.layering import FULL_ACCESS, NEVER, ON_FAILURE
 from kidglove.policy.model import Policy
+from kidglove.sandbox.interpreter.installation import is_installed
 from kidglove.text import excerpt
 
 _PATH = "Absolute, or relative to the workspace (not to the shell's current folder)."
@@ -33,6 +34,14 @@ class RunWithAccess(Run):
     git_commit: bool = Field(False, description="It needs to write to the git repository. The user is asked.")
     unsandboxed: bool = Field(False, description="Run it outside the sandbox: a last resort. The user is asked.")
     reason: str = Field("", description="Why it needs that access, in one sentence for the user.")
+
+
+class RunCode(Arguments):
+    """Run Python in a lasting IPython kernel, with numpy, pandas and matplotlib. Variables and imports last between
+    calls. It returns what was printed, the last value, plots as pictures, and any error. Long output is cut."""
+
+    code: str
+    timeout: float = Field(120, gt=0, description="Seconds until it is interrupted. Variables are kept.")
 
 
 class Read(Arguments):
@@ -74,6 +83,9 @@ class Definitions:
             self._tool("write", Write, "Write a file", idempotent_hint=True),
             self._tool("edit", Edit, "Edit a file"),
         ]
+        if is_installed():
+            self._models["run_code"] = RunCode
+            self.tools.append(self._tool("run_code", RunCode, "Run Python", open_world_hint=is_open))
 
     def parse(self, name: str, arguments: dict[str, Any]) -> Arguments:
         if name not in self._models:

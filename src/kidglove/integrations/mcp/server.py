@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from mcp import types
@@ -19,7 +20,8 @@ from kidglove.integrations.desktop import view_addresses
 from kidglove.integrations.desktop.desktop import Desktop
 from kidglove.integrations.desktop.programs import DISPLAY
 from kidglove.integrations.mcp.calls import Call, Calls
-from kidglove.integrations.mcp.definitions import Arguments, Definitions, Edit, Read, Run, RunWithAccess, Write
+from kidglove.integrations.mcp.cells import run_cell
+from kidglove.integrations.mcp.definitions import Arguments, Definitions, Edit, Read, Run, RunCode, RunWithAccess, Write
 from kidglove.integrations.mcp.desktop_tools import DesktopTools
 from kidglove.integrations.mcp.elicitation import Elicitation, Reply
 from kidglove.integrations.mcp.text_files import Files
@@ -98,12 +100,16 @@ class Tools:
                 given = params.arguments or {}
                 call = await self._calls.start("desktop", lambda call: desktop.perform(call, params.name, given))
             else:
-                arguments = self._definitions.parse(params.name, params.arguments or {})
-                queue, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
-                call = await self._calls.start(queue, lambda call: self._perform(call, arguments), interrupt)
+                call = await self._start(self._definitions.parse(params.name, params.arguments or {}))
         except KidgloveError as error:
             return _result(str(error), failed=True)
         return await self._elicitation.follow(call, ctx, params)
+
+    async def _start(self, arguments: Arguments) -> Call:
+        if isinstance(arguments, RunCode):
+            return await self._calls.start("code", partial(run_cell, self._box, arguments), self._box.interrupt_code)
+        queue, interrupt = ("shell", self._bash.interrupt) if isinstance(arguments, Run) else ("files", None)
+        return await self._calls.start(queue, lambda call: self._perform(call, arguments), interrupt)
 
     def _perform(self, call: Call, arguments: Arguments) -> types.CallToolResult:
         failed = False

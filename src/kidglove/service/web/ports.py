@@ -22,7 +22,7 @@ from kidglove.sandbox.validation import LAST_PORT
 from kidglove.service.problems import Problem
 from kidglove.service.sandboxes import Run
 from kidglove.service.service import Service
-from kidglove.service.web import access
+from kidglove.service.web import access, interpreter
 from kidglove.service.web.answers import failure, first_of, noted, until_hung_up
 
 _CHUNK = 1 << 16
@@ -36,15 +36,21 @@ Headers = list[tuple[bytes, bytes]]
 async def forward(service: Service, scope: Scope, receive: Receive, send: Send, sandbox: str, port: int) -> None:
     request, forwarding = HTTPConnection(scope), None
     try:
+        if is_interpreter := interpreter.is_addressed(service, sandbox, port):
+            interpreter.require_token(service, request, sandbox)
         run = await access.run_for_visitor(service, request, sandbox)
         if not 0 < port <= LAST_PORT:
             raise Problem(400, f"a port is a number from 1 to {LAST_PORT}")
         with run.port_connection():
-            try:
-                dialled = await run.call("dial_port", port=port)
-            except ConnectionRefusedError:
-                raise Problem(502, f"the sandbox is running, but its port is not open: {port}") from None
-            forwarding = _Forwarding(run, dialled.get("ref", int), request, port, service)
+            ref = await _dial(run, port)
+            if ref is None and is_interpreter:
+                await interpreter.start(run)
+                ref = await _dial(run, port)
+            if ref is None:
+                raise Problem(502, f"the sandbox is running, but its port is not open: {port}")
+            forwarding = _Forwarding(run, ref, request, port)
+            if is_interpreter:
+                forwarding.headers += interpreter.environment_headers(run)
             if scope["type"] == "websocket":
                 await forwarding.carry_websocket(WebSocket(scope, receive, send))
             else:
@@ -61,20 +67,26 @@ async def forward(service: Service, scope: Scope, receive: Receive, send: Send, 
             await run.release(forwarding.ref)
 
 
+async def _dial(run: Run, port: int) -> int | None:
+    try:
+        return (await run.call("dial_port", port=port)).get("ref", int)
+    except ConnectionRefusedError:
+        return None
+
+
 class _Forwarding:
-    def __init__(self, run: Run, ref: int, request: HTTPConnection, port: int, service: Service) -> None:
+    def __init__(self, run: Run, ref: int, request: HTTPConnection, port: int) -> None:
         self.ref = ref
         self.has_answered = False
         self._run = run
         scope, mask = request.scope, run.managed.record.host_mask
         self._host = mask.replace("${PORT}", str(port)) if mask else request.headers.get("host", "localhost")
         self._target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
-        token = (b"x-access-token", service.token(run.id, access.ACCESS).encode())
-        self._headers = [each for each in _end_to_end(scope["headers"]) if each[0] not in _OURS and each != token]
+        self.headers = [each for each in _end_to_end(scope["headers"]) if each[0] not in _OURS]
 
     async def carry_http(self, request: Request, send: Send) -> None:
         inner = h11.Connection(h11.CLIENT)
-        headers = [(b"host", self._host.encode("latin-1")), (b"connection", b"close"), *self._headers]
+        headers = [(b"host", self._host.encode("latin-1")), (b"connection", b"close"), *self.headers]
         if "transfer-encoding" in request.headers:
             headers.append((b"transfer-encoding", b"chunked"))
 
@@ -123,7 +135,7 @@ class _Forwarding:
                 far.shutdown(socket.SHUT_RDWR)
 
         pumps = [asyncio.create_task(inward()), asyncio.create_task(outward())]
-        headers = [(name.decode(), value.decode("latin-1")) for name, value in self._headers]
+        headers = [(name.decode(), value.decode("latin-1")) for name, value in self.headers]
         try:
             async with connect(
                 f"ws://{self._host}{self._target.decode('latin-1')}",
