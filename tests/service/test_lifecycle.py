@@ -200,7 +200,7 @@ def test_a_template_brings_its_setup_and_policy(sdk):
     with pytest.raises(SandboxException, match="denied running") as raised:
         box.commands.run("shred made")
     assert raised.value.exit_code == 126
-    with pytest.raises(SandboxException, match="this server has base, online"):
+    with pytest.raises(SandboxException, match="this server has base, .*online"):
         Sandbox.create("absent")
 
 
@@ -222,7 +222,7 @@ def test_a_request_can_lower_a_templates_limits_and_not_raise_them(sdk):
 def test_what_is_not_supported_says_so(sdk):
     for call in (
         Volume.list,
-        lambda: Template.exists("base"),
+        lambda: Template.get_tags("base"),
         lambda: Sandbox.create("base", mcp={"time": {}}),
         lambda: Sandbox.create(network={"rules": {"a.test": [{"transform": {"headers": {"A": "b"}}}]}}),
     ):

@@ -80,7 +80,7 @@ def test_a_tenant_that_asks_too_fast_is_slowed_alone(sdk):
 
 
 def test_sharing_a_kernel_is_warned_of(server):
-    assert server.logged("tenants_share_a_kernel")[0]["templates"] == ["base", "online"]
+    assert {"base", "online"} <= set(server.logged("tenants_share_a_kernel")[0]["templates"])
 
 
 def test_keys_tokens_and_variables_stay_out_of_the_logs(sdk):

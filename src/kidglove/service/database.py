@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import TypeVar
 
 from kidglove.errors import KidgloveError
-from kidglove.service.records import SandboxRecord, SnapshotRecord
+from kidglove.service.records import Defaults, SandboxRecord, SnapshotRecord
 from kidglove.service.stored_snapshots import StoreError
 
 VERSION = 1
@@ -31,6 +31,7 @@ class Database:
     """One server holds the folder at a time. A write has reached the disk when it returns."""
 
     def __init__(self, folder: str) -> None:
+        self.folder = folder
         self._path = f"{folder}/service.db"
         self._lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -63,8 +64,9 @@ class Database:
     def all(self, kind: type[R]) -> list[R]:
         try:
             rows = self._connection.execute("SELECT fields FROM records WHERE kind = ?", (_KINDS[kind],))
-            return [kind(**json.loads(fields)) for (fields,) in rows]
-        except (sqlite3.Error, ValueError, TypeError) as error:
+            tables = (json.loads(fields) for (fields,) in rows)
+            return [kind(**table | {"defaults": Defaults(**table.get("defaults", {}))}) for table in tables]
+        except (sqlite3.Error, ValueError, TypeError, AttributeError) as error:
             raise self._damaged(error) from None
 
     async def put(self, record: Record) -> None:

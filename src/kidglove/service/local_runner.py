@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.hosts import Narrowing
 from kidglove.sandbox.garbage import collect_garbage
+from kidglove.sandbox.local.accounts import KnownUser
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local.streams import Stream
 from kidglove.sandbox.results import Denial
@@ -17,7 +18,7 @@ from kidglove.sandbox.rpc.messages import Message, Reply
 from kidglove.sandbox.threads import on_thread, wait_for_event
 from kidglove.service.config import Template
 from kidglove.service.freezing import Freeze
-from kidglove.service.furnishing import USER
+from kidglove.service.furnishing import USER, admit
 from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
 from kidglove.service.templates import Prepared
@@ -31,6 +32,21 @@ def raise_file_limit() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def admit_user(handle: LocalHandle, template: Prepared) -> None:
+    """It blocks. On an image other than the template's, as a built one may be, `user` can have another id."""
+    user, image = template.user, handle.runtime.origin.image
+    if isinstance(user, KnownUser) and image and template.snapshot and image.id != template.snapshot._image:
+        handle.runtime.context.sudoer = None  # Init takes only one, and would be told of the template's just now.
+        try:
+            account = handle.runtime.account(USER)
+        except SandboxError:  # It has been removed.
+            return
+        if account:
+            user = KnownUser(USER)
+            user.account = account
+    admit(handle, template._template, user)
 
 
 class _Account(Identity):
@@ -112,17 +128,17 @@ class HostedSandboxes:
     """A service's sandboxes on this machine, which may be a cluster's node. Its methods are those of a Runner."""
 
     def __init__(self, templates: Sequence[Template], private_paths: Sequence[str]) -> None:
-        self._templates = {each.name: Prepared(each, private_paths) for each in templates}
+        self.templates = {each.name: Prepared(each, private_paths) for each in templates}
         self._hosted: dict[str, Hosted] = {}
 
     async def open(self) -> dict[str, TemplateFacts]:
         await on_thread(collect_garbage)
-        for template in self._templates.values():
+        for template in self.templates.values():
             await on_thread(template.open)
-        return {name: template.facts for name, template in self._templates.items()}
+        return {name: template.facts for name, template in self.templates.items()}
 
     async def close(self) -> None:
-        await asyncio.gather(*(on_thread(each.pool.close) for each in self._templates.values() if each.pool))
+        await asyncio.gather(*(on_thread(each.pool.close) for each in self.templates.values() if each.pool))
         await asyncio.gather(*map(self.kill, list(self._hosted)), return_exceptions=True)
 
     async def scan(self) -> Scan:
@@ -132,13 +148,15 @@ class HostedSandboxes:
         return Scan(frozenset(self._hosted), frozenset(n for n in dead if self._hosted.get(n) is hosted[n]))
 
     async def pool_levels(self) -> dict[str, int]:
-        return {name: template.pool.ready if template.pool else 0 for name, template in self._templates.items()}
+        return {name: template.pool.ready if template.pool else 0 for name, template in self.templates.items()}
 
     async def start(self, sandbox: str, launch: Launch, snapshot: Snapshot | None) -> bool:
         """Returns whether the snapshot's memory was lost."""
-        template = self._templates[launch.template]
+        template = self.templates[launch.template]
         handle = await template.start(launch, snapshot)
         self._hosted[sandbox] = Hosted(handle, template, is_fresh=snapshot is None)
+        if snapshot and template.snapshot and snapshot._image != template.snapshot._image:
+            await on_thread(lambda: admit_user(handle, template))
         return handle.has_lost_memory
 
     async def kill(self, sandbox: str) -> list[Denial]:
@@ -161,7 +179,9 @@ class HostedSandboxes:
 
     async def thaw(self, sandbox: str) -> bool:
         hosted = self._hosted.get(sandbox)
-        if not (hosted and (freeze := hosted.freeze) and await on_thread(freeze.holds)):
+        if hosted is None or (freeze := hosted.freeze) is None:
+            return False
+        if not await on_thread(freeze.holds):
             return False
         hosted.freeze, hosted.is_paused = None, False
         await on_thread(freeze.end)

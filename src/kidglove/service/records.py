@@ -13,6 +13,17 @@ def new_id() -> str:
     return base64.b32encode(secrets.token_bytes(ID_LENGTH)).decode().lower()[:ID_LENGTH]
 
 
+@dataclass(frozen=True)
+class Defaults:
+    """What a built template gives its sandboxes besides files. Their snapshots pass it on."""
+
+    user: str | None = None
+    workdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    start: str | None = field(default=None, repr=False)
+    ready: str | None = field(default=None, repr=False)
+
+
 @dataclass
 class SandboxRecord:
     id: str
@@ -26,6 +37,7 @@ class SandboxRecord:
     memory: int | None = None
     cpus: int | None = None
     policy: dict[str, Any] | None = None  # what `Sandbox(server=..., policy=...)` took away
+    defaults: Defaults = field(default_factory=Defaults)
     # The marks of its tenant's keys when it was first read from an older database. Until then it is None.
     old_keys: list[str] | None = None
     # Its network
@@ -66,3 +78,7 @@ class SnapshotRecord:
     started: float
     is_named: bool
     ends: float | None = None  # of one that lasts while its lease is renewed, and is never in the store
+    defaults: Defaults = field(default_factory=Defaults)
+    # A built template is a named snapshot with these. Its tags are records that share one key.
+    build: str | None = None
+    sizes: dict[str, Any] = field(default_factory=dict)

@@ -124,6 +124,11 @@ class Run:
         return task
 
     async def call(self, operation: str, data: bytes = b"", /, **fields: object) -> Answer:
+        defaults = self.managed.record.defaults
+        if defaults.user and fields.get("user", "") is None:
+            fields["user"] = defaults.user
+        if defaults.workdir and operation == "start" and not fields.get("cwd"):
+            fields["cwd"] = defaults.workdir
         return Answer(*await self.runner.call(self.id, operation, fields, data))
 
     async def read(self, ref: int) -> bytes:

@@ -18,6 +18,7 @@ import uvicorn
 from kidglove.errors import KidgloveError
 from kidglove.policy.hosts import authority
 from kidglove.policy.paths import state_folder
+from kidglove.service.builds.running import stop_all
 from kidglove.service.config import Config, Template
 from kidglove.service.database import Database
 from kidglove.service.local_runner import LocalRunner, raise_file_limit
@@ -91,6 +92,7 @@ async def _run(service: Service, config: Config, listener: socket.socket) -> Non
             async with asyncio.timeout(config.drain):
                 while app.in_flight and not stop.is_set():  # A second signal ends the wait.
                     await asyncio.sleep(0.02)
+        await stop_all(service)
         await maintenance.drain()
         server.should_exit = True
         await asyncio.wait([serving], timeout=_LAST_ANSWERS)

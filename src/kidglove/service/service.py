@@ -17,6 +17,8 @@ from kidglove.errors import KidgloveError
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.sandbox import MEMORY_LOST
 from kidglove.service import network_rules
+from kidglove.service.builds.starting import start_up
+from kidglove.service.builds.state import workshops
 from kidglove.service.config import Tenant
 from kidglove.service.database import Database
 from kidglove.service.problems import Problem, explained, not_found, not_running, unsupported
@@ -51,6 +53,7 @@ class Service:
         self.templates: dict[str, TemplateFacts] = {}
         self.sandboxes = {each.id: Managed(each, State.PAUSED) for each in database.all(SandboxRecord)}
         self.snapshots = {(each.tenant, each.id): each for each in database.all(SnapshotRecord)}
+        self.workshops = workshops(tenants.by_name, f"{database.folder}/uploads")
         self.undeleted: set[str] = set()  # keys that the store failed to delete
         self._database = database
         quarter = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
@@ -68,10 +71,6 @@ class Service:
                 await self._database.put(record)
         self.templates = await self.runner.open()
 
-    def token(self, sandbox: str, purpose: str) -> str:
-        """The one that has no key, which only a sandbox from an older database takes."""
-        return self.tokens.make(sandbox, purpose)
-
     def find(self, tenant: Tenant, sandbox: str) -> Managed:
         managed = self.sandboxes.get(sandbox)
         if managed is None or managed.record.tenant != tenant.name:
@@ -87,7 +86,10 @@ class Service:
             raise Problem(404, f"the template '{name}' was not found: this server has {', '.join(usable) or 'none'}")
         return self.templates[name]
 
-    async def create(self, record: SandboxRecord, timeout: float, stored: str | None = None) -> Managed:
+    async def create(
+        self, record: SandboxRecord, timeout: float, stored: str | None = None, *, is_built: bool = False
+    ) -> Managed:
+        """`is_built` says that `stored` is a built template, whose start and ready commands must then succeed."""
         tenant = self.tenants.by_name[record.tenant]
         self._check_room(tenant, running=True, kept=True)
         managed = self.sandboxes[record.id] = Managed(record, State.STARTING)
@@ -95,9 +97,12 @@ class Service:
         record.ends = record.started + timeout
         async with managed.changing:
             try:
-                await self._start(managed, timeout, stored)
+                await self._start(managed, timeout, stored, has_memory=not is_built, must_be_ready=is_built)
             except BaseException:
                 self._drop(managed)
+                if managed.run:
+                    managed.end_run()
+                    await self.runner.kill(record.id)
                 raise
         if managed.is_gone:
             raise Problem(409, "the sandbox was killed while it started")
@@ -121,7 +126,7 @@ class Service:
                 if reboot or (managed.frozen and had | sizes != had):
                     await self._end_frozen(managed, None if reboot else _RESIZED)
                 if not await self._thaw(managed, timeout):
-                    await self._start(managed, timeout, record.stored)
+                    await self._start(managed, timeout, record.stored, has_memory=record.stored_has_memory)
                 if record.was_drained or record.retention is not None:
                     # After a crash it must not be deleted for the time that it spent running.
                     await self._database.put(replace(managed.record, paused=managed.record.ends))
@@ -202,7 +207,7 @@ class Service:
             managed.end_run()
             try:
                 await self.runner.kill(managed.record.id)
-                await self._start(managed, managed.record.ends - time.time(), stored)
+                await self._start(managed, managed.record.ends - time.time(), stored, has_memory=bool(stored))
             except Exception as error:
                 failure = error
                 self._drop(managed)
@@ -275,6 +280,7 @@ class Service:
                 key = await self.runner.snapshot(managed.record.id, durable=not lease, memory=memory)
             source = managed.record
             record = SnapshotRecord(identity, tenant.name, source.template, source.id, key, time.time(), bool(name))
+            record.defaults = source.defaults
             async with self._naming:
                 if lease:
                     record.ends = record.started + lease
@@ -288,6 +294,24 @@ class Service:
         await self.forget(replaced.stored if replaced else None)
         return record
 
+    def check_room_for(self, tenant: Tenant, names: list[str]) -> None:
+        """For snapshots of these names, each of which replaces one that has it."""
+        self._check_room(tenant, kept=sum((tenant.name, name) not in self.snapshots for name in names))
+
+    async def publish(self, tenant: Tenant, records: list[SnapshotRecord]) -> None:
+        """Give a built template its names."""
+        replaced = []
+        try:
+            async with self._naming:
+                self.check_room_for(tenant, [record.id for record in records])
+                for record in records:
+                    await self._database.put(record)
+                    replaced.append(self.snapshots.get((tenant.name, record.id)))
+                    self.snapshots[tenant.name, record.id] = record
+        finally:
+            for key in {each.stored for each in replaced if each}:
+                await self.forget(key)
+
     async def delete_snapshot(self, tenant: Tenant, identity: str) -> None:
         async with self._naming:
             record = self.snapshots.get((tenant.name, identity))
@@ -300,7 +324,7 @@ class Service:
         await self.forget(record.stored)
 
     async def forget(self, key: str | None) -> None:
-        if key:
+        if key and not any(each.stored == key for each in self.snapshots.values()):
             try:
                 await self.runner.snapshots.forget(key)
                 self.undeleted.discard(key)
@@ -352,17 +376,27 @@ class Service:
         managed.end_run()
         await self.runner.kill(managed.record.id)
 
-    async def _start(self, managed: Managed, timeout: float, stored: str | None) -> None:
-        record = managed.record
+    async def _start(
+        self, managed: Managed, timeout: float, stored: str | None, *, has_memory: bool, must_be_ready: bool = False
+    ) -> None:
+        """`has_memory` is false if `stored` is known to hold only files."""
+        record, facts = managed.record, self.templates[managed.record.template]
         narrowing = network_rules.narrowing_of(record)
         launch = Launch(
             record.template, stored, record.memory, record.cpus, narrowing if narrowing.deny else None, record.policy
         )
         with self.telemetry.start_seconds.time():
-            if await self.runner.create(record.id, launch):
+            if has_lost_memory := await self.runner.create(record.id, launch):
                 log("memory_lost", level="warning", tenant=record.tenant, sandbox=record.id, message=MEMORY_LOST)
+        managed.run = Run(managed, self.runner, self.telemetry, can_freeze=facts.can_freeze)
+        if has_lost_memory or not (has_memory and facts.keeps_memory):
+            try:
+                await start_up(managed.run)
+            except (Problem, KidgloveError, OSError):
+                if must_be_ready:  # Any other holds somebody's work, which must stay within reach.
+                    raise
+                log("not_ready", level="warning", tenant=record.tenant, sandbox=record.id)
         record.ends = time.time() + timeout
-        managed.run = Run(managed, self.runner, self.telemetry, can_freeze=self.templates[record.template].can_freeze)
         managed.samples.clear()
         managed.become(State.RUNNING)
 
@@ -387,7 +421,7 @@ class Service:
             raise Problem(409, "the sandbox is paused: connect to it first")
         return self._require_snapshots(managed)
 
-    def _check_room(self, tenant: Tenant, *, running: bool = False, kept: bool = False) -> None:
+    def _check_room(self, tenant: Tenant, *, running: bool = False, kept: int = 0) -> None:
         """A running sandbox counts as kept too, so that a pause is never refused for want of room."""
         if running and self.is_draining:
             raise Problem(503, "the server is stopping", retry_after=1)
@@ -395,7 +429,7 @@ class Service:
         if running and sum(managed.state is not State.PAUSED for managed in own) >= tenant.running:
             raise Problem(429, f"the quota of {tenant.running} running sandboxes is used up: kill or pause one")
         snapshots = sum(owner == tenant.name for owner, _ in self.snapshots)
-        if kept and len(own) + snapshots + self._snapshots_under_way.count(tenant.name) >= tenant.kept:
+        if kept and len(own) + snapshots + self._snapshots_under_way.count(tenant.name) + kept > tenant.kept:
             raise Problem(429, f"the quota of {tenant.kept} sandboxes and snapshots is used up: delete one")
 
     def _note(self, event: str, managed: Managed, **fields: str) -> None:

@@ -46,7 +46,7 @@ def tenant_of(service: Service, request: HTTPConnection) -> Tenant:
     tenant = service.tenants.with_key(key) if key else None
     if tenant is None:
         raise Problem(401, "the API key is not known" if key else "the request has no API key: send it as X-API-Key")
-    _count(service, request, tenant, "control")
+    count(service, request, tenant, "control")
     return tenant
 
 
@@ -128,11 +128,11 @@ def _counted(service: Service, request: HTTPConnection, sandbox: str, kind: str)
     tenant = managed and service.tenants.by_name.get(managed.record.tenant)
     if not (managed and tenant):
         raise not_running()
-    _count(service, request, tenant, kind)
+    count(service, request, tenant, kind)
     return managed
 
 
-def _count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
+def count(service: Service, request: HTTPConnection, tenant: Tenant, kind: str) -> None:
     request.state.tenant = tenant.name
     admit(request)
     if not service.tenants.take_for_tenant(tenant, kind):

@@ -19,7 +19,7 @@ from kidglove.service.records import SandboxRecord, SnapshotRecord, new_id
 from kidglove.service.runner import Gone
 from kidglove.service.sandboxes import Managed, State, Usage
 from kidglove.service.service import Service
-from kidglove.service.web import access, sandbox_options, views
+from kidglove.service.web import access, builds, sandbox_options, views
 from kidglove.service.web.connect import Endpoint
 from kidglove.service.web.fields import Fields, read_body
 
@@ -42,17 +42,17 @@ async def _create(service: Service, request: Request) -> Response:
             raise Problem(409, "the first request with this idempotency key failed: send it again")
         return JSONResponse(views.detailed(service, tenant, earlier), 201)
     alias = (asked.text("templateID") or BASE).strip()
-    template, stored = alias.lower().removesuffix(":default"), None
-    snapshot = service.snapshots.get((tenant.name, sandbox_options.snapshot_id(alias, tenant) or ""))
-    if snapshot and template not in service.templates:
-        template, stored = snapshot.template, snapshot.stored
+    template, snapshot = sandbox_options.source(service, tenant, alias)
     facts = service.template(tenant, template)
     stated = sandbox_options.settings(asked, facts, public_by_default=len(service.tenants.by_name) == 1)
+    if snapshot:
+        stated = snapshot.sizes | stated | {"defaults": snapshot.defaults, "env": snapshot.defaults.env | stated["env"]}
     record = SandboxRecord(new_id(), tenant.name, template, alias, **stated)
     if key:
         record.idempotency_key, record.request_digest = key, digest
     network_rules.check(record, facts.allowed)
-    managed = await service.create(record, sandbox_options.timeout(asked, tenant), stored)
+    stored, is_built = (snapshot.stored, bool(snapshot.build)) if snapshot else (None, False)
+    managed = await service.create(record, sandbox_options.timeout(asked, tenant), stored, is_built=is_built)
     return JSONResponse(views.detailed(service, tenant, managed), 201)
 
 
@@ -150,7 +150,14 @@ async def _delete_snapshot(service: Service, request: Request) -> Response:
     tenant, name = access.tenant_of(service, request), request.path_params["id"]
     if name in service.templates:
         raise Problem(403, "a template is the operator's, and goes when it leaves the server's configuration")
-    await service.delete_snapshot(tenant, sandbox_options.snapshot_id(name, tenant) or "")
+    identity = sandbox_options.snapshot_id(name, tenant) or ""
+    tagged = [
+        each.id
+        for each in service.snapshots.values()
+        if each.build and each.tenant == tenant.name and each.id.partition(":")[0] == identity.partition(":")[0]
+    ]
+    for doomed in tagged if tagged and ":" not in name else [identity]:
+        await service.delete_snapshot(tenant, doomed)
     return Response(status_code=204)
 
 
@@ -193,7 +200,7 @@ async def _list_snapshots(service: Service, request: Request) -> Response:
     found = [
         each
         for each in service.snapshots.values()
-        if each.tenant == tenant.name and query.get("sandboxID") in (None, each.sandbox)
+        if each.tenant == tenant.name and not each.build and query.get("sandboxID") in (None, each.sandbox)
     ]
     if name := query.get("name"):
         wanted = sandbox_options.snapshot_id(name, tenant) or ""
@@ -240,4 +247,5 @@ ROUTES = [
     ("PUT", "/sandboxes/{id}/paused-retention", _on_sandbox(_set_retention)),
     ("GET", "/sandboxes/{id}/metrics", _metrics),
     ("DELETE", "/templates/{id:path}", _delete_snapshot),
+    *builds.ROUTES,
 ]

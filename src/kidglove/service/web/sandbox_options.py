@@ -4,10 +4,11 @@ import math
 import re
 from typing import Any
 
-from kidglove.service.config import NAME, Tenant
+from kidglove.service.config import Tenant
 from kidglove.service.problems import Problem, unsupported
+from kidglove.service.records import SnapshotRecord
 from kidglove.service.runner import TemplateFacts
-from kidglove.service.service import DEFAULT_TIMEOUT
+from kidglove.service.service import DEFAULT_TIMEOUT, Service
 from kidglove.service.web.fields import Fields
 
 _LEAST_MEMORY = 64  # MiB
@@ -15,6 +16,7 @@ _LARGEST = 2**31
 _CENTURY = 100 * 366 * 86400
 _LARGEST_TABLES = {"metadata": 64 << 10, "envVars": 256 << 10}  # The server holds these while it keeps the sandbox.
 _HOST_MASK = re.compile(r"(?:[A-Za-z0-9._:\[\]-]|\$\{PORT\}){1,260}")
+_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,127}")
 _TAG = re.compile(r"[a-z0-9._-]{1,63}")
 
 
@@ -76,7 +78,14 @@ def settings(asked: Fields, facts: TemplateFacts, *, public_by_default: bool) ->
 def snapshot_id(written: str, tenant: Tenant) -> str | None:
     """NAME:TAG from [TENANT/]NAME[:TAG], or None if it has another form."""
     name, _, tag = written.strip().lower().removeprefix(f"{tenant.name}/").partition(":")
-    return f"{name}:{tag or 'default'}" if NAME.fullmatch(name) and _TAG.fullmatch(tag or "default") else None
+    return f"{name}:{tag or 'default'}" if _NAME.fullmatch(name) and _TAG.fullmatch(tag or "default") else None
+
+
+def source(service: Service, tenant: Tenant, alias: str) -> tuple[str, SnapshotRecord | None]:
+    """The operator's template that a name leads to, and the tenant's own snapshot or built template on the way."""
+    template = alias.strip().lower().removesuffix(":default")
+    own = service.snapshots.get((tenant.name, snapshot_id(alias, tenant) or ""))
+    return (own.template, own) if own and template not in service.templates else (template, None)
 
 
 def _refuse(asked: Fields, *names: str) -> None:
