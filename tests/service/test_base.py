@@ -57,6 +57,8 @@ def test_pip_installs_a_program(sdk, origin):
     box = online_with("pip")
     box.commands.run(f"pip install {index} greeter")
     assert said(box, "greet; python -c 'import greeter'") == "from pip\n"
+    box.commands.run(f"sudo pip install {index} greeter")
+    assert said(box, "greet", user="root") == "from pip\n"
 
 
 @pytest.mark.slow

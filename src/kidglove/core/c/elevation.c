@@ -1,7 +1,7 @@
 // Root for one user, without a setuid program: `sudo` asks init, which has a helper run the command.
 //
-// Nothing listens until the client names that user, so no file, image or snapshot can bring this about. Init reads
-// nothing from a caller but the kernel's word for who it is.
+// Nothing listens until the client names that user, so no file, image or snapshot can bring this about. Init itself
+// reads nothing from a caller, and its helper only one byte until the kernel has vouched for the sender.
 #include "core.h"
 #if LINUX
 
@@ -11,6 +11,7 @@
 #define BACKLOG 128
 #define RETRY 0.1 // seconds, when init is short of descriptors
 
+// Init's helper and then the caller send a byte, by which each learns who the other is.
 // A caller's message is three records: its umask and soft limits, its arguments, and its variables. These descriptors
 // come with it. Then each byte from the caller is a signal, and the answer is the command's wait status.
 enum { CALLERS_FOLDER = 3, SENT_DESCRIPTORS };
@@ -37,10 +38,23 @@ int allow_sudo(int64_t user) {
 
 void forbid_sudo(void) { release(&listener); }
 
-// A process outside the sandbox has no id here, and counts as nobody.
-static int peer_of(int connection, struct ucred *peer) {
-    TRY(getsockopt(connection, SOL_SOCKET, SO_PEERCRED, peer, &(socklen_t){sizeof *peer}));
-    return peer->pid > 0 ? 0 : refuse(EPERM);
+static int pass_credentials(int connection, int is_on) {
+    return setsockopt(connection, SOL_SOCKET, SO_PASSCRED, &is_on, sizeof is_on);
+}
+
+// The kernel's word for who sent the next byte. A process outside the sandbox has no id here, and is refused.
+static int hear_greeting(int connection, struct ucred *sender) {
+    union {
+        struct cmsghdr header;
+        char room[CMSG_SPACE(sizeof *sender)];
+    } attachment = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1, .msg_control = &attachment};
+    message.msg_controllen = sizeof attachment;
+    if (recvmsg(connection, &message, 0) != 1) return refuse(EPIPE);
+    if (attachment.header.cmsg_level != SOL_SOCKET || attachment.header.cmsg_type != SCM_CREDENTIALS)
+        return refuse(EPERM);
+    memcpy(sender, CMSG_DATA(&attachment.header), sizeof *sender);
+    return sender->pid > 0 ? 0 : refuse(EPERM);
 }
 
 // The limits hold the marks by which a timeout finds all that a command has started.
@@ -84,9 +98,15 @@ static int start_for(const struct ucred *caller) {
 }
 
 // In a helper, whose descriptors 0 and 1 are the connection. The command does not outlive a caller that is killed.
-static int serve(const struct ucred *caller) {
+static int serve(void) {
+    struct ucred caller;
+    TRY(pass_credentials(0, true));
+    TRY(write_all(1, ".", 1));
+    TRY(hear_greeting(0, &caller));
+    if (caller.uid != sudoer) return refuse(EPERM);
+    TRY(pass_credentials(0, false));
     int ended = watch_children(), status;
-    pid_t pid = start_for(caller), reaped;
+    pid_t pid = start_for(&caller), reaped;
     TRY(pid);
     while (!(reaped = waitpid(pid, &status, WNOHANG))) {
         uint8_t number;
@@ -109,12 +129,13 @@ void sudo_want(void) {
 
 void sudo_advance(void) {
     if (!ready(listener)) return;
-    struct ucred caller;
+    struct ucred peer;
     SCOPED int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     if (connection < 0) resting_until = now() + RETRY;
-    if (connection < 0 || peer_of(connection, &caller) || !is_sudoer(caller.uid)) return;
+    if (connection < 0 || getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer})) return;
+    if (peer.uid && peer.uid != sudoer) return; // This only spares a fork: gVisor answers with init's own id.
     set_oom_score(true);
-    if (!fork_helper(connection, connection)) _exit(serve(&caller) < 0);
+    if (!fork_helper(connection, connection)) _exit(serve() < 0);
     set_oom_score(false);
 }
 
@@ -138,15 +159,17 @@ static void add_strings(struct buffer *message, char **strings) {
 int ask_for_root(char **words) {
     static const int passed_on[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP, SIGCONT};
     BUFFER(message);
-    struct ucred init;
+    struct ucred helper;
     struct descriptors sent = {{0, 1, 2}, SENT_DESCRIPTORS};
     for (int stream = 0; stream < 3; stream++)
         if (fcntl(stream, F_GETFD) < 0) TRY(open("/dev/null", O_RDWR));
     // By this name it needs no right to the folder, which the caller may lack and root has.
     TRY(sent.each[CALLERS_FOLDER] = open("/proc/self/cwd", O_PATH | O_CLOEXEC));
     TRY(to_helper = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    TRY(pass_credentials(to_helper, true));
     TRY(connect(to_helper, (const struct sockaddr *)&address, address_size));
-    if (peer_of(to_helper, &init) || init.uid) return refuse(ECONNREFUSED); // Another user has taken the name.
+    TRY(hear_greeting(to_helper, &helper));
+    if (helper.uid) return refuse(ECONNREFUSED); // Another user has taken the name.
     add_number(&message, umask(0));
     for (int resource = 0; resource < RESOURCES; resource++) {
         char digits[24];
@@ -158,6 +181,7 @@ int ask_for_root(char **words) {
     add_strings(&message, words);
     add_strings(&message, environ);
     signal(SIGPIPE, SIG_IGN);
+    TRY(write_all(to_helper, ".", 1));
     TRY(send_message(to_helper, &message, &sent));
     for (size_t index = 0; index < COUNT(passed_on); index++) {
         struct sigaction before, action = {.sa_handler = pass_on, .sa_flags = SA_RESTART};
