@@ -5,6 +5,7 @@ import posixpath
 import re
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
@@ -17,7 +18,7 @@ from kidglove.service.sandboxes import Run
 from kidglove.service.service import Service
 from kidglove.service.web import access
 from kidglove.service.web.answers import Streamed
-from kidglove.service.web.fields import checked
+from kidglove.service.web.fields import checked, read_body
 
 _LABEL_HEADER = "x-metadata-"
 # Labels are extended attributes, for which ext4 has one block a file.
@@ -55,7 +56,12 @@ async def _download(service: Service, request: Request) -> Response:
 
 async def _upload(service: Service, request: Request) -> Response:
     run = await _admitted(service, request, "write")
-    path, user, labels = _query(request, "path"), _user(request), _labels(request)
+    try:
+        path, user, labels = _query(request, "path"), _user(request), _labels(request)
+    except Problem:
+        with suppress(Problem):  # A client that is still sending may lose the answer.
+            await read_body(request, _PIECE)
+        raise
     written: list[dict[str, Any]] = []
     ref = 0
     try:
