@@ -32,6 +32,9 @@ def bash_tool_works(box):
         job = tool.run("kill -0 $job && echo $job").stdout.strip()
         assert job.isdigit()
 
+        tool.run("export B=2")
+        assert tool.run("read -p '? ' c; echo $B$c ${PWD##*/}", 30, input="3\n").stdout == "? 3\n23 sub\n"
+
         call = {"type": "tool_use", "id": "t", "name": "bash", "input": {"restart": True, "command": "echo ${A-gone}"}}
         assert tool.call(call)["content"].endswith("gone")
         assert box.run(f"grep -q sleep /proc/{job}/cmdline").exit_code in (1, 2)  # a zombie, or gone

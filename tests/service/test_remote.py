@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from sandbox.file_calls import files_work
 from service import remote_tools
 from service.serving import key_of
 from support import eventually
@@ -337,3 +338,19 @@ def test_async_and_cancelling(url):
 def test_a_client_needs_no_extra_and_leaves_nothing_when_it_dies(server, mortal_client):
     assert mortal_client.wait(100) == 7
     eventually(lambda: listed(server, name="brief") == listed(server, "/snapshots", "brief") == [], 60)
+
+
+def test_files_and_folders_go_in_and_out(remote, tmp_path):
+    files_work(remote, tmp_path)
+
+
+def test_a_tenant_attaches_to_its_own_sandbox_and_leaves_it_running(remote, url, monkeypatch):
+    remote.write_file("f", "shared")
+    with Sandbox.attach(remote.id, url) as again:
+        assert (again.id, again.workspace, again.run("cat f").stdout) == (remote.id, remote.workspace, "shared")
+        with pytest.raises(PolicyError, match="name a snapshot"):
+            again.reset()
+    assert remote.read_file("f") == b"shared"
+    monkeypatch.setenv("KIDGLOVE_API_KEY", key_of("brief"))
+    with pytest.raises(SandboxError, match="no longer on the server"):
+        Sandbox.attach(remote.id, url)

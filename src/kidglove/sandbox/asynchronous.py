@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import inspect
-from collections.abc import AsyncIterator, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from kidglove.approval.questions import Access, Answer, Approver, Question
+from kidglove.approval.questions import Access, Approver
 from kidglove.errors import SandboxError
 from kidglove.policy.model import Policy
 from kidglove.sandbox.handle import Invocation
 from kidglove.sandbox.process import Job, Process
-from kidglove.sandbox.results import Denial, Pty, Result
+from kidglove.sandbox.results import Denial, FileInfo, Pty, Result
 from kidglove.sandbox.sandbox import Sandbox
 from kidglove.sandbox.threads import on_thread, start_thread
 from kidglove.sandbox.validation import Command, Path
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.undo.actions import HistoryEntry
 
+if TYPE_CHECKING:
+    from kidglove.sandbox.interpreter import Execution, Output
 
-def _on_loop(approver: Approver | None, loop: asyncio.AbstractEventLoop) -> Approver | None:
+
+def _on_loop(callback: Callable[..., Any] | None, loop: asyncio.AbstractEventLoop) -> Callable[..., Any] | None:
     """A coroutine runs on the caller's loop. A plain function stays on the thread, where it may block."""
-    if not callable(approver):
-        return approver
+    if not callable(callback):
+        return callback
 
-    def ask(question: Question) -> Answer | bool | None:
-        given = approver(question)
+    def call(*arguments: object) -> object:
+        given = callback(*arguments)
         if not inspect.isawaitable(given):
             return given
 
-        async def wait() -> Answer | bool | None:
+        async def wait() -> object:
             return await given
 
         return asyncio.run_coroutine_threadsafe(wait(), loop).result()
 
-    return ask
+    return call
 
 
 async def _run(invocation: Invocation, **options: Any) -> Result:
@@ -68,6 +72,10 @@ class AsyncProcess:
 
     def __init__(self, process: Process) -> None:
         self._process = process
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
 
     async def output(self) -> AsyncIterator[tuple[str, bytes]]:
         process = self._process
@@ -130,11 +138,19 @@ class AsyncSandbox:
         self._approver = approver
         self._started: Sandbox | None = None
 
+    @staticmethod
+    async def attach(id: str, server: str | None = None) -> AsyncSandbox:
+        return async_sandbox_for(await on_thread(lambda: Sandbox.attach(id, server), lambda late: late.close()))
+
     @property
     def _box(self) -> Sandbox:
         if self._started is None:
             raise SandboxError("the sandbox has not started: use `async with AsyncSandbox() as box`")
         return self._started
+
+    @property
+    def id(self) -> str:
+        return self._box.id
 
     @property
     def workspace(self) -> str:
@@ -191,14 +207,51 @@ class AsyncSandbox:
         )
         return AsyncProcess(await on_thread(launch, Process.kill))
 
+    async def run_code(
+        self, code: str, *, timeout: float | str | None = None, on_output: Callable[[Output], object] | None = None
+    ) -> Execution:
+        """Cancelling it interrupts the code. `on_output` may be a coroutine function."""
+        box, told = self._box, _on_loop(on_output, asyncio.get_running_loop())
+        try:
+            return await on_thread(lambda: box.run_code(code, timeout=timeout, on_output=told))
+        except asyncio.CancelledError:
+            start_thread(box.interrupt_code)
+            raise
+
+    async def interrupt_code(self) -> None:
+        await on_thread(self._box.interrupt_code)
+
     async def publish(self, port: int, host_port: int | None = None) -> int:
         return await on_thread(lambda: self._box.publish(port, host_port))
 
     async def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
         return await on_thread(lambda: self._box.read_file(path, user=user))
 
-    async def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
-        await on_thread(lambda: self._box.write_file(path, content, user=user))
+    async def stream_file(self, path: Path, *, user: str | int | None = None) -> AsyncIterator[bytes]:
+        pieces = self._box.stream_file(path, user=user)
+        try:
+            while piece := await on_thread(lambda: next(pieces, b""), lambda _: pieces.close()):
+                yield piece
+        except GeneratorExit:
+            start_thread(pieces.close)
+            raise
+
+    async def write_file(
+        self, path: Path, content: bytes | str | BinaryIO, *, mode: int | None = None, user: str | int | None = None
+    ) -> None:
+        await on_thread(lambda: self._box.write_file(path, content, mode=mode, user=user))
+
+    async def stat(self, path: Path, *, user: str | int | None = None) -> FileInfo:
+        return await on_thread(lambda: self._box.stat(path, user=user))
+
+    async def list(self, path: Path = ".", *, recursive: bool = False, user: str | int | None = None) -> list[FileInfo]:
+        return await on_thread(lambda: self._box.list(path, recursive=recursive, user=user))
+
+    async def upload(self, folder: Path, path: Path, *, user: str | int | None = None) -> None:
+        await on_thread(lambda: self._box.upload(folder, path, user=user))
+
+    async def download(self, path: Path, folder: Path, *, user: str | int | None = None) -> builtins.list[str]:
+        return await on_thread(lambda: self._box.download(path, folder, user=user))
 
     async def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
         return await on_thread(lambda: self._box.snapshot(name, memory=memory))
@@ -212,16 +265,18 @@ class AsyncSandbox:
     async def diff(self) -> bytes:
         return await on_thread(self._box.diff)
 
-    async def apply(self, paths: Sequence[Path] = ()) -> list[str]:
+    async def apply(self, paths: Sequence[Path] = ()) -> builtins.list[str]:
         return await on_thread(lambda: self._box.apply(paths))
 
-    async def history(self) -> list[HistoryEntry]:
+    async def history(self) -> builtins.list[HistoryEntry]:
         return await on_thread(self._box.history)
 
-    async def undo(self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False) -> list[str]:
+    async def undo(
+        self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False
+    ) -> builtins.list[str]:
         return await on_thread(lambda: self._box.undo(id, paths, force=force))
 
-    async def close(self) -> list[Denial]:
+    async def close(self) -> builtins.list[Denial]:
         return await on_thread(self._started.close) if self._started else []
 
     def __await__(self) -> Generator[Any, None, AsyncSandbox]:

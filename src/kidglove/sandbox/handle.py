@@ -15,10 +15,11 @@ from kidglove.sandbox.results import Result
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import threading
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
     from typing import Any
 
     from kidglove.approval.questions import Access
+    from kidglove.policy.model import Policy
     from kidglove.sandbox.process import Job
     from kidglove.sandbox.results import Denial
     from kidglove.sandbox.validation import Command, Path
@@ -90,6 +91,10 @@ class Shell(ABC):
         """
 
     @abstractmethod
+    def exported(self) -> tuple[str, dict[str, str]]:
+        """The folder and the variables that a program would start with. They are the sandbox's own words."""
+
+    @abstractmethod
     def wake(self) -> None: ...
 
     @abstractmethod
@@ -121,6 +126,13 @@ class Tunnel(ABC):
 
 class Handle(ABC):
     """Safe to share between threads. A method without a description is as `Sandbox` has it."""
+
+    id: str
+
+    @property
+    def policy(self) -> Policy | None:
+        """If this end knows it."""
+        return None
 
     @property
     @abstractmethod
@@ -154,7 +166,20 @@ class Handle(ABC):
     def read_file(self, path: Path, user: str | int | None = None, most: int | None = None) -> bytes: ...
 
     @abstractmethod
-    def write_file(self, path: Path, content: bytes, user: str | int | None = None) -> None: ...
+    def read_pieces(self, path: Path, user: str | int | None = None) -> Generator[bytes]: ...
+
+    def write_file(self, path: Path, content: bytes, user: str | int | None = None) -> None:
+        self.write_pieces(path, [content], user)
+
+    @abstractmethod
+    def write_pieces(
+        self, path: Path, pieces: Iterable[bytes], user: str | int | None = None, mode: int | None = None
+    ) -> None:
+        """The file has its mode before it has any content."""
+
+    @abstractmethod
+    def act(self, action: str, path: Path, user: str | int | None = None, depth: int = 1) -> bytes:
+        """Init's "stat", "list" or "make_folder". The result is for an EntryReader, with absolute paths."""
 
     @abstractmethod
     def publish(self, port: int, host_port: int) -> int: ...

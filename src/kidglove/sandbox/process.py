@@ -191,6 +191,11 @@ class Process:
             raise
         threading.Thread(target=self._collect, args=(job, first), name="kidglove-process", daemon=True).start()
 
+    @property
+    def pid(self) -> int | None:
+        """Its process id inside the sandbox. None if it was refused, or could not be started."""
+        return (self._job.pid or None) if self._job else None
+
     def output(self) -> Iterator[tuple[str, bytes]]:
         """Yield ("stdout" or "stderr", data) as it comes, until the command ends. Each piece is given once."""
         self._set_pace(by_reader=True)

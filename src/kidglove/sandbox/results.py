@@ -46,6 +46,23 @@ class Result(Record):
         return self.stderr_bytes.decode(errors="replace")
 
 
+class FileInfo(Record):
+    """What a sandbox says of one of its files. A link is described itself, and not followed."""
+
+    path: str  # absolute
+    kind: str  # "file", "folder", "link" or "other"
+    size: int
+    mode: int  # the permission bits
+    modified: float  # seconds since 1970
+    owner: str
+    group: str
+    link: str | None  # what a link holds
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
 class Refused(Exception):
     """A command may not run. It reaches the caller as a Result with the exit code 126."""
 

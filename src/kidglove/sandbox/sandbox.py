@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
 import weakref
 
@@ -13,14 +14,17 @@ from kidglove.sandbox.validation import LAST_PORT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    import builtins
+    from collections.abc import Callable, Generator, Mapping, Sequence
+    from typing import BinaryIO
 
     from kidglove.approval.questions import Access, Approver
     from kidglove.policy.model import Policy
     from kidglove.sandbox.handle import Handle, Invocation
+    from kidglove.sandbox.interpreter import Execution, Interpreter, Output
     from kidglove.sandbox.local.runtime import Runtime
     from kidglove.sandbox.process import Process
-    from kidglove.sandbox.results import Denial, Pty, Result
+    from kidglove.sandbox.results import Denial, FileInfo, Pty, Result
     from kidglove.sandbox.validation import Command, Path
     from kidglove.storage.layers.snapshots import Snapshot
     from kidglove.storage.undo.actions import HistoryEntry
@@ -68,8 +72,25 @@ class Sandbox:
             handle = ServedHandle.open(server, workspace, policy, snapshot)
         self._adopt(handle)
 
+    @staticmethod
+    def attach(id: str, server: str | None = None) -> Sandbox:
+        """A running sandbox, by its name or by its `id` on a server. Closing what this returns leaves it running."""
+        if not isinstance(id, str) or not id:
+            raise TypeError("id must be a sandbox's name or id, as a string")
+        if server is None:
+            from kidglove.sandbox.named import directory
+            from kidglove.sandbox.named.handle import NamedHandle
+
+            return sandbox_for(NamedHandle.open(directory.check_name(id)))
+        from kidglove.sandbox.rpc.over_http import HttpTransport
+        from kidglove.sandbox.served import ServedHandle
+
+        return sandbox_for(ServedHandle(HttpTransport(server), None, None, id))
+
     def _adopt(self, handle: Handle) -> None:
         self._handle = handle
+        self._interpreter: Interpreter | None = None
+        self._lock = threading.Lock()
         self._closer = weakref.finalize(self, handle.abandon)
         try:
             self._warn_of_lost_memory(stacklevel=4)
@@ -80,6 +101,11 @@ class Sandbox:
     def _warn_of_lost_memory(self, stacklevel: int) -> None:
         if self._handle.has_lost_memory:
             warnings.warn(MEMORY_LOST, RuntimeWarning, stacklevel=stacklevel)
+
+    @property
+    def id(self) -> str:
+        """What its audit log calls it, or what `attach` takes if it has a name or is on a server."""
+        return self._handle.id
 
     @property
     def workspace(self) -> str:
@@ -141,6 +167,21 @@ class Sandbox:
             user=user,
         )
 
+    def run_code(
+        self, code: str, *, timeout: float | str | None = None, on_output: Callable[[Output], object] | None = None
+    ) -> Execution:
+        """Run Python in an interpreter whose variables last from call to call. It needs the extra `interpreter`."""
+        from kidglove.sandbox.interpreter import Interpreter
+
+        with self._lock:
+            interpreter = self._interpreter = self._interpreter or Interpreter(self._handle)
+        return interpreter.run(code, timeout=timeout, on_output=on_output)
+
+    def interrupt_code(self) -> None:
+        """From another thread: raise KeyboardInterrupt in the code that `run_code` is running."""
+        if self._interpreter:
+            self._interpreter.interrupt()
+
     def publish(self, port: int, host_port: int | None = None) -> int:
         """Let the host reach a server inside, at 127.0.0.1. Returns the host's port: `host_port` 0 takes a free one."""
         host_port = port if host_port is None else host_port
@@ -149,12 +190,49 @@ class Sandbox:
         return self._handle.publish(port, host_port)
 
     def read_file(self, path: Path, *, user: str | int | None = None) -> bytes:
-        """Read a file as a command would see it. A relative path starts at the workspace."""
+        """Read a file as a command would see it. A relative path starts at the workspace, and `~/` at the home."""
         return self._handle.read_file(path, validation.user(user))
 
-    def write_file(self, path: Path, content: bytes | str, *, user: str | int | None = None) -> None:
-        """Write a file as a command could, creating the folders above it."""
-        self._handle.write_file(path, validation.data(content), validation.user(user))
+    def stream_file(self, path: Path, *, user: str | int | None = None) -> Generator[bytes]:
+        """A file of any size, piece by piece."""
+        yield from self._handle.read_pieces(path, validation.user(user))
+
+    def write_file(
+        self, path: Path, content: bytes | str | BinaryIO, *, mode: int | None = None, user: str | int | None = None
+    ) -> None:
+        """Write a file as a command could, creating the folders above it. An open file is sent piece by piece."""
+        user, mode = validation.user(user), validation.mode(mode)
+        if hasattr(content, "read"):
+            from kidglove.sandbox.files import pieces_of
+
+            self._handle.write_pieces(path, pieces_of(content), user, mode)  # type: ignore[arg-type]
+        elif mode is None:
+            self._handle.write_file(path, validation.data(content), user)
+        else:
+            self._handle.write_pieces(path, [validation.data(content)], user, mode)
+
+    def stat(self, path: Path, *, user: str | int | None = None) -> FileInfo:
+        from kidglove.sandbox import files
+
+        return files.describe(self._handle, path, validation.user(user))
+
+    def list(self, path: Path = ".", *, recursive: bool = False, user: str | int | None = None) -> list[FileInfo]:
+        """What a folder holds, sorted by path. Links in it are not followed."""
+        from kidglove.sandbox import files
+
+        return files.listing(self._handle, path, validation.user(user), recursive=recursive)
+
+    def upload(self, folder: Path, path: Path, *, user: str | int | None = None) -> None:
+        """Copy a folder of the host's, or a file, to that path inside. A folder's secrets are masked."""
+        from kidglove.sandbox import files
+
+        files.upload(self._handle, folder, path, validation.user(user))
+
+    def download(self, path: Path, folder: Path, *, user: str | int | None = None) -> builtins.list[str]:
+        """Copy a folder inside, or a file, to that path on the host. Returns what was left out, and why."""
+        from kidglove.sandbox import files
+
+        return files.download(self._handle, path, folder, validation.user(user))
 
     def snapshot(self, name: str | None = None, *, memory: bool = False) -> Snapshot:
         """Copy all that has been written, with the processes held still. A named one is kept until it is removed.
@@ -176,20 +254,20 @@ class Sandbox:
         """In review mode: what has changed in the workspace, as a patch that `git apply` takes."""
         return self._handle.diff()
 
-    def apply(self, paths: Sequence[Path] = ()) -> list[str]:
+    def apply(self, paths: Sequence[Path] = ()) -> builtins.list[str]:
         """In review mode: close the sandbox, and bring its changes, or those paths, to the host.
 
         Returns what was left out, and why. Whatever is not applied waits for `kidglove diff`.
         """
         return self._handle.apply(paths)
 
-    def history(self) -> list[HistoryEntry]:
+    def history(self) -> builtins.list[HistoryEntry]:
         """The steps that sandboxes have made in the workspace, newest first."""
         from kidglove.storage.undo import actions
 
         return list(actions.history(self._live_folder()))
 
-    def undo(self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False) -> list[str]:
+    def undo(self, id: str | None = None, paths: Sequence[Path] = (), *, force: bool = False) -> builtins.list[str]:
         """Take back the latest step, or that one and all after it. Returns the paths that it changed.
 
         With `paths`, only those are taken back. `force` also overwrites what was changed since, outside the sandbox.
@@ -211,9 +289,11 @@ class Sandbox:
             "steps are kept only where a supervisor sees a folder of yours written directly: use snapshot() and reset()"
         )
 
-    def close(self) -> list[Denial]:
+    def close(self) -> builtins.list[Denial]:
         """End every process. Returns the denials that no result has reported."""
         self._closer.detach()
+        if self._interpreter:
+            self._interpreter.close()
         return self._handle.close()
 
     def __enter__(self) -> Sandbox:

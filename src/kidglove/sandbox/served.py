@@ -1,14 +1,13 @@
-"""What `Sandbox(server=...)` makes. `service/own_api.py` is the other end, and neither trusts the other."""
+"""What `Sandbox(server=...)` makes. `service/web/own_api.py` is the other end, and neither trusts the other."""
 
 from __future__ import annotations
 
 import os
 import posixpath
-import tarfile
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any, NoReturn, cast
+from typing import NoReturn
 
 from kidglove.core.posix import IS_LINUX
 from kidglove.errors import PolicyError, SandboxError
@@ -20,7 +19,7 @@ from kidglove.sandbox import validation
 from kidglove.sandbox.local.handle import checked_policy
 from kidglove.sandbox.results import Denial
 from kidglove.sandbox.rpc.client import RemoteHandle
-from kidglove.sandbox.rpc.messages import PIECE, Answer, Ended, Message, Transport
+from kidglove.sandbox.rpc.messages import Answer, Ended, Message, Transport
 from kidglove.sandbox.rpc.over_http import HttpTransport
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.text import printable
@@ -29,15 +28,20 @@ SERVERS_LIMITS = ("memory", "cpus", "pids", "disk")  # `timeout` and `output` go
 FOLDER = "workspace"  # in the home, for a workspace that is sent
 _RENEWALS = 4  # of a lease, in the time that it lasts
 _LONGEST_PAUSE = 60
-_LAST_OF_OUTPUT = 500
 
 
 class ServedHandle(RemoteHandle):
     """The host's files always stay untouched, so review mode would change nothing."""
 
-    def __init__(self, transport: HttpTransport, policy: Policy | None, snapshot: Snapshot | str | None) -> None:
-        constraints = policy and constraints_of(policy)
-        made = transport.call("create", constraints=constraints, template=transport.template, snapshot=_id_of(snapshot))
+    def __init__(
+        self, transport: HttpTransport, policy: Policy | None, snapshot: Snapshot | str | None, attached: str = ""
+    ) -> None:
+        """It makes a sandbox and keeps it alive, unless it is `attached` to one, by id."""
+        if attached:
+            made = transport.call("attach", sandbox=attached)
+        else:
+            chosen = {"template": transport.template, "snapshot": _id_of(snapshot)}
+            made = transport.call("create", constraints=policy and constraints_of(policy), **chosen)
         super().__init__(transport, made.get("sandbox", str))
         self._server, self._policy = transport, policy
         self._origin = snapshot  # what `reset` goes back to
@@ -45,7 +49,7 @@ class ServedHandle(RemoteHandle):
         if policy:
             self.variables, self.timeout = command_environment.chosen(policy.env), policy.limits.timeout
         self.take_description(made)
-        self._lease = Lease(transport, "sandbox", made)
+        self._lease = None if attached else Lease(transport, "sandbox", made)
 
     @classmethod
     def open(
@@ -68,6 +72,10 @@ class ServedHandle(RemoteHandle):
                 raise
         return handle
 
+    @property
+    def policy(self) -> Policy | None:
+        return self._policy
+
     @staticmethod
     def refuse(what: str) -> NoReturn:
         raise PolicyError(f"{what} needs a sandbox on this machine: leave out server=, or do without it")
@@ -83,6 +91,8 @@ class ServedHandle(RemoteHandle):
         return ServedSnapshot(self.transport, self.call("snapshot", name=name, memory=bool(memory)), name)
 
     def reset(self, snapshot: Snapshot | str | None = None) -> None:
+        if snapshot is None and self._lease is None:
+            raise PolicyError("only whoever made a sandbox knows what it started with: name a snapshot to reset to")
         chosen = _id_of(self._origin if snapshot is None else snapshot)
         if self.takeover_reason:
             raise SandboxError(self.takeover_reason)
@@ -95,24 +105,18 @@ class ServedHandle(RemoteHandle):
     def close(self) -> list[Denial]:
         self.mark_closed()
         with suppress(SandboxError):  # If the server cannot be told, the lease runs out.
-            if last := self._lease.end():
+            if self._lease and (last := self._lease.end()):
                 return last.denials()
         return []
 
     def _receive(self, files: Snapshot) -> None:
-        """The sandbox unpacks them, with a command's rights, so the server never reads the archive."""
-        with self.invoke(["tar", "-xpf", "-"]).launch() as tar:
-            try:
-                # If tar has ended, its result says why.
-                with suppress(BrokenPipeError), tarfile.open(None, "w|", cast(Any, tar), PIECE) as archive:
-                    archive.add(files._layers("workspace")[0], FOLDER, filter=_ownerless)
-            except OSError as error:
-                raise SandboxError(f"the workspace could not be sent: {printable(str(error))}") from None
-            tar.close_stdin()
-            result = tar.wait()
-        if result.exit_code:
-            said = " ".join([result.stderr.strip()[-_LAST_OF_OUTPUT:], *map(str, result.denials)])
-            raise SandboxError(f"the workspace could not be unpacked, which takes `tar` and room: {printable(said)}")
+        from kidglove.sandbox.files import send_folder
+
+        self.act("make_folder", FOLDER)
+        try:
+            send_folder(self, files._layers("workspace")[0], FOLDER)
+        except OSError as error:
+            raise SandboxError(f"the workspace could not be sent: {printable(str(error))}") from None
         self._workspace = posixpath.join(self._workspace, FOLDER)
         self._origin = self.snapshot() if self._has_snapshots else None
 
@@ -241,12 +245,6 @@ def _masked_copy(workspace: validation.Path, policy: Policy) -> Snapshot:
     from kidglove.sandbox import workspace_copy
 
     return workspace_copy.take(shares.real_workspace(workspace), policy)
-
-
-def _ownerless(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid = entry.gid = 0
-    entry.uname = entry.gname = ""
-    return entry
 
 
 def _id_of(snapshot: Snapshot | str | None) -> str | None:

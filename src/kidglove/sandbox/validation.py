@@ -96,6 +96,16 @@ def user(name: str | int | None) -> str | int | None:
     return name
 
 
+def mode(bits: int | None) -> int | None:
+    if bits is not None and not (type(bits) is int and 0 <= bits <= 0o777):
+        raise ValueError("mode is a number from 0 to 0o777, such as 0o755")
+    return bits
+
+
+def is_in_home(path: str) -> bool:
+    return path == "~" or path.startswith("~/")
+
+
 def data(content: bytes | str) -> bytes:
     if isinstance(content, str):
         return content.encode()

@@ -20,10 +20,10 @@ def take(folder: str, policy: Policy) -> snapshots.Snapshot:
     The policy's image must be an id.
     """
     try:
-        masks = _masks(folder, policy)
+        masks = masks_in(folder, policy)
         for _ in range(_TRIES):
             copy = snapshots.import_folder(folder, masks, keep_owners=bool(policy.image))  # Only it has users.
-            used, masks = masks, _masks(folder, policy)
+            used, masks = masks, masks_in(folder, policy)
             if masks == used:
                 return snapshots.take({}, copy, workspace=None, image=policy.image) if policy.image else copy
     except OSError as error:
@@ -38,7 +38,8 @@ def anchored(policy: Policy, folder: str) -> Policy:
     return Policy._of(policy._layer._replace(filesystem=stated._replace(hide=hide, protect=protect)))
 
 
-def _masks(folder: str, policy: Policy) -> dict[str, bytes | None]:
+def masks_in(folder: str, policy: Policy) -> dict[str, bytes | None]:
+    """What stands in for each secret, by its path. None leaves it out."""
     visible = view_of(folder, policy, can_protect=True, with_tools=False)
     # Nothing will be written there, so nothing is to be locked.
     shares = [share._replace(writable=False) for share in visible.shares]

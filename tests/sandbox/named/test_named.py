@@ -12,9 +12,10 @@ import sys
 import termios
 
 import pytest
+from sandbox.file_calls import files_work
 from support import IS_ROOT, KIDGLOVE, eventually, kidglove, processes_with, require, unsandboxed, write
 
-from kidglove import BashTool, SandboxError
+from kidglove import BashTool, Sandbox, SandboxError
 from kidglove.approval.questions import Answer
 from kidglove.sandbox.named import directory
 from kidglove.sandbox.named.handle import NamedHandle
@@ -288,3 +289,11 @@ def test_each_way_of_running_loads_only_its_own_parts(dev, project):
     assert "kidglove.sandbox.named" in (loaded := imports("exec", "dev"))
     assert not loaded & {"kidglove.sandbox.local.runtime", "kidglove.policy.model", "pickle", "asyncio"}
     assert "kidglove.sandbox.named" not in imports("run")
+
+
+def test_python_attaches_by_name_and_leaves_it_running(dev, cli, tmp_path):
+    dev()
+    with Sandbox.attach("dev") as box:
+        assert box.id == "dev"
+        files_work(box, tmp_path)
+    assert cli("exec", "dev", "--", "sh", "-c", "cat ~/t/a").stdout == "one"

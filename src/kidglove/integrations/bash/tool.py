@@ -2,15 +2,20 @@
 
 import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from kidglove.approval.questions import Access
 from kidglove.errors import PolicyError
 from kidglove.integrations.bash import tool_schema, wording
+from kidglove.integrations.bash.terminal import Terminal
 from kidglove.policy.units import parse_duration
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, handle_of
 from kidglove.text import printable
+
+if TYPE_CHECKING:
+    from kidglove.integrations.bash.asynchronous import AsyncBashTool
+    from kidglove.sandbox.asynchronous import AsyncSandbox
 
 _BAD_USAGE = 2  # as bash's own builtins have it
 _MOST_COMMANDS = 100
@@ -21,7 +26,21 @@ class BashTool:
     """One bash in a sandbox, whose folder, variables, functions and jobs carry over from command to command.
 
     Safe to share between threads: commands take turns. Closing it ends its processes, and leaves the sandbox open.
+    Given an AsyncSandbox, it makes an AsyncBashTool.
     """
+
+    @overload
+    def __new__(cls, sandbox: Sandbox, **options: Any) -> Self: ...
+
+    @overload
+    def __new__(cls, sandbox: "AsyncSandbox", **options: Any) -> "AsyncBashTool": ...  # type: ignore[misc]
+
+    def __new__(cls, sandbox: "Sandbox | AsyncSandbox", **options: Any) -> "Self | AsyncBashTool":  # type: ignore[misc]
+        if isinstance(sandbox, Sandbox):
+            return super().__new__(cls)
+        from kidglove.integrations.bash.asynchronous import AsyncBashTool
+
+        return AsyncBashTool(sandbox, **options)
 
     def __init__(self, sandbox: Sandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
         if type(max_output) is not int or max_output <= 0:
@@ -33,15 +52,40 @@ class BashTool:
         self._max_output = min(max_output, traits.output_limit)
         self._is_confined, self._may_ask = traits.is_confined, traits.can_be_widened
         self._shell = handle_of(sandbox).open_shell(self._max_output)
+        self._terminal: Terminal | None = None
         self._lock = threading.Lock()
         self._interruption = threading.Event()  # of the call whose turn it is, or last was
 
-    def run(self, command: str, *, timeout: float | str | None = None, access: Access | None = None) -> Result:
+    def run(
+        self,
+        command: str,
+        timeout: float | str | None = None,
+        access: Access | None = None,
+        *,
+        input: str | None = None,
+    ) -> Result:
         """`stdout` has both of the command's streams, in order and cut in the middle. `stderr` has news of the shell.
 
-        A timeout ends the command's processes, and keeps the shell and its earlier jobs.
+        A timeout ends the command's processes, and keeps the shell and its earlier jobs. With `input`, the command runs
+        on a terminal, and this is then as `send`.
         """
-        return self._run(command, timeout, access)
+        if input is None:
+            return self._run(command, timeout, access)
+        if access is not None:  # The shell's variables are the sandbox's own words, and must not get more rights.
+            raise ValueError("a command with `input` cannot ask for access: ask in a call of its own first")
+        return self._type(input, timeout, command)
+
+    def send(self, input: str, timeout: float | str | None = None) -> Result:
+        """Type to the program on the terminal, and return what it shows until it ends, prompts or falls silent.
+
+        Its exit code is 0 while it runs. The timeout only ends the wait.
+        """
+        return self._type(input, timeout, None)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the last `send`, or `run` with input, left a program running on the terminal."""
+        return self._terminal is not None
 
     def interrupt(self) -> None:
         """End the command that another thread is running, as a timeout would, with the exit code 130."""
@@ -51,6 +95,7 @@ class BashTool:
     def restart(self) -> None:
         """End the shell and its jobs. The next command starts afresh in the workspace."""
         with self._lock:
+            self._end_terminal()
             self._shell.restart()
 
     def describe(self, result: Result) -> str:
@@ -69,6 +114,7 @@ class BashTool:
     def close(self) -> None:
         """Also ends a command that another thread is running."""
         self._shell.close()
+        self._end_terminal()
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +130,30 @@ class BashTool:
         if not seconds:
             raise ValueError("timeout: it must be more than zero")
         return min(seconds, self._ceiling)
+
+    def _type(self, text: str, timeout: float | str | None, command: str | None) -> Result:
+        if not isinstance(text, str):
+            raise TypeError(f"input must be a string, not {type(text).__name__}")
+        seconds = None if timeout is None else self._seconds(timeout)
+        with self._lock:
+            self._interruption = interruption = threading.Event()
+            notes = []
+            if command is not None:
+                notes += [wording.REPLACED_PROGRAM] * self._end_terminal()
+                self._terminal = Terminal(handle_of(self._sandbox), command, *self._shell.exported(), self._max_output)
+            if (terminal := self._terminal) is None:
+                raise ValueError("no program is waiting for input: start one, with both `command` and `input`")
+            result = terminal.exchange(text, seconds or self._timeout, interruption, is_patient=seconds is not None)
+            if terminal.has_ended:
+                self._terminal = None
+            notes += [wording.STILL_RUNNING] * self.is_waiting
+        return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
+
+    def _end_terminal(self) -> bool:
+        terminal, self._terminal = self._terminal, None
+        if terminal:
+            terminal.close()
+        return terminal is not None
 
     def _run(
         self,
@@ -150,7 +220,10 @@ def _perform(tool: BashTool, name: object, given: object) -> tuple[str, bool]:
             lines.append(f"[{wording.RESTARTED}]")
             if not arguments.command:
                 return lines[0], False
-        result = tool.run(arguments.command or "", timeout=arguments.timeout, access=arguments.access)
+        if arguments.input is not None and not arguments.command:
+            result = tool.send(arguments.input, arguments.timeout)
+        else:
+            result = tool.run(arguments.command or "", arguments.timeout, arguments.access, input=arguments.input)
     except (ValueError, PolicyError) as error:
         return _complaint(error), True
     was_stopped = result.limit is not None or any(denial.kind == "command" for denial in result.denials)

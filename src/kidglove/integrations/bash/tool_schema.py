@@ -19,7 +19,12 @@ def _strings(description: str) -> dict[str, Any]:
 
 
 _PLAIN: dict[str, dict[str, Any]] = {
-    "command": {"type": "string", "description": "The bash command. Required, unless `restart` is true."},
+    "command": {"type": "string", "description": "The bash command. Required, unless `restart` or `input` is set."},
+    "input": {
+        "type": "string",
+        "description": "For a REPL, a pager or a question. With `command`, that runs on a terminal, and this is typed, "
+        "even if it is empty. Alone, it is typed to that program. End a line with \\n; \\u0003 is Ctrl-C.",
+    },
     "timeout": {"type": "number", "description": "Seconds after which the command is ended."},
     "restart": {"type": "boolean", "description": "First end the shell and its jobs, and start a fresh one."},
 }
@@ -44,6 +49,7 @@ class Arguments(Record):
     timeout: float | str | None
     restart: bool
     access: Access | None
+    input: str | None
 
 
 def definition(api: str, description: str, *, may_ask: bool) -> dict[str, Any]:
@@ -68,11 +74,14 @@ def parse(given: object) -> Arguments:
     values = {name: value for name, value in given.items() if value is not None}
     for name, value in values.items():
         _check(name, value)
-    if "command" not in values and not values.get("restart"):
+    if values.get("input") == "" and values.get("restart") and not values.get("command"):
+        del values["input"]
+    if not values.keys() & {"command", "input"} and not values.get("restart"):
         raise ValueError("`command` is missing")
     asked = {name: tuple(value) if type(value) is list else value for name, value in values.items() if name in _ACCESS}
     access = Access(**asked) if any(value for name, value in asked.items() if name != "reason") else None  # type: ignore[arg-type]
-    return Arguments(values.get("command"), values.get("timeout"), values.get("restart", False), access)
+    command, timeout, restart = values.get("command"), values.get("timeout"), values.get("restart", False)
+    return Arguments(command, timeout, restart, access, values.get("input"))
 
 
 def _decoded(text: str) -> object:

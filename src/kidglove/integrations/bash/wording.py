@@ -7,6 +7,8 @@ from kidglove.sandbox.results import Denial, Result
 from kidglove.text import printable
 
 RESTARTED = "The shell was restarted in the workspace, and its jobs were ended."
+STILL_RUNNING = "It is still running on its terminal. Call again with `input` alone: empty to wait, or keys to type."
+REPLACED_PROGRAM = "The program that was on the terminal has been ended."
 
 _LIMITS = {
     "memory": "The sandbox's memory limit was reached. Use less at once, such as fewer parallel jobs.",
@@ -16,14 +18,14 @@ _LIMITS = {
 }
 _ACTIONS = {"read": "reading", "write": "writing", "network": "connecting to"}
 _FIELDS = {"--read": "read", "--write": "write", "--allow-host": "hosts", "--git": "git_commit"}
-_COLOURS_AND_MOVES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_COLOURS_AND_MOVES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[=>78]|\([0B])")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def about(timeout: float, max_output: int, *, is_confined: bool, may_ask: bool) -> str:
     text = (
         "Run a command in a persistent bash shell. The folder, variables, functions and background jobs carry over "
-        "between calls. There is no terminal and no input, so use non-interactive flags. A command is ended after "
+        "between calls. Without `input` there is no terminal, so use non-interactive flags. A command is ended after "
         f"{format_duration(timeout)} unless you set `timeout`; start servers with `command >log 2>&1 &`. "
         f"Output beyond {max_output} bytes is cut in the middle."
     )

@@ -100,11 +100,12 @@ class Exchange:
         if ready[0][1] & select.POLLOUT:
             try:
                 sent = self._stream.send(self._unsent, NO_SIGNAL | socket.MSG_DONTWAIT)
-                self._unsent = self._unsent[sent:] or next(self._queued, b"")
             except BlockingIOError:
                 pass
             except ConnectionError:
                 self._unsent = b""  # The command ended without reading it all.
+            else:
+                self._unsent = self._unsent[sent:] or next(self._queued, b"")
         return bool(ready[0][1] & ~select.POLLOUT)
 
 

@@ -21,7 +21,7 @@ from kidglove.sandbox.local.runtime import Runtime
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 
     from kidglove.approval.questions import Access, Approver
     from kidglove.backends.base import Backend
@@ -71,6 +71,7 @@ class LocalHandle(Handle):
             policy = self.approvals.with_saved_grants(policy, backend)
             may_connect = self.approvals.may_connect if self.approvals.can_ask else None
         self.runtime.start(policy, parent, may_connect)
+        self.id = self.runtime.audit.log.sandbox
 
     @classmethod
     def open(
@@ -119,6 +120,10 @@ class LocalHandle(Handle):
         return self.runtime.workspace
 
     @property
+    def policy(self) -> Policy:
+        return self.runtime.policy
+
+    @property
     def traits(self) -> Traits:
         runtime = self.runtime
         is_confined = runtime.context.backend.isolates
@@ -150,10 +155,35 @@ class LocalHandle(Handle):
         return PersistentShell(self.runtime, self.approvals, capacity, folder=folder, env=env, user=user)
 
     def read_file(self, path: Path, user: str | int | None = None, most: int | None = None) -> bytes:
-        return transfer.read(self.runtime.context, path, most, account=self.runtime.ids(user))
+        return transfer.read(self.runtime.context, self.expanded(path, user), most, account=self.runtime.ids(user))
 
-    def write_file(self, path: Path, content: bytes, user: str | int | None = None) -> None:
-        transfer.write(self.runtime.context, path, content, account=self.runtime.ids(user))
+    def read_pieces(self, path: Path, user: str | int | None = None) -> Generator[bytes]:
+        return transfer.call(self.runtime.context, "read", self.expanded(path, user), self.runtime.ids(user))
+
+    def write_pieces(
+        self, path: Path, pieces: Iterable[bytes], user: str | int | None = None, mode: int | None = None
+    ) -> None:
+        if mode is not None:
+            self._check_for_entries()
+        account = self.runtime.ids(user)
+        transfer.write(self.runtime.context, self.expanded(path, user), pieces, account=account, mode=mode)
+
+    def act(self, action: str, path: Path, user: str | int | None = None, depth: int = 1) -> bytes:
+        self._check_for_entries()
+        whole = os.path.join(self.workspace, self.expanded(path, user))
+        return transfer.act(self.runtime.context, action, whole, self.runtime.ids(user), depth=depth)
+
+    def _check_for_entries(self) -> None:
+        if self.runtime.backend.name == "wasm":
+            raise PolicyError("the wasm back end only reads and writes whole files: list them with Python inside")
+
+    def expanded(self, path: Path, user: str | int | None) -> str:
+        """With that user's home in place of a leading `~`."""
+        name = os.fsdecode(validation.encoded(path, "the path"))
+        if not validation.is_in_home(name):
+            return name
+        account = None if user is None else self.runtime.account(user)
+        return (account.home if account else self.home_and_path()[0]) + name[1:]
 
     def publish(self, port: int, host_port: int) -> int:
         return self.runtime.publish(port, host_port)

@@ -7,8 +7,8 @@ import os
 import posixpath
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from kidglove.approval.questions import Access
 from kidglove.core import protocol
@@ -110,29 +110,52 @@ class RemoteHandle(Handle):
         return _RemoteShell(self, capacity)
 
     def read_file(self, path: validation.Path, user: str | int | None = None, most: int | None = None) -> bytes:
+        content = bytearray()
+        with closing(self.read_pieces(path, user)) as pieces:
+            for piece in pieces:
+                content += piece
+                if len(content) > (most or validation.MOST_READ):
+                    raise OSError(errno.EFBIG, "over 1 GiB: use stream_file or download", os.fspath(path))
+        return bytes(content)
+
+    def read_pieces(self, path: validation.Path, user: str | int | None = None) -> Generator[bytes]:
         with self._opening_file(path) as (ref, whole):
             answer = self.call("read_file", ref=ref, path=whole, user=_user(user))
-            content, is_over = bytearray(answer.data), answer.optional("ref", int) is None
-            silences = 0
-            while len(content) <= (most or validation.MOST_READ):
+            is_over, silences = answer.optional("ref", int) is None, 0
+            while True:
+                if answer.data:
+                    yield answer.data
                 if is_over:
-                    return bytes(content)
+                    return
                 answer = self.call("read", ref=ref)
                 silences = 0 if answer.data else silences + 1
                 if silences > _MOST_SILENCES:
                     raise SandboxError(f"the transfer of {os.fspath(path)!r} was cut off: it stalled")
-                content += answer.data
                 is_over = answer.flag("is_over")
-            raise OSError(errno.EFBIG, "over 1 GiB: stream it with start(['cat', path])")
 
     def write_file(self, path: validation.Path, content: bytes, user: str | int | None = None) -> None:
+        if len(content) > PIECE:
+            self.write_pieces(path, [content], user)
+            return
         with self._opening_file(path) as (ref, whole):
-            more = len(content) > PIECE
-            self.call("write_file", content[:PIECE], ref=ref, path=whole, user=_user(user), more=more)
-            if more:
-                self.write(ref, content[PIECE:])
-                self.call("finish", ref=ref)
-                self.release(ref)
+            self.call("write_file", content, ref=ref, path=whole, user=_user(user), more=False)
+
+    def write_pieces(
+        self, path: validation.Path, pieces: Iterable[bytes], user: str | int | None = None, mode: int | None = None
+    ) -> None:
+        with self._opening_file(path) as (ref, whole):
+            self.call("write_file", ref=ref, path=whole, user=_user(user), more=True)
+            if mode is not None:
+                self.call("act", action="change_mode", path=whole, destination="", user=_user(user), depth=1, mode=mode)
+            for piece in pieces:
+                self.write(ref, piece)
+            self.call("finish", ref=ref)
+            self.release(ref)
+
+    def act(self, action: str, path: validation.Path, user: str | int | None = None, depth: int = 1) -> bytes:
+        with self._opening_file(path) as (ref, whole):
+            fields = {"action": action, "path": whole, "destination": "", "user": _user(user), "depth": depth}
+            return self.call("act", ref=ref, **fields).data
 
     def write(self, ref: int, content: bytes) -> None:
         for start in range(0, len(content), PIECE):
@@ -200,7 +223,8 @@ class RemoteHandle(Handle):
 
     @contextmanager
     def _opening_file(self, path: validation.Path) -> Iterator[tuple[int, str]]:
-        whole = self.absolute(path, "the path")
+        name = os.fsdecode(validation.encoded(path, "the path"))
+        whole = name if validation.is_in_home(name) else self.absolute(name, "the path")  # The far end knows the home.
         try:
             with self.opening() as ref:
                 yield ref, whole
@@ -333,6 +357,14 @@ class _RemoteShell(Shell):
             raise
         notes = answer.get("notes", str).encode(errors="replace")
         return ending.result()._replace(stdout_bytes=answer.data, stderr_bytes=notes)
+
+    def exported(self) -> tuple[str, dict[str, str]]:
+        self._check_open()
+        try:
+            answer = self._sandbox.call("shell_exported", ref=self._ref or self._open())
+        except Ended:  # as after a reset
+            answer = self._sandbox.call("shell_exported", ref=self._open())
+        return answer.get("folder", str), answer.texts("variables")
 
     def wake(self) -> None:
         self._tell("shell_interrupt")

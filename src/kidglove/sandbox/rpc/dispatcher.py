@@ -41,7 +41,7 @@ _SMALL_CALL = 1024
 _QUICK = 0.02  # A command that ends within this takes one call.
 _USAGE_TIMEOUT = 10.0
 _LONGEST_REASON = 500
-_ACTIONS = ("stat", "list", "make_folder", "move", "remove")
+_ACTIONS = ("stat", "list", "make_folder", "move", "remove", "change_mode")
 _DONE: Reply = {}, b""
 T = TypeVar("T")
 
@@ -214,6 +214,10 @@ class Dispatcher:
     async def _shell_result(self, call: Call) -> Reply:
         return await self.opened.get(call, OpenShell).fetch(LONGEST_WAIT)
 
+    async def _shell_exported(self, call: Call) -> Reply:
+        folder, variables = await self.opened.get(call, OpenShell).exported()
+        return {"folder": folder, "variables": variables}, b""
+
     async def _shell_interrupt(self, call: Call) -> Reply:
         self.opened.get(call, OpenShell).interrupt()
         return _DONE
@@ -253,10 +257,9 @@ class Dispatcher:
         if (action := call.get("action", str)) not in _ACTIONS:
             raise ValueError(f"an action is one of {', '.join(_ACTIONS)}")
         who, depth = await self.identity(call.optional("user", str)), min(max(call.get("depth", int), 1), 1 << 30)
-        paths = {name: who.resolve(call.get(name, str)) for name in ("path", "destination")}
-        ref, stream = await self.opened.add(
-            call, partial(Stream, self.handle.runtime, action, who.user, depth=depth, **paths)
-        )
+        fields: Message = {name: await self._resolve(who, call.get(name, str)) for name in ("path", "destination")}
+        fields |= {"mode": validation.mode(call.get("mode", int))} if action == "change_mode" else {"depth": depth}
+        ref, stream = await self.opened.add(call, partial(Stream, self.handle.runtime, action, who.user, **fields))
         try:
             return {}, await stream.read_entries()
         finally:
@@ -366,9 +369,14 @@ class Dispatcher:
             await stream.await_start()
         return ref, stream
 
+    async def _resolve(self, who: Identity, path: str) -> str:
+        if validation.is_in_home(path) and "HOME" not in who.variables:
+            path = await self.on_thread(partial(self.handle.expanded, path, who.user))
+        return who.resolve(path)
+
     async def _open_path(self, call: Call, action: str, **fields: object) -> tuple[int, Stream, str]:
         who = await self.identity(call.optional("user", str))
-        path = who.resolve(call.get("path", str))
+        path = await self._resolve(who, call.get("path", str))
         ref, stream = await self._open(
             call, partial(Stream, self.handle.runtime, action, who.user, path=path, **fields)
         )
@@ -401,6 +409,7 @@ CALLS: dict[str, Callable[[Dispatcher, Call], Awaitable[Reply]]] = {
     "open_shell": Dispatcher._open_shell,
     "shell_run": Dispatcher._shell_run,
     "shell_result": Dispatcher._shell_result,
+    "shell_exported": Dispatcher._shell_exported,
     "shell_interrupt": Dispatcher._shell_interrupt,
     "shell_restart": Dispatcher._shell_restart,
     # Streams: files, watches and connections. `act` replies with entries, and so does `read` on a watch.

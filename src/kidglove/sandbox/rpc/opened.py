@@ -131,6 +131,11 @@ class OpenShell:
         result = running.result()
         return {"ending": ending(result), "notes": result.stderr}, result.stdout_bytes
 
+    async def exported(self) -> tuple[str, dict[str, str]]:
+        async with self._idle:
+            await self._settle()
+            return await on_thread(self._shell.exported)
+
     def interrupt(self) -> None:
         self._interruption.set()
         self._shell.wake()

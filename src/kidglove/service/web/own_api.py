@@ -102,14 +102,21 @@ async def _create(call: _Call) -> Reply:
     network_rules.check(record, facts.allowed)
     managed = await service.create(record, _lease(call), snapshot.stored if snapshot else None)
     made = {"sandbox": record.id, "lease": _lease(call), "has_snapshots": facts.has_snapshots}
-    return made | await _description(call, managed, snapshot), b""
+    return made | await _description(call, managed, may_have_workspace=bool(snapshot)), b""
 
 
-async def _description(call: _Call, managed: Managed, snapshot: SnapshotRecord | None) -> Message:
-    """Its workspace is the home, unless the snapshot holds one that was sent."""
+async def _attach(call: _Call) -> Reply:
+    managed = call.managed()
+    has_snapshots = call.service.template(call.tenant, managed.record.template).has_snapshots
+    found = {"sandbox": managed.record.id, "has_snapshots": has_snapshots}
+    return found | await _description(call, managed, may_have_workspace=True), b""
+
+
+async def _description(call: _Call, managed: Managed, *, may_have_workspace: bool) -> Message:
+    """Its workspace is the home, unless that holds one that was sent."""
     run = await call.service.running(managed)
     description = (await run.call("describe")).fields
-    if snapshot:
+    if may_have_workspace:
         with suppress(OSError):
             if any(stat.S_ISDIR(entry.mode) for entry in await run.act("stat", FOLDER, None)):
                 description["workspace"] += f"/{FOLDER}"
@@ -131,7 +138,7 @@ async def _reset(call: _Call) -> Reply:
     if snapshot and snapshot.template != managed.record.template:
         raise PolicyError("the snapshot was taken on another template: start it with Sandbox(snapshot=...)")
     await call.service.reset(managed, snapshot.stored if snapshot else None)
-    return await _description(call, managed, snapshot), b""
+    return await _description(call, managed, may_have_workspace=bool(snapshot)), b""
 
 
 async def _snapshot(call: _Call) -> Reply:
@@ -198,6 +205,7 @@ def _constraints(stated: Fields, facts: TemplateFacts) -> dict[str, Any]:
 
 _LIFE: dict[str, Callable[[_Call], Awaitable[Reply]]] = {
     "create": _create,
+    "attach": _attach,
     "renew_sandbox": _renew_sandbox,
     "end_sandbox": _end_sandbox,
     "reset": _reset,

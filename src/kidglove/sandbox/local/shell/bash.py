@@ -121,6 +121,10 @@ class Bash:
                 return State(self.state.folder, script)
         return self.state
 
+    def exports(self) -> dict[str, str]:
+        told = self.run(driver.DESCRIBE_EXPORTS, _TIMEOUT, _LARGEST_STATE, own_capacity=_LARGEST_STATE)
+        return driver.parse_exports(told.output)
+
     def take_over(self, state: State, first_names: list[str]) -> None:
         self.run(driver.restoring(state, first_names), _TIMEOUT, 1, own_capacity=1)
 

@@ -117,6 +117,18 @@ builtin printf '\0end\0'
 ) >&3; } 3>&1 >/dev/null 2>&1"""
 
 
+# Prints the exported variables between the same marks, each as NAME=VALUE and a NUL.
+DESCRIBE_EXPORTS = rb"""{ (
+builtin trap - DEBUG ERR RETURN
+builtin set +eux
+builtin printf '\0state\0'
+IFS=$'\n' builtin read -r -d '' -a __kidglove_names < <(builtin compgen -e)
+for __kidglove_name in "${__kidglove_names[@]}"; do
+  builtin printf '%s=%s\0' "$__kidglove_name" "${!__kidglove_name}"
+done
+builtin printf '\0end\0'
+) >&3; } 3>&1 >/dev/null 2>&1"""
+
 _JOB_NOTICE = re.compile(rb"(?:\n\[\d+\][+-]? +Stopped  .*|Killed\n)\Z", re.DOTALL)
 _LONGEST_NOTICE = 2048
 
@@ -168,6 +180,12 @@ def restoring(state: State, first_names: list[str]) -> bytes:
     script = shlex.quote(forget + os.fsdecode(state.script))
     steps = f"builtin cd -- {shlex.quote(state.folder)}; builtin eval {script}; [[ $PWD -ef . ]] || builtin cd -P ."
     return os.fsencode(f"{{ {steps}; }} >/dev/null 2>&1 || builtin :")
+
+
+def parse_exports(output: bytes) -> dict[str, str]:
+    """What `DESCRIBE_EXPORTS` printed."""
+    pairs = os.fsdecode(output.partition(b"\0state\0")[2].partition(b"\0end\0")[0]).split("\0")
+    return {name: value for name, _, value in (each.partition("=") for each in pairs) if name.isidentifier()}
 
 
 def parse_description(output: bytes) -> bytes | None:

@@ -82,6 +82,16 @@ class PersistentShell(Shell):
                     notes += [RETRIED] * bool(invocation)
             return result._replace(stderr_bytes="".join(f"{note}\n" for note in notes).encode())
 
+    def exported(self) -> tuple[str, dict[str, str]]:
+        with self._lock:
+            self._check_open()
+            if self._current is None:
+                return self._first_folder, dict(self._env)
+            if self._current.has_ended:
+                old, self._current = self._current, self._start(self._runtime.context)
+                self._current.take_over(old.state, old.first_names)
+            return self._current.state.folder, self._current.exports()
+
     def wake(self) -> None:
         for bash in self._started:
             bash.wake()
