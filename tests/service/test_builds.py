@@ -56,7 +56,7 @@ def test_a_sandbox_starts_with_what_the_steps_made(build, tmp_path, has_users):
         .set_workdir("/srv/app")
         .copy("src", "lib")
         .copy("tool", "bin/", mode=0o755)
-        .run_cmd("tool > made; echo said $USER")
+        .run_cmd("tool > made; sudo true && echo said $USER")
         .run_cmd("echo root > /etc/built", user="root")
         .set_start_cmd("sleep 0.1; echo $EXTRA > /tmp/up; exec sleep 1000", wait_for_file("/tmp/up"))
     )

@@ -200,7 +200,7 @@ def test_a_template_brings_its_setup_and_policy(sdk):
     with pytest.raises(SandboxException, match="denied running") as raised:
         box.commands.run("shred made")
     assert raised.value.exit_code == 126
-    with pytest.raises(SandboxException, match="this server has base, .*online"):
+    with pytest.raises(SandboxException, match=r"this server has base, .*online"):
         Sandbox.create("absent")
 
 

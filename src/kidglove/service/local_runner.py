@@ -9,16 +9,17 @@ from contextlib import asynccontextmanager, suppress
 from kidglove.errors import KidgloveError, SandboxError
 from kidglove.policy.hosts import Narrowing
 from kidglove.sandbox.garbage import collect_garbage
-from kidglove.sandbox.local.accounts import KnownUser
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local.streams import Stream
 from kidglove.sandbox.results import Denial
-from kidglove.sandbox.rpc.dispatcher import Dispatcher, Identity
+from kidglove.sandbox.rpc.dispatcher import MOST_OPEN, Dispatcher, Identity
 from kidglove.sandbox.rpc.messages import Message, Reply
+from kidglove.sandbox.rpc.opened import OpenTable
 from kidglove.sandbox.threads import on_thread, wait_for_event
+from kidglove.service.builds.buildable import Buildable
 from kidglove.service.config import Template
 from kidglove.service.freezing import Freeze
-from kidglove.service.furnishing import USER, admit
+from kidglove.service.furnishing import USER
 from kidglove.service.runner import Gone, Launch, NoSuchUser, Runner, Scan, TemplateFacts
 from kidglove.service.stored_snapshots import StoredSnapshots
 from kidglove.service.templates import Prepared
@@ -34,21 +35,6 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
-def admit_user(handle: LocalHandle, template: Prepared) -> None:
-    """It blocks. On an image other than the template's, as a built one may be, `user` can have another id."""
-    user, image = template.user, handle.runtime.origin.image
-    if isinstance(user, KnownUser) and image and template.snapshot and image.id != template.snapshot._image:
-        handle.runtime.context.sudoer = None  # Init takes only one, and would be told of the template's just now.
-        try:
-            account = handle.runtime.account(USER)
-        except SandboxError:  # It has been removed.
-            return
-        if account:
-            user = KnownUser(USER)
-            user.account = account
-    admit(handle, template._template, user)
-
-
 class _Account(Identity):
     def resolve(self, path: str) -> str:
         if path == "~" or path.startswith("~/"):
@@ -56,11 +42,19 @@ class _Account(Identity):
         return "/" + posixpath.normpath(super().resolve(path)).lstrip("/")
 
 
+class _OpenTable(OpenTable):
+    def release_streams(self) -> None:
+        for ref, opened in list(self._opened.items()):
+            if isinstance(opened, Stream):
+                self.release(ref)
+
+
 class Hosted(Dispatcher):
     """One running sandbox, with its users."""
 
     def __init__(self, handle: LocalHandle, template: Prepared, *, is_fresh: bool) -> None:
         super().__init__(handle, is_trusted=False)
+        self.opened: _OpenTable = _OpenTable(MOST_OPEN)
         self.template = template
         self.is_saving = False
         self.saves = 0
@@ -86,15 +80,10 @@ class Hosted(Dispatcher):
     async def wind_down(self) -> None:
         """A frozen init answers nothing, so whoever waits for it is let go first."""
         self.is_paused = True
-        self._close_streams()
+        self.opened.release_streams()
         if self._under_way:
             await wait_for_event(self._is_quiet, _LAST_CALLS)
-            self._close_streams()
-
-    def _close_streams(self) -> None:
-        for ref, opened in list(self.opened._opened.items()):
-            if isinstance(opened, Stream):
-                self.opened.release(ref)
+            self.opened.release_streams()
 
     def is_alive(self) -> bool:
         if freeze := self.freeze:
@@ -128,7 +117,7 @@ class HostedSandboxes:
     """A service's sandboxes on this machine, which may be a cluster's node. Its methods are those of a Runner."""
 
     def __init__(self, templates: Sequence[Template], private_paths: Sequence[str]) -> None:
-        self.templates = {each.name: Prepared(each, private_paths) for each in templates}
+        self.templates = {each.name: Buildable(each, private_paths) for each in templates}
         self._hosted: dict[str, Hosted] = {}
 
     async def open(self) -> dict[str, TemplateFacts]:
@@ -155,8 +144,8 @@ class HostedSandboxes:
         template = self.templates[launch.template]
         handle = await template.start(launch, snapshot)
         self._hosted[sandbox] = Hosted(handle, template, is_fresh=snapshot is None)
-        if snapshot and template.snapshot and snapshot._image != template.snapshot._image:
-            await on_thread(lambda: admit_user(handle, template))
+        if template.is_on_another_image(handle):
+            await on_thread(lambda: template.admit_user(handle))
         return handle.has_lost_memory
 
     async def kill(self, sandbox: str) -> list[Denial]:

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from kidglove.sandbox.threads import on_thread, start_thread
+from kidglove.service.builds.buildable import Buildable
 from kidglove.service.builds.builder import Builder
 from kidglove.service.builds.definition import Definition
 from kidglove.service.builds.state import Build
@@ -13,7 +14,6 @@ from kidglove.service.local_runner import LocalRunner
 from kidglove.service.problems import Problem, explained, unsupported
 from kidglove.service.records import Defaults, SandboxRecord, SnapshotRecord, new_id
 from kidglove.service.service import Service
-from kidglove.service.templates import Prepared
 from kidglove.storage.layers import snapshots
 
 _LONGEST_BUILD = 3600
@@ -70,7 +70,7 @@ async def _build(
     service: Service,
     build: Build,
     definition: Definition,
-    template: Prepared,
+    template: Buildable,
     defaults: Defaults,
     stored: str | None,
     uploads: dict[str, Upload],
