@@ -12,8 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kidglove.approval.questions import Access, Answer, Question
     from kidglove.errors import KidgloveError, NodeLostError, PolicyError, SandboxError, TaskError
-    from kidglove.integrations.bash.asynchronous import AsyncBashTool
-    from kidglove.integrations.bash.tool import BashTool
+    from kidglove.integrations.bash.tool import AsyncBashTool, BashTool
     from kidglove.integrations.desktop.desktop import Desktop
     from kidglove.policy.model import Policy
     from kidglove.pool import AsyncPool, Pool
@@ -74,10 +73,8 @@ if not TYPE_CHECKING:
                 from kidglove.approval import questions as module
             case "KidgloveError" | "NodeLostError" | "PolicyError" | "SandboxError" | "TaskError":
                 import kidglove.errors as module
-            case "BashTool":
+            case "AsyncBashTool" | "BashTool":
                 from kidglove.integrations.bash import tool as module
-            case "AsyncBashTool":
-                from kidglove.integrations.bash import asynchronous as module
             case "Desktop":
                 from kidglove.integrations.desktop import desktop as module
             case "Policy":

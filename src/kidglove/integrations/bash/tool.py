@@ -1,25 +1,28 @@
 """A persistent shell for a model, and its calls in the shapes of the Anthropic and OpenAI APIs. No SDK is imported."""
 
+from __future__ import annotations
+
+import asyncio
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, overload
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar, overload
 
 from kidglove.approval.questions import Access
 from kidglove.errors import PolicyError
 from kidglove.integrations.bash import tool_schema, wording
 from kidglove.integrations.bash.terminal import Terminal
 from kidglove.policy.units import parse_duration
+from kidglove.sandbox.asynchronous import AsyncSandbox
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, handle_of
+from kidglove.sandbox.threads import on_thread, start_thread
 from kidglove.text import printable
-
-if TYPE_CHECKING:
-    from kidglove.integrations.bash.asynchronous import AsyncBashTool
-    from kidglove.sandbox.asynchronous import AsyncSandbox
 
 _BAD_USAGE = 2  # as bash's own builtins have it
 _MOST_COMMANDS = 100
 _LONGEST_NAME = 64
+_INTERRUPT_AGAIN = 0.1  # seconds. The first may come before the command has begun.
+T = TypeVar("T")
 
 
 class BashTool:
@@ -33,14 +36,10 @@ class BashTool:
     def __new__(cls, sandbox: Sandbox, **options: Any) -> Self: ...
 
     @overload
-    def __new__(cls, sandbox: "AsyncSandbox", **options: Any) -> "AsyncBashTool": ...  # type: ignore[misc]
+    def __new__(cls, sandbox: AsyncSandbox, **options: Any) -> AsyncBashTool: ...  # type: ignore[misc]
 
-    def __new__(cls, sandbox: "Sandbox | AsyncSandbox", **options: Any) -> "Self | AsyncBashTool":  # type: ignore[misc]
-        if isinstance(sandbox, Sandbox):
-            return super().__new__(cls)
-        from kidglove.integrations.bash.asynchronous import AsyncBashTool
-
-        return AsyncBashTool(sandbox, **options)
+    def __new__(cls, sandbox: Sandbox | AsyncSandbox, **options: Any) -> Self | AsyncBashTool:  # type: ignore[misc]
+        return super().__new__(cls) if isinstance(sandbox, Sandbox) else AsyncBashTool(sandbox, **options)
 
     def __init__(self, sandbox: Sandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
         if type(max_output) is not int or max_output <= 0:
@@ -172,6 +171,69 @@ class BashTool:
             return result
         note = wording.timed_out(seconds, is_ceiling=seconds >= self._ceiling)
         return result._replace(stderr_bytes=result.stderr_bytes + f"{note}\n".encode())
+
+
+class AsyncBashTool:
+    """`BashTool`, with coroutines. Cancelling a call ends its command, and keeps the shell."""
+
+    def __init__(self, sandbox: AsyncSandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
+        if not isinstance(sandbox, AsyncSandbox):
+            raise TypeError(f"the bash tool takes a Sandbox, or here an AsyncSandbox, not {type(sandbox).__name__}")
+        self._tool = BashTool(sandbox._box, timeout=timeout, max_output=max_output)
+        self._turn = asyncio.Lock()  # so that a call that is cancelled while it waits interrupts no other
+
+    async def run(
+        self,
+        command: str,
+        timeout: float | str | None = None,
+        access: Access | None = None,
+        *,
+        input: str | None = None,
+    ) -> Result:
+        return await self._in_turn(lambda: self._tool.run(command, timeout, access, input=input))
+
+    async def send(self, input: str, timeout: float | str | None = None) -> Result:
+        return await self._in_turn(lambda: self._tool.send(input, timeout))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._tool.is_waiting
+
+    async def interrupt(self) -> None:
+        await on_thread(self._tool.interrupt)
+
+    async def restart(self) -> None:
+        await self._in_turn(self._tool.restart)
+
+    def describe(self, result: Result) -> str:
+        return self._tool.describe(result)
+
+    def definition(self, api: str) -> dict[str, Any]:
+        return self._tool.definition(api)
+
+    async def call(self, tool_call: object) -> dict[str, Any]:
+        return await self._in_turn(lambda: self._tool.call(tool_call))
+
+    async def close(self) -> None:
+        await on_thread(self._tool.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _in_turn(self, work: Callable[[], T]) -> T:
+        async with self._turn:
+            running = asyncio.wrap_future(start_thread(work))
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                while not running.done():
+                    await self.interrupt()
+                    await asyncio.wait([running], timeout=_INTERRUPT_AGAIN)
+                running.exception()  # which nobody will come to fetch
+                raise
 
 
 def _answer(tool: BashTool, call: object) -> dict[str, Any]:
