@@ -75,7 +75,7 @@ def test_a_newer_or_damaged_database_is_refused_and_kept(tmp_path):
     newer, damaged = tmp_path / "newer", tmp_path / "damaged"
     newer.mkdir(), damaged.mkdir()
     with closing(sqlite3.connect(newer / "service.db")) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 3")
     (damaged / "service.db").write_text("not a database" * 100)
     for folder, words in ((newer, "newer kidglove"), (damaged, "restore it")):
         before = (folder / "service.db").read_bytes()

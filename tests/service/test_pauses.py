@@ -109,3 +109,14 @@ def test_the_resume_tells_of_the_budget_and_of_a_restart(own_server):
     with server:
         assert "restarted" in why_lost(first.connect()) and why_lost(idle.connect()) is None
         assert [each["sandbox"] for each in server.logged("processes_lost")] == [first.sandbox_id]
+
+
+def test_the_boot_id_changes_only_when_the_processes_end(box):
+    sleeper(box, 69)
+    seen = [said(box, "cat /proc/sys/kernel/random/boot_id")]
+    for mode in ("filesystem", "filesystem"):
+        box.pause(mode=mode)
+        seen.append(said(box.connect(), "cat /proc/sys/kernel/random/boot_id"))
+    sleeper(box, 69)
+    box.pause()
+    assert said(box.connect(), "cat /proc/sys/kernel/random/boot_id") == seen[-1] and len(set(seen)) == 3

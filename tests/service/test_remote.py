@@ -123,7 +123,7 @@ def test_users(remote, has_users):
     if has_users:
         assert [remote.run("whoami", user=user).stdout for user in (None, 0)] == ["user\n", "root\n"]
         with pytest.raises(PermissionError):
-            remote.write_file("/etc/mine", "x")
+            remote.write_file("/etc/passwd", "x")
         remote.run("echo late:x:4321:user >> /etc/group", user="root")
         with remote.fork() as twin:
             assert [box.run("id -Gn").stdout for box in (remote, twin)] == ["user late\n"] * 2

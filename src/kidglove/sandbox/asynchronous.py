@@ -296,3 +296,7 @@ def async_sandbox_for(box: Sandbox) -> AsyncSandbox:
     wrapper = AsyncSandbox()
     wrapper._started = box
     return wrapper
+
+
+def sandbox_in(wrapper: AsyncSandbox) -> Sandbox:
+    return wrapper._box

@@ -14,7 +14,7 @@ from kidglove.errors import KidgloveError
 from kidglove.service.records import Defaults, SandboxRecord, SnapshotRecord
 from kidglove.service.stored_snapshots import StoreError
 
-VERSION = 1
+VERSION = 2  # It only added fields to the records, each with a default.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE identity (instance TEXT NOT NULL, secret TEXT NOT NULL);
@@ -57,6 +57,8 @@ class Database:
             self._connection.executescript(_SCHEMA)
             run("INSERT INTO identity VALUES (?, ?)", (secrets.token_hex(8), secrets.token_hex(32)))
             run("COMMIT")
+        elif version < VERSION:
+            run(f"PRAGMA user_version = {VERSION}")
         self.instance: str
         self.secret: str  # from which each sandbox's tokens are derived
         self.instance, self.secret = run("SELECT instance, secret FROM identity").fetchone()

@@ -3,10 +3,12 @@
 import configparser
 import io
 import os
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
 from kidglove.core import monitor, protocol
+from kidglove.core.plan import MASK, ProtectiveMount
 from kidglove.errors import SandboxError
 from kidglove.sandbox.local import transfer
 from kidglove.sandbox.local.accounts import KnownUser
@@ -42,6 +44,12 @@ def admit(handle: LocalHandle, template: Template, user: str) -> None:
     """For each sandbox, as it starts or resumes: no file decides who may become root. It does not block."""
     if template.sudo and isinstance(user, KnownUser):
         handle.runtime.allow_sudo(user.account.user)
+
+
+def renew_boot_id(handle: LocalHandle) -> None:
+    """Programs tell by it that their earlier processes are gone. On a shared kernel it would be the host's."""
+    if handle.runtime.backend.name == "native" and (instance := handle.runtime.context.instance):
+        instance.protect([ProtectiveMount(MASK, "/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n".encode())])
 
 
 def _add_sudo(handle: LocalHandle) -> None:

@@ -16,7 +16,6 @@ from kidglove.sandbox.rpc.dispatcher import MOST_OPEN, Dispatcher, Identity
 from kidglove.sandbox.rpc.messages import Message, Reply
 from kidglove.sandbox.rpc.opened import OpenTable
 from kidglove.sandbox.threads import on_thread, wait_for_event
-from kidglove.service.builds.buildable import Buildable
 from kidglove.service.config import Template
 from kidglove.service.freezing import Freeze
 from kidglove.service.furnishing import USER
@@ -117,7 +116,7 @@ class HostedSandboxes:
     """A service's sandboxes on this machine, which may be a cluster's node. Its methods are those of a Runner."""
 
     def __init__(self, templates: Sequence[Template], private_paths: Sequence[str]) -> None:
-        self.templates = {each.name: Buildable(each, private_paths) for each in templates}
+        self.templates = {each.name: Prepared(each, private_paths) for each in templates}
         self._hosted: dict[str, Hosted] = {}
 
     async def open(self) -> dict[str, TemplateFacts]:

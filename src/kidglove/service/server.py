@@ -18,7 +18,7 @@ import uvicorn
 from kidglove.errors import KidgloveError
 from kidglove.policy.hosts import authority
 from kidglove.policy.paths import state_folder
-from kidglove.service.builds.running import stop_all
+from kidglove.service.building import stop_all
 from kidglove.service.config import Config, Template
 from kidglove.service.database import Database
 from kidglove.service.local_runner import LocalRunner, raise_file_limit

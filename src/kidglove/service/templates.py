@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from kidglove.backends.registry import backend_for
-from kidglove.errors import KidgloveError, PolicyError
+from kidglove.errors import KidgloveError, PolicyError, SandboxError
 from kidglove.policy.model import Policy
 from kidglove.policy.paths import is_within
 from kidglove.sandbox.local import transfer
@@ -15,9 +15,9 @@ from kidglove.sandbox.local.accounts import KnownUser
 from kidglove.sandbox.local.handle import LocalHandle
 from kidglove.sandbox.local_pool import MOST_SANDBOXES, Deadline, LocalPool
 from kidglove.sandbox.pool_template import Recipe
-from kidglove.sandbox.threads import on_thread
+from kidglove.sandbox.threads import on_thread, start_thread
 from kidglove.service.config import INTERPRETER, Template
-from kidglove.service.furnishing import USER, admit, furnish
+from kidglove.service.furnishing import USER, admit, furnish, renew_boot_id
 from kidglove.service.interpreter_template import START, TIME_TO_START, WarmSandboxes, add_interpreter
 from kidglove.service.runner import Launch, TemplateFacts
 from kidglove.storage.layers.snapshots import Snapshot
@@ -127,10 +127,39 @@ class Prepared:
             raise
         return handle
 
+    def furnish(self, handle: LocalHandle) -> None:
+        """For a tenant's build, which may bring an image of its own."""
+        furnish(handle, self._template)
+
+    def is_on_another_image(self, handle: LocalHandle) -> bool:
+        image = handle.runtime.origin.image
+        return bool(image and self.snapshot and image.id != self.snapshot._image)
+
+    def admit_user(self, handle: LocalHandle) -> None:
+        """Before the sandbox's first call. It blocks, since on another image `user` can have another id."""
+        user = self.user
+        if isinstance(user, KnownUser) and self.is_on_another_image(handle):
+            handle.runtime.context.sudoer = None  # Init takes only one, and would be told of the template's just now.
+            try:
+                account = handle.runtime.account(USER)
+            except SandboxError:  # The image has no such account.
+                return
+            if account is None:
+                return
+            user = KnownUser(USER)
+            user.account = account
+        admit(handle, self._template, user)
+
     async def start(self, launch: Launch, snapshot: Snapshot | None) -> LocalHandle:
         await self.ensure_prepared()
         handle = await self._start(launch, snapshot)
-        admit(handle, self._template, self.user)
+        try:
+            admit(handle, self._template, self.user)
+            if snapshot:
+                await on_thread(partial(renew_boot_id, handle))
+        except BaseException:
+            start_thread(handle.close)
+            raise
         return handle
 
     async def _start(self, launch: Launch, snapshot: Snapshot | None) -> LocalHandle:

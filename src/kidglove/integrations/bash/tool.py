@@ -12,7 +12,7 @@ from kidglove.errors import PolicyError
 from kidglove.integrations.bash import tool_schema, wording
 from kidglove.integrations.bash.terminal import Terminal
 from kidglove.policy.units import parse_duration
-from kidglove.sandbox.asynchronous import AsyncSandbox
+from kidglove.sandbox.asynchronous import AsyncSandbox, sandbox_in
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, handle_of
 from kidglove.sandbox.threads import on_thread, start_thread
@@ -179,7 +179,7 @@ class AsyncBashTool:
     def __init__(self, sandbox: AsyncSandbox, *, timeout: float | str = 120, max_output: int = 30_000) -> None:
         if not isinstance(sandbox, AsyncSandbox):
             raise TypeError(f"the bash tool takes a Sandbox, or here an AsyncSandbox, not {type(sandbox).__name__}")
-        self._tool = BashTool(sandbox._box, timeout=timeout, max_output=max_output)
+        self._tool = BashTool(sandbox_in(sandbox), timeout=timeout, max_output=max_output)
         self._turn = asyncio.Lock()  # so that a call that is cancelled while it waits interrupts no other
 
     async def run(

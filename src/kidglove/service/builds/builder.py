@@ -14,12 +14,12 @@ from kidglove.sandbox.build import for_step
 from kidglove.sandbox.results import Result
 from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
 from kidglove.service.builds import pulling
-from kidglove.service.builds.buildable import Buildable
 from kidglove.service.builds.definition import Definition, Step
 from kidglove.service.builds.state import Build, Workshop
 from kidglove.service.builds.uploads import Upload, files_in
 from kidglove.service.furnishing import HOME, USER
 from kidglove.service.records import Defaults
+from kidglove.service.templates import Prepared
 from kidglove.storage.images import image_store, reference
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.training import prepared_role
@@ -34,7 +34,7 @@ _LAST_LINES = 15
 class Builder:
     """`run` blocks. Any other thread may `stop` it."""
 
-    def __init__(self, build: Build, definition: Definition, template: Buildable, workshop: Workshop) -> None:
+    def __init__(self, build: Build, definition: Definition, template: Prepared, workshop: Workshop) -> None:
         self._build, self._definition, self._template, self._workshop = build, definition, template, workshop
         self._is_forced = definition.is_forced
         self._stopped: str | None = None

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from kidglove.errors import KidgloveError
-from kidglove.service.builds import running
+from kidglove.service import building
 from kidglove.service.builds.definition import FILES_HASH, MOST_STEPS, Definition, Step
 from kidglove.service.builds.state import Build
 from kidglove.service.config import BASE, Tenant
@@ -76,8 +76,6 @@ async def _upload(service: Service, request: Request) -> Response:
 async def _start(service: Service, request: Request) -> Response:
     tenant, asked = access.tenant_of(service, request), await Fields.of(request)
     build = _found(service, tenant, request)
-    if build.task:
-        raise Problem(409, "this build has been started already")
     image, base = asked.text("fromImage"), asked.text("fromTemplate")
     if bool(image) == bool(base):
         raise Problem(400, "give either fromImage or fromTemplate")
@@ -88,7 +86,7 @@ async def _start(service: Service, request: Request) -> Response:
     defaults = own.defaults if own else Defaults()
     if (start := asked.text("startCmd")) or asked.text("readyCmd"):
         defaults = replace(defaults, start=start or defaults.start, ready=asked.text("readyCmd") or None)
-    running.begin(service, build, definition, defaults, own.stored if own else None)
+    await building.begin(service, build, definition, defaults, own.stored if own else None)
     build.sizes = sizes
     return Response(status_code=202)
 

@@ -99,7 +99,7 @@ class Context:
     def restart(self, env: dict[str, str]) -> None:
         self.kernel.kill()
         with self._turn:
-            self._replace(env)
+            self._restart_kernel(env)
 
     def run(self, cell: Message, env: dict[str, str], client: socket.socket, tell: Callable[[Message], None]) -> None:
         """The cell is interrupted if the client hangs up, which is how an SDK's timeout shows."""
@@ -110,7 +110,7 @@ class Context:
                 if self.kernel.process.poll() is not None and not self.is_removed:
                     if not self._has_told_of_death:
                         tell(_for_sdk({"type": "stderr", "text": _RESTARTED}))
-                    self._replace(env)
+                    self._restart_kernel(env)
                 # A kernel that was started in a pool does not have the sandbox's variables yet.
                 self.kernel.send(cell | {"lasting_env": {} if self.kernel.is_used else env})
                 self.kernel.is_used = True
@@ -120,7 +120,7 @@ class Context:
                 self._has_told_of_death = not select.select([client], [], [], 0)[0]
                 tell({"type": "error", "name": "KernelDied", "value": _DIED, "traceback": ""})
 
-    def _replace(self, env: dict[str, str]) -> None:
+    def _restart_kernel(self, env: dict[str, str]) -> None:
         self.kernel.kill()
         os.makedirs(self.cwd, exist_ok=True)
         self.kernel, self._has_told_of_death = Kernel(self.language, self.cwd, env), False

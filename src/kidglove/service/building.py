@@ -5,7 +5,6 @@ import time
 from dataclasses import replace
 
 from kidglove.sandbox.threads import on_thread, start_thread
-from kidglove.service.builds.buildable import Buildable
 from kidglove.service.builds.builder import Builder
 from kidglove.service.builds.definition import Definition
 from kidglove.service.builds.state import Build
@@ -14,6 +13,7 @@ from kidglove.service.local_runner import LocalRunner
 from kidglove.service.problems import Problem, explained, unsupported
 from kidglove.service.records import Defaults, SandboxRecord, SnapshotRecord, new_id
 from kidglove.service.service import Service
+from kidglove.service.templates import Prepared
 from kidglove.storage.layers import snapshots
 
 _LONGEST_BUILD = 3600
@@ -21,11 +21,14 @@ _TIME_TO_STOP = 5
 _LARGEST_ENV = 256 << 10
 
 
-def begin(service: Service, build: Build, definition: Definition, defaults: Defaults, stored: str | None) -> None:
+async def begin(service: Service, build: Build, definition: Definition, defaults: Defaults, stored: str | None) -> None:
     """`stored` is the tenant's own template or snapshot to start from, if any."""
     if not isinstance(service.runner, LocalRunner):
         raise unsupported("template builds on a cluster: the operator defines templates in the server's configuration")
     template = service.runner.templates[definition.template]
+    await template.ensure_prepared()
+    if build.task:
+        raise Problem(409, "this build has been started already")
     if not (template.snapshot and template.snapshot._image):
         raise unsupported(f"template builds on the {template.facts.backend} back end")
     if service.is_draining:
@@ -70,7 +73,7 @@ async def _build(
     service: Service,
     build: Build,
     definition: Definition,
-    template: Buildable,
+    template: Prepared,
     defaults: Defaults,
     stored: str | None,
     uploads: dict[str, Upload],
