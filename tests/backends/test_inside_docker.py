@@ -33,7 +33,7 @@ def in_docker(engine, tmp_path):
     binds += (
         f"{TESTS}:/opt/tests:ro",
         f"{TESTS.parent}/pyproject.toml:/opt/pyproject.toml:ro",
-        f"{sysconfig.get_path('purelib')}:/opt/libraries:ro",
+        f"{sysconfig.get_path('purelib')}:/opt/libraries/lib/python{sysconfig.get_python_version()}/site-packages:ro",
         *(f"{path}:{path}:ro" for path in etc if os.path.exists(path)),
     )
 
@@ -74,13 +74,13 @@ def test_in_docker_landlock_is_chosen_and_native_names_its_fix(in_docker, tmp_pa
 @pytest.mark.parametrize("user", [0, 1000])
 def test_landlock_conforms_in_docker(in_docker, tmp_path, user):
     """The image has no Node, and Docker itself closes the kernel's settings, so those tests have no control."""
-    start = "import sys; sys.path.append('/opt/libraries'); import pytest; sys.exit(pytest.main())"
     on_host(f"mkdir -p data/work data/home && chown -R {user}:{user} data", tmp_path)
     variables = [
         f"--env={each}"
         for each in (
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1",
             "LANG=C.UTF-8",
+            "PYTHONUSERBASE=/opt/libraries",
             "KIDGLOVE_TEST_ALL",
             "PYTHONPYCACHEPREFIX=/data/home",
         )
@@ -97,6 +97,6 @@ def test_landlock_conforms_in_docker(in_docker, tmp_path, user):
         "-k",
         "landlock-abi4 and not node and not kernel_settings",
     )
-    done = in_docker(user, "/usr/bin/python3", "-c", start, *options, "/opt/tests/conformance", options=variables)
+    done = in_docker(user, "/usr/bin/python3", "-m", "pytest", *options, "/opt/tests/conformance", options=variables)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100

@@ -46,13 +46,13 @@ class Disk:
         for name, text in maps.items() if user else ():
             write_setting(f"/proc/self/{name}", text)
         syscall("mount", 0, b"/", 0, 0x44000)  # every mount becomes private
-        syscall("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=2m,nr_inodes=400")
+        syscall("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"size=8m,nr_inodes=400")
         os.environ["XDG_STATE_HOME"] = str(folder / "state")
 
     @contextmanager
     def leaving(self, room):
         filler, disk = self.folder / "filler", os.statvfs(self.folder)
-        assert disk.f_blocks * disk.f_frsize == 2 << 20, "this is not the test's own disk"
+        assert disk.f_blocks * disk.f_frsize == 8 << 20, "this is not the test's own disk"
         filler.mkdir()
         if self._scarce == "bytes":
             (filler / "f").write_bytes(bytes(max(0, disk.f_bavail - room) * PAGE))

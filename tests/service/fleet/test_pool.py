@@ -140,7 +140,7 @@ def snapshot_travels():
             ["kept", "built", "link", "made"]
         ] * 2
 
-    stored = Path.home().parent / "head/state/kidglove/snapshots"
+    stored = Path.home().parent / "head/state/kidglove/store"
     before = set(stored.rglob("made"))
     head.reset(snapshot)
     assert before and set(stored.rglob("made")) == before  # It was not sent again.

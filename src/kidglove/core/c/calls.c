@@ -142,7 +142,7 @@ static long open_a_folder(struct call *call, struct place *place, struct questio
 
 HANDLER(open_file) {
     int flags = call->flags & O_PATH ? call->flags & (O_PATH | O_NOFOLLOW | O_CLOEXEC) : call->flags;
-    bool is_exclusive = flags & O_CREAT && flags & O_EXCL;
+    bool is_exclusive = flags & O_CREAT && flags & O_EXCL, wants_folder = call->flags & O_DIRECTORY;
     struct question question = {.kind = flags & (O_ACCMODE | O_CREAT | O_TRUNC) ? WRITE : READ, .flags = flags};
     question.follows = !(flags & O_NOFOLLOW) && !is_exclusive;
     question.mode = call->rest[0] & PERMISSIONS;
@@ -150,7 +150,8 @@ HANDLER(open_file) {
         call->flags = question.follows ? 0 : AT_SYMLINK_NOFOLLOW;
         PASS(look(call, place, LOOK));
         if (!place->is_substitute) return has_view ? redirect(call->path_argument, place->path, NULL) : GO_ON_ITSELF;
-    } else if (flags & O_DIRECTORY) {
+        if (wants_folder && !S_ISDIR(place->status.mode)) return refuse(ENOTDIR); // mv and ln tell a folder by this.
+    } else if (wants_folder) {
         return open_a_folder(call, place, question);
     }
     for (int tries = 0; tries < MOST_RETRIES; tries++) {
