@@ -21,6 +21,7 @@ def test_a_download_writes_nothing_outside_its_folder(sandbox, tmp_path, outside
     box, target = sandbox(), tmp_path / "target"
     made = box.run(
         f"mkdir -p d/.git/hooks d/sub; cd d; echo new > f; echo x > .git/hooks/pre-commit; chmod 4755 f; mkfifo pipe;"
+        f" touch sub/.mcp.json;"
         f" ln -s {outside} out; ln -s ../.. sub/up; ln -s .. sub/top; ln -s top/.. sub/round; echo new > sub/f"
     )
     assert made.exit_code == 0
@@ -28,18 +29,41 @@ def test_a_download_writes_nothing_outside_its_folder(sandbox, tmp_path, outside
     (target / "f").symlink_to(outside / "f")
 
     left_out = box.download("d", target)
-    assert sorted(each.partition(":")[0] for each in left_out) == [".git", "out", "pipe", "sub/round", "sub/up"]
+    assert sorted(each.partition(":")[0] for each in left_out) == [
+        ".git",
+        "out",
+        "pipe",
+        "sub/.mcp.json",
+        "sub/round",
+        "sub/up",
+    ]
     assert sorted(os.listdir(target)) == ["f", "sub"] and not (target / "f").stat().st_mode & 0o7000
     assert ((target / "f").read_text(), (outside / "f").read_text()) == ("new\n", "keep")
 
     linked = tmp_path / "linked"
     linked.mkdir()
     (linked / "sub").symlink_to(outside)
-    with pytest.raises(OSError, match="sub"):
-        box.download("d", linked)
+    assert "sub/f: Not a directory" in box.download("d", linked)
     assert os.listdir(outside) == ["f"] and (outside / "f").read_text() == "keep"
     (linked / "sub" / "f").write_text("new")  # The control: an ordinary write does follow that link.
     assert (outside / "f").read_text() == "new"
+
+
+def test_a_round_trip_keeps_the_hosts_secrets_and_private_modes(sandbox, project):
+    secret = "TOKEN=sk-9f8e7d6c5b4a39281706f5e4d3c2b1a0\n"
+    write(project / ".env", secret)
+    write(project / "private", "old").chmod(0o600)
+    box = sandbox()
+    box.upload(project, "up")
+    assert (
+        box.run("cd up; echo new > private; chmod 644 private; mkdir closed; touch closed/f; chmod 0 closed").exit_code
+        == 0
+    )
+    assert sorted(each.partition(":")[0] for each in box.download("up", project)) == [".env", ".git", "closed"]
+    assert ((project / ".env").read_text(), (project / "private").read_text()) == (secret, "new\n")
+    assert (project / "private").stat().st_mode & 0o777 == 0o600
+    box.download("up/private", project / "closed")
+    assert (project / "closed" / "private").read_text() == "new\n"
 
 
 @given(st.lists(st.sampled_from(["..", ".", "", "a", "b"]), min_size=1, max_size=6).map("/".join), st.integers(0, 3))

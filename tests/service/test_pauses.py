@@ -120,3 +120,22 @@ def test_the_boot_id_changes_only_when_the_processes_end(box):
     sleeper(box, 69)
     box.pause()
     assert said(box.connect(), "cat /proc/sys/kernel/random/boot_id") == seen[-1] and len(set(seen)) == 3
+
+
+@pytest.mark.slow
+def test_files_in_memory_count_against_the_budget(own_server):
+    memfd = "import os, time; os.write(os.memfd_create('m'), bytes(80 << 20)); open('done', 'w'); time.sleep(600)"
+    holders = {
+        "touch done": False,
+        "head -c 80M /dev/zero > /tmp/big; touch done": True,
+        "head -c 80M /dev/zero > /dev/shm/big; touch done": True,
+        f'python3 -c "{memfd}" >/dev/null 2>&1 &': True,
+    }
+    with own_server('frozen-memory = "60M"') as server:
+        for command, is_lost in holders.items():
+            box = Sandbox.create(**server.options())
+            sleeper(box, 70)
+            box.commands.run(f"{command}\nuntil test -e done; do sleep 0.1; done")
+            box.pause()
+            assert ("budget" in (why_lost(box.connect()) or "")) == is_lost, command
+            box.kill()

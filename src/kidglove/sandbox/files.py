@@ -11,7 +11,7 @@ import os
 import posixpath
 import stat
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from typing import Any, BinaryIO, cast
 
@@ -26,11 +26,14 @@ from kidglove.sandbox.results import FileInfo
 from kidglove.sandbox.rpc.messages import PIECE
 from kidglove.sandbox.validation import Path
 from kidglove.text import printable
+from kidglove.workspace.file_rules import EXECUTED, GIT, Rules
+from kidglove.workspace.filesystem_view import view_of
 
 User = str | int | None
 
 MOST_DOWNLOADED = 16 << 30  # bytes at once
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_ABOUT_ONE_PATH = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP)
 _EVERY_LEVEL = 1 << 20
 _LAST_OF_OUTPUT = 500
 
@@ -106,26 +109,47 @@ def _pack(archive: tarfile.TarFile, folder: str, masks: Mapping[str, bytes | Non
 
 def download(handle: Handle, path: Path, destination: Path, user: User) -> list[str]:
     """Returns what was left out, and why."""
-    top, target = _entry(handle, path, user), os.path.abspath(destination)
+    top, target = _entry(handle, path, user), os.path.realpath(destination)
     copy = _Download(handle, user)
     if not stat.S_ISDIR(top.mode_behind or top.mode):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        folder, name = (target, _info(top).name) if os.path.isdir(target) else os.path.split(target)
+        os.makedirs(folder, exist_ok=True)
         with ExitStack() as stack:
-            copy.file(top, _opened(stack, os.path.dirname(target)), os.path.basename(target))
+            copy.file(top, _opened(stack, folder), name)
         return []
     entries = _entries(handle, "list", top.path, user, _EVERY_LEVEL)
     os.makedirs(target, exist_ok=True)
+    policy = handle.policy or Policy()
+    rules = view_of(target, policy, can_protect=True, with_tools=False).rules
+    # The sandbox has only stand-ins for these, if they went in with a workspace or an upload.
+    secrets = workspace_copy.masks_in(target, policy) if os.listdir(target) else {}
+    filled = {posixpath.dirname(entry.path) for entry in entries}
     left_out = []
     for entry in entries:
         names = entry.path.removeprefix(top.path).strip("/").split("/")
         if not entry.path.startswith(top.path) or {"", ".", ".."} & set(names):
             raise SandboxError("the sandbox listed a path outside the folder")
+        places = [os.path.join(target, *names[: depth + 1]) for depth in range(len(names))]
+        reasons = [_why_guarded(place, rules, secrets) for place in places]
+        if any(reasons[:-1]):  # which has been told of
+            continue
         try:
-            why = copy.entry(entry, target, names)
-        except PermissionError:
-            why = "it cannot be read or written"
+            why = reasons[-1] or copy.entry(entry, target, names)
+            if not why and stat.S_ISDIR(entry.mode) and entry.path not in filled:
+                handle.act("list", entry.path, user)  # A listing passes over a folder that it cannot read.
+        except OSError as error:
+            if error.errno not in _ABOUT_ONE_PATH:
+                raise
+            why = error.strerror
         left_out += [printable(f"{'/'.join(names)}: {why}")] if why else []
     return left_out
+
+
+def _why_guarded(place: str, rules: Rules, secrets: Container[str]) -> str | None:
+    if place in secrets:
+        return "it would replace a secret on the host"
+    is_obeyed = rules.kind_by_name(*os.path.split(place)) in (GIT, EXECUTED)
+    return "a program on the host would obey it: download it by its own name" if is_obeyed else None
 
 
 class _Download:
@@ -137,8 +161,6 @@ class _Download:
 
     def entry(self, entry: Entry, target: str, names: list[str]) -> str | None:
         """Why it was left out, if it was."""
-        if ".git" in map(str.lower, names):  # Git on the host would run its hooks and obey its settings.
-            return "a repository's own folder is not copied" if names[-1].lower() == ".git" else None
         with ExitStack() as stack:
             folder = _opened(stack, target)
             for name in names if stat.S_ISDIR(entry.mode) else names[:-1]:
@@ -160,6 +182,9 @@ class _Download:
     def file(self, entry: Entry, folder: int, name: str) -> None:
         """What had that name stays until the new file is whole."""
         draft, mode = f".kidglove-{os.urandom(8).hex()}", (entry.mode_behind or entry.mode) & 0o777 | 0o600
+        with suppress(FileNotFoundError):  # A file that was private stays so.
+            old = os.lstat(name, dir_fd=folder).st_mode
+            mode &= old | 0o700 | (old & 0o044) >> 2
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as file:
             try:
                 with closing(self._handle.read_pieces(entry.path, self._user)) as pieces:

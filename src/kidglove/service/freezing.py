@@ -5,6 +5,7 @@ limit, so the host looks from outside at what they use, and a sandbox that stirs
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from kidglove.sandbox.local.runtime import Runtime
 
 _OWN_MEMORY = 16 << 20  # counted for the sandbox itself, so that the budget also bounds how many are frozen
 _SPARE_TICKS = 10  # A process that was inside the kernel stops only when it comes out.
+_SHARED = "/dev/shm"
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -32,10 +34,11 @@ class Freeze:
         self._exchange = runtime.context.freeze()
         try:
             self._first = self._survey()
+            files = _temporary_files(runtime, instance) + _memory_files(self._first)
         except BaseException:
             self.end()
             raise
-        self.memory = _total(self._first).memory + _OWN_MEMORY if self._first else 0
+        self.memory = _total(self._first).memory + files + _OWN_MEMORY if self._first else 0
 
     def holds(self) -> bool:
         try:
@@ -61,6 +64,29 @@ class Freeze:
                 found[pid] = _Use(sum(map(int, fields[11:15])), int(fields[21]) * _PAGE)
                 waiting += _children(pid)
         return found
+
+
+def _temporary_files(runtime: Runtime, instance: _Monitored) -> int:
+    """The bytes in the filesystem in memory that holds /tmp and /dev/shm."""
+    parts = runtime.state.open_parts(instance)
+    try:
+        held = (os.fstatvfs(each.descriptor) for part, each in parts.items() if runtime.state.targets[part] == _SHARED)
+        return sum((each.f_blocks - each.f_bfree) * each.f_frsize for each in held)
+    finally:
+        for each in parts.values():
+            os.close(each.descriptor)
+
+
+def _memory_files(pids: Iterable[int]) -> int:
+    """The bytes in open files that `memfd_create` made, which count as no process's own."""
+    sizes = {}
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                if os.readlink(link).startswith("/memfd:"):
+                    status = link.stat()
+                    sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def _children(pid: int) -> list[int]:

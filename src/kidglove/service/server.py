@@ -163,6 +163,7 @@ def _describe(service: Service) -> None:
         if has_rivals and not facts.hides_neighbours:
             raise KidgloveError(f"on {facts.backend}, tenants would see each other's processes: use another back end")
         keeps = "memory and files" if facts.keeps_memory else "files" if facts.has_snapshots else "nothing"
+        keeps += ", and frozen processes" * (facts.backend == "native")
         log("template", name=name, backend=facts.backend, pause_keeps=keeps, separate_users=facts.has_users)
     sharing = [name for name, facts in service.templates.items() if facts.shares_kernel]
     if sharing and has_rivals:
