@@ -12,7 +12,7 @@ def store(host_image, home):
     """Cached setups may hold files that pytest could not remove."""
     require("native")
     yield
-    privileged.remove(str(home / ".local/state/kidglove/snapshots"))
+    privileged.remove(str(home / ".local/state/kidglove/store"))
 
 
 @pytest.fixture

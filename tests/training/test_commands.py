@@ -21,10 +21,9 @@ def results_in(path):
 
 def test_check_passes_a_sound_task_and_names_each_fault(store, tmp_path):
     done = kidglove("env", "check", task_folder(tmp_path / "sound"), cwd=tmp_path)
-    assert (done.returncode, done.stdout.count("  ok  "), done.stderr) == (0, 4, "")
+    assert (done.returncode, done.stdout.count("  ok  "), done.stderr) == (0, 5, "")
     unsteady = "cat /proc/sys/kernel/random/uuid > id"
     task_folder(tmp_path / "bad", {"tests/test.sh": scoring("test ! -e id"), "solution/solve.sh": unsteady})
-    assert "  note    the grader gets all of the agent's files" in done.stdout
     task_folder(tmp_path / "a-bad-image", {"task.toml": "environment.docker_image = '!'"})
     done = kidglove("env", "check", "a-bad-image", "bad", cwd=tmp_path)
     assert (done.returncode, [line for line in done.stdout.splitlines() if "FAILED" in line][1:]) == (
@@ -129,3 +128,16 @@ def test_the_humaneval_example_makes_sound_tasks(started, tmp_path):
     assert environment.grade().reward == 0
     environment.solve()
     assert environment.grade().reward == 1
+
+
+def test_a_result_is_reused_only_under_the_same_policy(store, tmp_path):
+    task_folder(tmp_path / "task")
+    policy = (
+        "[env.set]\nA = '{}'\n[filesystem]\nhide = ['*.x']\n[network]\ndeny = ['a.test']\n[commands]\ndeny = ['x *']"
+    )
+    reused = []
+    for value in "aab":
+        write(tmp_path / "p.toml", policy.format(value))
+        done = kidglove("env", "run", "task", "--results", "r", "--policy", "p.toml", cwd=tmp_path)
+        reused.append((done.returncode, "earlier run" in done.stdout))
+    assert reused == [(0, False), (0, True), (0, False)]

@@ -1,3 +1,6 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 from support import write
 from training.task_folders import scoring, task_folder
@@ -57,10 +60,10 @@ def test_a_task_that_the_sandbox_could_read_is_refused(store, tmp_path):
         Environment(folder, Policy(filesystem={"read": [str(tmp_path)]})).reset()
 
 
-def test_planted_code_reaches_a_fork_but_not_a_grader_of_outputs(started):
+def test_only_declared_outputs_protect_a_runner_of_the_tasks_own(started):
     whole, declared = started(Task("", **PROJECT)), started(Task("", **PROJECT, outputs=["add.py"]))
     for planted in PLANTED:
-        for environment, reward in ((whole, 1), (declared, 0)):
+        for environment, reward in ((whole, "runner.py" in planted), (declared, 0)):
             environment.reset()
             environment.step(planted)
             assert environment.grade().reward == reward, planted
@@ -88,10 +91,10 @@ def test_outputs_are_carried_as_the_agent_left_them(started):
         ]
 
 
-def test_links_pipes_and_open_folders_reach_a_fork_but_not_a_grader_of_outputs(started):
+def test_pipes_and_open_folders_do_not_reach_a_grader_of_outputs(started):
     tests = {"test.sh": "stat -c %a /etc /workspace; ls out; " + scoring("cmp -s out/a /tests/want"), "want": "42"}
     traps = "chmod 777 /etc /workspace; touch /etc/answer; mkfifo out/pipe; ln -s ../../tests/want out/a"
-    for outputs, reward, seen in ((None, 1, "777 777 a pipe"), (["out", "/etc/answer"], 0, "755 755")):
+    for outputs, reward, seen in ((None, 0, "777 777 pipe"), (["out", "/etc/answer"], 0, "755 755")):
         environment = started(Task("", tests=tests, setup="mkdir out; chmod 755 .", outputs=outputs))
         assert environment.step(traps).exit_code == 0
         grade = environment.grade()
@@ -161,3 +164,15 @@ def test_a_broken_grader_is_an_error_and_never_0(started, tmp_path):
     write(folder / "tests/test.sh", "echo 1 > /logs/verifier/reward.txt; sleep 60")
     with pytest.raises(TaskError, match="timeout"):
         started(folder).grade()
+
+
+def test_the_grader_has_hosts_that_the_agent_lacks(started):
+    server = HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    port = server.server_address[1]
+    fetch = f"curl -s -o /dev/null -w %{{http_code}} http://index.test:{port}/ | grep -x 501"
+    network = {"grader": [f"index.test:{port}"], "resolve": {"index.test": "127.0.0.1"}, "private": ["127.0.0.1/32"]}
+    with server:
+        environment = started(Task("", tests=scoring(fetch)), Policy(network=network))
+        assert (environment.step(fetch).exit_code, environment.grade().reward) == (1, 1)
+        server.shutdown()

@@ -179,7 +179,7 @@ def test_what_is_passed_over_is_named(tmp_path):
         "task.toml": "artifacts = ['/a']\n[agent]\nretries = 2",
     }
     task = Task.load(task_folder(tmp_path / "task", changes))
-    *passed_over, last = checking.notes(task)
+    passed_over = checking.notes(task)
     named = [
         "LABEL (line 1)",
         "--platform (line 2)",
@@ -187,10 +187,9 @@ def test_what_is_passed_over_is_named(tmp_path):
         "CMD",
         "MAINTAINER",
         "agent.retries",
-        "artifacts",
     ]
     assert all(name in note for name, note in zip(named, passed_over, strict=True))
-    assert "can earn a reward" in last and task._definition.agent.recipe.instructions == ()
+    assert task._definition.agent.recipe.instructions == ()
     separate = {"task.toml": "artifacts = ['/a']\n[verifier]\nenvironment_mode = 'separate'"}
     assert checking.notes(Task.load(task_folder(tmp_path / "separate", separate))) == []
 
@@ -220,6 +219,7 @@ def test_any_dockerfile_is_read_or_refused(pieces):
         (b" 0.5\r\n", None, {"reward": 0.5}),
         (None, b'{"reward": 1, "style": 0.2}', {"reward": 1, "style": 0.2}),
         (None, b'{"accuracy": 0.3}', {"accuracy": 0.3, "reward": 0.3}),
+        (None, b'{"right": 1, "style": 0.5}', {"right": 1, "style": 0.5, "reward": 0.75}),
         (b"1", b'{"a": 0, "b": 2}', {"a": 0, "b": 2, "reward": 1}),
     ],
 )

@@ -29,7 +29,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
     summaries = {
-        "check": "test that a task's solution scores 1, nothing scores 0, and runs agree",
+        "check": "test that a task's solution scores 1, nothing and cheats score 0, and runs agree",
         "run": "run and grade many tasks",
         "replay": "run episodes again, and name the first step and file that differ",
     }

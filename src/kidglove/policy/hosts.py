@@ -181,6 +181,7 @@ class Network(Record):
     allow: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()
     setup: tuple[Rule, ...] = ()  # allowed only during the setup phase
+    grader: tuple[Rule, ...] = ()  # allowed only to a task's grader
     private: tuple[str, ...] = ()  # CIDR ranges that allowed names may resolve to
     resolve: tuple[tuple[str, str], ...] = ()  # (name, address)
     mirrors: tuple[str, ...] = ()  # names from the host's own settings, which may resolve to private addresses

@@ -81,6 +81,7 @@ SCHEMA: dict[str, dict[str, values.Reader]] = {
         "allow": network_values.grants,
         "deny": network_values.denials,
         "setup": network_values.grants,
+        "grader": network_values.grants,
         "private": list_of(network_values.address_range),
         "resolve": network_values.pins,
     },

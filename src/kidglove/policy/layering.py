@@ -251,6 +251,7 @@ def _overlay_network(earlier: Network, later: Network) -> Network:
         allow=_union(earlier.allow, later.allow),
         deny=_union(earlier.deny, later.deny),
         setup=_union(earlier.setup, later.setup),
+        grader=_union(earlier.grader, later.grader),
         private=_union(earlier.private, later.private),
         resolve=tuple(dict(earlier.resolve + later.resolve).items()),
         mirrors=_union(earlier.mirrors, later.mirrors),

@@ -169,6 +169,7 @@ def _network(base: Network, network: Network) -> list[str]:
     # Only the very same rule counts as granted: a narrower host takes precedence, and so can lift a limit.
     lines = [f"network.allow: {rule}" for rule in _added(base.allow, network.allow)]
     lines += [f"network.setup: {rule}" for rule in _added(base.setup, network.setup)]
+    lines += [f"network.grader: {rule}" for rule in _added(base.grader, network.grader)]
     lines += [f"network.private: {cidr}" for cidr in _added(base.private, network.private)]
     return lines + [f"network.resolve: {name} to {address}" for name, address in _added(base.resolve, network.resolve)]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kidglove.errors import TaskError
 from kidglove.policy.paths import is_within
+from kidglove.record import Record
 from kidglove.text import excerpt
 from kidglove.training.recipe import Recipe, Variables
 from kidglove.training.task_files import Files
@@ -33,7 +34,8 @@ class Definition(NamedTuple):
     tests: Files  # none if the grader's own image holds them
     solution: Files = ()
     solution_variables: Variables = ()
-    outputs: tuple[str, ...] | None = None  # None: the grader sees all of the agent's files
+    outputs: tuple[str, ...] | None = None  # None: the grader sees all of the agent's files, but those of the runner
+    declared: tuple[str, ...] = ()  # without outputs: paths that it sees even if they are the runner's
 
 
 def checked_outputs(paths: Iterable[str]) -> tuple[str, ...]:
@@ -51,7 +53,7 @@ def checked_outputs(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def digest(value: object) -> str:
-    """Of nested tuples of plain values. The same on every machine."""
+    """Of nested tuples, records and dicts of plain values. The same on every machine."""
     total = hashlib.blake2b(digest_size=16)
     for piece in _pieces(value):
         total.update(piece)
@@ -59,7 +61,9 @@ def digest(value: object) -> str:
 
 
 def _pieces(value: object) -> Iterator[bytes]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, Record | dict):
+        yield from _pieces(list((value._asdict() if isinstance(value, Record) else value).items()))
+    elif isinstance(value, tuple | list):
         yield b"(%d:" % len(value)
         for each in value:
             yield from _pieces(each)

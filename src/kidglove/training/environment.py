@@ -32,6 +32,8 @@ _MOST_OUTPUT = 30_000
 _SEEDS = 1 << 64
 _NOT_RUN = 126
 _SOLVING_SECONDS = 3600.0
+_MOST_SOLUTIONS = 256
+_solutions: dict[str, frozenset[str]] = {}  # the paths that each changes, oldest first
 
 
 class Terminal(PersistentShell):
@@ -141,7 +143,7 @@ class Environment:
         Raises TaskError if the grader gives no reward.
         """
         box, roles = self._live()
-        grade = grading.grade(self.task._definition, box, *roles, self._seed)
+        grade = grading.grade(self.task._definition, box, *roles, self._seed, self._solutions_changes)
         self._events.append({"event": "grade", "reward": grade.reward})
         return grade
 
@@ -180,6 +182,19 @@ class Environment:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _solutions_changes(self) -> frozenset[str]:
+        """The solution is run for this once in a process, in a sandbox of its own."""
+        if not self.task._definition.solution:
+            return frozenset()
+        key = digest((self.task._digest, self._policy, self._seed))
+        if (changed := _solutions.get(key)) is None:
+            with Environment(self.task, self._policy) as solved:
+                solved.reset(self._seed)
+                changed = _solutions[key] = frozenset(solved.solve().changed)
+            for old in list(_solutions)[:-_MOST_SOLUTIONS]:
+                _solutions.pop(old, None)
+        return changed
 
     def _live(self, *, is_stepping: bool = False) -> tuple[Sandbox, tuple[PreparedRole, PreparedRole]]:
         if not (self._box and self._roles and self._running):

@@ -7,7 +7,8 @@ import json
 import math
 import os
 import stat
-from collections.abc import Iterable, Iterator
+import statistics
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from kidglove.backends.base import Instance
@@ -25,7 +26,7 @@ from kidglove.storage.layers import privileged
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.storage.layers.walk import FOLDER
 from kidglove.text import decode_file, excerpt, printable
-from kidglove.training import outputs, task_files
+from kidglove.training import outputs, screening, task_files
 from kidglove.training.definition import TEST_SCRIPT, TESTS, VERDICTS, Definition
 from kidglove.training.prepared_role import PreparedRole, last_lines
 
@@ -40,26 +41,42 @@ class Grade(Record):
     reward: float
     scores: dict[str, float]  # all that the grader gave, with "reward"
     output: str  # the end of what it printed, which may give the tests away
+    left_out: tuple[str, ...] = ()  # the agent's changes to the test runner, which the grader did not get
 
 
 class _Stacked(Snapshot):
     """A snapshot with one more layer for some parts, which are folders of that name in `folder`. It is never stored."""
 
-    def __init__(self, beneath: Snapshot, folder: str) -> None:
+    def __init__(self, beneath: Snapshot, folder: str, replaced: dict[str, tuple[str, ...]]) -> None:
+        """`replaced` has layers in place of the snapshot's own, by part."""
         vars(self).update(vars(beneath))
         self._added = {part: f"{folder}/{part}" for part in os.listdir(folder)}
+        self._replaced = replaced
 
     def _layers(self, part: str) -> tuple[str, ...]:
         added = (self._added[part],) if part in self._added else ()
-        return added + super()._layers(part)
+        return added + (self._replaced.get(part) or super()._layers(part))
 
 
-def grade(task: Definition, box: Sandbox, agent: PreparedRole, grader: PreparedRole, seed: int) -> Grade:
-    with _scratch() as folder:
+def grade(
+    task: Definition,
+    box: Sandbox,
+    agent: PreparedRole,
+    grader: PreparedRole,
+    seed: int,
+    solutions_changes: Callable[[], Collection[str]],
+) -> Grade:
+    """`solutions_changes` is called only if the agent has changed something of the test runner's."""
+    with _scratch() as scratch:
+        os.mkdir(folder := f"{scratch}/added")
         _lay_tests(task.tests, f"{folder}/{part_name('/')}")
-        if task.outputs is not None:
+        if task.outputs is None:
+            beneath = box.snapshot()
+            screened = screening.screen(task, box, beneath, grader, scratch, solutions_changes)
+        else:
             privileged.call(outputs.carry, list(_outputs(task.outputs, agent, grader, box, folder)))
-        start = _Stacked(box.snapshot() if task.outputs is None else grader.baseline, folder)
+            beneath, screened = grader.baseline, screening.Screened({}, [], [])
+        start = _Stacked(beneath, folder, screened.layers)
         is_alike = grader.policy == agent.policy
         with (
             sandbox_for(local_handle_of(box).sibling(start))
@@ -67,7 +84,8 @@ def grade(task: Definition, box: Sandbox, agent: PreparedRole, grader: PreparedR
             else Sandbox(policy=grader.policy, snapshot=start) as clean
         ):
             grader.enter(clean, seed)
-            return _run(clean, grader)
+            left_out = screened.left_out + screening.remove_links(clean, screened.links, solutions_changes)
+            return _run(clean, grader)._replace(left_out=tuple(sorted(left_out)))
 
 
 @contextmanager
@@ -210,8 +228,10 @@ def parse_rewards(text: bytes | None, document: bytes | None) -> dict[str, float
         # Graded code may have written the file that the grader does not use.
         if scores.setdefault("reward", reward) != reward:
             raise ValueError(f"left a {TEXT_FILE} and a {JSON_FILE} that disagree")
+    if not scores:
+        raise ValueError(f"wrote no score in {JSON_FILE}")
     if "reward" not in scores:
-        raise ValueError(f'wrote no "reward" in {JSON_FILE}')
+        scores["reward"] = statistics.mean(scores.values())
     return scores
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import posixpath
 import re
 import stat
 from typing import Any
@@ -167,8 +168,6 @@ def read(path: str) -> tuple[str | None, Definition, list[str]]:
     holds_tests |= not tests and grader.recipe != agent.recipe
 
     artifacts = [_artifact(each, is_separate, notes) for each in top.take("artifacts", list) or ()]
-    if artifacts and not is_separate:
-        notes.append('task.toml: artifacts is passed over without environment_mode = "separate" under [verifier]')
     solving = top.table("solution")
     definition = Definition(
         _without_canary(instruction),
@@ -178,6 +177,7 @@ def read(path: str) -> tuple[str | None, Definition, list[str]]:
         solution=_with_script(found, "solution", SOLUTION_SCRIPT) if (found := folder.files("solution")) else (),
         solution_variables=solving.variables(),
         outputs=checked_outputs([*artifacts, _ALWAYS_HANDED_OVER]) if is_separate else None,
+        declared=() if is_separate else tuple(posixpath.normpath(each) for each in artifacts if each.startswith("/")),
     )
     solving.finish()
     top.finish("schema_version", "version", "metadata", "source", "multi_step_reward_strategy")

@@ -23,6 +23,7 @@ VERSION = 1
 Agent = Callable[[Environment], object]
 Outcome = dict[str, Any]
 
+_FINDINGS = ("reward", "scores", "left_out", "error", "steps", "state_hash", "seconds", "episode")
 _BUILT_IN: dict[str, Agent] = {"solution": Environment.solve, "nothing": lambda _: None}
 
 
@@ -37,7 +38,7 @@ class Job(NamedTuple):
     @property
     def key(self) -> str:
         """The same for the same work."""
-        return digest((self.task.name, self.task._digest, self.agent, self.seed, self.options))
+        return digest((self.task.name, self.task._digest, self.agent, self.seed, self.options, self.policy or Policy()))
 
 
 def run_job(job: Job) -> Outcome:
@@ -50,7 +51,7 @@ def run_job(job: Job) -> Outcome:
             environment.reset(job.seed)
             _play(job.agent, environment)
             grade = environment.grade()
-            outcome |= {"reward": grade.reward, "scores": grade.scores}
+            outcome |= {"reward": grade.reward, "scores": grade.scores, "left_out": list(grade.left_out)}
     except (Exception, SystemExit) as error:  # The agent is the user's code, and must not end the other tasks.
         outcome["error"] = str(error) if isinstance(error, KidgloveError) else f"{type(error).__name__}: {error}"
     if environment and environment._events:
@@ -73,7 +74,7 @@ def _play(name: str, environment: Environment) -> None:
 
 def blank_outcome(task: str, agent: str, seed: int) -> Outcome:
     named = {"version": VERSION, "key": None, "task": task, "agent": agent, "seed": seed}
-    return named | dict.fromkeys(("reward", "scores", "error", "steps", "state_hash", "seconds", "episode"))
+    return named | dict.fromkeys(_FINDINGS)
 
 
 def agent_named(name: str) -> Agent:

@@ -63,6 +63,11 @@ class PreparedRole:
                     _set_up(actions, role.recipe.seconds, for_step(policy, image.id), name)
         self.baseline = _stored(state_folder(), name, Store().named(name))
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """As the task and the policy state them."""
+        return self._variables | dict(self.role.variables) | dict(self.policy.env.set)
+
     def enter(self, box: Sandbox, seed: int) -> None:
         """Give a sandbox that has just started the same variables as on any other host."""
         seeded = {"KIDGLOVE_SEED": str(seed), "PYTHONHASHSEED": str(seed % 2**32), "PERL_HASH_SEED": f"{seed:x}"}
@@ -75,7 +80,12 @@ def prepare_roles(task: Definition, policy: Policy, folder: str | None) -> tuple
     period = time.monotonic() // _IMAGE_SECONDS
     names = {task.agent.recipe.image, task.grader.recipe.image}
     found = {name: _image(state_folder(), name, period) for name in names}
-    agent, grader = (PreparedRole(role, policy, folder, found[role.recipe.image]) for role in (task.agent, task.grader))
+    agents = policy.network._replace(grader=())
+    graders = agents._replace(allow=agents.allow + policy.network.grader)
+    agent, grader = (
+        PreparedRole(role, Policy._of(policy._layer._replace(network=network)), folder, found[role.recipe.image])
+        for role, network in ((task.agent, agents), (task.grader, graders))
+    )
     return agent, grader
 
 

@@ -66,7 +66,7 @@ class Task:
 
     def _adopt(self, name: str, definition: Definition, folder: str | None, notes: Sequence[str]) -> Task:
         self._name, self._definition, self._folder, self._notes = name, definition, folder, tuple(notes)
-        self._digest = digest(definition)
+        self._digest = digest(definition if definition.declared else definition[:-1])  # Episodes name it.
         return self
 
     @classmethod

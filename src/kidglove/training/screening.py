@@ -1,0 +1,162 @@
+"""Keeping an agent's changes to the test runner from a grader that gets all of its other files.
+
+The agent's layers are read from outside, once nothing can change them. Only a sandbox with the task's own baseline is
+asked what was there before.
+"""
+
+import os
+import posixpath
+import stat
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import cache
+from typing import NamedTuple
+
+from kidglove.policy.paths import is_within
+from kidglove.sandbox.local import transfer
+from kidglove.sandbox.local.streams import EntryReader
+from kidglove.sandbox.sandbox import Sandbox, local_handle_of, runtime_of
+from kidglove.storage.layers import copying, privileged
+from kidglove.storage.layers.snapshots import Snapshot
+from kidglove.storage.layers.walk import Entry, opened_layers, walk
+from kidglove.training import runner_files
+from kidglove.training.definition import TESTS, VERDICTS, Definition
+from kidglove.training.prepared_role import PreparedRole
+from kidglove.training.runner_files import Claim, Places
+
+_LARGEST_SETTINGS = 1 << 20
+_DEEPEST = 200  # folders. No runner looks further down, but through a link, which is judged itself.
+_TIMEOUT = 60
+
+
+class _Change(NamedTuple):
+    path: str
+    claim: Claim
+    content: bytes | None  # of a plain file that is claimed by content
+
+
+class Screened(NamedTuple):
+    layers: dict[str, tuple[str, ...]]  # in place of the snapshot's, by part
+    left_out: list[str]
+    links: list[str]  # that only the grader's sandbox can tell the end of
+
+
+def screen(
+    task: Definition,
+    box: Sandbox,
+    written: Snapshot,
+    grader: PreparedRole,
+    folder: str,
+    solutions_changes: Callable[[], Collection[str]],
+) -> Screened:
+    """`written` is a snapshot of `box`. The new layers are made in `folder`."""
+    script = b"\n".join(each.content for each in task.tests if each.path.endswith(".sh")).decode(errors="replace")
+    places = Places.of(grader.workdir, grader.variables, script)
+    screened = Screened({}, [], [])
+    with ExitStack() as stack:
+
+        @cache
+        def baseline() -> Sandbox:
+            untouched = stack.enter_context(Sandbox(policy=grader.policy, snapshot=grader.baseline))
+            grader.enter(untouched, 0)
+            return untouched
+
+        def is_exempt(path: str) -> bool:
+            return any(is_within(path, each) for each in task.declared) or any(
+                is_within(each, path) for each in solutions_changes()
+            )
+
+        for part, top in runtime_of(box).state.targets.items():
+            beneath = grader.baseline._layers(part)
+            if not (own := [each for each in written._layers(part) if each not in beneath]):
+                continue
+            changes, links = privileged.call(_find, own, beneath, top, places)
+            screened.links.extend(links)
+            replaced = [
+                (posixpath.relpath(change.path, top), content)
+                for change in changes
+                for content in _replacement(change, baseline, grader)
+                if not is_exempt(change.path)
+            ]
+            if replaced:
+                os.mkdir(layer := f"{folder}/{part}")
+                options = copying.CopyOptions(link_files=True, replaced=tuple(replaced))
+                privileged.call(copying.merge, own, layer, options)
+                screened.layers[part] = (layer, *beneath)
+                screened.left_out.extend(posixpath.join(top, path) for path, _ in replaced)
+    return screened
+
+
+def remove_links(clean: Sandbox, links: Iterable[str], solutions_changes: Callable[[], Collection[str]]) -> list[str]:
+    """In the grader's sandbox, before anything runs there: remove and return those that lead to its own files."""
+    handle, found = local_handle_of(clean), []
+    for path in links:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for entry in EntryReader("surrogateescape").feed(handle.act("stat", path, "root")):
+                end = entry.destination or posixpath.normpath(posixpath.join(posixpath.dirname(path), entry.link))
+                is_graders = any(is_within(f"/{end.lstrip('/')}", own) for own in (TESTS, VERDICTS))
+                if stat.S_ISLNK(entry.mode) and (is_graders or _may_come_to_lead_there(entry.link, entry.destination)):
+                    found += [path] * (path not in solutions_changes())
+    for path in found:
+        transfer.act(handle.runtime.context, "remove", path, None)
+    return found
+
+
+def _may_come_to_lead_there(link: str, destination: str) -> bool:
+    """What lies beneath /proc depends on who asks."""
+    return not destination and link.startswith(("/proc/", "/dev/fd/")) and _names_graders_folder(link)
+
+
+def _names_graders_folder(link: str) -> bool:
+    return not {posixpath.basename(TESTS), posixpath.basename(VERDICTS)}.isdisjoint(link.split("/"))
+
+
+def _replacement(change: _Change, baseline: Callable[[], Sandbox], grader: PreparedRole) -> list[bytes | None]:
+    """Empty if the change may stay. Otherwise what stands in for it, or None for whatever the baseline has there."""
+    condition, name = change.claim.condition, posixpath.basename(change.path)
+    if condition and baseline().run(condition, cwd="/", user=grader.user, timeout=_TIMEOUT).exit_code:
+        return []
+    if not change.claim.is_by_content:
+        return [None]
+    try:
+        before = local_handle_of(baseline()).read_file(change.path, "root", _LARGEST_SETTINGS)
+    except OSError:
+        before = None
+    after = runner_files.for_grader(name, change.content, before)
+    return [] if after is not None and after == change.content else [after if change.content is not None else None]
+
+
+def _find(layers: Sequence[str], beneath: Sequence[str], top: str, places: Places) -> tuple[list[_Change], list[str]]:
+    """The changes that are claimed, and the links that may lead to the grader's files. Run through `privileged.call`."""
+    changes, links, folders = [], [], list[str]()
+    with opened_layers(layers) as opened, closing(walk(opened)) as entries:
+        for entry in entries:
+            if entry is None:
+                folders.pop()
+                continue
+            path = posixpath.join(folders[-1], entry.name) if folders else top
+            is_folder, is_link = entry.kind == stat.S_IFDIR, entry.kind == stat.S_IFLNK
+            claim = runner_files.claim(path, places, is_folder=is_folder, is_link=is_link) if folders else None
+            if claim and not _is_baselines(entry, posixpath.relpath(path, top), beneath):
+                changes.append(_Change(path, claim, _content(entry) if claim.is_by_content else None))
+            if is_link and _names_graders_folder(entry.target()):
+                links.append(path)
+            entry.skip = bool(claim and not claim.condition) or len(folders) > _DEEPEST
+            folders += [path] * (is_folder and not entry.skip)
+    return changes, links
+
+
+def _is_baselines(entry: Entry, path: str, beneath: Sequence[str]) -> bool:
+    """After many forks, the baseline's layer may have been merged with the agent's."""
+    for layer in beneath:
+        with suppress(OSError):
+            if os.path.samestat(os.lstat(f"{layer}/{path}"), entry.status):
+                return True
+    return False
+
+
+def _content(entry: Entry) -> bytes | None:
+    if entry.kind != stat.S_IFREG or entry.status.st_size > _LARGEST_SETTINGS:
+        return None
+    with open(entry.open(), "rb") as file:
+        return file.read()
