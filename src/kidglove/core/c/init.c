@@ -281,8 +281,8 @@ void init_want(void) {
     if (frozen.fd >= 0) return;
     want(child_ended, POLLIN);
     sudo_want();
-    if (!is_freeze_wanted()) renames_want();
-    else if (!exempt) want_by(0);
+    if (exempt || !is_freeze_wanted()) renames_want(); // The helper's own calls may be heard, and wait for an answer.
+    else want_by(0);
     for (struct arrival *each = arrivals; each; each = each->next)
         if (!each->wants_freeze) want(each->link.fd, POLLIN);
     for (struct command *each = commands; each; each = each->next) command_want(each);
