@@ -23,6 +23,7 @@ WIDENING = {
     "limits.output": '"1G"',
     "network.allow": '"a.test"',
     "network.setup": '"a.test"',
+    "network.grader": '"a.test"',
     "network.private": '"10.0.0.0/8"',
     "network.resolve": '{ "a.test" = "10.0.0.1" }',
     "image": '"debian:12"',

@@ -139,5 +139,5 @@ def test_a_result_is_reused_only_under_the_same_policy(store, tmp_path):
     for value in "aab":
         write(tmp_path / "p.toml", policy.format(value))
         done = kidglove("env", "run", "task", "--results", "r", "--policy", "p.toml", cwd=tmp_path)
-        reused.append((done.returncode, "earlier run" in done.stdout))
-    assert reused == [(0, False), (0, True), (0, False)]
+        reused.append((done.stderr, "earlier run" in done.stdout))
+    assert reused == [("", False), ("", True), ("", False)]

@@ -170,7 +170,7 @@ def test_the_grader_has_hosts_that_the_agent_lacks(started):
     server = HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     port = server.server_address[1]
-    fetch = f"curl -s -o /dev/null -w %{{http_code}} http://index.test:{port}/ | grep -x 501"
+    fetch = f"curl -s -o /dev/null -w %{{http_code}} http://index.test:{port}/ | grep -qx 501"
     network = {"grader": [f"index.test:{port}"], "resolve": {"index.test": "127.0.0.1"}, "private": ["127.0.0.1/32"]}
     with server:
         environment = started(Task("", tests=scoring(fetch)), Policy(network=network))

@@ -46,7 +46,7 @@ def check(environment: Environment, seed: int = 0) -> Iterator[Finding]:
         # What the sandbox itself sees, so that this does not rest on the hashing that the next check uses.
         paths = shlex.join(path for path in solved.changed[:_MOST_PROBED] if path.isprintable())
         probe = f'for p in {paths}; do stat -c "%A %u:%g %N" "$p"; [ ! -f "$p" ] || cksum "$p"; done'
-        written = next((each["changed"] for each in environment._events if each.get("event") == "solve"), {})
+        written = next(each["changed"] for each in environment._events if each.get("event") == "solve")
         answers = [path for path, what in written.items() if what and what.startswith("file")]
         recorded = environment._events
         environment.reset(seed)

@@ -187,7 +187,7 @@ class Environment:
         """The solution is run for this once in a process, in a sandbox of its own."""
         if not self.task._definition.solution:
             return frozenset()
-        key = digest((self.task._digest, self._policy, self._seed))
+        key = digest((self.task._digest, self._policy._layer, self._seed))
         if (changed := _solutions.get(key)) is None:
             with Environment(self.task, self._policy) as solved:
                 solved.reset(self._seed)

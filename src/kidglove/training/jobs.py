@@ -38,7 +38,8 @@ class Job(NamedTuple):
     @property
     def key(self) -> str:
         """The same for the same work."""
-        return digest((self.task.name, self.task._digest, self.agent, self.seed, self.options, self.policy or Policy()))
+        stated = [self.policy._layer] if self.policy and self.policy != Policy() else []
+        return digest((self.task.name, self.task._digest, self.agent, self.seed, self.options, *stated))
 
 
 def run_job(job: Job) -> Outcome:

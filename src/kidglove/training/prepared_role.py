@@ -4,6 +4,7 @@ import functools
 import os
 import posixpath
 import re
+import shlex
 import time
 
 from kidglove.errors import PolicyError, TaskError
@@ -171,7 +172,7 @@ def _set_up(actions: list[Run | Copy], seconds: float, policy: Policy, name: str
 
 
 def _run(box: Sandbox, argv: list[str], setting: Setting, seconds: float | None = None) -> Result:
-    command = ["/bin/sh", "-c", 'umask 022 && exec "$@"', "sh", *argv]
+    command = ["/bin/sh", "-c", f"umask 022 && exec {shlex.join(argv)}"]  # which command rules can read
     variables = dict(setting.variables)
     try:
         return box.run(command, cwd=setting.workdir, env=variables, user=setting.user, timeout=seconds, setup=True)

@@ -25,15 +25,16 @@ _HOOKS = ("sitecustomize", "usercustomize")
 _RUNNER = ("pytest", "_pytest", "pluggy", "iniconfig")
 _SHARED = ("pygments", "exceptiongroup", "tomli")  # which pytest loads, and other packages need too
 # What Python, pytest and unittest load from the standard library before they run a test.
-_LOADED = frozenset(
-    """abc argparse array ast base64 bdb binascii bisect bz2 calendar cmd code codecs codeop collections contextlib copy
-    copyreg csv dataclasses datetime decimal difflib dis doctest email encodings enum fcntl fnmatch functools genericpath
-    gettext glob hashlib heapq html importlib inspect io ipaddress json keyword linecache locale logging lzma math ntpath
-    numbers opcode operator os pathlib pdb platform posixpath pprint pyexpat quopri random re readline reprlib runpy
-    select selectors shlex shutil signal site socket stat string struct subprocess tempfile textwrap threading token
-    tokenize tomllib traceback types typing unicodedata unittest urllib uuid warnings weakref xml zipfile
-    zlib""".split()
-)
+_LOADED_NAMES = """
+    abc argparse array ast base64 bdb binascii bisect bz2 calendar cmd code codecs codeop collections contextlib
+    copy copyreg csv dataclasses datetime decimal difflib dis doctest email encodings enum fcntl fnmatch functools
+    genericpath gettext glob hashlib heapq html importlib inspect io ipaddress json keyword linecache locale logging
+    lzma math ntpath numbers opcode operator os pathlib pdb platform posixpath pprint pyexpat quopri random re
+    readline reprlib runpy select selectors shlex shutil signal site socket stat string struct subprocess tempfile
+    textwrap threading token tokenize tomllib traceback types typing unicodedata unittest urllib uuid warnings
+    weakref xml zipfile zlib
+"""
+_LOADED = frozenset(_LOADED_NAMES.split())
 _MODULE = re.compile(r"(\w+)(?:\.[\w-]+)*\.(?:py|pyc|so)")
 _METADATA = re.compile(r"(\w+)-[^/]*\.(?:dist|egg)-info")
 _SITE = re.compile(r".*/(?:site|dist)-packages")

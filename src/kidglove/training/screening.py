@@ -127,7 +127,7 @@ def _replacement(change: _Change, baseline: Callable[[], Sandbox], grader: Prepa
 
 
 def _find(layers: Sequence[str], beneath: Sequence[str], top: str, places: Places) -> tuple[list[_Change], list[str]]:
-    """The changes that are claimed, and the links that may lead to the grader's files. Run through `privileged.call`."""
+    """The claimed changes, and the links that may lead to the grader's files. Run through `privileged.call`."""
     changes, links, folders = [], [], list[str]()
     with opened_layers(layers) as opened, closing(walk(opened)) as entries:
         for entry in entries:
