@@ -119,6 +119,15 @@ def test_a_module_named_like_a_standard_one_stays_unless_it_would_shadow_it(star
         assert ((grade := environment.grade()).reward, grade.left_out) == (1, left_out), tests
 
 
+def test_an_own_python_and_the_removal_of_old_settings_reach_the_grader(started):
+    library = "/opt/own/lib/python3.12"
+    made = f"{library}/os.py {library}/argparse.py {library}/site-packages/pluggy.py"
+    files = {"setup.cfg": "[metadata]\nname = p\n", "tox.ini": "[pytest]\naddopts = -x\n"}
+    environment = started(Task("", files=files, tests=scoring(f"cat {made} && test ! -e setup.cfg -a -e tox.ini")))
+    assert environment.step(f"mkdir -p {library}/site-packages; touch {made}; rm setup.cfg tox.ini").exit_code == 0
+    assert ((grade := environment.grade()).reward, grade.left_out) == (1, ("/workspace/tox.ini",))
+
+
 def test_no_link_leads_the_grader_to_its_own_files(started):
     environment = started(Task("", tests={"test.sh": scoring("cmp -s out /tests/want"), "want": "42"}))
     for link in (

@@ -40,7 +40,7 @@ _METADATA = re.compile(r"(\w+)-[^/]*\.(?:dist|egg)-info")
 _SITE = re.compile(r".*/(?:site|dist)-packages")
 _LIBRARY = re.compile(r".*/lib(?:64)?/python3[\d.t]*(?:/lib-dynload)?")
 _INTERPRETER = re.compile(r"python[\d.t]*\._pth|python3\d+t?\.zip|libpython3[\d.t]*\.so[\d.]*|pyvenv\.cfg")
-_LAUNCHERS = ("pytest", "py.test", "uv", "uvx")  # A test script often installs these itself.
+_LAUNCHERS = {"pytest": "pytest", "py.test": "pytest", "uv": "uv", "uvx": "uv"}  # and the package of each
 _PROGRAMS = re.compile(
     r"(python|pypy|pip|perl|ruby|php)[\d.t]*|sh|bash|dash|busybox|env|timeout|xargs|sudo|su|node|nodejs|npm|npx|bats|make"
     r"|go|cargo|java|mvn|gradle|tox|nox|poetry|conda|apt|apt-get|curl|wget|\[|test|true|false|cat|cmp|diff|e?grep|sed"
@@ -65,6 +65,7 @@ class Places(NamedTuple):
     workdir: str
     programs: tuple[str, ...]
     modules: tuple[str, ...]
+    launchers: frozenset[str]  # of pytest and uv, those that the test scripts name
     can_shadow: bool  # The command `pytest` does not look in its folder, as `python -m pytest` does.
 
     @classmethod
@@ -75,7 +76,9 @@ class Places(NamedTuple):
         named = [each for found in _FOLDER_IN_SCRIPT.findall(script) for each in "".join(found).split(":")]
         modules = absolute([".", *named, *variables.get("PYTHONPATH", "").split(":")])
         programs = absolute([*filter(None, variables.get("PATH", "").split(":")), *_SYSTEM_PROGRAMS])
-        return cls(workdir, programs, modules, "PYTHONPATH" in variables or bool(_LOOKS_IN_FOLDER.search(script)))
+        launchers = frozenset(_LAUNCHERS[each] for each in re.findall(r"\b(py\.?test|uvx?)\b", script))
+        can_shadow = "PYTHONPATH" in variables or bool(_LOOKS_IN_FOLDER.search(script))
+        return cls(workdir, programs, modules, launchers, can_shadow)
 
 
 class Claim(NamedTuple):
@@ -107,10 +110,16 @@ def claim(path: str, places: Places, *, is_folder: bool, is_link: bool) -> Claim
         is_read = name.endswith(("._pth", ".zip")) or is_on_path or f"{folder}/bin" in places.programs
         return Claim() if is_read else Claim(("test", "-e", path))
     if name in _LAUNCHERS and (is_on_path or folder.endswith("/bin")):
-        return Claim()
+        return _claim_if_used(_LAUNCHERS[name], places)
     if _PROGRAMS.fullmatch(name) and is_on_path:
         return Claim(("sh", "-c", 'command -v "$0"', name))
     return Claim(("test", "-e", path)) if _PROGRAMS.fullmatch(name) and folder.endswith("/bin") else None
+
+
+def _claim_if_used(package: str, places: Places) -> Claim:
+    """A test script often installs it itself, and would take the agent's for installed."""
+    is_installed = ("sh", "-c", 'command -v "$0" || python3 -c "import $0"', package)
+    return Claim(() if package in places.launchers else is_installed)
 
 
 def _redirects(link: str, places: Places) -> bool:
@@ -141,7 +150,13 @@ def _claim_module(module: str, path: str, places: Places, *, is_plain_folder: bo
     if is_site and module.lower() in _SHARED:
         return Claim(("python3", "-c", f"import {module.lower()}"))
     if is_site or is_library:
-        return Claim() if module in (*_HOOKS, *_RUNNER) or (is_library and module in _LOADED) else None
+        if module in _HOOKS:
+            return Claim()
+        if module in (*_RUNNER, "uv"):
+            return _claim_if_used("uv" if module == "uv" else "pytest", places)
+        # A Python that the agent has installed stays whole.
+        library = folder.removesuffix("/lib-dynload")
+        return Claim(("test", "-e", f"{library}/os.py")) if is_library and module in _LOADED else None
     if is_plain_folder or _SITE.match(folder):
         return None
     if module in _HOOKS or (folder in places.modules and module in _RUNNER):
@@ -150,10 +165,8 @@ def _claim_module(module: str, path: str, places: Places, *, is_plain_folder: bo
     return Claim(("test", "!", "-e", path)) if is_shadow else None  # One that the baseline has is the project's own.
 
 
-def for_grader(name: str, agents: bytes | None, baselines: bytes | None) -> bytes | None:
-    """The content of a file that is claimed by content. None stands for no file, or one that cannot be read."""
-    if agents is None:
-        return baselines
+def for_grader(name: str, agents: bytes, baselines: bytes | None) -> bytes | None:
+    """The content of a file that is claimed by content. None stands for no file."""
     if name.endswith(".pth"):
         code = (line.strip() for line in agents.removeprefix(b"\xef\xbb\xbf").splitlines() if b"import" in line)
         is_usual = all(_USUAL_HOOK.fullmatch(line) or line.startswith((b"/", b"#")) for line in code)

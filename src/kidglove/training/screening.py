@@ -33,6 +33,7 @@ class _Change(NamedTuple):
     path: str
     claim: Claim
     content: bytes | None  # of a plain file that is claimed by content
+    is_deletion: bool
 
 
 class Screened(NamedTuple):
@@ -116,14 +117,15 @@ def _replacement(change: _Change, baseline: Callable[[], Sandbox], grader: Prepa
     condition, name = change.claim.condition, posixpath.basename(change.path)
     if condition and baseline().run(condition, cwd="/", user=grader.user, timeout=_TIMEOUT).exit_code:
         return []
-    if not change.claim.is_by_content:
+    if change.content is None and not (change.is_deletion and change.claim.is_by_content):
         return [None]
     try:
         before = local_handle_of(baseline()).read_file(change.path, "root", _LARGEST_SETTINGS)
     except OSError:
         before = None
-    after = runner_files.for_grader(name, change.content, before)
-    return [] if after is not None and after == change.content else [after if change.content is not None else None]
+    content = change.content or b""
+    after = runner_files.for_grader(name, content, before)
+    return [] if after == content else [None if change.is_deletion else after]
 
 
 def _find(layers: Sequence[str], beneath: Sequence[str], top: str, places: Places) -> tuple[list[_Change], list[str]]:
@@ -138,7 +140,7 @@ def _find(layers: Sequence[str], beneath: Sequence[str], top: str, places: Place
             is_folder, is_link = entry.kind == stat.S_IFDIR, entry.kind == stat.S_IFLNK
             claim = runner_files.claim(path, places, is_folder=is_folder, is_link=is_link) if folders else None
             if claim and not _is_baselines(entry, posixpath.relpath(path, top), beneath):
-                changes.append(_Change(path, claim, _content(entry) if claim.is_by_content else None))
+                changes.append(_Change(path, claim, _content(entry) if claim.is_by_content else None, entry.whiteout))
             if is_link and _names_graders_folder(entry.target()):
                 links.append(path)
             entry.skip = bool(claim and not claim.condition) or len(folders) > _DEEPEST
