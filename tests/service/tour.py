@@ -69,7 +69,7 @@ async def _files(box, is_async):
     await _result(files.remove("d/c"))
     await _result(box.commands.run("ln -s moved d/link"))
     assert [each.name for each in await _result(files.list("d"))] == ["b", "link", "moved", "z"]
-    assert (await _result(files.get_info("d/link"))).symlink_target == "moved"
+    assert (await _result(files.get_info("d/link"))).symlink_target == "/home/user/d/moved"
     assert await _result(files.read("d/b", format="bytes")) == b"\xff"
     assert await _result(files.read("d/z")) == "zipped"
     assert not await _result(files.exists("d/c"))
