@@ -88,7 +88,7 @@ def test_files_saved_on_windows_give_the_same_task(tmp_path):
         ({"task.toml": "[verifier]\nenviroment_mode = 'separate'"}, "did you mean environment_mode"),
         ({"task.toml": "environment_mode = 'separate'"}, r"wrong table: put it under \[verifier\]"),
         ({"task.toml": "[verifier]\nartifacts = ['/a']"}, "verifier.artifacts is in the wrong table"),
-        ({"environment/dockerfile": "FROM host\nADD a /"}, "line 2: ADD is not supported"),
+        ({"environment/dockerfile": "FROM host\nADD a /"}, "line 2: ADD finds no a"),
         ({"environment/Dockerfile": "FROM $UNSET"}, "line 1: FROM names no image"),
         ({"task.toml": "[environment]\ngpus = 1"}, "environment.gpus is not supported"),
         ({"task.toml": "[environment]\nos = 'windows'"}, "os must be linux"),
@@ -166,7 +166,7 @@ def test_copy_chooses_files(line, paths, destination, may_be_a_name):
 
 
 @pytest.mark.parametrize(
-    "line", ["ADD a /", "ENTRYPOINT x", "VOLUME /v", "SHELL []", "COPY --from=b a /", "RUN --mount=type=cache x"]
+    "line", ["ADD https://a.test/x /", "ONBUILD RUN x", "COPY --parents a /", "RUN --mount=type=secret,id=a x"]
 )
 def test_other_instructions_are_refused_by_name(line):
     with pytest.raises(TaskError, match=f"line 2: {line.split()[0]}.* is not supported"):

@@ -10,13 +10,17 @@ from typing import NamedTuple
 from kidglove.errors import TaskError
 from kidglove.text import excerpt
 
-TAKEN = ("FROM", "RUN", "COPY", "WORKDIR", "ENV", "ARG", "USER")
-WITHOUT_EFFECT = ("CMD", "EXPOSE", "LABEL", "MAINTAINER")  # on a task, in Harbor too
-_FLAGS = {"FROM": ("--platform",), "COPY": ("--chown", "--chmod")}
+TAKEN = ("FROM", "RUN", "COPY", "ADD", "WORKDIR", "ENV", "ARG", "USER", "SHELL")
+# They say how a container is run, and change no file.
+WITHOUT_EFFECT = ("CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")
+DOCUMENT, QUOTED_DOCUMENT = "<<", "<<'"  # flags that hold a here-document of COPY's: its name, a line break, its text
+_OF_FILES = ("--chown", "--chmod", "--link")
+_FLAGS = {"FROM": ("--platform",), "COPY": (*_OF_FILES, "--from"), "ADD": _OF_FILES, "RUN": ("--mount",)}
 _FLAG = re.compile(r"(--[\w-]*)(?:=(\S*))?\s*")
 _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2(?![\w.-])""")
 _SHELL_WORD = re.compile(r"""(?:\\.|"(?:[^"\\]|\\.)*"|'[^']*'|[^\s\\"'])+""")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?)([-+])([^{}]*))?\})")
+_RUN_AS_A_PROGRAM = 'printf %s "$1" > /tmp/.run; chmod +x /tmp/.run; /tmp/.run; s=$?; rm /tmp/.run; exit $s'
 
 
 class Instruction(NamedTuple):
@@ -62,8 +66,6 @@ def parse(text: str) -> tuple[Instruction, ...]:
             )
         instruction = _with_heredocs(_with_flags(instruction), lines)
         has_base = any(each.name == "FROM" for each in found)
-        if instruction.name == "FROM" and has_base:
-            raise instruction.fault("a second FROM is not supported: use one stage, or import a built image")
         if instruction.name not in ("FROM", "ARG") and not has_base:
             raise instruction.fault(f"{instruction.name} comes before FROM: start with FROM IMAGE")
         if not instruction.text:
@@ -96,34 +98,55 @@ def _continued(line: str, lines: Iterator[tuple[int, str]]) -> str:
 
 def _with_flags(instruction: Instruction) -> Instruction:
     while flag := _FLAG.match(instruction.text):
-        if flag[1] not in _FLAGS.get(instruction.name, ()) or not flag[2]:
+        if flag[1] not in _FLAGS.get(instruction.name, ()) or not (flag[2] or flag[1] == "--link"):
             raise instruction.fault(
                 f"{instruction.name} {excerpt(flag[1])} is not supported: do without it, or import a built image"
             )
-        flags = (*instruction.flags, (flag[1], flag[2]))
+        flags = (*instruction.flags, (flag[1], flag[2] or ""))
         instruction = instruction._replace(text=instruction.text[flag.end() :], flags=flags)
     return instruction
 
 
 def _with_heredocs(instruction: Instruction, lines: Iterator[tuple[int, str]]) -> Instruction:
-    if instruction.name not in ("RUN", "COPY") or "<<" not in instruction.text or instruction.as_list():
+    if instruction.name not in ("RUN", "COPY", "ADD") or "<<" not in instruction.text or instruction.as_list():
         return instruction
     openers = [opener for word in _SHELL_WORD.findall(instruction.text) if (opener := _HEREDOC.match(word))]
-    if openers and instruction.name == "COPY":
-        raise instruction.fault("COPY of a here-document is not supported: put the text in a file")
-    body: list[str] = []
-    for opener in openers:
-        for _, line in lines:
-            body.append(line)
-            if (line.lstrip("\t") if opener[1] else line) == opener[3]:
-                break
-        else:
-            raise instruction.fault(f"the here-document has no end: add a line that says {excerpt(opener[3])}")
+    bodies = [_body(instruction, opener, lines) for opener in openers]
+    if instruction.name != "RUN":
+        for opener, body in zip(openers, bodies, strict=True):
+            document = QUOTED_DOCUMENT if opener[2] else DOCUMENT, f"{opener[3]}\n{_as_meant(opener, body)}"
+            text = instruction.text.replace(opener[0], "", 1).strip()
+            instruction = instruction._replace(text=text, flags=(*instruction.flags, document))
+        return instruction
     if openers and openers[0][0] == instruction.text:  # The document is the script.
-        if body[0].startswith("#!"):
-            raise instruction.fault("RUN of a here-document with #! is not supported: write RUN PROGRAM <<EOF")
-        return instruction._replace(text="\n".join(body[:-1]))
-    return instruction._replace(text="\n".join([instruction.text, *body]))
+        if (script := _as_meant(openers[0], bodies[0])).startswith("#!"):
+            return instruction._replace(text=json.dumps(["/bin/sh", "-c", _RUN_AS_A_PROGRAM, "sh", script]))
+        return instruction._replace(text="\n".join(bodies[0][:-1]))
+    return instruction._replace(text="\n".join([instruction.text, *(line for body in bodies for line in body)]))
+
+
+def _body(instruction: Instruction, opener: re.Match[str], lines: Iterator[tuple[int, str]]) -> list[str]:
+    """With the line that ends it."""
+    body = []
+    for _, line in lines:
+        body.append(line)
+        if (line.lstrip("\t") if opener[1] else line) == opener[3]:
+            return body
+    raise instruction.fault(f"the here-document has no end: add a line that says {excerpt(opener[3])}")
+
+
+def _as_meant(opener: re.Match[str], body: list[str]) -> str:
+    return "".join((line.lstrip("\t") if opener[1] else line) + "\n" for line in body[:-1])
+
+
+def expand_document(text: str, variables: Mapping[str, str]) -> str:
+    """Quotes mean nothing in it."""
+
+    def expanded(found: re.Match[str]) -> str:
+        variable = _VARIABLE.fullmatch(found[0])
+        return _value(variable, variables) if variable else found[0][1:]
+
+    return re.sub(rf"\\[$\\]|{_VARIABLE.pattern}", expanded, text)
 
 
 def _expand(text: str, variables: Mapping[str, str], *, split: bool) -> list[str]:

@@ -21,10 +21,11 @@ from kidglove.storage.images.staging import StagingArea
 from kidglove.storage.layers.snapshot_store import Store
 from kidglove.storage.layers.snapshots import Snapshot
 from kidglove.text import excerpt, printable
+from kidglove.training import stage_files
 from kidglove.training.definition import Definition, Role, digest
 from kidglove.training.dockerfile import Instruction
-from kidglove.training.recipe import Copy, Run, Setting, Variables, plan
-from kidglove.training.task_files import START, Files, as_tar
+from kidglove.training.recipe import Action, Copy, CopyFrom, Recipe, Run, Setting, Unpack, Variables, plan
+from kidglove.training.task_files import START, as_tar
 from kidglove.training.tracking import Tracker
 
 _VERSION = 1  # of what a cached setup holds
@@ -48,20 +49,13 @@ class PreparedRole:
 
     def __init__(self, role: Role, policy: Policy, task_folder: str | None, image: Image) -> None:
         _check_unseen(task_folder, image, policy)
-        path = command_environment.for_image(Env(), ())["PATH"]
-        of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
-        actions, setting = plan(role.recipe, of_image)
+        name, setting = _built(role.recipe, image, policy, has_logs=True)
         self.role = role
         self.image = image
         self.workdir = setting.workdir
         self.user = role.user or setting.user
         self.policy = _policy(role, policy, image)
         self._variables = _FIXED | dict(setting.variables)
-        name = f"task-{digest((_VERSION, image.id, [action[1:] for action in actions]))}"
-        if not Store().named(name):
-            with StagingArea() as staging, staging.alone(name):
-                if not Store().named(name):
-                    _set_up(actions, role.recipe.seconds, for_step(policy, image.id), name)
         self.baseline = _stored(state_folder(), name, Store().named(name))
 
     @property
@@ -74,6 +68,29 @@ class PreparedRole:
         seeded = {"KIDGLOVE_SEED": str(seed), "PYTHONHASHSEED": str(seed % 2**32), "PERL_HASH_SEED": f"{seed:x}"}
         stated = self._variables | seeded | resolved(self.role.variables, box)
         _replace_variables(box, stated | command_environment.chosen(self.policy.env))
+
+
+def _built(recipe: Recipe, image: Image, policy: Policy, *, has_logs: bool) -> tuple[str, Setting]:
+    """The name of its snapshot, and the setting that it leaves."""
+    path = command_environment.for_image(Env(), ())["PATH"]
+    of_image = Setting(image.workdir or "/", image.user or "root", (("PATH", path), *image.env))
+    actions, setting = plan(recipe, of_image)
+    # A stage counts by what it was built from.
+    stages = {each.stage: _stage(each.stage, policy) for each in actions if isinstance(each, CopyFrom)}
+    inputs = [(stages[each.stage], *each[2:]) if isinstance(each, CopyFrom) else each[1:] for each in actions]
+    name = f"{'task' if has_logs else 'task-stage'}-{digest((_VERSION, image.id, inputs))}"
+    if not Store().named(name):
+        with StagingArea() as staging, staging.alone(name):
+            if not Store().named(name):
+                logs = Run(Instruction("RUN", _LOG_FOLDERS), ["/bin/sh", "-c", _LOG_FOLDERS], Setting())
+                _set_up([*[logs] * has_logs, *actions], stages, recipe.seconds, for_step(policy, image.id), name)
+    return name, setting
+
+
+def _stage(recipe: Recipe, policy: Policy) -> tuple[str, str]:
+    """Its image's id, and its snapshot's name."""
+    image = _image(state_folder(), recipe.image, time.monotonic() // _IMAGE_SECONDS)
+    return image.id, _built(recipe, image, policy, has_logs=False)[0]
 
 
 def prepare_roles(task: Definition, policy: Policy, folder: str | None) -> tuple[PreparedRole, PreparedRole]:
@@ -102,9 +119,10 @@ def resolved(variables: Variables, box: Sandbox) -> dict[str, str]:
     return found
 
 
-def _upload(box: Sandbox, files: Files, folder: str) -> Result:
-    script = 'umask 022 && mkdir -p "$1"' + ' && exec tar -xpf - -C "$1"' * bool(files)
-    return box.run(["/bin/sh", "-c", script, "sh", folder], stdin=as_tar(files), user="root", setup=True)
+def _unpack(box: Sandbox, archive: bytes, folder: str) -> Result:
+    """The sandbox reads it, so its paths and links mean nothing on the host."""
+    script = 'umask 022 && mkdir -p "$1"' + ' && exec tar -xpf - -C "$1"' * bool(archive)
+    return box.run(["/bin/sh", "-c", script, "sh", folder], stdin=archive, user="root", setup=True)
 
 
 def last_lines(box: Sandbox, result: Result) -> str:
@@ -150,15 +168,22 @@ def _stored(_state_folder: str, name: str, _id: str | None) -> Snapshot:
     return Snapshot.get(name)
 
 
-def _set_up(actions: list[Run | Copy], seconds: float, policy: Policy, name: str) -> None:
+def _set_up(
+    actions: list[Action], stages: dict[Recipe, tuple[str, str]], seconds: float, policy: Policy, name: str
+) -> None:
     deadline = time.monotonic() + seconds
-    logs = Run(Instruction("RUN", _LOG_FOLDERS), ["/bin/sh", "-c", _LOG_FOLDERS], Setting())
     with Sandbox(policy=policy) as box:
         _replace_variables(box, _FIXED)
-        for action in (logs, *actions):
+        for action in actions:
             if isinstance(action, Run):
                 result = _run(box, action.argv, action.setting, max(0.001, deadline - time.monotonic()))
                 runtime_of(box).kill_all()
+            elif isinstance(action, Unpack):
+                result = _unpack(box, action.plain(), action.destination)
+            elif isinstance(action, CopyFrom):
+                image_id, snapshot = stages[action.stage]
+                with Sandbox(policy=for_step(policy, image_id), snapshot=snapshot) as stage:
+                    result = _copy(box, action.resolved(stage_files.matching(stage, action.words[:-1])))
             else:
                 result = _copy(box, action)
             if result.exit_code or result.limit:
@@ -186,7 +211,7 @@ def _copy(box: Sandbox, copy: Copy) -> Result:
         folder, name = posixpath.split(folder)
         files = (files[0]._replace(path=name),)
     is_new = bool(copy.owner) and bool(_run(box, ["test", "-d", folder], Setting()).exit_code)
-    result = _upload(box, files, folder)
+    result = _unpack(box, as_tar(files) if files else b"", folder)
     owner = copy.owner if ":" in copy.owner else f"{copy.owner}:{copy.owner}"
     paths = [*["."] * is_new, *(f"./{file.path}" for file in files)] if copy.owner else []
     for start in range(0, len(paths), 200):

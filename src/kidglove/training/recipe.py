@@ -1,23 +1,60 @@
 """What a task's setup does, worked out from its instructions. Pure."""
 
+from __future__ import annotations
+
+import io
+import platform
 import posixpath
 import stat
+import tarfile
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
+from urllib.parse import quote
 
 from kidglove.text import excerpt
-from kidglove.training.dockerfile import WITHOUT_EFFECT, Instruction, matches
-from kidglove.training.task_files import Files
+from kidglove.training.dockerfile import (
+    DOCUMENT,
+    QUOTED_DOCUMENT,
+    WITHOUT_EFFECT,
+    Instruction,
+    expand_document,
+    matches,
+)
+from kidglove.training.task_files import MOST_BYTES, File, Files
 
 Variables = tuple[tuple[str, str], ...]
+
+_MOST_INSTRUCTIONS = 10_000  # with each stage counted wherever it is used
+_BAD_ARCHIVE = (tarfile.TarError, OSError, EOFError, zlib.error)
+# A mount is imitated: what is at its place is moved aside for the command, and put back.
+_ASIDE = "/.kidglove-mounts"
+_MOVE_ALL = 'all() { for f in "$1"/* "$1"/.[!.]* "$1"/..?*; do [ ! -e "$f" -a ! -L "$f" ] || mv "$f" "$2"; done; }'
+_MOUNT = f"""set -e; {_MOVE_ALL}; mkdir -p "$2/held" "$3"; d=$1
+while [ ! -e "$d" ]; do echo "$d" >> "$2/made"; d=$(dirname "$d"); done
+if [ -d "$1" ]; then all "$1" "$2/held"; elif [ -e "$1" ]; then mv "$1" "$2/file"; fi
+[ -z "$4" ] || {{ mkdir -p "$1"; all "$3" "$1"; [ "$4" = 0:0 ] || chown "$4" "$1"; }}"""
+_UNMOUNT = f"""set -e; {_MOVE_ALL}
+if [ -d "$1" ]; then all "$1" "$3"; all "$2/held" "$1"; else rm -f "$1"; fi
+[ ! -e "$2/file" ] || mv "$2/file" "$1"
+[ ! -e "$2/made" ] || while IFS= read -r d; do rmdir "$d" 2>/dev/null || :; done < "$2/made"
+rm -rf "$2"
+"""
 
 
 class Recipe(NamedTuple):
     image: str
-    instructions: tuple[Instruction, ...] = ()
+    instructions: tuple[Instruction | Staged, ...] = ()
     context: Files = ()
     arguments: Variables = ()  # those of ARG before FROM
     seconds: float = 600.0
+
+
+class Staged(NamedTuple):
+    """An instruction that takes files from other stages or images. Their recipes have no context of their own."""
+
+    instruction: Instruction
+    stages: tuple[tuple[str, Recipe], ...]  # by the name that it uses
 
 
 class Setting(NamedTuple):
@@ -42,43 +79,155 @@ class Copy(NamedTuple):
     owner: str = ""
 
 
+class CopyFrom(NamedTuple):
+    """A copy whose files are known once that stage is built. `resolved` then makes a Copy of it."""
+
+    source: Instruction
+    stage: Recipe
+    words: list[str]  # the sources and the destination
+    workdir: str
+    flags: Variables
+
+    def resolved(self, files: Files) -> Copy:
+        return _chosen(self.source, files, self.words, self.workdir, dict(self.flags))
+
+
+class Unpack(NamedTuple):
+    source: Instruction
+    archive: bytes  # a tar file, plain or compressed
+    destination: str
+
+    def plain(self) -> bytes:
+        """An image may lack the program that decompresses it."""
+        try:
+            with tarfile.open(fileobj=io.BytesIO(self.archive)) as archive:
+                archive.fileobj.seek(0)
+                content = archive.fileobj.read(MOST_BYTES + 1)
+        except _BAD_ARCHIVE:
+            raise self.source.fault("ADD's archive is damaged: make it again") from None
+        if len(content) > MOST_BYTES:
+            raise self.source.fault("ADD unpacks at most 1 GiB: COPY the archive, and unpack it with RUN")
+        return content
+
+
+Action = Run | Copy | CopyFrom | Unpack
+
+
 def from_dockerfile(instructions: tuple[Instruction, ...], context: Files, seconds: float) -> Recipe:
-    instructions = tuple(each for each in instructions if each.name not in WITHOUT_EFFECT)
+    """The last stage's."""
     arguments: dict[str, str] = {}
-    position = [each.name for each in instructions].index("FROM")
-    for each in instructions[:position]:
-        arguments |= _arguments(each, arguments, {})
-    image = "".join(instructions[position].words(arguments)[:1])
-    if not image:
-        raise instructions[position].fault("FROM names no image: give its variable a value, with ARG before FROM")
-    recipe = Recipe(image, instructions[position + 1 :], context, tuple(arguments.items()), seconds)
-    plan(recipe, Setting())  # so that a fault shows when the task is loaded
+    stages: dict[str, Recipe] = {}
+    stage: Recipe | None = None
+    names: list[str] = []
+    for each in (each for each in instructions if each.name not in WITHOUT_EFFECT):
+        known = _platform() | arguments
+        if each.name == "FROM":
+            stages |= dict.fromkeys(names, stage) if stage else {}
+            image, *rest = each.words(known) or [""]
+            if not image:
+                raise each.fault("FROM names no image: give its variable a value, with ARG before FROM")
+            names = [str(int(names[0]) + 1 if names else 0), *(name.lower() for name in rest[1:2])]
+            if earlier := stages.get(image.lower()):
+                stage = earlier._replace(instructions=(*earlier.instructions, each))
+            else:
+                stage = Recipe(image, (), (), tuple(arguments.items()), seconds)
+        elif stage is None:
+            arguments |= _arguments(each, known, {})
+        else:
+            used = {name: "".join(each._replace(text=name).words(known)) for name in _stages_named(each)}
+            found = tuple((name, stages.get(said.lower()) or Recipe(said)) for name, said in used.items())
+            stage = stage._replace(instructions=(*stage.instructions, Staged(each, found) if found else each))
+            if (_size(stage) if found else len(stage.instructions)) > _MOST_INSTRUCTIONS:
+                raise each.fault(f"the stages add up to over {_MOST_INSTRUCTIONS:,} instructions: import a built image")
+    assert stage
+    recipe = stage._replace(context=context)
+    _check(recipe)  # so that a fault shows when the task is loaded
     return recipe
 
 
-def plan(recipe: Recipe, of_image: Setting) -> tuple[list[Run | Copy], Setting]:
+def _size(recipe: Recipe) -> int:
+    used = (stage for each in recipe.instructions if isinstance(each, Staged) for _, stage in each.stages)
+    return len(recipe.instructions) + sum(map(_size, used))
+
+
+def _check(recipe: Recipe) -> None:
+    for action in plan(recipe, Setting())[0]:
+        if isinstance(action, CopyFrom):
+            _check(action.stage)
+
+
+def _platform() -> dict[str, str]:
+    """BuildKit's own arguments."""
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    parts = {"PLATFORM": f"linux/{machine}", "OS": "linux", "ARCH": machine, "VARIANT": ""}
+    return {side + name: value for side in ("TARGET", "BUILD") for name, value in parts.items()}
+
+
+def _stages_named(instruction: Instruction) -> list[str]:
+    named = [value for name, value in instruction.flags if name == "--from"]
+    return named + [mount["from"] for mount in _mounts(instruction) if "from" in mount]
+
+
+def _mounts(instruction: Instruction) -> list[dict[str, str]]:
+    options = (value.split(",") for name, value in instruction.flags if name == "--mount")
+    return [{key.lower(): value for key, _, value in (each.partition("=") for each in mount)} for mount in options]
+
+
+def plan(recipe: Recipe, of_image: Setting) -> tuple[list[Action], Setting]:
     """The actions, and the setting that they leave."""
-    workdir, user = of_image.workdir, of_image.user
+    workdir, user, shell = of_image.workdir, of_image.user, ["/bin/sh", "-c"]
     variables = dict(of_image.variables)
     arguments: dict[str, str] = {}
-    actions: list[Run | Copy] = []
-    for each in recipe.instructions:
+    actions: list[Action] = []
+    with_mounts = None
+    for step in recipe.instructions:
+        each, named = step if isinstance(step, Staged) else (step, ())
+        stages = {name: stage._replace(context=recipe.context) for name, stage in named}
         known = arguments | variables
         if each.name == "ARG":
-            arguments |= _arguments(each, known, dict(recipe.arguments))
+            arguments |= _arguments(each, known, _platform() | dict(recipe.arguments))
         elif each.name == "ENV":
             variables |= _assignments(each, known)
         elif each.name == "USER":
             user = "".join(each.words(known, split=False))
+        elif each.name == "SHELL":
+            if not (shell := each.as_list() or []):
+                raise each.fault('SHELL takes a list, such as ["/bin/bash", "-c"]')
         elif each.name == "WORKDIR":
             workdir = posixpath.normpath(posixpath.join(workdir, "".join(each.words(known, split=False))))
             actions.append(Copy(each, (), workdir))
         elif each.name == "RUN":
-            argv = each.as_list() or ["/bin/sh", "-c", each.text]
-            actions.append(Run(each, argv, Setting(workdir, user, tuple(known.items()))))
-        else:
-            actions.append(_copy(each, recipe.context, workdir, known))
+            run = Run(each, each.as_list() or [*shell, each.text], Setting(workdir, user, tuple(known.items())))
+            actions += _with_mounts(run, recipe.context, stages, known)
+            with_mounts = each if _mounts(each) else with_mounts
+        elif each.name != "FROM":  # which only marks where a stage was built upon
+            actions += _copy(each, recipe.context, workdir, known, stages)
+    if with_mounts:
+        actions.append(Run(with_mounts, ["rm", "-rf", _ASIDE], Setting()))
     return actions, Setting(workdir, user, tuple(variables.items()))
+
+
+def _with_mounts(run: Run, context: Files, stages: Mapping[str, Recipe], known: Mapping[str, str]) -> list[Action]:
+    instruction, before, after = run.source, list[Action](), list[Action]()
+    for number, written in enumerate(_mounts(instruction)):
+        mount = {key: _expanded(instruction, value, known) for key, value in written.items()}
+        kind, named = mount.get("type", "bind"), mount.get("target") or mount.get("dst") or mount.get("destination")
+        if kind not in ("cache", "bind") or (kind == "cache" and "from" in mount):
+            raise instruction.fault(f"RUN --mount of this {excerpt(kind)} is not supported: use type=bind or cache")
+        if not named or (target := posixpath.normpath(posixpath.join(run.setting.workdir, named))) == "/":
+            raise instruction.fault("RUN --mount needs a target, other than /")
+        is_cache = kind == "cache"
+        kept = f"cache-{quote(mount.get('id') or target, safe='')}" if is_cache else f"{number}/used"
+        owner = f"{mount.get('uid', '0')}:{mount.get('gid', '0')}" * is_cache
+        words = ["sh", target, f"{_ASIDE}/{number}", f"{_ASIDE}/{kept}", owner]
+        before.append(Run(instruction, ["/bin/sh", "-c", _MOUNT, *words], Setting()))
+        after.insert(0, Run(instruction, ["/bin/sh", "-c", _UNMOUNT, *words], Setting()))
+        paths = [mount.get("source") or mount.get("src") or ".", target]
+        if "from" in written:
+            before.append(CopyFrom(instruction, stages[written["from"]], paths, "/", ()))
+        elif not is_cache:
+            before.append(_chosen(instruction, context, paths, "/", {}))
+    return [*before, run, *after]
 
 
 def _arguments(instruction: Instruction, known: Mapping[str, str], outer: Mapping[str, str]) -> dict[str, str]:
@@ -96,27 +245,70 @@ def _assignments(instruction: Instruction, known: Mapping[str, str]) -> dict[str
     return {name: value for name, _, value in assigned}
 
 
-def _copy(instruction: Instruction, context: Files, workdir: str, known: Mapping[str, str]) -> Copy:
-    def expanded(text: str) -> str:
-        return "".join(instruction._replace(text=text).words(known, split=False))
+def _expanded(instruction: Instruction, text: str, known: Mapping[str, str]) -> str:
+    return "".join(instruction._replace(text=text).words(known, split=False))
 
-    words = [*map(expanded, listed)] if (listed := instruction.as_list()) else instruction.words(known)
-    if len(words) < 2:
-        raise instruction.fault("COPY needs a source and a destination")
+
+def _copy(
+    instruction: Instruction, context: Files, workdir: str, known: Mapping[str, str], stages: Mapping[str, Recipe]
+) -> list[Action]:
+    listed = instruction.as_list()
+    words = [_expanded(instruction, each, known) for each in listed] if listed else instruction.words(known)
+    flags = {name: _expanded(instruction, value, known) for name, value in instruction.flags if name.startswith("--")}
+    documents = []
+    for flag, document in (each for each in instruction.flags if each[0] in (DOCUMENT, QUOTED_DOCUMENT)):
+        name, _, text = document.partition("\n")
+        content = expand_document(text, known) if flag == DOCUMENT else text
+        documents.append(File(name, stat.S_IFREG | 0o644, content.encode()))
+    if len(words) + len(documents) < 2 or not words:
+        raise instruction.fault(f"{instruction.name} needs a source and a destination")
+    if stages:
+        return [CopyFrom(instruction, next(iter(stages.values())), words, workdir, tuple(flags.items()))]
+    *sources, destination = words
+    actions: list[Action] = []
+    if instruction.name == "ADD":
+        if any("://" in each or each.startswith("git@") for each in sources):
+            raise instruction.fault("ADD of a URL is not supported: fetch it with RUN, from a host in network.setup")
+        patterns = [_as_pattern(each) for each in sources]
+        archives = [file for file in context if any(matches(each, file.path) for each in patterns) and _is_tar(file)]
+        place = posixpath.normpath(posixpath.join(workdir, destination))
+        actions += [Unpack(instruction, file.content, place) for file in archives]
+        context = tuple(file for file in context if file not in archives)
+        used_up = [each for each in patterns if any(matches(each, file.path) for file in archives)]
+        sources = [e for e in patterns if e not in used_up or any(matches(e, file.path) for file in context)]
+    for files, names in ((context, sources), (tuple(documents), [each.path for each in documents])):
+        actions += [_chosen(instruction, files, [*names, destination], workdir, flags)] if names else []
+    return actions
+
+
+def _is_tar(file: File) -> bool:
+    """By its content, plain or compressed."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(file.content)) as archive:
+            return stat.S_ISREG(file.mode) and archive.next() is not None
+    except _BAD_ARCHIVE:
+        return False
+
+
+def _as_pattern(source: str) -> str:
+    """As in Docker, ".." stops at the top."""
+    return posixpath.normpath(f"/{source}").lstrip("/")
+
+
+def _chosen(instruction: Instruction, context: Files, words: list[str], workdir: str, flags: Mapping[str, str]) -> Copy:
     *sources, destination = words
     chosen = []
     has_folder = False
     for source in sources:
-        pattern = posixpath.normpath(f"/{source}").lstrip("/")  # As in Docker, ".." stops at the context.
+        pattern = _as_pattern(source)
         found = [file for file in context if matches(pattern, file.path)]
         if pattern and not found:
-            raise instruction.fault(f"COPY finds no {excerpt(source)} beside the Dockerfile")
+            raise instruction.fault(f"{instruction.name} finds no {excerpt(source)} to copy")
         folders = [f"{file.path}/" for file in found if stat.S_ISDIR(file.mode)] if pattern else [""]
         has_folder |= bool(folders)
         for folder in folders:
             chosen += [file._replace(path=file.path[len(folder) :]) for file in context if file.path.startswith(folder)]
         chosen += [file._replace(path=posixpath.basename(file.path)) for file in found if not stat.S_ISDIR(file.mode)]
-    flags = {name: expanded(value) for name, value in instruction.flags}
     if mode := flags.get("--chmod"):
         if len(mode) > 4 or mode.strip("01234567"):
             raise instruction.fault("COPY --chmod takes an octal mode, such as 755")

@@ -96,6 +96,7 @@ class Builder:
             elif step.kind == "USER" and self._template.facts.has_users:
                 runtime_of(box).account(after.user)  # which fails if there is none
             for action in plan(recipe._replace(context=files_in(upload) if upload else ()), acting)[0]:
+                assert isinstance(action, Run | Copy)  # E2B's steps have no stages or archives.
                 self._act(box, action, user)
 
         if step.kind == "ENV" and path == dict(before.variables)["PATH"]:
