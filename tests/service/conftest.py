@@ -14,7 +14,7 @@ from support import KIDGLOVE, require
 def _state(tmp_path_factory, request):
     require("native")
     folder = tmp_path_factory.mktemp("state")
-    if request.scope == "session":  # Making the image `host` takes seconds.
+    if request.scope != "function":  # Making the image `host` takes seconds.
         (folder / "kidglove").mkdir(0o700)
         share_images(folder / "kidglove")
     yield folder
@@ -23,6 +23,7 @@ def _state(tmp_path_factory, request):
 
 shared_state = pytest.fixture(_state, scope="session", name="shared_state")
 own_state = pytest.fixture(_state, scope="session", name="own_state")
+module_state = pytest.fixture(_state, scope="module", name="module_state")
 empty_state = pytest.fixture(_state, name="empty_state")
 
 

@@ -20,8 +20,8 @@ PEERS = Path(os.environ.get("KIDGLOVE_PEERS", Path(__file__).parents[2] / ".peer
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, shared_state):
-    with Server(tmp_path_factory.mktemp("server"), shared_state) as running:
+def server(tmp_path_factory, module_state):
+    with Server(tmp_path_factory.mktemp("server"), module_state) as running:
         yield running
 
 

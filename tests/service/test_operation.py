@@ -233,9 +233,9 @@ def test_tls_on_a_back_end_without_snapshots(own_server, tmp_path, monkeypatch):
             inside = {"E2b-Sandbox-Id": made["sandboxID"], "X-Access-Token": made["envdAccessToken"]}
             client.post("/files?path=f", headers=inside, content=b"hi")
             assert client.get("/files?path=f", headers=inside).content == b"hi"
-            assert client.get("/files", params={"path": str(tmp_path / "both.pem")}, headers=inside).is_client_error
-            # Its loopback would be the host's.
-            assert client.get("/", headers=inside | {"E2b-Sandbox-Port": str(server.port)}).status_code == 400
+            assert client.get("/files", params={"path": str(tmp_path / "both.pem")}, headers=inside).status_code == 404
+            # Its loopback is its own, where nothing listens on the server's port.
+            assert client.get("/", headers=inside | {"E2b-Sandbox-Port": str(server.port)}).status_code == 502
             assert client.post(f"/sandboxes/{made['sandboxID']}/pause").status_code == 501
         assert server.logged("tenants_share_a_kernel") == []
 
