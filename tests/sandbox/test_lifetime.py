@@ -73,13 +73,13 @@ def test_a_forked_child_makes_its_own_sandbox_and_leaves_its_parents_alone(nap):
     program = """import kidglove, os, sys, warnings
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12, for this program's own fork
 with kidglove.Sandbox() as box, box.start("cat") as process:
-    if os.fork() == 0:
+    if (child := os.fork()) == 0:
         try:
             box.run("true")
         except kidglove.SandboxError:
             print(kidglove.Sandbox().run("printf child").stdout)
         sys.exit()
-    os.wait()
+    os.waitpid(child, 0)
     process.write("parent"); process.close_stdin()
     print(process.wait().stdout)"""
     assert in_new_client(program) == "child\nparent\n"
