@@ -224,13 +224,13 @@ def test_a_forked_child_is_refused_and_an_unclosed_pool_ends_with_its_client(hom
     program = """import kidglove, os, sys
 pool = kidglove.Pool(setup="echo parent > f", size=8)
 box = pool.claim()
-if os.fork() == 0:
+if (child := os.fork()) == 0:
     try:
         pool.claim()
     except kidglove.SandboxError as error:
         print("after forking" in str(error))
     sys.exit()
-os.wait()
+os.waitpid(child, 0)
 print(pool.claim().run("cat f").stdout)"""
     argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
     done = subprocess.run(argv, capture_output=True, text=True, timeout=60)
