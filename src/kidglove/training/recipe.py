@@ -189,12 +189,12 @@ def plan(recipe: Recipe, of_image: Setting) -> tuple[list[Action], Setting]:
         elif each.name == "ENV":
             variables |= _assignments(each, known)
         elif each.name == "USER":
-            user = "".join(each.words(known, split=False))
+            user = _expanded(each, each.text, known)
         elif each.name == "SHELL":
             if not (shell := each.as_list() or []):
                 raise each.fault('SHELL takes a list, such as ["/bin/bash", "-c"]')
         elif each.name == "WORKDIR":
-            workdir = posixpath.normpath(posixpath.join(workdir, "".join(each.words(known, split=False))))
+            workdir = posixpath.normpath(posixpath.join(workdir, _expanded(each, each.text, known)))
             actions.append(Copy(each, (), workdir))
         elif each.name == "RUN":
             run = Run(each, each.as_list() or [*shell, each.text], Setting(workdir, user, tuple(known.items())))
@@ -238,7 +238,7 @@ def _arguments(instruction: Instruction, known: Mapping[str, str], outer: Mappin
 def _assignments(instruction: Instruction, known: Mapping[str, str]) -> dict[str, str]:
     first, *rest = instruction.text.split(None, 1)
     if "=" not in first and rest:
-        return {first: "".join(instruction._replace(text=rest[0]).words(known, split=False))}
+        return {first: _expanded(instruction, rest[0], known)}
     assigned = [word.partition("=") for word in instruction.words(known)]
     if not all(name and sign for name, sign, _ in assigned):
         raise instruction.fault("ENV takes NAME=VALUE, with quotes around a value that has spaces")

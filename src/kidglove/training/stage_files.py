@@ -29,12 +29,11 @@ def matching(stage: Sandbox, sources: Sequence[str]) -> Files:
                 room -= each.size
                 if room < 0 or len(found) >= MOST_FILES:
                     raise TaskError(f"one COPY --from takes at most 1 GiB and {MOST_FILES:,} files: use several")
-                if each.kind in _KINDS and (name := posixpath.join(path, posixpath.relpath(each.path, top.path))):
-                    content = stage.read_file(each.path, user="root") if each.kind == "file" else b""
-                    mode = _KINDS[each.kind] | each.mode
-                    found.append(
-                        File(posixpath.normpath(name).lstrip("/"), mode, content or os.fsencode(each.link or ""))
-                    )
+                if each.kind in _KINDS:
+                    name = posixpath.normpath(posixpath.join(path, posixpath.relpath(each.path, top.path)))
+                    is_file = each.kind == "file"
+                    content = stage.read_file(each.path, user="root") if is_file else os.fsencode(each.link or "")
+                    found.append(File(name.lstrip("/"), _KINDS[each.kind] | each.mode, content))
     return with_folders(each for each in found if each.path)
 
 

@@ -11,7 +11,7 @@ from kidglove.errors import SandboxError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
     from kidglove.sandbox.process import Sink
 
@@ -115,8 +115,9 @@ def input_frames(data: bytes) -> Iterator[bytes]:
         yield protocol.frame(protocol.INPUT, bytes(view[start : start + _LARGE_READ]))
 
 
-def whole_input(data: bytes) -> Iterator[bytes]:
-    yield from input_frames(data)
+def whole_input(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        yield from input_frames(piece)
     yield protocol.frame(protocol.END)
 
 

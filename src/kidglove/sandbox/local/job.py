@@ -169,7 +169,7 @@ class LocalJob(Job):
         else:
             runtime.audit.command(self.number, argv, env.values() if env else ())
         if given is not None:
-            self._exchange.queue(whole_input(given))
+            self._exchange.queue(whole_input([given]))
 
     @property
     def sandbox_ended(self) -> str | None:

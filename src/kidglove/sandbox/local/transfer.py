@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import time
-from itertools import chain
 
 from kidglove.core import protocol
 from kidglove.errors import SandboxError
 from kidglove.sandbox import validation
-from kidglove.sandbox.local.exchange import Lost, error_from, input_frames
+from kidglove.sandbox.local.exchange import Lost, error_from, whole_input
 from kidglove.text import shell_word
 
 TYPE_CHECKING = False
@@ -132,7 +131,6 @@ def _converse(
                 if kind == protocol.FAILED:
                     raise error_from(payload, os.fsdecode(name))
                 if kind == protocol.STARTED and content:
-                    frames = chain.from_iterable(map(input_frames, content()))
-                    exchange.queue(chain(frames, [protocol.frame(protocol.END)]))
+                    exchange.queue(whole_input(content()))
                 if payload:
                     yield payload
